@@ -1,0 +1,1 @@
+"""kvflash inside other programs. May import anything but `cli`."""

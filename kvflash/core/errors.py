@@ -1,0 +1,29 @@
+"""The store's errors. Bad arguments are a plain `ValueError` or `TypeError` instead."""
+
+
+class Error(Exception):
+    """Base of the store's errors."""
+
+
+class NotAStoreError(Error):
+    """The path holds something that is not a kvflash store, or not this one."""
+
+
+class UnsupportedFormatError(Error):
+    """The store uses a format version or feature that this build does not know."""
+
+
+class StoreInUseError(Error):
+    """Another process, or another `open` in this one, owns the store."""
+
+
+class StoreClosedError(Error):
+    """The store was closed, or belongs to the process that this one was forked from."""
+
+
+class CapacityError(Error, ValueError):
+    """The capacity does not fit the disk, or is not the one that the store has."""
+
+
+class DriveError(Error):
+    """A drive failed, so some writes or deletions are not durable."""

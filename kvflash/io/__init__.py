@@ -1,0 +1,1 @@
+"""Devices, and waiting for their I/O. May import `core`."""

@@ -1,0 +1,1 @@
+"""Eviction policies: pure logic, no I/O. May import `core`."""
