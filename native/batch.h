@@ -1,0 +1,119 @@
+// A batch: all the I/O of one call, cut into operations, with one wake-up at its end.
+//
+// One thread builds and submits it. Once it is settled, no thread and no kernel request will write
+// to memory that the batch borrowed. Memory that it owns lives as long as any request on it.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "block.h"
+
+namespace kvflash {
+
+class Queue;
+
+enum class Action : uint8_t {
+  kRead,
+  kWrite,
+  kSync,
+  kCopy,  // No I/O: from a transfer's source, or to its mirror.
+};
+
+// One block on its way.
+struct Transfer {
+  size_t size = 0;
+  MemoryRef memory;  // Where its bytes lie or go, unless that is the caller's memory.
+  MemoryRef source;  // Read from here instead of from a drive.
+  MemoryRef mirror;  // Also receives the bytes.
+  bool summed = false;
+  uint32_t seed = 0;  // The checksum register after the key.
+  std::atomic<uint32_t> sum{0};
+  std::atomic<int> error{0};
+
+  uint32_t crc() const { return ~sum.load(); }
+};
+
+// A stretch of one transfer within one operation. Without `data` it is padding.
+struct Span {
+  char* data;
+  Transfer* transfer;
+  size_t at;
+  uint32_t size;
+};
+
+// One request to a drive: whole pages that are contiguous there.
+struct Operation {
+  Queue* queue;
+  Action action;
+  uint64_t offset;
+  uint32_t size;
+  uint32_t first_span, end_span;
+};
+
+// Tells an event loop, through an eventfd, which batches have settled.
+class Notifier : public std::enable_shared_from_this<Notifier> {
+ public:
+  Notifier();
+  ~Notifier();
+  int fd() const { return fd_; }
+  void post(uint64_t token);
+  std::vector<uint64_t> drain();
+
+ private:
+  const int fd_;
+  std::mutex mutex_;
+  std::vector<uint64_t> tokens_;
+};
+
+class Batch : public std::enable_shared_from_this<Batch> {
+ public:
+  // Starts the next transfer; with a key, it is summed. Its bytes are then routed in order.
+  Transfer& add(const Key* key, const Piece* pieces, size_t size);
+  Transfer& add(const Key* key, MemoryRef memory, size_t at, size_t size);
+  // Routes the current transfer's next `size` bytes. On a drive they are padded to whole pages.
+  void route(const std::shared_ptr<Queue>& queue, Action action, uint64_t offset, size_t size);
+  void add_sync(const std::shared_ptr<Queue>& queue);
+
+  void submit();
+  // Does the work on this thread instead. Only for a batch of copies.
+  void run();
+  // Drops the operations that have not begun. The batch still has to be waited for.
+  void cancel();
+
+  bool settled() const { return remaining_.load() == 0; }
+  bool wait(double timeout_s);
+  // False, and nothing is posted, if the batch has settled already.
+  bool notify(std::shared_ptr<Notifier> notifier, uint64_t token);
+  // The errno of one of the operations that failed, or 0.
+  int error() const { return error_.load(); }
+
+  // Called once for each operation, from any thread.
+  void complete(const Operation& operation, int error);
+
+  enum class Priority { kUrgent, kBulk } priority = Priority::kUrgent;
+  std::deque<Transfer> transfers;
+  std::vector<Span> spans;
+  std::vector<Operation> operations;
+  size_t bytes = 0;
+
+ private:
+  Operation& operation_at(const std::shared_ptr<Queue>& queue, Action action, uint64_t offset);
+  void append(Operation& operation, char* data, size_t size);
+
+  std::vector<std::shared_ptr<Queue>> queues_;
+  const Piece* piece_ = nullptr;  // The cursor in the current transfer.
+  Piece own_piece_{};
+  size_t piece_at_ = 0, transfer_at_ = 0;
+
+  std::atomic<size_t> remaining_{0};
+  std::atomic<int> error_{0};
+  std::mutex mutex_;
+  std::condition_variable settled_;
+  std::shared_ptr<Notifier> notifier_;
+  uint64_t token_ = 0;
+};
+
+}  // namespace kvflash

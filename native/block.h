@@ -1,0 +1,50 @@
+// A block's key, and the two ways in which its bytes lie in memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "heap.h"
+
+namespace kvflash {
+
+using Key = std::array<char, 32>;
+using Keys = std::vector<Key>;
+
+// Mixes all of the key, with a secret seed: callers may use counters as keys.
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    static const uint64_t seed = uint64_t(std::random_device{}()) << 32 | std::random_device{}();
+    uint64_t words[4], hash = seed;
+    memcpy(words, key.data(), sizeof words);
+    for (uint64_t word : words) {
+      __uint128_t product = __uint128_t(hash ^ word) * 0x9E3779B97F4A7C15;
+      hash = uint64_t(product) ^ uint64_t(product >> 64);
+    }
+    return hash;
+  }
+};
+
+struct Piece {
+  char* data;
+  size_t size;
+};
+
+// Blocks in the caller's memory, each made of one or more pieces.
+struct Blocks {
+  std::vector<Piece> pieces;
+  std::vector<size_t> first_piece;
+  std::vector<size_t> sizes;
+};
+
+// A block in memory of our own, which never changes, with its checksum.
+struct Copy {
+  Key key;
+  MemoryRef memory;
+  uint32_t crc = 0;
+};
+
+}  // namespace kvflash

@@ -1,0 +1,236 @@
+#include "index.h"
+
+#include <stdexcept>
+
+namespace kvflash {
+
+const Record* Index::find(const Key& key) const {
+  Id id = records_.find(key);
+  return id == kNone ? nullptr : &records_[id];
+}
+
+bool Index::track(const Key& key, uint64_t now_ns) {
+  if (find(key)) return false;
+  enter(records_.allocate(key, 0), stamp(now_ns));
+  return true;
+}
+
+bool Index::hold(const Copy& copy, uint64_t now_ns) {
+  if (find(copy.key)) return false;
+  Id id = records_.allocate(copy.key, copy.memory->size);
+  copies_.emplace(id, copy);
+  records_[id].crc = copy.crc;
+  records_[id].copied = true;
+  enter(id, stamp(now_ns));
+  return true;
+}
+
+bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns) {
+  Space& target = space(drive);
+  if (!hold(copy, now_ns)) return false;
+  Id id = records_.find(copy.key);
+  records_[id].drive = drive;
+  records_[id].stream = stream % kStreams;
+  records_[id].busy = true;
+  target.staged.push_back(id);
+  return true;
+}
+
+void Index::enter(Id id, uint64_t used_ns) {
+  Record& record = records_[id];
+  record.used_ns = used_ns;
+  record.pinned = is_pinned(record.key);
+  records_.insert(id);
+  account(record, +1);
+  note(Change::kAdded, record.key);
+}
+
+void Index::leave(Id id) {
+  Record& record = records_[id];
+  account(record, -1);
+  records_.erase(id);
+  note(record.doomed ? Change::kRemovedDoomed : Change::kRemoved, record.key);
+  if (!record.busy) discard(id);
+}
+
+void Index::discard(Id id) {
+  Record& record = records_[id];
+  if (record.segment != kNone) drives[record.drive].vacate(record);
+  drop_copy(id);
+  records_.release(id);
+}
+
+void Index::drop_copy(Id id) {
+  if (records_[id].copied) copies_.erase(id);
+  records_[id].copied = false;
+}
+
+void Index::account(const Record& record, int sign) {
+  int64_t pages = sign * int64_t(pages_of(record.size));
+  stored_bytes += sign * int64_t(record.size);
+  if (!record.doomed) undoomed_count += sign;
+  if (record.pinned) pinned_pages += pages;
+  if (!record.kept()) return;
+  kept_pages += pages;
+  if (record.segment != kNone)
+    drives[record.drive].walk(record, [&](Segment& each, auto...) { each.kept_pages += pages; });
+}
+
+void Index::note(Change change, const Key& key) {
+  if (journal) journal->emplace_back(change, key);
+}
+
+void Index::touch(const Keys& chain, uint64_t now_ns) {
+  size_t noted = journal ? journal->size() : 0;
+  for (auto key = chain.rbegin(); key != chain.rend(); ++key) {
+    Id id = records_.find(*key);
+    if (id == kNone) continue;
+    Record& record = records_[id];
+    if (record.doomed) {
+      account(record, -1);
+      record.doomed = false;
+      account(record, +1);
+      note(Change::kRevived, *key);
+    }
+    record.used_ns = stamp(now_ns);
+    records_.make_newest(id);
+    if (record.segment != kNone) drives[record.drive].mark_touched(record);
+  }
+  if (!journal) return;
+  std::reverse(journal->begin() + noted, journal->end());  // Back to chain order.
+  for (const Key& key : chain)
+    if (find(key)) note(Change::kTouched, key);
+  note(Change::kTouchEnded, {});
+}
+
+bool Index::remove(const Key& key) {
+  Id id = records_.find(key);
+  if (id != kNone) leave(id);
+  return id != kNone;
+}
+
+bool Index::evict(const Key& key, uint64_t now_ns) {
+  Id id = records_.find(key);
+  if (id == kNone || records_[id].pinned) return false;
+  ++counters.evicted_blocks;
+  counters.evicted_age_s += (std::max(now_ns, records_[id].used_ns) - records_[id].used_ns) * 1e-9;
+  leave(id);
+  return true;
+}
+
+void Index::expire(uint64_t before_ns, uint64_t now_ns) {
+  for (Id id; (id = records_.oldest()) != kNone && records_[id].used_ns < before_ns;) {
+    if (records_[id].pinned) {
+      touch({records_[id].key}, std::max(now_ns, before_ns));
+    } else {
+      ++counters.expired_blocks;
+      leave(id);
+    }
+  }
+}
+
+bool Index::doom(const Key& key) {
+  Id id = records_.find(key);
+  if (id == kNone || records_[id].doomed) return false;
+  account(records_[id], -1);
+  records_[id].doomed = true;
+  account(records_[id], +1);
+  note(Change::kDoomed, key);
+  return true;
+}
+
+void Index::pin(const Key& key, int change) {
+  if (change < 0 && !is_pinned(key)) return;
+  bool pinned = pins_[key] += change;
+  if (!pinned) pins_.erase(key);
+  if (Id id = records_.find(key); id != kNone) {
+    account(records_[id], -1);
+    records_[id].pinned = pinned;
+    account(records_[id], +1);
+  }
+}
+
+size_t Index::count_absent_from(const Index& other) const {
+  size_t count = 0;
+  for (Id id = records_.oldest(); id != kNone; id = records_[id].newer)
+    count += !other.find(records_[id].key);
+  return count;
+}
+
+std::vector<Record> Index::residents(uint8_t drive, uint32_t number) {
+  const Segment& segment = space(drive).segments.at(number);
+  std::vector<Record> found;
+  auto consider = [&](Id id) {
+    if (id != kNone && records_[id].live) found.push_back(records_[id]);
+  };
+  consider(segment.incoming);
+  for (Id id : segment.slots) consider(id);
+  return found;
+}
+
+size_t Index::drop_ghosts(uint8_t drive) {
+  auto dropped = std::partition(ghosts_.begin(), ghosts_.end(),
+                                [&](Id id) { return records_[id].drive != drive; });
+  size_t count = ghosts_.end() - dropped;
+  std::for_each(dropped, ghosts_.end(), [&](Id id) { discard(id); });
+  ghosts_.erase(dropped, ghosts_.end());
+  return count;
+}
+
+void Index::describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries) {
+  Space& from = space(drive);
+  const Segment& segment = from.segments.at(address.segment);
+  head = {segment.generation, address.segment, address.page, from.directory_pages(segment),
+          segment.next};
+  for (size_t i = 0; i < kEntriesPerPage; ++i) {
+    size_t slot = size_t(address.page) * kEntriesPerPage + i;
+    Id id = slot < segment.slots.size() ? segment.slots[slot] : kNone;
+    const Record* record = id == kNone || records_[id].busy ? nullptr : &records_[id];
+    entries[i] = record ? Entry{record->key, record->used_ns, record->page, record->size, record->crc}
+                        : Entry{};
+  }
+}
+
+size_t Index::restore(uint8_t drive, PageAddress address, const Entry* entries) {
+  Space& to = space(drive);
+  if (address.page >= to.directory_pages(to.segments.at(address.segment)))
+    throw std::invalid_argument("no such directory page");
+  size_t rejected = 0;
+  for (size_t i = 0; i < kEntriesPerPage; ++i) {
+    const Entry entry = entries[i];
+    if (!entry.size) continue;
+    Key key = entry.key;
+    // Far from overflow, whatever the page says: later stamps count up from here.
+    uint64_t used_ns = std::min(entry.used_ns + 0, uint64_t(1) << 63);
+    Id rival = records_.find(key);
+    if (rival != kNone && records_[rival].used_ns >= used_ns) {
+      to.mark_changed(address);
+      continue;
+    }
+    Id id = records_.allocate(key, entry.size);
+    Record& record = records_[id];
+    record.drive = drive;
+    record.segment = address.segment;
+    record.slot = address.page * kEntriesPerPage + i;
+    record.page = entry.page;
+    record.crc = entry.crc;
+    record.used_ns = used_ns;
+    if (entry.page >= kMostSegmentPages || !to.adopt(record, id)) {
+      records_.release(id);
+      to.mark_changed(address);
+      ++rejected;
+      continue;
+    }
+    if (rival != kNone) leave(rival);
+    enter(id, used_ns);
+    last_ns_ = std::max(last_ns_, used_ns);
+  }
+  return rejected;
+}
+
+void Index::finish_restore() {
+  records_.sort_by_use();
+  for (Space& each : drives) each.confine(each.segments.size());
+}
+
+}  // namespace kvflash

@@ -1,0 +1,111 @@
+// The index of one tier: which blocks it has, where, and when each was last used.
+//
+// The directories on flash are a picture of it, so whatever leaves the index is gone from flash
+// after the next commit. It decides nothing: what to evict and when to commit is Python's job.
+// Not thread-safe; every call is made with the GIL held.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "space.h"
+
+namespace kvflash {
+
+// A directory slot, as `kvflash/log/layout.py` draws it. Empty if `size` is 0.
+struct __attribute__((packed)) Entry {
+  Key key;
+  uint64_t used_ns;
+  uint32_t page, size, crc;
+};
+
+// What a directory page says of its segment.
+struct PageHead {
+  uint64_t generation;
+  uint32_t segment, page, pages, next;
+};
+
+// What the journal records. kTouchEnded, with no key, closes the run of one chain.
+enum class Change : uint8_t {
+  kAdded, kRevived, kTouched, kDoomed, kRemoved, kRemovedDoomed, kTouchEnded
+};
+
+struct Counters {
+  uint64_t memory_hits = 0, flash_hits = 0, misses = 0, flash_bytes_read = 0;
+  uint64_t corrupt_blocks = 0, read_errors = 0, write_errors = 0;
+  uint64_t bytes_written = 0, bytes_moved = 0;
+  uint64_t evicted_blocks = 0, expired_blocks = 0;
+  double evicted_age_s = 0;  // Summed over the evicted blocks.
+};
+
+class Index {
+ public:
+  Index() = default;
+  Index(const Index&) = delete;
+
+  const Record* find(const Key& key) const;
+  size_t size() const { return records_.live_count(); }
+  const Copy& copy_of(const Key& key) const { return copies_.at(records_.find(key)); }
+  Space& space(size_t drive) { return drives.at(drive); }
+
+  // Each gives false if the key is there already.
+  bool track(const Key& key, uint64_t now_ns);
+  bool hold(const Copy& copy, uint64_t now_ns);
+  bool stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns);
+
+  // Tail first, so that a chain's head is the last of it to go.
+  void touch(const Keys& chain, uint64_t now_ns);
+  bool remove(const Key& key);
+  // Like `remove`, but counted as an eviction, and refused for a pinned block.
+  bool evict(const Key& key, uint64_t now_ns);
+  void expire(uint64_t before_ns, uint64_t now_ns);
+  bool doom(const Key& key);
+  void pin(const Key& key, int change);
+  bool is_pinned(const Key& key) const { return !pins_.empty() && pins_.count(key); }
+
+  // Calls `visit(record)`, least recently used first, for as long as it gives true.
+  template <typename Visit>
+  void visit_undoomed(Visit visit) {
+    for (Id id = records_.oldest_undoomed(); id != kNone; id = records_[id].newer)
+      if (!records_[id].doomed && !visit(records_[id])) return;
+  }
+  size_t count_absent_from(const Index& other) const;
+  // The live records with bytes in a segment, in the order in which they lie there.
+  std::vector<Record> residents(uint8_t drive, uint32_t segment);
+
+  // A moved block stays listed at its old place until a commit has listed the new one. This ends
+  // those listings and gives their number.
+  size_t drop_ghosts(uint8_t drive);
+
+  void describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries);
+  // Gives the number of entries that name no possible place. Of two for a key, the later used wins.
+  size_t restore(uint8_t drive, PageAddress address, const Entry* entries);
+  void finish_restore();
+
+  std::deque<Space> drives;
+  Counters counters;
+  uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, undoomed_count = 0;
+  std::optional<std::vector<std::pair<Change, Key>>> journal;
+
+ private:
+  friend class Read;
+  friend class Write;
+
+  uint64_t stamp(uint64_t now_ns) { return last_ns_ = std::max(last_ns_ + 1, now_ns); }
+  void enter(Id id, uint64_t used_ns);
+  void leave(Id id);
+  // Frees a record that is neither live nor busy, with its place and its copy.
+  void discard(Id id);
+  void drop_copy(Id id);
+  // Brackets every change to a live record's state or place: -1 before, +1 after.
+  void account(const Record& record, int sign);
+  void note(Change change, const Key& key);
+
+  Records records_;
+  std::unordered_map<Id, Copy> copies_;
+  std::unordered_map<Key, uint32_t, KeyHash> pins_;
+  std::vector<Id> ghosts_;
+  uint64_t last_ns_ = 0;
+};
+
+}  // namespace kvflash

@@ -1,0 +1,63 @@
+// Python objects to keys and blocks, with the checks and messages that callers see, and back.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+
+#include "block.h"
+
+namespace nb = nanobind;
+
+namespace kvflash {
+
+// Keys that were checked once, for all the native calls that one store call makes.
+struct Chain {
+  explicit Chain(nb::handle sequence);
+  Keys keys;
+};
+
+// A contiguous buffer, held for as long as this lives.
+class View {
+ public:
+  View() = default;
+  explicit View(nb::handle object, int flags = PyBUF_SIMPLE);
+  View(const View&) = delete;
+  ~View();
+
+  bool open(nb::handle object, int flags);
+  char* data() const { return static_cast<char*>(buffer.buf); }
+  size_t size() const { return buffer.len; }
+
+  Py_buffer buffer{};
+};
+
+// The caller's blocks or buffers. `to_buffer` converts what lacks the buffer protocol.
+class BorrowedBlocks : public Blocks {
+ public:
+  BorrowedBlocks(nb::handle sequence, bool writable, nb::handle to_buffer);
+  BorrowedBlocks(const BorrowedBlocks&) = delete;
+
+ private:
+  void add_piece(nb::handle object, nb::handle to_buffer);
+  void refuse_overlap() const;
+  std::string name() const;
+
+  const bool writable_;
+  std::deque<View> views_;
+};
+
+Key parse_key(nb::handle object, ptrdiff_t position = -1);
+nb::bytes to_bytes(const Key& key);
+nb::object to_memoryview(MemoryRef memory);
+
+void bind_arguments(nb::module_& module);
+void bind_index(nb::module_& module);
+
+}  // namespace kvflash

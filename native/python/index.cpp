@@ -1,0 +1,289 @@
+// Bindings of the index and its transfers. `kvflash/_native.pyi` documents them.
+#include <unordered_set>
+
+#include "arguments.h"
+#include "queue.h"
+#include "transfers.h"
+
+namespace kvflash {
+namespace {
+
+using namespace nb::literals;
+using BlocksRef = std::shared_ptr<BorrowedBlocks>;
+using QueueRef = std::shared_ptr<Queue>;
+
+const Record* find_in(const Index& index, const Index* upper, const Key& key) {
+  const Record* record = upper ? upper->find(key) : nullptr;
+  return record ? record : index.find(key);
+}
+
+template <typename T>
+std::pair<T*, size_t> items_in(const View& view, size_t per_item = 1) {
+  if (view.size() % (sizeof(T) * per_item) || reinterpret_cast<uintptr_t>(view.data()) % alignof(T))
+    throw std::invalid_argument("not an array of the expected layout");
+  return {reinterpret_cast<T*>(view.data()), view.size() / (sizeof(T) * per_item)};
+}
+
+template <typename T>
+nb::bytes as_bytes(const std::vector<T>& items) {
+  return nb::bytes(items.data(), items.size() * sizeof(T));
+}
+
+// Binds a call on one key as a call on a chain, which gives the keys for which it was true.
+template <typename... Args>
+auto for_each_key(bool (Index::*call)(const Key&, Args...)) {
+  return [call](Index& index, const Chain& chain, Args... args) {
+    nb::list done;
+    for (const Key& key : chain.keys)
+      if ((index.*call)(key, args...)) done.append(to_bytes(key));
+    return done;
+  };
+}
+
+void bind_lookups(nb::class_<Index>& type) {
+  type.def("__len__", &Index::size)
+      .def(
+          "size_of",
+          [](const Index& index, nb::handle key) {
+            const Record* record = index.find(parse_key(key));
+            return record ? std::optional(record->size) : std::nullopt;
+          },
+          "key"_a.none())
+      .def(
+          "match",
+          [](const Index& index, const Chain& chain, const Index* upper) {
+            size_t count = 0;
+            while (count < chain.keys.size() && find_in(index, upper, chain.keys[count])) ++count;
+            return count;
+          },
+          "chain"_a, "upper"_a.none())
+      .def(
+          "sizes",
+          [](const Index& index, const Chain& chain, const Index* upper) {
+            std::vector<std::optional<uint32_t>> sizes;
+            for (const Key& key : chain.keys) {
+              const Record* record = find_in(index, upper, key);
+              sizes.push_back(record ? std::optional(record->size) : std::nullopt);
+            }
+            return sizes;
+          },
+          "chain"_a, "upper"_a.none())
+      .def(
+          "absent",
+          [](const Index& index, const Chain& chain, size_t start, const Index* upper) {
+            Positions positions;
+            std::unordered_set<Key, KeyHash> seen;
+            for (size_t i = start; i < chain.keys.size(); ++i)
+              if (!find_in(index, upper, chain.keys[i]) && seen.insert(chain.keys[i]).second)
+                positions.push_back(i - start);
+            return positions;
+          },
+          "chain"_a, "start"_a, "upper"_a.none())
+      .def("copies",
+           [](const Index& index, const Chain& chain) {
+             std::vector<Copy> copies;
+             for (const Key& key : chain.keys)
+               if (const Record* record = index.find(key); record && record->copied)
+                 copies.push_back(index.copy_of(key));
+             return copies;
+           })
+      .def("coldest",
+           [](Index& index, size_t count) {
+             nb::list keys;
+             index.visit_undoomed([&](const Record& record) {
+               if (keys.size() < count) keys.append(to_bytes(record.key));
+               return keys.size() < count;
+             });
+             return keys;
+           })
+      .def("count_absent_from", &Index::count_absent_from)
+      .def_ro("counters", &Index::counters)
+      .def_ro("stored_bytes", &Index::stored_bytes)
+      .def_ro("undoomed_count", &Index::undoomed_count)
+      .def_prop_ro("kept_bytes", [](const Index& index) { return index.kept_pages * kPage; })
+      .def_prop_ro("pinned_bytes", [](const Index& index) { return index.pinned_pages * kPage; });
+}
+
+void bind_changes(nb::class_<Index>& type) {
+  type.def("track", for_each_key(&Index::track))
+      .def("remove", for_each_key(&Index::remove))
+      .def("evict", for_each_key(&Index::evict))
+      .def("doom", for_each_key(&Index::doom))
+      .def("hold", &Index::hold)
+      .def("stage", &Index::stage)
+      .def("expire", &Index::expire)
+      .def("touch",
+           [](Index& index, const Chain& chain, uint64_t now) { index.touch(chain.keys, now); })
+      .def("pin",
+           [](Index& index, const Chain& chain, int change) {
+             for (const Key& key : chain.keys) index.pin(key, change);
+           })
+      .def("start_journal", [](Index& index) { index.journal.emplace(); })
+      .def("take_journal", [](Index& index) {
+        auto journal = std::exchange(index.journal.value(), {});
+        std::vector<std::pair<int, nb::list>> runs;
+        Change last = Change::kTouchEnded;
+        for (auto& [change, key] : journal) {
+          bool starts_run = std::exchange(last, change) != change;
+          if (change == Change::kTouchEnded) continue;
+          if (starts_run) runs.emplace_back(int(change), nb::list());
+          runs.back().second.append(to_bytes(key));
+        }
+        return runs;
+      });
+}
+
+// A drive's part of the index.
+struct DriveSpace {
+  Index& index;
+  uint8_t number;
+  Space* operator->() const { return &index.space(number); }
+};
+
+void bind_space(nb::module_& module) {
+  nb::class_<DriveSpace>(module, "Space")
+      .def(
+          "__init__",
+          [](DriveSpace* self, Index& index, QueueRef queue, uint64_t first_byte,
+             uint32_t segment_pages, uint32_t count) {
+            if (index.drives.size() > UINT8_MAX) throw std::invalid_argument("too many drives");
+            index.drives.emplace_back(std::move(queue), first_byte, segment_pages, count);
+            new (self) DriveSpace{index, uint8_t(index.drives.size() - 1)};
+          },
+          nb::keep_alive<1, 2>())
+      .def_ro("number", &DriveSpace::number)
+      .def_prop_ro("free_count", [](DriveSpace& self) { return self->free_count(); })
+      .def_prop_ro("freeing_count", [](DriveSpace& self) { return self->freeing_count(); })
+      .def_prop_ro("writing_count", [](DriveSpace& self) { return self->writing; })
+      .def("cheapest", [](DriveSpace& self, size_t count) { return self->cheapest(count); })
+      .def("confine", [](DriveSpace& self, uint32_t count) { self->confine(count); })
+      .def("residents",
+           [](DriveSpace& self, uint32_t segment) {
+             nb::list kept, doomed;
+             for (const Record& each : self.index.residents(self.number, segment))
+               (each.kept() ? kept : doomed).append(to_bytes(each.key));
+             return std::pair(kept, doomed);
+           })
+      .def("drop_ghosts", [](DriveSpace& self) { return self.index.drop_ghosts(self.number); })
+      .def("begin_commit",
+           [](DriveSpace& self, size_t most) { return as_bytes(self->begin_commit(most)); })
+      .def("end_commit", [](DriveSpace& self) { self->end_commit(); })
+      .def("describe",
+           [](DriveSpace& self, nb::handle pages) {
+             View view(pages);
+             auto [addresses, count] = items_in<PageAddress>(view);
+             std::vector<PageHead> heads(count);
+             std::vector<Entry> entries(count * kEntriesPerPage);
+             for (size_t i = 0; i < count; ++i)
+               self.index.describe(self.number, addresses[i], heads[i],
+                                   &entries[i * kEntriesPerPage]);
+             return std::pair(as_bytes(heads), as_bytes(entries));
+           })
+      .def("restore_segments",
+           [](DriveSpace& self, nb::handle first_pages) {
+             View view(first_pages);
+             auto [heads, count] = items_in<PageHead>(view);
+             for (PageHead* head = heads; head != heads + count; ++head)
+               self->restore(head->segment, head->generation, head->pages, head->next);
+           })
+      .def("restore_entries", [](DriveSpace& self, nb::handle pages, nb::handle rows) {
+        View page_view(pages), row_view(rows);
+        auto [addresses, count] = items_in<PageAddress>(page_view);
+        auto [entries, row_count] = items_in<Entry>(row_view, kEntriesPerPage);
+        std::vector<size_t> rejected;
+        for (size_t i = 0; i < std::min(count, row_count); ++i)
+          rejected.insert(
+              rejected.end(),
+              self.index.restore(self.number, addresses[i], entries + i * kEntriesPerPage), i);
+        return rejected;
+      });
+}
+
+void bind_transfers(nb::module_& module) {
+  nb::class_<Read, Pending>(module, "Read")
+      .def(
+          "__init__",
+          [](Read* self, Index& index, QueueRef copier, const Chain& chain, BlocksRef buffers,
+             Index* upper, Positions keep, bool background) {
+            new (self) Read(index, copier, chain.keys, std::move(buffers),
+                            {upper, std::move(keep), background});
+          },
+          "index"_a, "copier"_a, "chain"_a, "buffers"_a = nb::none(), "upper"_a = nb::none(),
+          "keep"_a = Positions(), "background"_a = false)
+      .def("finish", &Read::finish)
+      .def("copies", &Read::copies)
+      .def("hits",
+           [](const Read& read) {
+             nb::list hits;
+             for (size_t i = 0; i < read.size(); ++i) hits.append(read.result(i) != nullptr);
+             return hits;
+           })
+      .def("views", [](const Read& read) {
+        nb::list views;
+        for (size_t i = 0; i < read.size(); ++i) {
+          const Transfer* transfer = read.result(i);
+          views.append(transfer && transfer->memory ? to_memoryview(transfer->memory) : nb::none());
+        }
+        return views;
+      });
+
+  nb::class_<Write, Pending>(module, "Write")
+      .def("__init__",
+           [](Write* self, DriveSpace& space, uint32_t reserve) {
+             new (self) Write(space.index, space.number, reserve);
+           })
+      .def("add_borrowed",
+           [](Write& write, const Chain& chain, BlocksRef blocks, size_t start,
+              const Positions& positions, uint8_t stream) {
+             write.add_borrowed(chain.keys, std::move(blocks), start, positions, stream);
+           })
+      .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
+      .def("add_moved", &Write::add_moved)
+      .def("finish",
+           [](Write& write, uint64_t now_ns) { return as_bytes(write.finish(now_ns)); })
+      .def("__len__", &Write::size)
+      .def_ro("blocked_bytes", &Write::blocked_bytes)
+      .def_prop_ro("staged_bytes", [](const Write& write) { return write.staged_pages * kPage; });
+
+  nb::class_<Copying, Pending>(module, "Copying")
+      .def("__init__",
+           [](Copying* self, QueueRef copier, const Chain& chain, BlocksRef blocks, size_t start,
+              const Positions& positions) {
+             new (self) Copying(copier, chain.keys, std::move(blocks), start, positions);
+           })
+      .def("run",
+           [](Copying& copying) {
+             // Getting the GIL back from a busy thread takes longer than a small copy does.
+             std::optional<nb::gil_scoped_release> released;
+             if (copying.batch->bytes > (8 << 20)) released.emplace();
+             copying.batch->run();
+           })
+      .def("finish", &Copying::finish);
+}
+
+}  // namespace
+
+void bind_index(nb::module_& module) {
+  nb::class_<Counters>(module, "Counters")
+      .def_ro("memory_hits", &Counters::memory_hits)
+      .def_ro("flash_hits", &Counters::flash_hits)
+      .def_ro("misses", &Counters::misses)
+      .def_ro("flash_bytes_read", &Counters::flash_bytes_read)
+      .def_ro("corrupt_blocks", &Counters::corrupt_blocks)
+      .def_ro("read_errors", &Counters::read_errors)
+      .def_ro("write_errors", &Counters::write_errors)
+      .def_ro("bytes_written", &Counters::bytes_written)
+      .def_ro("bytes_moved", &Counters::bytes_moved)
+      .def_ro("evicted_blocks", &Counters::evicted_blocks)
+      .def_ro("expired_blocks", &Counters::expired_blocks)
+      .def_ro("evicted_age_s", &Counters::evicted_age_s);
+
+  nb::class_<Index> index(module, "Index");
+  index.def(nb::init<>()).def("finish_restore", &Index::finish_restore);
+  bind_lookups(index);
+  bind_changes(index);
+  bind_space(module);
+  bind_transfers(module);
+}
+
+}  // namespace kvflash

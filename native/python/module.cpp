@@ -1,0 +1,139 @@
+// The module, with the bindings of memory, checksums and queues. `kvflash/_native.pyi` documents it.
+#include <system_error>
+
+#include "arguments.h"
+#include "crc32c.h"
+#include "queue.h"
+#include "transfers.h"
+
+namespace kvflash {
+namespace {
+
+using namespace nb::literals;
+using QueueRef = std::shared_ptr<Queue>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Unchecked I/O for metadata, packed in memory of its own, so that it can be abandoned.
+struct RawIo : Pending {
+  RawIo(const QueueRef& queue, Action action, const std::vector<uint64_t>& offsets, size_t size)
+      : memory(std::make_shared<Memory>(offsets.size() * size)) {
+    for (size_t i = 0; i < offsets.size(); ++i) {
+      batch->add(nullptr, memory, i * size, size);
+      batch->route(queue, action, offsets[i], size);
+    }
+  }
+
+  const MemoryRef memory;
+};
+
+void bind_checksums(nb::module_& module) {
+  module.def("crc_kernels", [] {
+    std::vector<std::string> names;
+    for (const CrcKernel& kernel : crc_kernels()) names.push_back(kernel.name);
+    return names;
+  });
+  module.def(
+      "crc32c",
+      [](nb::handle data, size_t kernel) {
+        View view(data);
+        return ~crc_kernels().at(kernel).update(~0u, view.data(), view.size());
+      },
+      "data"_a, "kernel"_a = 0);
+  module.def("page_checksums", [](nb::handle pages, size_t skip) {
+    View view(pages);
+    std::vector<uint32_t> sums;
+    for (size_t at = 0; at + kPage <= view.size() && skip < kPage; at += kPage)
+      sums.push_back(~crc_update(~0u, view.data() + at + skip, kPage - skip));
+    return nb::bytes(sums.data(), sums.size() * sizeof(uint32_t));
+  });
+}
+
+void bind_io(nb::module_& module) {
+  nb::class_<Notifier>(module, "Notifier")
+      .def(nb::new_([] { return std::make_shared<Notifier>(); }))
+      .def("fileno", &Notifier::fd)
+      .def("drain", &Notifier::drain);
+
+  nb::class_<Pending>(module, "Pending")
+      .def("submit", [](Pending& self) { self.batch->submit(); })
+      .def("cancel", [](Pending& self) { self.batch->cancel(); })
+      .def("wait", [](Pending& self, double timeout_s) { return self.batch->wait(timeout_s); },
+           WithoutGil())
+      .def("notify",
+           [](Pending& self, Notifier& notifier, uint64_t token) {
+             return self.batch->notify(notifier.shared_from_this(), token);
+           })
+      .def_prop_ro("settled", [](Pending& self) { return self.batch->settled(); })
+      .def_prop_ro("error", [](Pending& self) { return self.batch->error(); })
+      .def_prop_ro("nbytes", [](Pending& self) { return self.batch->bytes; });
+
+  nb::class_<RawIo, Pending>(module, "RawIo")
+      .def_prop_ro("data", [](RawIo& self) { return to_memoryview(self.memory); })
+      .def_prop_ro("errors", [](RawIo& self) {
+        std::vector<int> errors;
+        for (Transfer& transfer : self.batch->transfers) errors.push_back(transfer.error);
+        return errors;
+      });
+
+  nb::class_<Queue>(module, "Queue")
+      .def(nb::new_([](int fd, double deadline_s) {
+        return std::make_shared<Queue>(fd, deadline_s);
+      }))
+      .def("start_rings", &Queue::start_rings)
+      .def("start_threads", &Queue::start_threads)
+      .def("close", &Queue::close, WithoutGil())
+      .def("forsake", &Queue::forsake)
+      .def("take_down", &Queue::take_down)
+      .def_prop_ro("failure", &Queue::failure)
+      .def("read",
+           [](QueueRef self, const std::vector<uint64_t>& offsets, size_t size) {
+             return new RawIo(self, Action::kRead, offsets, size);
+           })
+      .def("write",
+           [](QueueRef self, const std::vector<uint64_t>& offsets, nb::handle data) {
+             View view(data);
+             size_t size = view.size() / std::max<size_t>(offsets.size(), 1);
+             auto* io = new RawIo(self, Action::kWrite, offsets, size);
+             memcpy(io->memory->data, view.data(), io->memory->size);
+             return io;
+           })
+      .def("sync", [](QueueRef self) {
+        auto* pending = new Pending;
+        pending->batch->add_sync(self);
+        return pending;
+      });
+}
+
+void translate(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace kvflash
+
+NB_MODULE(_native, module) {
+  using namespace kvflash;
+  nb::set_leak_warnings(false);  // Callers may hold buffers until the interpreter ends.
+  nb::register_exception_translator(translate);
+  module.attr("HAS_URING") = Queue::kHasRings;
+  module.attr("ENTRIES_PER_PAGE") = kEntriesPerPage;
+  module.attr("STREAMS") = kStreams;
+  module.def("allocate", [](size_t size) {
+    auto memory = std::make_shared<Memory>(size);
+    {
+      std::optional<nb::gil_scoped_release> released;
+      if (size > (8 << 20)) released.emplace();
+      memset(memory->data, 0, size);
+    }
+    return to_memoryview(std::move(memory));
+  });
+  module.def("trim_heap", trim_heap, WithoutGil());
+  bind_arguments(module);
+  bind_checksums(module);
+  bind_io(module);
+  bind_index(module);
+}

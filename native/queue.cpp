@@ -1,0 +1,212 @@
+#include "queue.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <system_error>
+
+namespace kvflash {
+namespace {
+
+// Bytes in flight. They also bound the bounce buffers.
+constexpr size_t kUrgentBytes = 32 << 20, kBulkBytes = 16 << 20, kBulkBesideReadsBytes = 2 << 20;
+// A reader tends to come back, and it should not find the drive's queue full of writes.
+constexpr auto kReadsLinger = std::chrono::milliseconds(50);
+constexpr int kTicksPerDeadline = 20;
+
+bool is_urgent(const Job& job) { return job.batch->priority == Batch::Priority::kUrgent; }
+
+int64_t call_kernel(int fd, const Flight& flight) {
+  Action action = flight.job.operation->action;
+  int64_t result = action == Action::kSync ? fdatasync(fd)
+                   : action == Action::kRead
+                       ? preadv(fd, flight.vectors(), flight.vector_count(), flight.offset())
+                       : pwritev(fd, flight.vectors(), flight.vector_count(), flight.offset());
+  return result < 0 ? -errno : result;
+}
+
+}  // namespace
+
+Queue::Queue(int fd, double deadline_s) : fd_(fd), deadline_s_(deadline_s) {}
+
+Queue::~Queue() {
+  for (std::thread& thread : threads_) thread.detach();
+  for (Lane& lane : lanes_) ::close(lane.wake_fd);
+  forsake();
+}
+
+void Queue::start_threads(int most) {
+  std::lock_guard lock(mutex_);
+  spare_threads_ = most - 1;
+  spawn([this] { work_on_thread(); });
+  start_watchdog();
+}
+
+void Queue::start_watchdog() {
+  if (fd_ >= 0) spawn([this] { watch(); });
+}
+
+void Queue::spawn(std::function<void()> work) {
+  sigset_t all, before;  // Signals are for Python's threads.
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::shared_ptr<void> restore(nullptr, [&](void*) { pthread_sigmask(SIG_SETMASK, &before, 0); });
+  threads_.emplace_back([self = shared_from_this(), work = std::move(work)]() mutable {
+    pthread_setname_np(pthread_self(), "kvflash-io");
+    work();
+    work = nullptr;
+    std::lock_guard lock(self->mutex_);
+    if (--self->running_ == 0) self->forsake();
+    self->change_.notify_all();
+  });
+  ++running_;
+}
+
+void Queue::close() {
+  std::unique_lock lock(mutex_);
+  bool hung = failure_ == ETIMEDOUT;
+  closing_ = true;
+  fail_waiting(ESHUTDOWN);
+  for (Lane& lane : lanes_) eventfd_write(lane.wake_fd, 1);
+  work_.notify_all();
+  change_.notify_all();
+  bool ended = change_.wait_for(lock, std::chrono::duration<double>(hung ? 0.1 : deadline_s_),
+                                [this] { return running_ == 0; });
+  if (ended) forsake();
+  auto threads = std::move(threads_);
+  lock.unlock();
+  for (std::thread& thread : threads) ended ? thread.join() : thread.detach();
+}
+
+void Queue::forsake() {
+  if (fd_ >= 0) ::close(fd_);
+  fd_ = -1;
+}
+
+void Queue::push(const std::shared_ptr<Batch>& batch) {
+  std::lock_guard lock(mutex_);
+  for (const Operation& operation : batch->operations) {
+    if (operation.queue != this) continue;
+    Job job{batch, &operation};
+    if (failure_)
+      batch->complete(operation, failure_);
+    else
+      (is_urgent(job) ? urgent_ : bulk_).push_back(std::move(job));
+  }
+  wake();
+}
+
+void Queue::withdraw(const Batch* batch) {
+  std::lock_guard lock(mutex_);
+  for (auto* jobs : {&urgent_, &bulk_}) {
+    auto withdrawn = std::stable_partition(jobs->begin(), jobs->end(),
+                                           [&](Job& job) { return job.batch.get() != batch; });
+    std::for_each(withdrawn, jobs->end(),
+                  [](Job& job) { job.batch->complete(*job.operation, ECANCELED); });
+    jobs->erase(withdrawn, jobs->end());
+  }
+}
+
+void Queue::take_down(int error) {
+  std::lock_guard lock(mutex_);
+  fail_waiting(error);
+}
+
+void Queue::fail_waiting(int error) {
+  if (!failure_) failure_ = error;
+  for (auto* jobs : {&urgent_, &bulk_}) {
+    for (Job& job : *jobs) job.batch->complete(*job.operation, failure_);
+    jobs->clear();
+  }
+}
+
+std::deque<Job>* Queue::ready() {
+  // Bulk work always has one operation in flight, so reads cannot starve it.
+  if (!bulk_.empty() && bulk_bytes_ == 0) return &bulk_;
+  if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
+  if (bulk_.empty()) return nullptr;
+  bool beside_reads = Clock::now() - last_read_ < kReadsLinger;
+  return bulk_bytes_ < (beside_reads ? kBulkBesideReadsBytes : kBulkBytes) ? &bulk_ : nullptr;
+}
+
+void Queue::board(Flight& flight, std::deque<Job>& from) {
+  flight.job = std::move(from.front());
+  from.pop_front();
+  flight.ticks = 0;
+  flights_.push_back(&flight);
+  const Operation& operation = *flight.job.operation;
+  (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
+  if (is_urgent(flight.job) && operation.action == Action::kRead) last_read_ = Clock::now();
+}
+
+// The caller lets go of the job outside the mutex: it may be the last to hold much memory.
+Job Queue::disembark(Flight& flight) {
+  (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) -= flight.job.operation->size;
+  *std::find(flights_.begin(), flights_.end(), &flight) = flights_.back();
+  flights_.pop_back();
+  return std::move(flight.job);
+}
+
+// Wakes one worker, which wakes the next if it leaves work behind.
+void Queue::wake() {
+  if (!ready()) return;
+  if (!lanes_.empty()) {
+    Lane& lane = *std::min_element(lanes_.begin(), lanes_.end(),
+                                   [](Lane& a, Lane& b) { return a.load < b.load; });
+    if (!lane.woken) eventfd_write(lane.wake_fd, 1);
+    lane.woken = true;
+  } else if (idle_threads_) {
+    work_.notify_one();
+  } else if (spare_threads_) {
+    --spare_threads_;
+    try {
+      spawn([this] { work_on_thread(); });
+    } catch (const std::system_error&) {
+      spare_threads_ = 0;  // The process may have no more; those that run will do.
+    }
+  }
+}
+
+void Queue::work_on_thread() {
+  Flight flight;
+  Job finished;
+  std::unique_lock lock(mutex_);
+  while (!closing_) {
+    if (auto* jobs = ready()) {
+      board(flight, *jobs);
+      wake();
+      lock.unlock();
+      finished = {};
+      if (flight.take_off())
+        while (!flight.advance(call_kernel(fd_, flight))) continue;
+      flight.land();
+      lock.lock();
+      finished = disembark(flight);
+    } else if (finished.batch) {
+      lock.unlock();
+      finished = {};
+      lock.lock();
+    } else {
+      ++idle_threads_;
+      work_.wait(lock);
+      --idle_threads_;
+    }
+  }
+}
+
+// Counts ticks rather than time, so that a process that was stopped does not blame its drive.
+void Queue::watch() {
+  std::chrono::duration<double> tick(deadline_s_ / kTicksPerDeadline);
+  std::unique_lock lock(mutex_);
+  while (!change_.wait_for(lock, tick, [this] { return closing_; })) {
+    for (Flight* flight : flights_)
+      if (flight->with_kernel() && ++flight->ticks > kTicksPerDeadline) fail_waiting(ETIMEDOUT);
+    if (failure_)
+      for (Flight* flight : flights_) flight->abandon();
+  }
+}
+
+}  // namespace kvflash

@@ -1,0 +1,78 @@
+// The I/O queue of one drive, with its own workers, so that a hung drive holds up no other.
+//
+// Urgent operations go first, and while there are any, bulk ones are held to a trickle. An
+// operation that stays with the kernel past the deadline takes the queue down for good: from then
+// on everything fails at once. Any thread may call.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <thread>
+
+#include "flight.h"
+
+namespace kvflash {
+
+class Queue : public std::enable_shared_from_this<Queue> {
+ public:
+  // Takes over `fd`. Without one (-1), the queue only copies memory.
+  Queue(int fd, double deadline_s);
+  ~Queue();
+
+  // One of these starts the queue. `start_rings` returns an errno and leaves it unstarted if
+  // io_uring is refused, ENOSYS in a build without liburing.
+  int start_rings(int count);
+  void start_threads(int most);
+  // Fails what is waiting and ends the workers. The file closes when the last of them has ended.
+  void close();
+  // In a forked child, which has none of the workers: lets go of the file, and so of its lock.
+  void forsake();
+
+  void push(const std::shared_ptr<Batch>& batch);
+  void withdraw(const Batch* batch);
+  void take_down(int error);
+  // The errno that took the queue down, or 0.
+  int failure() const { return failure_; }
+
+  static const bool kHasRings;
+
+ private:
+  friend class Ring;
+  using Clock = std::chrono::steady_clock;
+
+  // A ring as the queue sees it.
+  struct Lane {
+    int wake_fd = -1;
+    size_t load = 0;
+    bool woken = false;
+  };
+
+  // These need the mutex.
+  std::deque<Job>* ready();
+  void board(Flight& flight, std::deque<Job>& from);
+  Job disembark(Flight& flight);
+  void wake();
+  void fail_waiting(int error);
+  void spawn(std::function<void()> work);
+  void start_watchdog();
+
+  void work_on_thread();
+  void watch();
+
+  int fd_;
+  const double deadline_s_;
+  std::atomic<int> failure_{0};
+
+  std::mutex mutex_;
+  std::condition_variable work_, change_;
+  std::deque<Job> urgent_, bulk_;
+  std::vector<Flight*> flights_;
+  size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
+  Clock::time_point last_read_{};
+  std::deque<Lane> lanes_;
+  std::vector<std::thread> threads_;
+  int running_ = 0, idle_threads_ = 0, spare_threads_ = 0;
+  bool closing_ = false;
+};
+
+}  // namespace kvflash

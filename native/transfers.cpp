@@ -1,0 +1,272 @@
+#include "transfers.h"
+
+#include <unistd.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "queue.h"
+
+namespace kvflash {
+namespace {
+
+Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t number) {
+  return batch.add(&key, blocks.pieces.data() + blocks.first_piece.at(number),
+                   blocks.sizes[number]);
+}
+
+}  // namespace
+
+Pending::Pending() : pid_(getpid()) {}
+
+Pending::~Pending() {
+  if (batch->settled() || getpid() != pid_) return;
+  batch->cancel();
+  while (borrowed && !batch->wait(60)) continue;
+}
+
+Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
+           std::shared_ptr<const Blocks> buffers, const Options& options)
+    : index_(index), background_(options.background), parts_(keys.size()) {
+  borrowed = std::move(buffers);
+  if (background_) batch->priority = Batch::Priority::kBulk;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const Record* upper = options.upper ? options.upper->find(keys[i]) : nullptr;
+    const Record* record = upper ? upper : index.find(keys[i]);
+    size_t room = borrowed ? borrowed->sizes.at(i) : 0;
+    if (!record || (borrowed && !room)) continue;
+    if (borrowed && room != record->size)
+      throw std::invalid_argument("buffers[" + std::to_string(i) + "] has " + std::to_string(room) +
+                                  " bytes but its block has " + std::to_string(record->size) +
+                                  "; store.sizes(keys) gives the sizes");
+    parts_[i] = {upper ? options.upper : &index, *record};
+  }
+  for (size_t i = 0; i < keys.size(); ++i)
+    if (parts_[i].from) plan(parts_[i], copier, i);
+  for (uint32_t position : options.keep)
+    if (Transfer* transfer = parts_.at(position).transfer)
+      transfer->mirror = std::make_shared<Memory>(transfer->size);
+  for (auto [space, segment] : held_) ++segment->readers;  // Last, when nothing can throw.
+}
+
+void Read::plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position) {
+  const Record& record = part.record;
+  part.transfer = borrowed ? &add_block(*batch, record.key, *borrowed, position)
+                           : &batch->add(&record.key, std::make_shared<Memory>(record.size), 0,
+                                         record.size);
+  if (record.copied) {
+    part.transfer->source = part.from->copy_of(record.key).memory;
+    batch->route(copier, Action::kCopy, 0, record.size);
+    return;
+  }
+  Space& space = part.from->space(record.drive);
+  space.walk(record, [&](Segment& segment, uint64_t offset, size_t size) {
+    if (held_.empty() || held_.back().second != &segment) held_.emplace_back(&space, &segment);
+    batch->route(space.queue, Action::kRead, offset, size);
+  });
+}
+
+Id Read::still_there(const Part& part) {
+  Id id = part.from->records_.find(part.record.key);
+  if (id == kNone) return kNone;
+  const Record &now = part.from->records_[id], &then = part.record;
+  bool same = now.drive == then.drive && now.segment == then.segment && now.page == then.page;
+  return same && now.crc == then.crc ? id : kNone;
+}
+
+size_t Read::finish() {
+  if (!batch->settled() || std::exchange(finished_, true))
+    throw std::logic_error("a read is finished once, after it has settled");
+  size_t failed = 0;
+  for (Part& part : parts_) {
+    Counters& counters = (part.from ? *part.from : index_).counters;
+    int error = part.transfer ? part.transfer->error.load() : 0;
+    if (part.transfer && !error && part.transfer->crc() == part.record.crc) {
+      if (background_) continue;
+      ++(part.record.copied ? counters.memory_hits : counters.flash_hits);
+      if (!part.record.copied) counters.flash_bytes_read += part.record.size;
+      continue;
+    }
+    if (part.transfer && error != ECANCELED && error != ENOMEM) {
+      ++failed;
+      ++(error ? counters.read_errors : counters.corrupt_blocks);
+      if (Id id = still_there(part); id != kNone) part.from->leave(id);
+    }
+    if (!background_ && error != ECANCELED) ++index_.counters.misses;
+    part.transfer = nullptr;
+  }
+  for (auto [space, segment] : held_) space->end_read(*segment);
+  return failed;
+}
+
+const Transfer* Read::result(size_t position) const {
+  return finished_ ? parts_[position].transfer : nullptr;
+}
+
+std::vector<Copy> Read::copies() const {
+  std::vector<Copy> made;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const Transfer* transfer = result(i);
+    if (MemoryRef memory = !transfer ? nullptr : background_ ? transfer->memory : transfer->mirror)
+      made.push_back({parts_[i].record.key, memory, parts_[i].record.crc});
+  }
+  return made;
+}
+
+Write::Write(Index& index, uint8_t drive, uint32_t reserve)
+    : index_(index), space_(index.space(drive)), drive_(drive), reserve_(reserve) {
+  batch->priority = Batch::Priority::kBulk;
+}
+
+bool Write::place(Id id) {
+  Record& record = index_.records_[id];
+  if (record.live) index_.account(record, -1);
+  bool placed = space_.place(record, id, reserve_);
+  if (record.live) index_.account(record, +1);
+  if (placed)
+    ids_.push_back(id);
+  else
+    blocked_bytes = record.size;
+  return placed;
+}
+
+bool Write::place_new(const Key& key, size_t size, uint8_t stream) {
+  Id id = index_.records_.allocate(key, size);
+  Record& record = index_.records_[id];
+  record.drive = drive_;
+  record.stream = stream % kStreams;
+  record.busy = true;
+  if (place(id)) return true;
+  index_.records_.release(id);
+  return false;
+}
+
+void Write::route() {
+  ++space_.writing;
+  space_.walk(index_.records_[ids_.back()], [&](Segment& segment, uint64_t offset, size_t size) {
+    ++segment.writers;
+    batch->route(space_.queue, Action::kWrite, offset, size);
+  });
+}
+
+void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
+                         const Positions& positions, uint8_t stream) {
+  borrowed = std::move(blocks);
+  for (uint32_t position : positions) {
+    const Key& key = keys.at(start + position);
+    if (!place_new(key, borrowed->sizes.at(position), stream)) return;
+    add_block(*batch, key, *borrowed, position);
+    route();
+  }
+}
+
+void Write::add_staged(size_t most_bytes, bool give_up) {
+  for (; !space_.staged.empty() && staged_pages * kPage < most_bytes; space_.staged.pop_front()) {
+    Id id = space_.staged.front();
+    Record& record = index_.records_[id];
+    size_t pages = pages_of(record.size);
+    if (record.live && give_up) {
+      ++(space_.queue->failure() ? index_.counters.write_errors : index_.counters.evicted_blocks);
+      index_.leave(id);
+    }
+    if (record.live) {
+      if (!place(id)) return;
+      batch->add(nullptr, index_.copies_.at(id).memory, 0, record.size);
+      route();
+    } else {
+      index_.discard(id);
+    }
+    staged_pages += pages;
+  }
+}
+
+void Write::add_moved(const Read& read, const std::vector<uint8_t>& streams) {
+  for (size_t i = 0; i < read.size(); ++i) {
+    const Read::Part& part = read.parts_[i];
+    if (!read.result(i) || part.record.busy || Read::still_there(part) == kNone) continue;
+    if (!place_new(part.record.key, part.record.size, streams.at(i))) continue;
+    index_.records_[ids_.back()].crc = part.record.crc;
+    batch->add(nullptr, part.transfer->memory, 0, part.record.size);
+    route();
+    origins_.push_back(part);
+  }
+}
+
+std::vector<Write::Outcome> Write::finish(uint64_t now_ns) {
+  if (!batch->settled()) throw std::logic_error("a write is finished after it has settled");
+  std::vector<Outcome> outcomes(ids_.size(), Outcome::kStored);
+  for (size_t i = 0; i < ids_.size(); ++i) {
+    Id id = ids_[i];
+    Record& record = index_.records_[id];
+    Transfer& transfer = batch->transfers[i];
+    space_.walk(record, [](Segment& segment, auto...) { --segment.writers; });
+    --space_.writing;
+    record.busy = false;
+    // On a drive that went down meanwhile, the block could never be read or listed.
+    if (int error = transfer.error ? transfer.error.load() : space_.queue->failure()) {
+      outcomes[i] = Outcome::kDropped;
+      index_.counters.write_errors += error != ECANCELED;
+      record.live ? index_.leave(id) : index_.discard(id);
+      continue;
+    }
+    (origins_.empty() ? index_.counters.bytes_written : index_.counters.bytes_moved) += record.size;
+    if (!origins_.empty()) {
+      take_over(id, origins_[i]);
+      continue;
+    }
+    if (borrowed && !index_.find(record.key)) {
+      record.crc = transfer.crc();
+      index_.enter(id, index_.stamp(now_ns));
+    }
+    if (record.live) {
+      index_.drop_copy(id);
+      transfer.memory.reset();
+      space_.mark_changed({record.segment, record.slot / kEntriesPerPage});
+    } else {
+      outcomes[i] = Outcome::kDuplicate;
+      index_.discard(id);
+    }
+  }
+  ids_.clear();
+  return outcomes;
+}
+
+// The live record and the new one swap places, and the new one stays behind as the ghost.
+void Write::take_over(Id id, const Read::Part& origin) {
+  Id live_id = Read::still_there(origin);
+  if (live_id == kNone) return index_.discard(id);
+  Record &live = index_.records_[live_id], &ghost = index_.records_[id];
+  index_.account(live, -1);
+  space_.vacate(live, id);
+  space_.vacate(ghost, live_id);
+  std::swap(live.segment, ghost.segment);
+  std::swap(live.page, ghost.page);
+  std::swap(live.slot, ghost.slot);
+  ghost.used_ns = live.used_ns - 1;  // After a crash, the new place wins.
+  index_.account(live, +1);
+  space_.mark_touched(live);
+  index_.ghosts_.push_back(id);
+}
+
+Copying::Copying(const std::shared_ptr<Queue>& copier, const Keys& keys,
+                 std::shared_ptr<const Blocks> blocks, size_t start, const Positions& positions) {
+  borrowed = std::move(blocks);
+  for (uint32_t position : positions) {
+    Transfer& transfer =
+        add_block(*batch, keys_.emplace_back(keys.at(start + position)), *borrowed, position);
+    transfer.mirror = std::make_shared<Memory>(transfer.size);
+    batch->route(copier, Action::kCopy, 0, transfer.size);
+  }
+}
+
+std::vector<Copy> Copying::finish() {
+  if (!batch->settled()) throw std::logic_error("copies are taken after they have settled");
+  std::vector<Copy> made;
+  for (size_t i = 0; i < keys_.size(); ++i)
+    if (Transfer& transfer = batch->transfers[i]; transfer.mirror && !transfer.error)
+      made.push_back({keys_[i], std::move(transfer.mirror), transfer.crc()});
+  return made;
+}
+
+}  // namespace kvflash

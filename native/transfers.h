@@ -1,0 +1,116 @@
+// The three ways in which blocks move: read, written to a drive, and copied into memory.
+//
+// Each is planned against the index, submitted, waited for and then finished, exactly once.
+// Planning and finishing need the GIL, as the index does.
+#pragma once
+
+#include "batch.h"
+#include "index.h"
+
+namespace kvflash {
+
+using Positions = std::vector<uint32_t>;
+
+// Owns a batch. If that still runs when this goes, it is cancelled and waited for.
+class Pending {
+ public:
+  Pending();
+  Pending(const Pending&) = delete;
+  virtual ~Pending();
+
+  const std::shared_ptr<Batch> batch = std::make_shared<Batch>();
+  std::shared_ptr<const Blocks> borrowed;
+
+ private:
+  const int pid_;
+};
+
+class Read : public Pending {
+ public:
+  struct Options {
+    Index* upper = nullptr;  // A tier in memory, asked first.
+    Positions keep;          // These also get a copy, for that tier.
+    bool background = false;  // Gives way to other reads, and is not counted as hits or misses.
+  };
+
+  // Without `buffers`, each block gets memory of its own. A buffer of size 0 skips its key.
+  Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
+       std::shared_ptr<const Blocks> buffers, const Options& options);
+
+  // Checks the blocks, and removes those that failed from their index. Gives how many did.
+  size_t finish();
+  // After `finish`: the transfer for each key, or null if it missed.
+  const Transfer* result(size_t position) const;
+  size_t size() const { return parts_.size(); }
+  // Of the blocks in `keep`; in a background read, of all.
+  std::vector<Copy> copies() const;
+
+ private:
+  friend class Write;
+
+  struct Part {
+    Index* from = nullptr;
+    Record record{};
+    Transfer* transfer = nullptr;
+  };
+
+  void plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position);
+  // The part's record, if its index still has it where it was read.
+  static Id still_there(const Part& part);
+
+  Index& index_;
+  const bool background_;
+  bool finished_ = false;
+  std::vector<Part> parts_;
+  std::vector<std::pair<Space*, Segment*>> held_;
+};
+
+class Write : public Pending {
+ public:
+  enum class Outcome : uint8_t { kStored, kDuplicate, kDropped };
+
+  // It takes blocks for as long as `reserve` segments stay free.
+  Write(Index& index, uint8_t drive, uint32_t reserve);
+
+  // One of these fills it. First, straight from the caller's memory:
+  void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
+                    const Positions& positions, uint8_t stream);
+  // From the drive's staged blocks. With `give_up`, they are dropped instead.
+  void add_staged(size_t most_bytes, bool give_up);
+  // A finished background read's blocks, which move here if they are still where they were read.
+  void add_moved(const Read& read, const std::vector<uint8_t>& streams);
+
+  // Enters the blocks that were written in the index and the directory.
+  std::vector<Outcome> finish(uint64_t now_ns);
+  size_t size() const { return ids_.size(); }
+
+  size_t staged_pages = 0;  // Taken from staging, whether or not they were still wanted.
+  size_t blocked_bytes = 0;  // The size of the block that found no room, if one did not.
+
+ private:
+  bool place(Id id);
+  bool place_new(const Key& key, size_t size, uint8_t stream);
+  void route();
+  void take_over(Id id, const Read::Part& origin);
+
+  Index& index_;
+  Space& space_;
+  const uint8_t drive_;
+  const uint32_t reserve_;
+  std::vector<Id> ids_;
+  std::vector<Read::Part> origins_;
+};
+
+class Copying : public Pending {
+ public:
+  Copying(const std::shared_ptr<Queue>& copier, const Keys& keys,
+          std::shared_ptr<const Blocks> blocks, size_t start, const Positions& positions);
+
+  // Those that were made, once the batch has settled. Gives them only once.
+  std::vector<Copy> finish();
+
+ private:
+  Keys keys_;
+};
+
+}  // namespace kvflash
