@@ -17,6 +17,11 @@ _BYTES_PER_UNIT = {"": 1, "b": 1} | {
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
+def whole_pages(nbytes: int) -> int:
+    """The bytes that a block takes in memory and on flash."""
+    return -(-nbytes // PAGE_BYTES) * PAGE_BYTES
+
+
 def parse_size(value: int | str, name: str = "size") -> int:
     """Bytes from a count or from text. `GiB` and `G` are powers of 1024, `GB` of 1000."""
     if isinstance(value, str):

@@ -1,0 +1,34 @@
+"""kvflash keeps an LLM's KV cache on flash. docs/api.md describes all that is public."""
+
+from kvflash.core.buffers import allocate
+from kvflash.core.errors import (
+    CapacityError,
+    DriveError,
+    Error,
+    NotAStoreError,
+    StoreClosedError,
+    StoreInUseError,
+    UnsupportedFormatError,
+)
+from kvflash.core.keys import Namespace
+from kvflash.core.stats import PutStatus, Stats
+from kvflash.store.fronts import Store, SyncStore
+from kvflash.store.opening import open, open_sync
+
+__all__ = [
+    "CapacityError",
+    "DriveError",
+    "Error",
+    "Namespace",
+    "NotAStoreError",
+    "PutStatus",
+    "Stats",
+    "Store",
+    "StoreClosedError",
+    "StoreInUseError",
+    "SyncStore",
+    "UnsupportedFormatError",
+    "allocate",
+    "open",
+    "open_sync",
+]

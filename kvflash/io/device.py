@@ -1,0 +1,211 @@
+"""A drive as the log sees it: a locked file or block device, and its I/O queue."""
+
+import errno
+import fcntl
+import logging
+import os
+import stat
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from kvflash import _native
+from kvflash.core.errors import Error, StoreInUseError
+from kvflash.io.waiting import wait_for
+
+logger = logging.getLogger("kvflash")
+
+IOENGINES = ("auto", "io_uring", "threads")
+_IO_THREADS = 32
+# The kernel may hold a dead process's rings, and with them its lock, for a moment.
+_LOCK_PATIENCE_S = 1.5
+_RING_ADVICE = {
+    errno.EPERM: "allow the io_uring calls in the seccomp profile, and set the sysctl "
+    "kernel.io_uring_disabled to 0",
+    errno.ENOMEM: "raise the limit on locked memory (ulimit -l)",
+    errno.ENOSYS: "use Linux 5.10 or later, and allow the io_uring calls in the seccomp profile",
+}
+
+
+class Device(Protocol):
+    """Blocking calls, for metadata; payload goes through `queue`. Any thread may call.
+
+    Offsets and sizes are whole pages. A call that fails or passes the deadline raises `OSError`.
+    """
+
+    path: Path
+    queue: _native.Queue
+    raw: bool
+    direct: bool
+    ioengine: str
+
+    def size(self) -> int: ...
+
+    def read(self, offsets: Sequence[int], size: int) -> tuple[memoryview, list[int]]:
+        """`size` bytes from each offset, back to back, and an errno or 0 for each."""
+
+    def write(self, offsets: Sequence[int], data: Any) -> None:
+        """Cuts `data` into one equal part for each offset."""
+
+    def sync(self) -> None:
+        """Makes durable every write that had ended before the call."""
+
+    def resize(self, size: int) -> None:
+        """Reserves or gives back space, durably. Not for a raw device."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Opener:
+    """Opens the devices of one store, and warns only once about each fallback."""
+
+    ioengine: str = "auto"
+    deadline_s: float = 10.0
+    writable: bool = True
+    _warned: set[str] = field(default_factory=set)
+
+    def open(self, path: Path, *, create: bool = False) -> Device:
+        """Opens and locks `path`. Raises `StoreInUseError` if another holds it."""
+        fd = _open_locked(path, self.writable, create)
+        queue = _native.Queue(fd, self.deadline_s)
+        _open_queues.add(queue)
+        try:
+            return FileDevice(path, fd, queue, self._go_direct(fd, path), self._start(queue))
+        except BaseException:
+            _close(queue)
+            raise
+
+    def _go_direct(self, fd: int, path: Path) -> bool:
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
+        except OSError as error:
+            self._warn(
+                "direct",
+                f"the file system of {path} refuses O_DIRECT ({error.strerror}), so I/O goes "
+                "through the page cache; for full speed put the store on ext4 or XFS",
+            )
+            return False
+        return True
+
+    def _start(self, queue: _native.Queue) -> str:
+        if self.ioengine != "threads":
+            refusal = queue.start_rings(2 if len(os.sched_getaffinity(0)) < 16 else 4)
+            if not refusal:
+                return "io_uring"
+            if _native.HAS_URING:
+                cause = f"io_uring was refused ({os.strerror(refusal)})"
+                advice = _RING_ADVICE.get(refusal, _RING_ADVICE[errno.ENOSYS])
+            else:
+                cause = "kvflash was built without liburing"
+                advice = "install liburing-dev (or liburing-devel), then reinstall kvflash"
+            if self.ioengine == "io_uring":
+                raise Error(f"{cause}; {advice}")
+            self._warn("ring", f"{cause}, so I/O runs on threads; for io_uring, {advice}")
+        queue.start_threads(_IO_THREADS)
+        return "threads"
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("kvflash: %s", message)
+
+
+class FileDevice:
+    """The real `Device`. The queue owns the file descriptor."""
+
+    def __init__(self, path: Path, fd: int, queue: _native.Queue, direct: bool, ioengine: str):
+        self.path = path
+        self.queue = queue
+        self.raw = stat.S_ISBLK(os.fstat(fd).st_mode)
+        self.direct = direct
+        self.ioengine = ioengine
+        self._fd = fd
+
+    def size(self) -> int:
+        return os.lseek(self._fd, 0, os.SEEK_END)
+
+    def read(self, offsets: Sequence[int], size: int) -> tuple[memoryview, list[int]]:
+        batch = self.queue.read(offsets, size)
+        batch.submit()
+        wait_for(batch)
+        self._raise_for(self.queue.failure)
+        return batch.data, batch.errors
+
+    def write(self, offsets: Sequence[int], data: Any) -> None:
+        self._run(self.queue.write(offsets, data))
+
+    def sync(self) -> None:
+        self._run(self.queue.sync())
+
+    def resize(self, size: int) -> None:
+        if size <= self.size():
+            os.ftruncate(self._fd, size)
+        else:
+            # Where the file system cannot reserve space, libc writes a byte to each page instead.
+            flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags & ~os.O_DIRECT)
+            try:
+                os.posix_fallocate(self._fd, 0, size)
+            finally:
+                fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
+        os.fsync(self._fd)
+
+    def close(self) -> None:
+        _close(self.queue)
+
+    def _run(self, batch: _native.Pending) -> None:
+        batch.submit()
+        wait_for(batch)
+        self._raise_for(batch.error)
+
+    def _raise_for(self, error: int) -> None:
+        if error:
+            raise OSError(error, os.strerror(error), str(self.path))
+
+
+def _open_locked(path: Path, writable: bool, create: bool) -> int:
+    flags = (os.O_RDWR if writable else os.O_RDONLY) | (os.O_CREAT if create else 0)
+    if path.is_block_device():
+        flags |= os.O_EXCL  # Refused while the device is mounted or claimed.
+    give_up = time.monotonic() + _LOCK_PATIENCE_S
+    while True:
+        fd = -1
+        try:
+            fd = os.open(path, flags, 0o600)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(fd), os.stat(path)):  # Else it was replaced meanwhile.
+                return fd
+        except OSError as error:
+            if error.errno not in (errno.EWOULDBLOCK, errno.EBUSY):
+                if fd >= 0:
+                    os.close(fd)
+                raise
+        if fd >= 0:
+            os.close(fd)
+        if time.monotonic() > give_up:
+            what = (
+                f"{path} is mounted or in use" if flags & os.O_EXCL else f"{path.parent} is in use"
+            )
+            raise StoreInUseError(f"{what}; only one process at a time can open a store")
+        time.sleep(0.02)
+
+
+_open_queues: set[_native.Queue] = set()
+
+
+def _close(queue: _native.Queue) -> None:
+    queue.close()
+    _open_queues.discard(queue)
+
+
+def _forsake_queues() -> None:
+    """A forked child would otherwise hold the lock for as long as it lives."""
+    for queue in _open_queues:
+        queue.forsake()
+    _open_queues.clear()
+
+
+os.register_at_fork(after_in_child=_forsake_queues)

@@ -1,0 +1,121 @@
+"""Waiting for native batches and for other threads, on an event loop or by blocking.
+
+The store's calls are written once, as coroutines that wait only through a `Waiter`. With a
+`BlockingWaiter` they never suspend, so `run_blocking` can run them without a loop.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
+
+from kvflash import _native
+
+T = TypeVar("T")
+
+
+class Waiter(Protocol):
+    async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
+        """Returns once the batches have settled.
+
+        If the wait is interrupted, they are cancelled. Where they `borrowed` the caller's
+        memory, they have still settled by the time that the exception comes out.
+        """
+
+    async def result(self, future: Future[T]) -> T:
+        """The result of another thread's work, which goes on even if the wait is interrupted."""
+
+
+def wait_for(batch: _native.Pending) -> None:
+    while not batch.wait(0.1):  # In steps, so that Ctrl-C gets through.
+        pass
+
+
+def run_blocking(call: Coroutine[Any, Any, T]) -> T:
+    try:
+        call.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking call suspended")
+
+
+class BlockingWaiter:
+    """Blocks the calling thread, without the GIL. Any thread may use it."""
+
+    async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
+        try:
+            for batch in batches:
+                wait_for(batch)
+        except BaseException:
+            _cancel(batches, wait=borrowed)
+            raise
+
+    async def result(self, future: Future[T]) -> T:
+        return future.result()
+
+
+class LoopWaiter:
+    """Suspends a task of one event loop. An eventfd wakes the loop once for each batch."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._notifier = _native.Notifier()
+        self._tokens = itertools.count()
+        self._futures: dict[int, asyncio.Future[None]] = {}
+        self._detached = False
+        loop.add_reader(self._notifier.fileno(), self._wake)
+
+    def detach(self) -> None:
+        """Leaves the loop, as soon as nothing waits. Call it on the loop's thread."""
+        self._detached = True
+        if not self._futures:
+            self.loop.remove_reader(self._notifier.fileno())
+
+    async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
+        try:
+            for batch in reversed(batches):  # The last is the likeliest to be the only wake-up.
+                await self._settle(batch)
+        except asyncio.CancelledError:
+            _cancel(batches, wait=False)
+            for batch in batches:
+                while borrowed and not batch.settled:
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await self._settle(batch)
+            raise
+        except BaseException:
+            _cancel(batches, wait=borrowed)
+            raise
+
+    async def result(self, future: Future[T]) -> T:
+        return await asyncio.shield(asyncio.wrap_future(future))
+
+    async def _settle(self, batch: _native.Pending) -> None:
+        token = next(self._tokens)
+        if not batch.notify(self._notifier, token):
+            return
+        if self._detached:
+            self.loop.add_reader(self._notifier.fileno(), self._wake)
+        future = self._futures[token] = self.loop.create_future()
+        try:
+            await future
+        finally:
+            del self._futures[token]
+            if self._detached:
+                self.detach()
+
+    def _wake(self) -> None:
+        for token in self._notifier.drain():
+            future = self._futures.get(token)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+def _cancel(batches: Sequence[_native.Pending], *, wait: bool) -> None:
+    for batch in batches:
+        batch.cancel()
+    for batch in batches:
+        while wait and not batch.settled:
+            with contextlib.suppress(KeyboardInterrupt):
+                wait_for(batch)

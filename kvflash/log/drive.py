@@ -1,0 +1,81 @@
+"""One open drive: its device, superblock and segments, and the commit that makes them durable."""
+
+import dataclasses
+import errno
+import os
+from typing import Any
+
+import numpy as np
+
+from kvflash import _native
+from kvflash.core.units import PAGE_BYTES
+from kvflash.io.device import Device
+from kvflash.log import layout
+from kvflash.log.layout import Superblock
+from kvflash.log.recovery import Recovery, Scan
+from kvflash.log.superblock import write_copies
+
+_DESCRIBE_STEP_PAGES = 128  # Small enough not to keep the GIL from an event loop for long.
+
+
+class Drive:
+    """Only one thread at a time may recover, commit or update it."""
+
+    def __init__(self, device: Device, superblock: Superblock, index: _native.Index) -> None:
+        self.device = device
+        self.superblock = superblock
+        self.geometry = geometry = superblock.geometry
+        self.index = index
+        self.space = _native.Space(
+            index, device.queue, PAGE_BYTES, geometry.segment_pages, geometry.segment_count
+        )
+        self.name = str(device.path if device.raw else device.path.parent)
+        self.directory_bytes_written = 0
+
+    @property
+    def failure(self) -> str | None:
+        """Why the drive is out of service, if it is."""
+        error = self.device.queue.failure
+        if error == errno.ETIMEDOUT:
+            return "its I/O passed the deadline"
+        return os.strerror(error) if error else None
+
+    def recover(self, *, heal: bool) -> Scan:
+        return Recovery(self.device, self.superblock, self.space, heal).run()
+
+    def update(self, **changes: Any) -> None:
+        """Changes fields of the superblock, durably."""
+        self.superblock = write_copies(self.device, dataclasses.replace(self.superblock, **changes))
+
+    def commit(self, most_touched_pages: int = 0) -> bool:
+        """Brings the directories in line with the index, and frees the segments that are empty.
+
+        Pages in which only times of use changed are written too, up to the given number. False
+        if there was nothing to write.
+        """
+        addresses = np.frombuffer(self.space.begin_commit(most_touched_pages), layout.ADDRESS)
+        if not len(addresses):
+            return False
+        steps = [
+            addresses[start : start + _DESCRIBE_STEP_PAGES]
+            for start in range(0, len(addresses), _DESCRIBE_STEP_PAGES)
+        ]
+        # What the pages list has been written by now, so the first sync covers it.
+        pages = [self._describe(step) for step in steps]
+        self.device.sync()
+        for copy in (0, 1):
+            for step, rows in zip(steps, pages, strict=True):
+                offsets = self.geometry.pair_offsets(step) + copy * PAGE_BYTES
+                self.device.write(offsets.tolist(), rows)
+            self.device.sync()
+        self.directory_bytes_written += 2 * PAGE_BYTES * len(addresses)
+        self.space.end_commit()
+        return True
+
+    def _describe(self, addresses: layout.Array) -> layout.Array:
+        heads, entries = self.space.describe(addresses)
+        return layout.pack_pages(
+            self.superblock.drive_id,
+            np.frombuffer(heads, layout.HEAD),
+            np.frombuffer(entries, np.uint8),
+        )

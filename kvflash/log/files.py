@@ -1,0 +1,121 @@
+"""A drive that is a directory: what may be in it, and making its one file."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+
+from kvflash.core.errors import CapacityError, NotAStoreError, StoreInUseError
+from kvflash.core.units import format_size
+from kvflash.io.device import Device, Opener
+from kvflash.log.layout import Superblock
+from kvflash.log.superblock import format_segments, write_copies
+
+LOG_NAME = "kvflash.log"
+# A file gets its real name only once it is whole, so a crash while formatting leaves no store.
+DRAFT_NAME = "kvflash.log.new"
+_HARMLESS = {DRAFT_NAME, "lost+found"}
+
+
+def find_log(path: Path) -> Path | None:
+    """The file or raw device that `path` stands for; None if a drive could be made there."""
+    if path.is_block_device():
+        return path
+    if not path.exists():
+        if not (above := nearest_existing(path)).is_dir():
+            raise NotAStoreError(f"cannot make {path}: {above} is not a directory")
+        return None
+    if not path.is_dir():
+        raise NotAStoreError(f"{path} is not a directory or a block device")
+    names = set(os.listdir(path)) - _HARMLESS
+    if LOG_NAME in names:
+        if not (path / LOG_NAME).is_file():
+            raise NotAStoreError(f"{path / LOG_NAME} is not a file")
+        return path / LOG_NAME
+    if names:
+        raise NotAStoreError(
+            f"{path} holds other files ({min(names)}) and no kvflash store; "
+            "use a new or empty directory"
+        )
+    return None
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
+def free_bytes(path: Path) -> int:
+    """What a new file in the directory `path`, made if need be, could take."""
+    status = os.statvfs(nearest_existing(path))
+    if status.f_blocks == 0:  # ramfs and some FUSE file systems keep no count.
+        return 1 << 62
+    draft = path / DRAFT_NAME
+    reused = draft.stat().st_blocks * 512 if draft.exists() else 0
+    return status.f_bavail * status.f_frsize + reused
+
+
+def no_space(path: Path, needed_bytes: int, free: int) -> CapacityError:
+    return CapacityError(
+        f"{path} needs {format_size(needed_bytes)} but its file system has "
+        f"{format_size(free)} free; pass a smaller capacity"
+    )
+
+
+def create_log(opener: Opener, path: Path, superblock: Superblock) -> tuple[Device, Superblock]:
+    """Makes a drive in the directory `path`, or leaves nothing behind."""
+    made = [each for each in (path, *path.parents) if not each.exists()]
+    with contextlib.ExitStack() as undo:
+        for directory in reversed(made):
+            directory.mkdir(0o700 if directory == path else 0o777, exist_ok=True)
+            undo.callback(_remove_if_empty, directory)
+        device = opener.open(path / DRAFT_NAME, create=True)
+        undo.callback(device.close)
+        undo.callback((path / DRAFT_NAME).unlink, missing_ok=True)
+        if (path / LOG_NAME).exists():
+            raise StoreInUseError(f"{path} is in use: another process has just made a store there")
+        superblock = write_draft(device, superblock)
+        publish_draft(device)
+        for directory in made:
+            _sync_directory(directory.parent)
+        undo.pop_all()
+    return device, superblock
+
+
+def write_draft(device: Device, superblock: Superblock) -> Superblock:
+    device.resize(0)
+    reserve(device, superblock.geometry.file_bytes)
+    format_segments(device, superblock)
+    return write_copies(device, superblock)
+
+
+def publish_draft(device: Device) -> None:
+    device.path = device.path.rename(device.path.with_name(LOG_NAME))
+    _sync_directory(device.path.parent)
+
+
+def reserve(device: Device, size: int) -> None:
+    """Grows the file to `size`, or leaves it as it is."""
+    before = device.size()
+    try:
+        device.resize(size)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        device.resize(before)
+        raise CapacityError(
+            f"{device.path.parent} cannot take a file of {format_size(size)} "
+            f"({error.strerror}); pass a smaller capacity"
+        ) from error
+
+
+def _remove_if_empty(directory: Path) -> None:
+    with contextlib.suppress(OSError):
+        directory.rmdir()
+
+
+def _sync_directory(directory: Path) -> None:
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,172 @@
+"""The thread that looks after one drive: it reclaims space, commits, and notices failure."""
+
+import errno
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from kvflash import _native
+from kvflash.log.drive import Drive
+from kvflash.log.reclaimer import Headroom, Reclaimer, Retainer
+
+logger = logging.getLogger("kvflash")
+
+_COMMIT_INTERVAL_S = 0.5
+_RECENCY_INTERVAL_S = 10.0
+_RECENCY_STEP_PAGES = 2048
+
+
+class Keeper:
+    """Any thread may call. Every future is resolved, also on a drive that has failed."""
+
+    def __init__(self, drive: Drive, retainer: Retainer, copier: _native.Queue) -> None:
+        self.drive = drive
+        self.headroom = Headroom.plan(drive.geometry)
+        self.new_bytes = 0
+        self._space = drive.space
+        self._retainer = retainer
+        self._reclaimer = Reclaimer(drive, retainer, copier, lambda: self.new_bytes)
+        self._wake = threading.Event()
+        self._tasks: deque[tuple[Callable[[], None] | None, Future[bool]]] = deque()
+        self._waiters: deque[tuple[int, Future[bool]]] = deque()
+        self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
+        self._stopping = self._cleared = False
+        self._thread = threading.Thread(target=self._run, name="kvflash-keeper", daemon=True)
+        self._thread.start()
+
+    @property
+    def crowded(self) -> bool:
+        """Someone waits for room, and a new write should queue behind them."""
+        return bool(self._waiters)
+
+    def placed(self, nbytes: int) -> None:
+        """Tells of new blocks that have taken space."""
+        self.new_bytes += nbytes
+        if self._shortfall(0) > 0:
+            self._wake.set()
+
+    def room(self, nbytes: int) -> Future[bool]:
+        """True when a block of this size is likely to fit, False if none can."""
+        future: Future[bool] = Future()
+        self._waiters.append((-(-nbytes // self.drive.geometry.payload_bytes), future))
+        self._notify()
+        return future
+
+    def commit(self, then: Callable[[], None] | None = None) -> Future[bool]:
+        """Whether all that was written or removed so far became durable, and `then` succeeded."""
+        future: Future[bool] = Future()
+        self._tasks.append((then, future))
+        self._notify()
+        return future
+
+    def stop(self) -> None:
+        """Leaves the drive to the calling thread."""
+        self._stopping = True
+        self._wake.set()
+        self._thread.join()
+        self._refuse_all()
+
+    def _notify(self) -> None:
+        self._wake.set()
+        if self._stopping:
+            self._refuse_all()
+
+    def _refuse_all(self) -> None:
+        for queue in (self._tasks, self._waiters):
+            while True:
+                try:
+                    queue.popleft()[1].set_result(False)
+                except IndexError:
+                    break
+
+    def _run(self) -> None:
+        while not self._stopping:
+            # What a waiter lacks may come from a read or write that ends without telling us.
+            self._wake.wait(0.002 if self._waiters else _COMMIT_INTERVAL_S)
+            self._wake.clear()
+            tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
+            try:
+                if not self.drive.failure:
+                    self._serve([then for then, _ in tasks])
+            except OSError as error:
+                # After a failed sync, nothing says what the drive holds.
+                self.drive.device.queue.take_down(error.errno or errno.EIO)
+            except Exception:
+                logger.exception("kvflash: cannot look after %s", self.drive.name)
+                self.drive.device.queue.take_down(errno.EIO)
+            if self.drive.failure:
+                self._clear()
+            for _, future in tasks:
+                future.set_result(not self.drive.failure)
+            if self.drive.failure:
+                while self._waiters:
+                    self._waiters.popleft()[1].set_result(False)
+
+    def _serve(self, tasks: list[Callable[[], None] | None]) -> None:
+        new_bytes = self.new_bytes
+        more = self._round(final=bool(tasks))
+        # Unless writes go on, a flush leaves the drive at rest: nothing is evicted after it.
+        while more and tasks and new_bytes == self.new_bytes:
+            more = self._round(final=True)
+        for task in filter(None, tasks):
+            task()
+        if more:
+            self._wake.set()
+
+    def _round(self, final: bool) -> bool:
+        """Reclaims and commits once. True if another round may have more to do."""
+        demand = max((segments for segments, _ in self._waiters.copy()), default=0)
+        self._retainer.make_room(max(0, demand - 1) * self.drive.geometry.payload_bytes)
+        was_busy, was_freeing = self._is_busy(), self._space.freeing_count > 0
+        shortfall = self._shortfall(demand)
+        emptied = shortfall > 0 and self._reclaimer.empty(shortfall, self.headroom.reserve)
+        committed = self.drive.commit(self._recency_pages())
+        # Until the next commit, a moved block is listed twice, and a deletion would miss one.
+        if (ghosts := self._space.drop_ghosts()) and final:
+            self.drive.commit()
+        if demand:
+            stuck = shortfall > 0 and not (emptied or ghosts or was_busy or self._is_busy())
+            self._answer_waiters(demand, give_up=stuck)
+        return emptied or ghosts > 0 or (shortfall > 0 and committed and was_freeing)
+
+    def _is_busy(self) -> bool:
+        """Whether space is about to come free, or to become reclaimable, of itself."""
+        return self._space.writing_count > 0 or self._space.freeing_count > 0
+
+    def _answer_waiters(self, demand: int, give_up: bool) -> None:
+        """Small blocks wait with large ones, or they would take each segment as it comes free."""
+        spare = self._space.free_count - self.headroom.reserve
+        if spare < demand and not give_up:
+            return
+        for _ in range(len(self._waiters)):
+            segments, future = waiter = self._waiters.popleft()
+            if segments > max(demand, spare):
+                self._waiters.append(waiter)  # It came during this round.
+            else:
+                future.set_result(segments <= spare)
+
+    def _shortfall(self, demand: int) -> int:
+        wanted = self.headroom.reserve + max(self.headroom.ahead, demand)
+        return wanted - self._space.free_count - self._space.freeing_count
+
+    def _recency_pages(self) -> int:
+        if time.monotonic() < self._recency_due:
+            return 0
+        self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
+        return _RECENCY_STEP_PAGES
+
+    def _clear(self) -> None:
+        """Forgets the blocks of a drive that has failed, so that they can be put again."""
+        if self._cleared:
+            return
+        self._cleared = True
+        logger.error(
+            "kvflash: %s is out of service until the store is reopened (%s); its blocks now miss",
+            *(self.drive.name, self.drive.failure),
+        )
+        for segment in range(self.drive.geometry.segment_count):
+            kept, doomed = self._space.residents(segment)
+            self.drive.index.remove(_native.Chain(kept + doomed))

@@ -1,0 +1,210 @@
+"""The bytes on a drive. All that reads or writes them goes through this module.
+
+    drive    │ superblock │ segment 0 │ segment 1 │ ... │ superblock │
+    segment  │ payload ─▶            ◀─ │ page 1: A, B │ page 0: A, B │
+
+Everything is in 4 KiB pages, and integers are little-endian. A superblock or directory page starts
+with the CRC32C of the rest of it. Each has two copies, and one is written only while the other is
+durable, so neither a torn write nor damage to one copy loses anything.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvflash import _native
+from kvflash.core.errors import UnsupportedFormatError
+from kvflash.core.units import KIB, MIB, PAGE_BYTES
+
+FORMAT_VERSION = 1
+KNOWN_FEATURES = 0
+MAGIC = b"KVFLASH\0"
+LEAST_CAPACITY_BYTES = MIB
+MOST_MEMBERS = 200
+NO_SEGMENT = 0xFFFFFFFF
+
+_MOST_SEGMENT_BYTES = 64 * MIB
+_LEAST_SEGMENT_PAGES = 3
+
+Array: TypeAlias = NDArray[Any]
+
+ADDRESS = np.dtype([("segment", "<u4"), ("page", "<u4")])
+HEAD = np.dtype(
+    [
+        ("generation", "<u8"),  # Random, and new each time that the segment is opened.
+        ("segment", "<u4"),
+        ("page", "<u4"),
+        ("pages", "<u4"),  # In the directory; 0 if the segment is free. Page 0 decides.
+        ("next", "<u4"),  # The segment into which the last block runs on. Page 0 decides.
+    ]
+)
+ENTRY = np.dtype(
+    [
+        ("key", "V32"),
+        ("used_ns", "<u8"),
+        ("page", "<u4"),  # Where the payload starts in the segment.
+        ("size", "<u4"),  # In bytes; 0 if the slot is empty.
+        ("crc", "<u4"),  # Of the key and then the payload.
+    ]
+)
+DIRECTORY_PAGE = np.dtype(
+    {
+        "names": ["crc", "magic", "drive_id", "head", "entries"],
+        "formats": ["<u4", "S4", "<u8", HEAD, (ENTRY, _native.ENTRIES_PER_PAGE)],
+        "offsets": [0, 4, 8, 16, 64],
+        "itemsize": PAGE_BYTES,
+    }
+)
+_DIRECTORY_MAGIC = b"KVFD"
+
+# After the checksum: version, magic, features, store id, drive id, sequence, capacity, pages in a
+# segment, segments, clean, members. Every later version keeps the first three where they are.
+_SUPERBLOCK = struct.Struct("<I8sQ16sQQQIIII")
+_MEMBER = struct.Struct("<QQI")  # Drive id, capacity, barred.
+
+
+@dataclass(frozen=True)
+class Geometry:
+    segment_pages: int
+    segment_count: int
+
+    @classmethod
+    def plan(cls, capacity_bytes: int, segment_pages: int | None = None) -> "Geometry":
+        """The most that fits `capacity_bytes`, with what a file system needs to map the file."""
+        usable = capacity_bytes - capacity_bytes // 16384 - 16 * KIB - 2 * PAGE_BYTES
+        if segment_pages is None:
+            # Below 85 MiB, directories would cost 256 segments more than spare ones do fewer.
+            balanced = max(usable // 256, math.isqrt(usable * 1365))
+            segment_pages = min(balanced, _MOST_SEGMENT_BYTES) // PAGE_BYTES
+        return cls(segment_pages, usable // (segment_pages * PAGE_BYTES))
+
+    @property
+    def segment_bytes(self) -> int:
+        return self.segment_pages * PAGE_BYTES
+
+    @property
+    def payload_bytes(self) -> int:
+        """What one segment holds beside the smallest directory."""
+        return self.segment_bytes - 2 * PAGE_BYTES
+
+    @property
+    def most_directory_pages(self) -> int:
+        return -(-(self.segment_pages - 2) // (_native.ENTRIES_PER_PAGE + 2))
+
+    @property
+    def file_bytes(self) -> int:
+        return self.segment_count * self.segment_bytes + 2 * PAGE_BYTES
+
+    def pair_offsets(self, addresses: Array) -> Array:
+        """Where copy A of each directory page lies. Copy B is the page after it."""
+        end = PAGE_BYTES + (addresses["segment"].astype(np.int64) + 1) * self.segment_bytes
+        offsets: Array = end - (addresses["page"].astype(np.int64) + 1) * 2 * PAGE_BYTES
+        return offsets
+
+
+@dataclass(frozen=True)
+class Member:
+    """What one drive knows of another drive of its store."""
+
+    drive_id: int
+    capacity_bytes: int
+    barred: bool = False
+    """It missed a deletion, so its blocks must never be served again."""
+
+
+@dataclass(frozen=True)
+class Superblock:
+    store_id: bytes
+    drive_id: int
+    capacity_bytes: int
+    geometry: Geometry
+    members: tuple[Member, ...] = ()
+    clean: bool = True
+    sequence: int = 0
+    """Of two sound copies, the higher wins."""
+
+    def pack(self) -> bytes:
+        body = _SUPERBLOCK.pack(
+            *(FORMAT_VERSION, MAGIC, KNOWN_FEATURES, self.store_id, self.drive_id, self.sequence),
+            *(self.capacity_bytes, self.geometry.segment_pages, self.geometry.segment_count),
+            *(self.clean, len(self.members)),
+        )
+        body += b"".join(_MEMBER.pack(m.drive_id, m.capacity_bytes, m.barred) for m in self.members)
+        body = body.ljust(PAGE_BYTES - 4, b"\0")
+        return struct.pack("<I", _native.crc32c(body)) + body
+
+    @classmethod
+    def unpack(cls, page: bytes) -> "Superblock | None":
+        """None if the page is no sound superblock. Raises if it is one of an unknown format."""
+        version, magic, features, store_id, drive_id, sequence, capacity, *rest = (
+            _SUPERBLOCK.unpack_from(page, 4)
+        )
+        if magic != MAGIC or struct.pack("<I", _native.crc32c(page[4:])) != page[:4]:
+            return None
+        if version != FORMAT_VERSION:
+            raise UnsupportedFormatError(f"format version {version}")
+        if unknown := features & ~KNOWN_FEATURES:
+            bits = ", ".join(str(bit) for bit in range(64) if unknown >> bit & 1)
+            raise UnsupportedFormatError(f"feature bit {bits}")
+        segment_pages, segment_count, clean, member_count = rest
+        geometry = Geometry(segment_pages, segment_count)
+        if not (
+            _LEAST_SEGMENT_PAGES <= segment_pages <= _MOST_SEGMENT_BYTES // PAGE_BYTES
+            and segment_count > 0
+            and geometry.file_bytes <= capacity
+            and member_count <= MOST_MEMBERS
+        ):
+            return None
+        table = page[4 + _SUPERBLOCK.size :][: member_count * _MEMBER.size]
+        members = tuple(Member(i, size, bool(b)) for i, size, b in _MEMBER.iter_unpack(table))
+        return cls(store_id, drive_id, capacity, geometry, members, bool(clean), sequence)
+
+
+def superblock_offsets(device_bytes: int) -> tuple[int, int]:
+    return 0, (device_bytes // PAGE_BYTES - 1) * PAGE_BYTES
+
+
+def first_pages(start: int, stop: int) -> Array:
+    """The addresses of page 0 of these segments."""
+    addresses = np.zeros(stop - start, ADDRESS)
+    addresses["segment"] = np.arange(start, stop)
+    return addresses
+
+
+def pack_pages(drive_id: int, heads: Array, entries: Array | None = None) -> Array:
+    """Directory pages, as an array of bytes with a row for each."""
+    rows = np.zeros((len(heads), PAGE_BYTES), np.uint8)
+    pages = rows.view(DIRECTORY_PAGE)[:, 0]
+    pages["magic"] = _DIRECTORY_MAGIC
+    pages["drive_id"] = drive_id
+    pages["head"] = heads
+    if entries is not None:
+        entry_bytes(rows)[:] = entries.reshape(len(heads), -1)
+    pages["crc"] = np.frombuffer(_native.page_checksums(rows, 4), np.uint32)
+    return rows
+
+
+def entry_bytes(rows: Array) -> Array:
+    """The part of each page that holds its entries."""
+    start = DIRECTORY_PAGE.fields["entries"][1]  # type: ignore[index]
+    return rows[..., start : start + ENTRY.itemsize * _native.ENTRIES_PER_PAGE]
+
+
+def check_pairs(pairs: Array, drive_id: int, addresses: Array, geometry: Geometry) -> Array:
+    """For copies A and B of each page: whether it is sound, and is the page of that address."""
+    pages = pairs.view(DIRECTORY_PAGE)[..., 0]
+    head = pages["head"]
+    sums = np.frombuffer(_native.page_checksums(pairs, 4), np.uint32).reshape(-1, 2)
+    sound: Array = (
+        (pages["crc"] == sums)
+        & (pages["magic"] == _DIRECTORY_MAGIC)
+        & (pages["drive_id"] == np.uint64(drive_id))
+        & (head["segment"] == addresses["segment"][:, None])
+        & (head["page"] == addresses["page"][:, None])
+        & (head["pages"] <= geometry.most_directory_pages)
+    )
+    return sound

@@ -1,0 +1,142 @@
+"""Compaction: emptying the cheapest segments of a drive, ahead of need and under a copy budget."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvflash import _native
+from kvflash.core.units import GIB
+from kvflash.io.waiting import wait_for
+from kvflash.log.drive import Drive
+from kvflash.log.layout import Geometry
+
+# Bytes that may be moved for each new byte, which keeps write amplification below 2.
+_COPY_BUDGET = 0.85
+_BURST_SEGMENTS = 16
+# Emptying a segment this little used frees far more than it copies, so it is always worth it.
+_CHEAP_SHARE = 0.25
+# Emptying one that keeps more than this would gain next to nothing.
+_FUTILE_SHARE = 0.9
+# Of a free segment, what is left for payload beside the largest directory.
+_ROOM_SHARE = 0.97
+# The policy keeps this much of the segments in use. The rest is what makes victims cheap.
+_KEPT_SHARE = 0.94
+
+
+class Retainer(Protocol):
+    """What compaction asks of the tier above it."""
+
+    def now_ns(self) -> int: ...
+
+    def make_room(self, nbytes: int) -> None:
+        """Has the policy give up blocks until `nbytes` more fit what it may keep."""
+
+    def give_up(self, nbytes: int) -> bool:
+        """Has the policy give up about this much more. False if it has nothing left to give."""
+
+    def streams(self, keys: Sequence[bytes], moved: bool) -> list[int]:
+        """The stream for each block. Blocks of one stream are expected to die together."""
+
+
+@dataclass(frozen=True)
+class Headroom:
+    """How a drive's segments are shared out."""
+
+    reserve: int
+    """Free segments that only moved blocks may take."""
+    ahead: int
+    """Free segments that are kept ready for new blocks."""
+    keep_bytes: int
+
+    @classmethod
+    def plan(cls, geometry: Geometry) -> "Headroom":
+        count = geometry.segment_count
+        reserve = 1 if count < 128 else 2
+        # A drive takes many MiB during one commit, which a small store cannot spare in any case.
+        ahead_bytes = min(geometry.file_bytes * min(0.035, geometry.file_bytes / (64 * GIB)), GIB)
+        ahead = max(1, round(ahead_bytes / geometry.segment_bytes))
+        in_use = max(0, count - reserve - ahead - 1)
+        return cls(reserve, ahead, int(in_use * geometry.payload_bytes * _KEPT_SHARE))
+
+
+class Reclaimer:
+    """Runs on the thread that commits the drive; a commit then frees what it has emptied."""
+
+    def __init__(
+        self,
+        drive: Drive,
+        retainer: Retainer,
+        copier: _native.Queue,
+        new_bytes: Callable[[], int],
+    ) -> None:
+        self._drive = drive
+        self._space = drive.space
+        self._retainer = retainer
+        self._copier = copier
+        self._new_bytes = new_bytes
+        self._payload_bytes = drive.geometry.payload_bytes
+        self._credit = self._most_credit = float(_BURST_SEGMENTS * self._payload_bytes)
+        self._credited_bytes = 0
+
+    def empty(self, count: int, reserve: int) -> bool:
+        """Empties up to `count` segments. False if pins or writes in flight left none to take."""
+        earned = self._new_bytes() - self._credited_bytes
+        self._credited_bytes += earned
+        self._credit = min(self._credit + earned * _COPY_BUDGET, self._most_credit)
+        if self._space.free_count < reserve and self._space.freeing_count:
+            return False  # Survivors will have more room after the commit.
+        moving: dict[bytes, None] = {}
+        before = self._space.freeing_count
+        for segment in self._victims(count, min(self._space.free_count, reserve)):
+            kept, doomed = self._space.residents(segment)
+            moving.update(dict.fromkeys(kept))
+            self.drop(doomed)
+        return self.move(list(moving)) > 0 or self._space.freeing_count > before
+
+    def _victims(self, count: int, free_segments: int) -> Iterator[int]:
+        """The cheapest segments whose kept blocks the budget and the free space let it move.
+
+        Where there are too few, the policy gives up more. So it is always the policy that says
+        which blocks go, and the budget only says how many.
+        """
+        room = free_segments * self._payload_bytes * _ROOM_SHARE
+        step = self._payload_bytes * max(1, self._drive.geometry.segment_count // 256)
+        taken: set[int] = set()
+        last_resort = False
+        while ranked := [r for r in self._space.cheapest(count) if r[0] not in taken]:
+            for segment, cost in ranked:
+                budget = math.inf if last_resort else self._credit
+                allowed = min(max(budget / self._payload_bytes, _CHEAP_SHARE), _FUTILE_SHARE)
+                if cost > allowed * self._payload_bytes or (cost > room and not taken):
+                    break
+                if cost > room:
+                    return
+                room -= cost
+                self._credit = max(0.0, self._credit - cost)
+                taken.add(segment)
+                yield segment
+                if len(taken) == count:
+                    return
+            else:
+                return
+            if last_resort:
+                return
+            last_resort = not self._retainer.give_up(step)
+
+    def drop(self, keys: list[bytes]) -> None:
+        self._drive.index.evict(_native.Chain(keys), self._retainer.now_ns())
+
+    def move(self, keys: list[bytes]) -> int:
+        """Writes these blocks anew, as far as there is room, and says how many it did."""
+        if not keys:
+            return 0
+        read = _native.Read(self._drive.index, self._copier, _native.Chain(keys), background=True)
+        read.submit()
+        wait_for(read)
+        read.finish()
+        write = _native.Write(self._space, 0)
+        write.add_moved(read, self._retainer.streams(keys, moved=True))
+        write.submit()
+        wait_for(write)
+        return write.finish(self._retainer.now_ns()).count(0)

@@ -1,0 +1,81 @@
+"""Reading and writing a drive's two superblock copies, and formatting a drive."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvflash.core.errors import NotAStoreError, UnsupportedFormatError
+from kvflash.core.units import PAGE_BYTES
+from kvflash.io.device import Device
+from kvflash.log import layout
+from kvflash.log.layout import Superblock
+
+_FORMAT_STEP_SEGMENTS = 1024
+
+
+@dataclass(frozen=True)
+class Copies:
+    current: Superblock
+    damaged: tuple[int, ...]
+    """The offsets of copies that are not sound."""
+    stale: tuple[int, ...]
+    """The offsets of copies that are not `current`, damaged ones included."""
+
+
+def read_copies(device: Device) -> Copies:
+    """Raises `NotAStoreError` or `UnsupportedFormatError`. Writes nothing."""
+    name = device.path if device.raw else device.path.parent
+    size = device.size()
+    offsets = layout.superblock_offsets(size) if size >= PAGE_BYTES else ()
+    data, errors = device.read(offsets, PAGE_BYTES)
+    if errors and all(errors):
+        raise OSError(errors[0], "cannot read either superblock", str(device.path))
+    found: dict[int, Superblock] = {}
+    for i, offset in enumerate(offsets):
+        try:
+            copy = (
+                None if errors[i] else Superblock.unpack(bytes(data[i * PAGE_BYTES :][:PAGE_BYTES]))
+            )
+        except UnsupportedFormatError as unknown:
+            raise UnsupportedFormatError(
+                f"{name} uses {unknown}, which this kvflash does not know; upgrade kvflash"
+            ) from None
+        if copy is not None and copy.store_id == found.get(0, copy).store_id:
+            found[offset] = copy
+    if not found:
+        raise NotAStoreError(f"{device.path} is not a kvflash store: it has no sound superblock")
+    current = max(found.values(), key=lambda copy: copy.sequence)
+    return Copies(
+        current,
+        damaged=tuple(offset for offset in offsets if offset not in found),
+        stale=tuple(offset for offset in offsets if found.get(offset) != current),
+    )
+
+
+def write_copies(device: Device, superblock: Superblock) -> Superblock:
+    """Makes `superblock` durable in both copies, and returns it with its new sequence number."""
+    superblock = dataclasses.replace(superblock, sequence=superblock.sequence + 1)
+    offsets = layout.superblock_offsets(device.size())
+    device.sync()  # A process that was killed may have left a copy that is not yet durable.
+    try:
+        first = read_copies(device).stale  # The only sound copy is the last to be risked.
+    except NotAStoreError:
+        first = ()
+    for offset in sorted(offsets, key=lambda offset: offset not in first):
+        device.write([offset], superblock.pack())
+        device.sync()
+    return superblock
+
+
+def format_segments(device: Device, superblock: Superblock, start: int = 0) -> None:
+    """Durably marks the segments from `start` on as free, so that any other content is damage."""
+    geometry = superblock.geometry
+    for first in range(start, geometry.segment_count, _FORMAT_STEP_SEGMENTS):
+        last = min(first + _FORMAT_STEP_SEGMENTS, geometry.segment_count)
+        addresses = layout.first_pages(first, last)
+        heads = np.zeros(len(addresses), layout.HEAD)
+        heads["segment"], heads["next"] = addresses["segment"], layout.NO_SEGMENT
+        pairs = layout.pack_pages(superblock.drive_id, heads).repeat(2, axis=0)
+        device.write(geometry.pair_offsets(addresses).tolist(), pairs)
+    device.sync()

@@ -1,0 +1,73 @@
+"""`open` and `open_sync`."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Generator, Sequence
+from concurrent.futures import Future
+from typing import Any, Unpack
+
+from kvflash.store.engine import Engine
+from kvflash.store.fronts import Store, SyncStore
+from kvflash.store.options import OpenOptions, Options, PathArgument
+
+
+def open(
+    paths: PathArgument | Sequence[PathArgument],
+    capacity: int | str | None = None,
+    **options: Unpack[OpenOptions],
+) -> "Opening":
+    """Opens the store at `paths`, or makes one. Await the result, or use it in `async with`."""
+    return Opening(Options.parse(paths, capacity, options))
+
+
+def open_sync(
+    paths: PathArgument | Sequence[PathArgument],
+    capacity: int | str | None = None,
+    **options: Unpack[OpenOptions],
+) -> SyncStore:
+    """The same as `open`, for code without an event loop."""
+    return SyncStore(Engine(Options.parse(paths, capacity, options)))
+
+
+class Opening(Coroutine[Any, Any, Store]):
+    """A coroutine, so that `asyncio.run` and `create_task` take it, and a context manager."""
+
+    def __init__(self, options: Options) -> None:
+        self._coroutine = _open_on_thread(options)
+
+    def __await__(self) -> Generator[Any, Any, Store]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._coroutine.throw(*exception)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> Store:
+        self._store = await self._coroutine
+        return self._store
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._store.close()
+
+
+async def _open_on_thread(options: Options) -> Store:
+    opened: Future[Engine] = Future()
+    opened.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            opened.set_result(Engine(options))
+        except Exception as error:
+            opened.set_exception(error)
+
+    threading.Thread(target=work, name="kvflash-open").start()
+    try:
+        return Store(await asyncio.wrap_future(opened))
+    except asyncio.CancelledError:
+        opened.add_done_callback(lambda _: opened.exception() or opened.result().lifetime.close())
+        raise
