@@ -1,0 +1,94 @@
+"""Names a model by what it holds, since its name says nothing of edits or fine-tuning."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+
+from kvflash.core.units import MIB
+
+_SAMPLES = 64
+_CHUNK_BYTES = 32 * MIB
+_HASH_THREADS = 8
+_SCALARS = (bool, int, float, str)
+# PEFT keeps its switches private; other private attributes are bookkeeping.
+_PRIVATE_SETTINGS = ("_active_adapter", "_disable_adapters")
+# Where a model came from and how it was saved do not change what it computes.
+_PROVENANCE = ("name_or_path", "_name_or_path", "transformers_version", "architectures", "dtype")
+
+
+class Snapshot:
+    """A model's settings and tensors at one moment. Cheap enough to take for each call."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules: list[tuple[str, torch.nn.Module]] = list(model.named_modules())
+        self.tensors: dict[str, torch.Tensor] = {}
+        settings = [transformers.__version__, _config_text(model.config)]
+        for name, module in self.modules:
+            settings.append(f"{name}:{type(module).__qualname__}")
+            for key, value in (*module._parameters.items(), *module._buffers.items()):
+                if value is not None:
+                    self.tensors[f"{name}.{key}"] = value
+            for key, value in vars(module).items():
+                if (key[0] == "_" and key not in _PRIVATE_SETTINGS) or key in _PROVENANCE:
+                    continue
+                if isinstance(value, torch.Tensor):
+                    self.tensors[f"{name}.{key}"] = value
+                elif _is_plain(value):
+                    # PEFT spells one active adapter now as a name, now as a list of one.
+                    settings.append(f"{key}={[value] if isinstance(value, str) else value!r}")
+        self.settings = hashlib.sha256("\n".join(settings).encode()).hexdigest()
+        """A digest of the config, the modules' classes and their plain attributes."""
+
+    def witness(self) -> object:
+        """Differs after the tensors were replaced, moved or edited, without reading them all.
+
+        torch does not count writes through `.data`, so some values of each are compared too.
+        """
+        marks = [
+            (name, t.data_ptr(), t.dtype, t.shape, None if t.is_inference() else t._version)
+            for name, t in self.tensors.items()
+        ]
+        samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for tensor in self.tensors.values():
+            # An odd step does not stay in one column of a matrix.
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]
+            samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
+        return marks, [_as_bytes(torch.cat(s)).cpu().numpy().tobytes() for s in samples.values()]
+
+    def weights(self) -> str:
+        """A digest of every byte of every tensor."""
+        digest = hashlib.sha256()
+        with ThreadPoolExecutor(_HASH_THREADS, "kvflash-hash") as pool:
+            parts = pool.map(_hash_tensor, self.tensors.values())
+            for (name, tensor), part in zip(self.tensors.items(), parts, strict=True):
+                digest.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)}".encode() + part)
+        return digest.hexdigest()
+
+
+def _hash_tensor(tensor: torch.Tensor) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in _as_bytes(tensor).split(_CHUNK_BYTES):  # type: ignore[no-untyped-call]
+        digest.update(chunk.cpu().numpy())
+    return digest.digest()
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _config_text(config: Any) -> str:
+    fields = {key: value for key, value in config.to_dict().items() if key not in _PROVENANCE}
+    return json.dumps([fields, config._attn_implementation], sort_keys=True, default=str)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether `repr` shows all of the value, and the same in every process."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, _SCALARS)

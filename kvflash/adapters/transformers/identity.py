@@ -1,0 +1,42 @@
+"""Keeps a model's namespace and block layout true as the model changes."""
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import kvflash
+from kvflash.adapters.transformers.fingerprint import Snapshot
+from kvflash.adapters.transformers.layout import Layout
+from kvflash.adapters.transformers.support import check_model, probe_layout
+
+
+class Identity:
+    """Probes and hashes a model again only when it has changed. Any thread may call it."""
+
+    def __init__(self, model: Any, block_tokens: int, salt: str) -> None:
+        self._model = model
+        # Checks the arguments at once, even for a model that will never get a namespace.
+        self._template = kvflash.Namespace("unknown", "unknown", block_tokens, salt=salt)
+        self._lock = threading.Lock()
+        self._probed: tuple[object, Layout] | None = None
+        self._hashed: tuple[object, str] | None = None
+
+    def current(self) -> tuple[kvflash.Namespace, Layout]:
+        """Raises `Unsupported` if the model's cache cannot be restored exactly."""
+        with self._lock:
+            snapshot = Snapshot(self._model)
+            check_model(self._model, snapshot)
+            witness = snapshot.witness()
+            state = (witness, snapshot.settings)
+            if self._probed is None or self._probed[0] != state:
+                self._probed = state, probe_layout(self._model, self._template.block_tokens)
+            if self._hashed is None or self._hashed[0] != witness:
+                self._hashed = witness, snapshot.weights()
+            layout = self._probed[1]
+            namespace = replace(
+                self._template,
+                model=f"weights:{self._hashed[1]} settings:{snapshot.settings}",
+                dtype=str(layout.planes[0].dtype).removeprefix("torch."),
+                layout=f"{layout.device.type}:{layout.describe()}",
+            )
+            return namespace, layout

@@ -1,0 +1,135 @@
+"""The wrapper that puts a store behind a model's `generate`."""
+
+import contextlib
+import inspect
+import time
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import StoppingCriteriaList
+
+import kvflash
+from kvflash.adapters.transformers.identity import Identity
+from kvflash.adapters.transformers.layout import Layout
+from kvflash.adapters.transformers.prefill import new_cache, prefill
+from kvflash.adapters.transformers.restore import restore
+from kvflash.adapters.transformers.sink import Sink
+from kvflash.adapters.transformers.support import Unsupported, check_call
+
+
+class UncachedWarning(UserWarning):
+    """A `generate` call did not use the store. Its output is right all the same."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the store did for one `generate` call."""
+
+    cached_tokens: int = 0
+    """Tokens of the prompt that were read back and not computed."""
+    cached_bytes: int = 0
+    restore_s: float = 0.0
+    stored_tokens: int = 0
+    """Tokens, of the prompt and the answer, whose KV was new to the store."""
+    uncached_reason: str | None = None
+
+
+class CachedModel:
+    """A causal language model whose `generate` reads prefixes from a store and adds to it.
+
+    The model is not altered, and its attributes show through. Making the wrapper reads all the
+    weights once, to hash them. The store stays the caller's to close; with `None` for a store,
+    `generate` computes just as on a miss and keeps nothing. A stored prefix shorter than
+    `min_tokens` is recomputed. Wrappers with different `salt` share no blocks.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        store: kvflash.SyncStore | None,
+        *,
+        block_tokens: int = 32,
+        min_tokens: int = 0,
+        salt: str = "",
+    ) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+            raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
+        get_into = getattr(store, "get_into", None)
+        if store is not None and (get_into is None or inspect.iscoroutinefunction(get_into)):
+            raise TypeError(f"store must come from kvflash.open_sync, not {type(store).__name__}")
+        if isinstance(min_tokens, bool) or not isinstance(min_tokens, int):
+            raise TypeError(f"min_tokens must be an int, not {type(min_tokens).__name__}")
+        if min_tokens < 0:
+            raise ValueError(f"min_tokens cannot be negative, got {min_tokens}")
+        self._model: Any = model
+        self._store = store
+        self._min_tokens = min_tokens
+        self._identity = Identity(model, block_tokens, salt)
+        self.report = Report()
+        """Of the `generate` call that returned last."""
+        # Hash now, so that the first request does not wait for it. `generate` does the warning.
+        with contextlib.suppress(Unsupported):
+            self._identity.current()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_model"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model(*args, **kwargs)
+
+    def generate(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Any:
+        """Takes and returns what the model's `generate` does. Any thread may call it.
+
+        Decoding never waits for the store, but the call returns only once the store has been
+        offered every full block. A call that cannot be cached exactly is passed on as it is,
+        with an `UncachedWarning`.
+        """
+        token_ids: Any = kwargs.get("input_ids") if inputs is None else inputs
+        kwargs.update({} if inputs is None else {"inputs": inputs})
+        kwargs.update(generation_config=generation_config)
+        try:
+            namespace, layout = self._identity.current()
+            config = check_call(self._model, token_ids, kwargs)
+        except Unsupported as unsupported:
+            report = Report(uncached_reason=str(unsupported))
+        else:
+            return self._generate_cached(namespace, layout, token_ids, config, kwargs)
+        if self._store is not None:
+            message = f"generating without the KV store: {report.uncached_reason}"
+            warnings.warn(message, UncachedWarning, stacklevel=2)
+        output = self._model.generate(**kwargs)
+        self.report = report
+        return output
+
+    def _generate_cached(
+        self,
+        namespace: kvflash.Namespace,
+        layout: Layout,
+        token_ids: torch.Tensor,
+        config: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        # Rounding depends on where prefill is split, so hits and misses split at the same place:
+        # the last block boundary that leaves a token to compute.
+        size = layout.block_tokens
+        head = token_ids[:, : (token_ids.shape[1] - 1) // size * size]
+        cache = kwargs["cache"] = new_cache(self._model)
+        if self._store is None:
+            prefill(self._model, head, cache, config.prefill_chunk_size)
+            return self._model.generate(**kwargs)
+
+        started = time.perf_counter()
+        blocks = restore(self._store, namespace.keys(head), layout, cache, self._min_tokens)
+        report = Report(blocks * size, blocks * layout.block_bytes, time.perf_counter() - started)
+        prefill(self._model, head, cache, config.prefill_chunk_size)
+
+        with contextlib.closing(Sink(self._store, namespace, layout, cache, blocks)) as sink:
+            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), sink])
+            output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
+            sink.finish()
+        self.report = replace(report, stored_tokens=sink.stored_blocks * size)
+        if sink.problem:
+            warnings.warn(f"the KV was not stored: {sink.problem}", UncachedWarning, stacklevel=3)
+        return output

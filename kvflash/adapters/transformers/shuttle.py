@@ -1,0 +1,91 @@
+"""Moves batches of blocks between a cache, on any device, and host memory."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+import kvflash
+from kvflash.adapters.transformers.layout import Layout
+from kvflash.core.units import MIB, PAGE_BYTES
+
+BATCH_BYTES = 16 * MIB
+
+
+def batches(layout: Layout, blocks: range) -> Iterator[range]:
+    """Cuts `blocks` into runs of at most `BATCH_BYTES`, or of one block if that is larger."""
+    step = max(1, BATCH_BYTES // layout.block_bytes)
+    return (blocks[start : start + step] for start in range(0, len(blocks), step))
+
+
+def make_shuttle(layout: Layout, blocks: int) -> "Shuttle":
+    """Call it on the thread that runs the model, whose CUDA stream the copies must follow."""
+    return (CudaShuttle if layout.device.type == "cuda" else Shuttle)(layout, blocks)
+
+
+class Shuttle:
+    """Host memory for one batch, out of `blocks` blocks to move. For one thread at a time."""
+
+    def __init__(self, layout: Layout, blocks: int) -> None:
+        self._layout = layout
+        count = len(next(batches(layout, range(blocks))))
+        # Each block starts on a page, so that the drive reads straight into it.
+        stride = -(-layout.block_bytes // PAGE_BYTES) * PAGE_BYTES
+        self._host = self._allocate(count * stride).view(count, stride)
+
+    def buffers(self, count: int) -> list[memoryview]:
+        """The first `count` blocks, for the store to read or to fill."""
+        return [row[: self._layout.block_bytes].data for row in self._host.numpy()[:count]]
+
+    def gather(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
+        """Fills the buffers from the planes, which the model may be extending meanwhile."""
+        for part, plane in zip(
+            self._layout.in_rows(self._host[: len(blocks)]), planes, strict=True
+        ):
+            # A torch copy off the model's thread would start a second OpenMP team, and more
+            # OpenMP threads than cores slow every later step of decoding.
+            np.copyto(part.numpy(), self._layout.in_plane(plane, blocks).numpy())
+
+    def scatter(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
+        """Fills the planes, from `Layout.empty`, from the buffers."""
+        self._unpack(self._host[: len(blocks)], planes, blocks)
+
+    def _unpack(self, rows: torch.Tensor, planes: Iterable[torch.Tensor], blocks: range) -> None:
+        for part, plane in zip(self._layout.in_rows(rows), planes, strict=True):
+            self._layout.in_plane(plane, blocks).copy_(part)
+
+    def _allocate(self, nbytes: int) -> torch.Tensor:
+        return torch.frombuffer(kvflash.allocate(nbytes), dtype=torch.uint8)
+
+
+class CudaShuttle(Shuttle):
+    """Reorders a batch on the GPU, and moves it in one pinned copy, on a stream of its own."""
+
+    def __init__(self, layout: Layout, blocks: int) -> None:
+        super().__init__(layout, blocks)
+        self._compute = torch.cuda.current_stream(layout.device)
+        self._side = torch.cuda.Stream(layout.device)  # type: ignore[no-untyped-call]
+
+    def gather(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
+        host = self._host[: len(blocks)]
+        with torch.cuda.stream(self._side):
+            rows = torch.empty_like(host, device=self._layout.device)
+            for part, plane in zip(self._layout.in_rows(rows), planes, strict=True):
+                # Every step replaces the plane: its kernel may still be queued, and the next
+                # step frees it.
+                self._side.wait_stream(self._compute)
+                plane.record_stream(self._side)
+                part.copy_(self._layout.in_plane(plane, blocks))
+            host.copy_(rows, non_blocking=True)
+        self._side.synchronize()
+
+    def scatter(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
+        # The planes may lie in recycled memory that queued kernels still use.
+        self._side.wait_stream(self._compute)
+        with torch.cuda.stream(self._side):
+            rows = self._host[: len(blocks)].to(self._layout.device, non_blocking=True)
+            self._unpack(rows, planes, blocks)
+        self._side.synchronize()
+
+    def _allocate(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

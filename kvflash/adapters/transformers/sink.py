@@ -1,0 +1,88 @@
+"""Hands each block to the store as it fills, on a thread beside the decode loop."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import StoppingCriteria
+
+import kvflash
+from kvflash.adapters.transformers.layout import Layout, planes_of
+from kvflash.adapters.transformers.shuttle import Shuttle, batches, make_shuttle
+
+
+class Sink(StoppingCriteria):
+    """Follows one `generate` call as a stopping criterion that never stops it.
+
+    The cache is the queue: it only grows, so the thread copies out of it whenever the store has
+    room, and a slow drive costs decoding neither time nor memory.
+    """
+
+    def __init__(
+        self,
+        store: kvflash.SyncStore,
+        namespace: kvflash.Namespace,
+        layout: Layout,
+        cache: Any,
+        first_block: int,
+    ) -> None:
+        self._store = store
+        self._namespace = namespace
+        self._layout = layout
+        self._cache = cache
+        self._thread = ThreadPoolExecutor(1, "kvflash-sink")
+        self._job: Future[None] | None = None
+        self._token_ids: torch.Tensor | None = None
+        self._next_block = first_block
+        self._stopped = False
+        self.stored_blocks = 0
+        self.problem: str | None = None
+        """Why the store refused the blocks, if it did so with an error."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        self._token_ids = input_ids
+        if self._job is None or self._job.done():
+            self._advance()
+        return input_ids.new_zeros(1, dtype=torch.bool)
+
+    def finish(self) -> None:
+        """Returns once the store has been offered every full block."""
+        self._advance()
+        self._join()
+
+    def close(self) -> None:
+        """Gives up what is left, and returns once the thread is gone."""
+        self._stopped = True
+        self._thread.shutdown()
+
+    def _join(self) -> None:
+        if self._job is not None:
+            self._job.result()
+
+    def _advance(self) -> None:
+        self._join()
+        if self._token_ids is None or self._stopped:
+            return
+        # The newest token has been chosen but not run, so it has no KV yet.
+        full = (self._token_ids.shape[1] - 1) // self._layout.block_tokens
+        if blocks := range(self._next_block, full):
+            self._next_block = full
+            shuttle = make_shuttle(self._layout, len(blocks))
+            self._job = self._thread.submit(self._put, self._token_ids.cpu(), blocks, shuttle)
+
+    # The caller's tensors may be inference tensors, and that mode is set for each thread.
+    @torch.inference_mode()
+    def _put(self, token_ids: torch.Tensor, blocks: range, shuttle: Shuttle) -> None:
+        keys = self._namespace.keys(token_ids.numpy())
+        for run in batches(self._layout, blocks):
+            if self._stopped:
+                return
+            shuttle.gather(planes_of(self._cache), run)
+            try:
+                statuses = self._store.put(keys[: run.stop], shuttle.buffers(len(run)), run.start)
+            except (kvflash.Error, ValueError) as error:
+                self.problem, self._stopped = str(error), True
+                return
+            self.stored_blocks += statuses.count(kvflash.PutStatus.STORED)
+            if kvflash.PutStatus.DROPPED in statuses:
+                self._stopped = True  # No block after a gap can be restored.

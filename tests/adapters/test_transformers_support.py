@@ -1,0 +1,125 @@
+"""What cannot be restored exactly runs as stock transformers does, with a warning."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from kvflash.adapters.transformers import CachedModel, UncachedWarning
+from tests.adapters.models import assert_identical, run, tiny, tokens
+
+PROMPT = tokens(70)
+
+
+def assert_uncached(model, store, reason, prompt=PROMPT, options=dict):
+    blocks = len(store)
+    cached = CachedModel(model, store)
+    torch.manual_seed(0)
+    with pytest.warns(UncachedWarning, match=reason):
+        output = run(cached, prompt, **options())
+    torch.manual_seed(0)
+    assert_identical(output, run(model, prompt, **options()))
+    assert reason in cached.report.uncached_reason
+    assert (cached.report.cached_tokens, len(store)) == (0, blocks)
+
+
+CALLS = [
+    ("batch", tokens(70).repeat(2, 1), dict),
+    ("batch", PROMPT, lambda: {"do_sample": True, "num_return_sequences": 2}),
+    ("padded", PROMPT, lambda: {"attention_mask": (torch.arange(70) > 2).long()[None]}),
+    ("padded", PROMPT, lambda: {"pad_token_id": int(PROMPT[0, 5])}),
+    ("beam search", PROMPT, lambda: {"num_beams": 2}),
+    ("assisted", PROMPT, lambda: {"prompt_lookup_num_tokens": 2}),
+    ("assistant_model", PROMPT, lambda: {"assistant_model": tiny()}),
+    ("inputs_embeds", None, lambda: {"inputs_embeds": torch.randn(1, 70, 32)}),
+    ("position_ids", PROMPT, lambda: {"position_ids": torch.arange(70)[None] * 2}),
+    ("cache was passed", PROMPT, lambda: {"cache": transformers.DynamicCache()}),
+    ("cache_implementation", PROMPT, lambda: {"cache_implementation": "static"}),
+    ("use_cache", PROMPT, lambda: {"use_cache": False}),
+    ("output_hidden_states", PROMPT, lambda: {"output_hidden_states": True}),
+    ("shape", None, dict),
+]
+
+
+@pytest.mark.parametrize(("reason", "prompt", "options"), CALLS, ids=[call[0] for call in CALLS])
+def test_call_runs_uncached_though_its_prompt_is_stored(kv, reason, prompt, options):
+    model = tiny()
+    run(CachedModel(model, kv), PROMPT)
+    assert_uncached(model, kv, reason, prompt, options)
+
+
+def test_mode_set_in_the_models_generation_config_is_seen(kv):
+    model = tiny()
+    model.generation_config.num_beams = 2
+    assert_uncached(model, kv, "beam search")
+
+
+def test_autocast_runs_uncached(kv):
+    with torch.autocast("cpu"):
+        assert_uncached(tiny(), kv, "autocast")
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def llava():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(num_hidden_layers=2, image_size=8, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=tiny().config, image_token_index=2
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+def steered():
+    model = tiny()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output + 1)
+    return model
+
+
+def prompt_tuned():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    return peft.get_peft_model(tiny(), config).eval()
+
+
+def rope(kind, **parameters):
+    parameters |= {"rope_type": kind, "rope_theta": 10000.0, "factor": 2.0}
+    return tiny(rope_parameters=parameters, max_position_embeddings=128)
+
+
+LONG_ROPE = {
+    "short_factor": [1.0] * 4,
+    "long_factor": [2.0] * 4,
+    "original_max_position_embeddings": 64,
+}
+MODELS = {
+    "sliding-window": lambda: tiny("mistral", sliding_window=16),
+    "recurrent state": lambda: tiny("rwkv"),
+    "LinearAttentionLayer": lambda: tiny("mamba"),
+    "more than keys and values": lambda: tiny("lfm2", layer_types=["conv", "full_attention"]),
+    "encoder-decoder": t5,
+    "multimodal": llava,
+    "dynamic RoPE": lambda: rope("dynamic"),
+    "longrope": lambda: rope("longrope", **LONG_ROPE),
+    "not causal": lambda: tiny(is_causal=False),
+    "training mode": lambda: tiny(attention_dropout=0.5).train(),
+    "forward hook": steered,
+    "PEFT adapter": prompt_tuned,
+}
+
+
+@pytest.mark.parametrize("reason", MODELS)
+def test_model_runs_uncached(kv, reason):
+    assert_uncached(MODELS[reason](), kv, reason)
+
+
+def test_asking_for_hidden_states_once_does_not_spoil_later_hits(kv):
+    model = tiny()
+    cached = CachedModel(model, kv)
+    run(cached, PROMPT)
+    run(model, PROMPT, output_hidden_states=True)
+    run(cached, PROMPT)
+    assert cached.report.cached_tokens == 64
