@@ -1,0 +1,29 @@
+"""Value types for the commands' options."""
+
+import argparse
+import math
+
+from kvflash.core.units import parse_size
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be a whole number above zero, not {text!r}")
+    return int(text)
+
+
+def non_negative_float(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"it must be a number, zero or above, not {text!r}")
+    return value

@@ -1,0 +1,165 @@
+"""The model behind `kvflash generate`. Imports torch, so only that command's `run` imports it."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import kvflash
+
+# Before torch: if that is missing, the adapter says how to install it.
+from kvflash.adapters.transformers import CachedModel, Report
+from kvflash.cli.failures import CommandError
+
+# isort: split
+import torch
+import transformers
+
+
+@dataclass(frozen=True)
+class Answer:
+    token_ids: list[int]
+    text: str
+    ttft_s: float
+    """From the tokenized prompt to the first token, read-back included."""
+    device: str
+    report: Report
+
+
+class Checkpoint:
+    """Loads in two steps, so that a bad prompt is refused before the weights are fetched."""
+
+    def __init__(self, name: str) -> None:
+        logs: Any = transformers.logging
+        logs.set_verbosity_error()
+        if not sys.stderr.isatty():
+            logs.disable_progress_bar()
+        self._name = name
+        self._model: Any = None
+        self._config = _load_config(name)
+        if self._config.is_encoder_decoder:
+            raise CommandError(f"{name} is an encoder-decoder; pass a causal language model")
+        with self._loading("tokenizer"):
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=False
+            )
+        text_config = self._config.get_text_config(decoder=True)
+        self._context_tokens: int | None = getattr(text_config, "max_position_embeddings", None)
+
+    def encode(self, prompt: str, chat: bool) -> list[int]:
+        if chat:
+            if not self._tokenizer.chat_template:
+                raise CommandError(f"{self._name} has no chat template; leave out --chat")
+            prompt = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+            )
+        token_ids: list[int] = self._tokenizer.encode(prompt, add_special_tokens=not chat)
+        if not token_ids:
+            raise CommandError(
+                f"the tokenizer of {self._name} gave no tokens; are its files there?"
+            )
+        if self._context_tokens and len(token_ids) > self._context_tokens:
+            raise CommandError(
+                f"the prompt has {len(token_ids)} tokens but the context of {self._name} is "
+                f"{self._context_tokens}; shorten it"
+            )
+        return token_ids
+
+    def load_weights(self, dtype: str, device: str | None) -> None:
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+        devices = ["cpu", *(["cuda"] if gpus else []), *gpus]
+        if device not in devices:
+            raise CommandError(f"there is no device {device}; torch sees {', '.join(devices)}")
+        with self._loading("weights"):
+            loader: Any = transformers.AutoModelForCausalLM
+            model, found = loader.from_pretrained(
+                self._name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+        if missing := found["missing_keys"]:
+            raise CommandError(f"{self._name} lacks weights of a causal model: {min(missing)}")
+        self._model = model.to(device)
+
+    def answer(
+        self,
+        token_ids: list[int],
+        store: kvflash.SyncStore | None,
+        max_new_tokens: int,
+        temperature: float,
+        stream: bool,
+    ) -> Answer:
+        # The last new token is never run, so it needs no place in the context.
+        room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
+        if room < max_new_tokens:
+            warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
+        sampling = {"temperature": temperature} if temperature else {}
+        model = CachedModel(self._model, store)
+        streamer = _Streamer(self._tokenizer, stream)
+
+        started = time.perf_counter()
+        prompt = torch.tensor([token_ids], device=model.device)
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(max_new_tokens, room),
+            do_sample=bool(temperature),
+            num_beams=1,
+            use_cache=True,
+            return_dict_in_generate=False,
+            streamer=streamer,
+            **sampling,
+        )
+        new_ids = output[0, len(token_ids) :].tolist()
+        text = self._tokenizer.decode(new_ids, skip_special_tokens=True)
+        ttft_s = streamer.token_times[0] - started
+        return Answer(new_ids, text, ttft_s, str(model.device), model.report)
+
+    @contextlib.contextmanager
+    def _loading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each file format has errors of its own.
+            raise CommandError(f"cannot load the {part} of {self._name}: {_gist(error)}") from error
+
+
+class _Streamer(transformers.TextStreamer):
+    """Notes when each new token came, and prints the text if asked to."""
+
+    def __init__(self, tokenizer: Any, show: bool) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show = show
+        self.token_times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        if not self.next_tokens_are_prompt:
+            self.token_times.append(time.perf_counter())
+        super().put(value)  # type: ignore[no-untyped-call]
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self._show:
+            super().on_finalized_text(text, stream_end)
+
+
+def _load_config(name: str) -> Any:
+    path = Path(name)
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise CommandError(f"cannot find a model in {name}: it has no config.json")
+    if not path.is_dir() and (path.exists() or name.startswith(("/", ".", "~"))):
+        raise CommandError(f"cannot find the model {name}: it is not a folder")
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        if isinstance(error, OSError) and not path.is_dir():
+            raise CommandError(
+                f"cannot find the model {name}: it is not a folder, and the Hugging Face Hub did "
+                "not give it; check the name, the network and, for a gated model, your login"
+            ) from error
+        raise CommandError(f"cannot load the config of {name}: {_gist(error)}") from error
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

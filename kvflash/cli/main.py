@@ -1,0 +1,24 @@
+"""The `kvflash` command.
+
+A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its
+help. Every one is imported at start, so it must leave heavy imports to `run`.
+"""
+
+from collections.abc import Sequence
+
+from kvflash.cli import generate
+from kvflash.cli.failures import Parser, run_guarded
+
+_COMMANDS = {"generate": generate}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="kvflash", description="Keeps an LLM's KV cache on flash.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        text = module.__doc__ or ""
+        command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    return run_guarded(parser.prog, lambda: args.run(args))

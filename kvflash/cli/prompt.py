@@ -1,0 +1,36 @@
+"""Reads a prompt file, however an editor saved it."""
+
+import codecs
+import sys
+from pathlib import Path
+
+from kvflash.cli.failures import CommandError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
+)
+
+
+def read_prompt(path: str) -> str:
+    """The text of a file, or of stdin for `-`, with no byte-order mark and with LF line ends."""
+    name = "standard input" if path == "-" else path
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise CommandError(f"cannot read the prompt file {name}: {error.strerror}") from error
+    encoding = next((encoding for marks, encoding in _MARKS if data.startswith(marks)), "UTF-8")
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise CommandError(
+            f"{name} is not {encoding} text: line {line} has the byte {data[error.start]:#04x}; "
+            "save it as UTF-8"
+        ) from error
+    if "\0" in text:
+        raise CommandError(f"{name} is binary, or UTF-16 with no byte-order mark; save it as UTF-8")
+    if not text.strip():
+        raise CommandError(f"the prompt in {name} is empty")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
