@@ -1,0 +1,90 @@
+# Sourced by tools/demo and tools/test, from the repository's root. Leaves .venv up to date and
+# first on PATH. Each step is skipped when there is nothing to do.
+
+export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+TORCH=torch==2.13.0
+TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+
+say() { echo "setup: $*" >&2; }
+fail() { say "$@"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+have_liburing() { echo '#include <liburing.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1; }
+
+# Never asks for a password: fails where packages cannot be installed without one.
+apt_install() {
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=60)
+    have apt-get || return 1
+    if ((EUID != 0)); then
+        sudo -n true 2>/dev/null || return 1
+        apt=(sudo -n "${apt[@]}")
+    fi
+    say "installing $*"
+    "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null 2>&1 ||
+        { "${apt[@]}" update && "${apt[@]}" install -y --no-install-recommends "$@"; } >/dev/null
+}
+
+system_packages() {
+    have "${CXX:-c++}" || apt_install g++ || fail "kvflash needs a C++ compiler; install g++"
+    have_liburing || apt_install liburing-dev ||
+        say "no liburing, so I/O will run on threads; install liburing-dev for io_uring"
+    have fio || apt_install fio || say "no fio; only the drive benchmark needs it"
+}
+
+find_python() {
+    local name
+    for name in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+    fail "kvflash needs Python 3.11 or newer; install it, or name it in PYTHON"
+}
+
+virtual_environment() {
+    if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
+        local python
+        python=$(find_python)
+        say "making .venv"
+        "$python" -c 'import ensurepip' 2>/dev/null || apt_install python3-venv python3-dev ||
+            fail "$python cannot make a virtual environment; install python3-venv"
+        "$python" -m venv --clear .venv
+    fi
+    export PATH="$PWD/.venv/bin:$PATH"
+}
+
+install_torch() {
+    if python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; then
+        return
+    fi
+    say "installing $TORCH"
+    # PyPI's build brings gigabytes of CUDA libraries, which are of no use without a GPU.
+    if ! nvidia-smi -L >/dev/null 2>&1; then
+        python -m pip install -q --retries 1 --timeout 20 --index-url "$TORCH_CPU_INDEX" "$TORCH" \
+            2>/dev/null && return
+        say "PyTorch's CPU index did not work; trying pip's own sources"
+    fi
+    python -m pip install -q "$TORCH"
+}
+
+# All that the editable install does not follow by itself.
+build_inputs() {
+    echo "$PWD"
+    have_liburing && echo liburing
+    find pyproject.toml native -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum
+}
+
+install_kvflash() {
+    local stamp=.venv/kvflash-built-from inputs
+    inputs=$(build_inputs)
+    if [[ ! -f $stamp || $(<"$stamp") != "$inputs" ]]; then
+        say "building kvflash and installing what it needs"
+        python -m pip install -q -e ".[transformers,dev]"
+        echo "$inputs" >"$stamp"
+    fi
+}
+
+system_packages
+virtual_environment
+install_torch
+install_kvflash
