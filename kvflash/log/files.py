@@ -68,7 +68,14 @@ def create_log(opener: Opener, path: Path, superblock: Superblock) -> tuple[Devi
         for directory in reversed(made):
             directory.mkdir(0o700 if directory == path else 0o777, exist_ok=True)
             undo.callback(_remove_if_empty, directory)
-        device = opener.open(path / DRAFT_NAME, create=True)
+        try:
+            device = opener.open(path / DRAFT_NAME, create=True)
+        except StoreInUseError:
+            raise  # The draft is another's.
+        except BaseException:
+            with contextlib.suppress(OSError):
+                (path / DRAFT_NAME).unlink()
+            raise
         undo.callback(device.close)
         undo.callback((path / DRAFT_NAME).unlink, missing_ok=True)
         if (path / LOG_NAME).exists():

@@ -1,0 +1,89 @@
+"""Keys and blocks that can be made again from a number, and other things that tests share."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+KIB, MIB = 1 << 10, 1 << 20
+ROOT = Path(__file__).parent.parent
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount")
+
+
+def key(number):
+    return hashlib.sha256(str(number).encode()).digest()
+
+
+def keys(*bounds):
+    return [key(number) for number in range(*bounds)]
+
+
+def block(key, size):
+    return np.random.default_rng(int.from_bytes(key[:8])).bytes(size)
+
+
+def blocks(keys, size):
+    return [block(key, size) for key in keys]
+
+
+def log_file(path):
+    return path / "kvflash.log"
+
+
+def disk_bytes(path):
+    return sum(max(f.stat().st_blocks * 512, f.stat().st_size) for f in (path, *path.iterdir()))
+
+
+def flip_bit(file, offset):
+    with open(file, "r+b") as handle:
+        (byte,) = os.pread(handle.fileno(), 1, offset)
+        os.pwrite(handle.fileno(), bytes([byte ^ 1]), offset)
+
+
+def corrupt_block(path, payload, at=0):
+    offset = log_file(path).read_bytes().index(payload[:64])
+    flip_bit(log_file(path), offset + at)
+
+
+def eventually(condition, patience_s=20):
+    give_up = time.monotonic() + patience_s
+    while not condition():
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.01)
+
+
+def python_command(source, *arguments):
+    preamble = (
+        f"import os, sys; sys.path.append({str(ROOT)!r})\n"
+        "import kvflash\nfrom tests.support import *\n"
+    )
+    return [sys.executable, "-c", preamble + textwrap.dedent(source), *map(str, arguments)]
+
+
+def run_python(source, *arguments, returncode=0):
+    """Runs `source` in a new process, in which kvflash and this module are imported."""
+    done = subprocess.run(
+        python_command(source, *arguments), capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == returncode, done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def mounted(point, *arguments):
+    point.mkdir(exist_ok=True)
+    done = subprocess.run(["mount", *map(str, arguments), point], capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"cannot mount here: {done.stderr.strip()}")
+    try:
+        yield point
+    finally:
+        if subprocess.run(["umount", point], capture_output=True).returncode:
+            subprocess.run(["umount", "--lazy", point], check=True)
