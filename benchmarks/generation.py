@@ -26,6 +26,7 @@ from tqdm import trange
 
 import kvflash
 from kvflash.adapters.transformers import CachedModel
+from kvflash.adapters.transformers.prefill import settle_allocator
 
 BLOCK_TOKENS = 32
 LOAD_BLOCK_BYTES = 1 << 20
@@ -85,7 +86,8 @@ def load_model(args: argparse.Namespace, tokens: int) -> tuple[Any, torch.Tensor
     token_ids = tokenizer.encode(logbook(tokens // 30 + 1))
     length = min(tokens, model.config.max_position_embeddings)
     prompt = torch.tensor([token_ids[:length]], device=args.device)
-    # Wrapping a model runs a few tokens through it, so the baseline is warmed as much.
+    # The baseline gets all the warming that wrapping a model gives.
+    settle_allocator()
     with torch.no_grad():
         model(prompt[:, :5])
     return model, prompt

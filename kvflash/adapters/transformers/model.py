@@ -13,7 +13,7 @@ from transformers import StoppingCriteriaList
 import kvflash
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.layout import Layout
-from kvflash.adapters.transformers.prefill import new_cache, prefill
+from kvflash.adapters.transformers.prefill import new_cache, prefill, settle_allocator
 from kvflash.adapters.transformers.restore import restore
 from kvflash.adapters.transformers.sink import Sink
 from kvflash.adapters.transformers.support import Unsupported, check_call
@@ -69,6 +69,7 @@ class CachedModel:
         self._identity = Identity(model, block_tokens, salt)
         self.report = Report()
         """Of the `generate` call that returned last."""
+        settle_allocator()
         # Hash now, so that the first request does not wait for it. `generate` does the warning.
         with contextlib.suppress(Unsupported):
             self._identity.current()

@@ -6,6 +6,17 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from kvflash.core.units import MIB
+
+
+def settle_allocator() -> None:
+    """Keeps glibc from returning each layer's temporaries to the kernel, only to fault them in.
+
+    Its thresholds rise with the largest chunk that was ever freed, up to 32 MiB. A full prefill
+    raises them by itself; a process that begins with a hit would spend most of it on page faults.
+    """
+    torch.empty(31 * MIB, dtype=torch.uint8, device="cpu")
+
 
 def new_cache(model: Any) -> DynamicCache:
     return DynamicCache(config=model.config)
