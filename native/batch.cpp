@@ -93,15 +93,19 @@ void Batch::append(Operation& operation, char* data, size_t size) {
 }
 
 void Batch::submit() {
+  if (std::exchange(begun_, true)) return;
   remaining_ = operations.size();
   for (auto& queue : queues_) queue->push(shared_from_this());
 }
 
 void Batch::run() {
+  if (std::exchange(begun_, true)) return;
   for (const Operation& operation : operations) copy_spans(*this, operation);
 }
 
 void Batch::cancel() {
+  if (!std::exchange(begun_, true))
+    for (Transfer& transfer : transfers) transfer.error = ECANCELED;
   for (auto& queue : queues_) queue->withdraw(this);
 }
 

@@ -83,7 +83,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
   // Drops the operations that have not begun. The batch still has to be waited for.
   void cancel();
 
-  bool settled() const { return remaining_.load() == 0; }
+  bool settled() const { return begun_ && remaining_.load() == 0; }
   bool wait(double timeout_s);
   // False, and nothing is posted, if the batch has settled already.
   bool notify(std::shared_ptr<Notifier> notifier, uint64_t token);
@@ -107,6 +107,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
   const Piece* piece_ = nullptr;  // The cursor in the current transfer.
   Piece own_piece_{};
   size_t piece_at_ = 0, transfer_at_ = 0;
+  bool begun_ = false;
 
   std::atomic<size_t> remaining_{0};
   std::atomic<int> error_{0};

@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 namespace kvflash {
@@ -44,10 +45,11 @@ class Heap {
     Region& region = region_of(start)->second;
     if (region.used == 0) idle_bytes_ -= region.size;
     region.used += size;
+    region.changed = Clock::now();
     return start;
   }
 
-  void give_back(char* start, size_t size) {
+  void give_back(char* start, size_t size, bool resident = true) {
     std::unique_lock lock(mutex_);
     auto& [base, region] = *region_of(start);
     region.used -= size;
@@ -64,8 +66,8 @@ class Heap {
       }
     }
     add_free(start, size);
+    if (resident) region.changed = Clock::now(), region.trimmed = false;
     if (region.used) return;
-    region.idle_since = Clock::now();
     idle_bytes_ += region.size;
     if (idle_bytes_ <= kMostIdleBytes) return;
     auto [address, length] = detach(region_of(start));
@@ -73,25 +75,36 @@ class Heap {
     munmap(address, length);
   }
 
+  // The system calls take milliseconds, so they are made outside the mutex.
   void trim(std::chrono::duration<double> idle) {
-    std::vector<std::pair<char*, size_t>> unused;
+    std::vector<Range> regions, runs;
     {
       std::lock_guard lock(mutex_);
       auto now = Clock::now();
-      for (auto next = regions_.begin(); idle_bytes_ && next != regions_.end();) {
+      for (auto next = regions_.begin(); next != regions_.end();) {
         auto region = next++;
-        if (!region->second.used && now - region->second.idle_since >= idle)
-          unused.push_back(detach(region));
+        if (now - region->second.changed < idle) continue;
+        if (!region->second.used)
+          regions.push_back(detach(region));
+        else if (!std::exchange(region->second.trimmed, true))
+          take_long_runs(region, runs);
       }
     }
-    for (auto [address, length] : unused) munmap(address, length);
+    for (auto [start, size] : regions) munmap(start, size);
+    for (auto [start, size] : runs) {
+      size_t lead = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+      madvise(start + lead, (size - lead) / kHugePage * kHugePage, MADV_DONTNEED);
+      give_back(start, size, false);
+    }
   }
 
  private:
   struct Region {
     size_t size, used;
-    Clock::time_point idle_since;
+    Clock::time_point changed;
+    bool trimmed = true;
   };
+  using Range = std::pair<char*, size_t>;
   using Regions = std::map<char*, Region>;
 
   void map_region(size_t least) {
@@ -111,8 +124,19 @@ class Heap {
     add_free(base, size);
   }
 
-  std::pair<char*, size_t> detach(Regions::iterator region) {
-    std::pair<char*, size_t> range{region->first, region->second.size};
+  void take_long_runs(Regions::iterator region, std::vector<Range>& runs) {
+    auto end = by_start_.lower_bound(region->first + region->second.size);
+    for (auto next = by_start_.lower_bound(region->first); next != end;) {
+      auto run = next++;
+      if (run->second < kHugePage) continue;
+      runs.push_back(*run);
+      region->second.used += run->second;
+      remove_free(run);
+    }
+  }
+
+  Range detach(Regions::iterator region) {
+    Range range{region->first, region->second.size};
     remove_free(by_start_.find(range.first));
     regions_.erase(region);
     idle_bytes_ -= range.second;

@@ -19,6 +19,7 @@ bool Index::hold(const Copy& copy, uint64_t now_ns) {
   if (find(copy.key)) return false;
   Id id = records_.allocate(copy.key, copy.memory->size);
   copies_.emplace(id, copy);
+  memory_pages += pages_of(copy.memory->size);
   records_[id].crc = copy.crc;
   records_[id].copied = true;
   enter(id, stamp(now_ns));
@@ -33,6 +34,7 @@ bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_
   records_[id].stream = stream % kStreams;
   records_[id].busy = true;
   target.staged.push_back(id);
+  target.staged_pages += pages_of(copy.memory->size);
   return true;
 }
 
@@ -61,7 +63,9 @@ void Index::discard(Id id) {
 }
 
 void Index::drop_copy(Id id) {
-  if (records_[id].copied) copies_.erase(id);
+  if (!records_[id].copied) return;
+  copies_.erase(id);
+  memory_pages -= pages_of(records_[id].size);
   records_[id].copied = false;
 }
 
@@ -231,6 +235,21 @@ size_t Index::restore(uint8_t drive, PageAddress address, const Entry* entries) 
 void Index::finish_restore() {
   records_.sort_by_use();
   for (Space& each : drives) each.confine(each.segments.size());
+}
+
+Reservation::Reservation(Index& index, const std::vector<size_t>& sizes, size_t limit_bytes)
+    : index_(index) {
+  for (; count < sizes.size(); ++count) {
+    size_t pages = pages_of(sizes[count]);
+    if ((index.memory_pages + pages) * kPage > limit_bytes) return;
+    index.memory_pages += pages;
+    pages_ += pages;
+  }
+}
+
+void Reservation::release() {
+  index_.memory_pages -= pages_;
+  pages_ = 0;
 }
 
 }  // namespace kvflash

@@ -85,6 +85,7 @@ class Index {
   std::deque<Space> drives;
   Counters counters;
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, undoomed_count = 0;
+  uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
 
  private:
@@ -106,6 +107,22 @@ class Index {
   std::unordered_map<Key, uint32_t, KeyHash> pins_;
   std::vector<Id> ghosts_;
   uint64_t last_ns_ = 0;
+};
+
+// Counts towards an index's memory until it is released or destroyed, whatever interrupts Python.
+class Reservation {
+ public:
+  // For as many of the leading blocks as fit within `limit_bytes`.
+  Reservation(Index& index, const std::vector<size_t>& sizes, size_t limit_bytes);
+  Reservation(const Reservation&) = delete;
+  ~Reservation() { release(); }
+  void release();
+
+  size_t count = 0;
+
+ private:
+  Index& index_;
+  size_t pages_ = 0;
 };
 
 }  // namespace kvflash

@@ -156,7 +156,8 @@ void Queue::wake() {
   if (!lanes_.empty()) {
     Lane& lane = *std::min_element(lanes_.begin(), lanes_.end(),
                                    [](Lane& a, Lane& b) { return a.load < b.load; });
-    if (!lane.woken) eventfd_write(lane.wake_fd, 1);
+    if (lane.woken || lane.load == kLaneDepth) return;
+    eventfd_write(lane.wake_fd, 1);
     lane.woken = true;
   } else if (idle_threads_) {
     work_.notify_one();

@@ -40,6 +40,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   friend class Ring;
   using Clock = std::chrono::steady_clock;
 
+  static constexpr size_t kLaneDepth = 63;
+
   // A ring as the queue sees it.
   struct Lane {
     int wake_fd = -1;

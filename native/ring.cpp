@@ -56,7 +56,7 @@ class Ring {
   }
 
  private:
-  static constexpr size_t kDepth = 63, kEntries = kDepth + 1;
+  static constexpr size_t kDepth = Queue::kLaneDepth, kEntries = kDepth + 1;
   // Summing a write takes time, and the drive should not wait until all are summed.
   static constexpr size_t kWriteBytesPerSubmit = 2 << 20;
 
@@ -83,7 +83,7 @@ class Ring {
       if (flight->job.operation->action == Action::kWrite)
         write_bytes += flight->job.operation->size;
     }
-    if (!idle_.empty()) queue_.wake();
+    queue_.wake();
     return lane.load || !queue_.closing_;
   }
 

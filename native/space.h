@@ -88,6 +88,7 @@ class Space {
   std::vector<Segment> segments;
   std::deque<Id> staged;  // Records that wait for a place.
   size_t writing = 0;     // Records that have one and are being written.
+  uint64_t staged_pages = 0;  // All that have ever been staged.
 
  private:
   static uint32_t pages_for(size_t slots) {

@@ -75,10 +75,9 @@ Id Read::still_there(const Part& part) {
   return same && now.crc == then.crc ? id : kNone;
 }
 
-size_t Read::finish() {
-  if (!batch->settled() || std::exchange(finished_, true))
-    throw std::logic_error("a read is finished once, after it has settled");
-  size_t failed = 0;
+void Read::finish() {
+  if (!batch->settled()) throw std::logic_error("a read is finished after it has settled");
+  if (std::exchange(finished_, true)) return;
   for (Part& part : parts_) {
     Counters& counters = (part.from ? *part.from : index_).counters;
     int error = part.transfer ? part.transfer->error.load() : 0;
@@ -89,7 +88,6 @@ size_t Read::finish() {
       continue;
     }
     if (part.transfer && error != ECANCELED && error != ENOMEM) {
-      ++failed;
       ++(error ? counters.read_errors : counters.corrupt_blocks);
       if (Id id = still_there(part); id != kNone) part.from->leave(id);
     }
@@ -97,7 +95,6 @@ size_t Read::finish() {
     part.transfer = nullptr;
   }
   for (auto [space, segment] : held_) space->end_read(*segment);
-  return failed;
 }
 
 const Transfer* Read::result(size_t position) const {
@@ -193,10 +190,10 @@ void Write::add_moved(const Read& read, const std::vector<uint8_t>& streams) {
   }
 }
 
-std::vector<Write::Outcome> Write::finish(uint64_t now_ns) {
+const std::vector<Write::Outcome>& Write::finish(uint64_t now_ns) {
   if (!batch->settled()) throw std::logic_error("a write is finished after it has settled");
-  std::vector<Outcome> outcomes(ids_.size(), Outcome::kStored);
-  for (size_t i = 0; i < ids_.size(); ++i) {
+  for (size_t i = outcomes_.size(); i < ids_.size(); ++i) {
+    outcomes_.push_back(Outcome::kStored);
     Id id = ids_[i];
     Record& record = index_.records_[id];
     Transfer& transfer = batch->transfers[i];
@@ -205,7 +202,7 @@ std::vector<Write::Outcome> Write::finish(uint64_t now_ns) {
     record.busy = false;
     // On a drive that went down meanwhile, the block could never be read or listed.
     if (int error = transfer.error ? transfer.error.load() : space_.queue->failure()) {
-      outcomes[i] = Outcome::kDropped;
+      outcomes_[i] = Outcome::kDropped;
       index_.counters.write_errors += error != ECANCELED;
       record.live ? index_.leave(id) : index_.discard(id);
       continue;
@@ -224,12 +221,11 @@ std::vector<Write::Outcome> Write::finish(uint64_t now_ns) {
       transfer.memory.reset();
       space_.mark_changed({record.segment, record.slot / kEntriesPerPage});
     } else {
-      outcomes[i] = Outcome::kDuplicate;
+      outcomes_[i] = Outcome::kDuplicate;
       index_.discard(id);
     }
   }
-  ids_.clear();
-  return outcomes;
+  return outcomes_;
 }
 
 // The live record and the new one swap places, and the new one stays behind as the ghost.

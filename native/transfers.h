@@ -1,7 +1,7 @@
 // The three ways in which blocks move: read, written to a drive, and copied into memory.
 //
-// Each is planned against the index, submitted, waited for and then finished, exactly once.
-// Planning and finishing need the GIL, as the index does.
+// Each is planned against the index, submitted, waited for and then finished; finishing again
+// does nothing. Planning and finishing need the GIL, as the index does.
 #pragma once
 
 #include "batch.h"
@@ -37,8 +37,8 @@ class Read : public Pending {
   Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
        std::shared_ptr<const Blocks> buffers, const Options& options);
 
-  // Checks the blocks, and removes those that failed from their index. Gives how many did.
-  size_t finish();
+  // Checks the blocks, and removes those that failed from their index.
+  void finish();
   // After `finish`: the transfer for each key, or null if it missed.
   const Transfer* result(size_t position) const;
   size_t size() const { return parts_.size(); }
@@ -81,7 +81,7 @@ class Write : public Pending {
   void add_moved(const Read& read, const std::vector<uint8_t>& streams);
 
   // Enters the blocks that were written in the index and the directory.
-  std::vector<Outcome> finish(uint64_t now_ns);
+  const std::vector<Outcome>& finish(uint64_t now_ns);
   size_t size() const { return ids_.size(); }
 
   size_t staged_pages = 0;  // Taken from staging, whether or not they were still wanted.
@@ -98,6 +98,7 @@ class Write : public Pending {
   const uint8_t drive_;
   const uint32_t reserve_;
   std::vector<Id> ids_;
+  std::vector<Outcome> outcomes_;
   std::vector<Read::Part> origins_;
 };
 

@@ -141,9 +141,9 @@ class FileDevice:
         self._run(self.queue.sync())
 
     def resize(self, size: int) -> None:
-        if size <= self.size():
+        if size < self.size():
             os.ftruncate(self._fd, size)
-        else:
+        elif size:
             # Where the file system cannot reserve space, libc writes a byte to each page instead.
             flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
             fcntl.fcntl(self._fd, fcntl.F_SETFL, flags & ~os.O_DIRECT)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from kvflash.core.units import format_size
 from kvflash.io.device import Device, Opener
 from kvflash.log.layout import Superblock
 from kvflash.log.superblock import format_segments, write_copies
+
+logger = logging.getLogger("kvflash")
 
 LOG_NAME = "kvflash.log"
 # A file gets its real name only once it is whole, so a crash while formatting leaves no store.
@@ -113,6 +116,15 @@ def reserve(device: Device, size: int) -> None:
             f"{device.path.parent} cannot take a file of {format_size(size)} "
             f"({error.strerror}); pass a smaller capacity"
         ) from error
+
+
+def restore_size(device: Device, superblock: Superblock) -> None:
+    """Gives a file the size that its superblock states, and reserves any holes in it."""
+    size, stated = device.size(), superblock.geometry.file_bytes
+    if size < stated:
+        logger.warning("kvflash: %s was cut short; the blocks in its end are lost", device.path)
+    if size != stated or device.path.stat().st_blocks * 512 < stated:
+        reserve(device, stated)
 
 
 def _remove_if_empty(directory: Path) -> None:

@@ -43,7 +43,8 @@ class Engine:
         self._tier = Tier(index, keep_bytes, time.time)
         self._flash = Flash(drives, self._tier, self._copier, options.staging_bytes)
         self._outcomes: Counter[int] = Counter()
-        self._orphans: list[_native.Read] = []
+        self._underway = self._flash.underway
+        self._unmatched = 0
         self._reported_errors = (0, 0, 0)
         self.lifetime = Lifetime(self._tick, self._release, options.deadline_s)
 
@@ -87,10 +88,7 @@ class Engine:
     ) -> list[PutStatus]:
         with self.lifetime:
             put = self._begin_put(keys, blocks, start)
-            fitting = self._flash.reserve(
-                [put.sizes[i] for i in put.wanted], self._flash.staging_bytes
-            )
-            self._stage(put, put.wanted[:fitting])
+            self._stage(put, self._flash.staging_bytes)
             return self._end_put(put)
 
     async def put(
@@ -100,19 +98,27 @@ class Engine:
             put = self._begin_put(keys, blocks, start)
             nbytes = sum(whole_pages(put.sizes[i]) for i in put.wanted)
             # Half of staging is left to `put_nowait`, which has no other way.
-            if nbytes < _DIRECT_BYTES and self._flash.reserve(
-                [nbytes], self._flash.staging_bytes // 2
-            ):
-                self._stage(put, put.wanted)
-            elif put.wanted:
+            fits = self._index.memory_bytes + nbytes <= self._flash.staging_bytes // 2
+            if nbytes < _DIRECT_BYTES and fits:
+                self._stage(put, self._flash.staging_bytes)
+            if not put.wanted:
+                return self._end_put(put)
+            # Making room for a chain's tail must not cost it its head.
+            head = self._index.present(put.chain)
+            try:
+                self._index.pin(head, +1)
                 await self._flash.write(put, waiter)
-            return self._end_put(put)
+                return self._end_put(put)
+            finally:
+                self._index.pin(head, -1)
 
     async def get(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview | None]:
         return (await self._read(chain, None, waiter)).views()
 
     async def get_prefix(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview]:
-        views = await self.get(chain.head(self.match(chain)), waiter)
+        matched = self.match(chain)
+        self._unmatched += len(chain) - matched
+        views = await self.get(chain.head(matched), waiter)
         return list(itertools.takewhile(lambda view: view is not None, views))  # type: ignore[arg-type]
 
     async def get_into(
@@ -131,12 +137,12 @@ class Engine:
             capacity_bytes=self._capacity_bytes,
             blocks=len(self._index),
             stored_bytes=self._index.stored_bytes,
-            staged_bytes=self._flash.staged_bytes,
+            staged_bytes=self._index.memory_bytes,
             ram_bytes=0,
             pinned_bytes=self._index.pinned_bytes,
             ram_hits=0,
             flash_hits=counters.flash_hits + counters.memory_hits,
-            misses=counters.misses,
+            misses=counters.misses + self._unmatched,
             stored_blocks=self._outcomes[STORED],
             duplicate_blocks=self._outcomes[DUPLICATE],
             dropped_blocks=self._outcomes[DROPPED],
@@ -173,28 +179,31 @@ class Engine:
                 f"that this store takes is {format_size(self._largest_bytes)}"
             )
         outcomes = bytearray([DUPLICATE]) * len(sizes)
-        absent = self._index.absent(chain, start, None)
-        room, wanted = self._tier.capacity_bytes - self._index.pinned_bytes, []
+        absent, repeats = self._index.absent(chain, start, None)
+        taken = self._index.pinned_bytes + self._index.unpinned_bytes(chain)
+        room, wanted = self._tier.capacity_bytes - taken, []
         for position in absent:
             outcomes[position] = DROPPED
             if (room := room - whole_pages(sizes[position])) >= 0:
                 wanted.append(position)
-        return Put(chain, borrowed, start, sizes, outcomes, wanted)
+        return Put(chain, borrowed, start, sizes, outcomes, wanted, repeats)
 
-    def _stage(self, put: Put, positions: list[int]) -> None:
-        """Copies blocks for which staging is reserved."""
-        try:
-            copying = _native.Copying(self._copier, put.chain, put.blocks, put.start, positions)
-            copying.run()
-        except BaseException:
-            self._flash.release(sum(whole_pages(put.sizes[i]) for i in positions))
-            raise
-        outcomes = self._flash.stage(copying.finish(), put.stream)
-        for position, outcome in zip(positions, outcomes, strict=True):
+    def _stage(self, put: Put, limit_bytes: int) -> None:
+        """Copies the leading wanted blocks that fit staging; the rest stay wanted."""
+        sizes = [put.sizes[i] for i in put.wanted]
+        reservation = _native.Reservation(self._index, sizes, limit_bytes)
+        positions, put.wanted = put.wanted[: reservation.count], put.wanted[reservation.count :]
+        copying = _native.Copying(self._copier, put.chain, put.blocks, put.start, positions)
+        copying.run()
+        copies = copying.finish()
+        reservation.release()
+        for position, outcome in zip(positions, self._flash.stage(copies, put.stream), strict=True):
             put.outcomes[position] = outcome
 
     def _end_put(self, put: Put) -> list[PutStatus]:
         self._tier.touch(put.chain)
+        for repeat, first in put.repeats:
+            put.outcomes[repeat] = DROPPED if put.outcomes[first] == DROPPED else DUPLICATE
         for outcome in (STORED, DUPLICATE, DROPPED):
             self._outcomes[outcome] += put.outcomes.count(outcome)
         return [_STATUSES[outcome] for outcome in put.outcomes]
@@ -205,20 +214,15 @@ class Engine:
         with self.lifetime:
             read = _native.Read(self._index, self._copier, chain, buffers)
             try:
-                read.submit()
+                self._underway.begin(read)
                 self._tier.touch(chain)
                 await waiter.settle([read], borrowed=buffers is not None)
             finally:
-                if read.settled:
-                    read.finish()
-                else:
-                    self._orphans.append(read)
+                self._underway.end(read)
             return read
 
-    def _tick(self) -> None:
-        for read in [read for read in self._orphans if read.settled]:
-            self._orphans.remove(read)
-            read.finish()
+    def _tick(self) -> bool:
+        """Housekeeping. True while a call has I/O under way."""
         counters = self._index.counters
         errors = (counters.corrupt_blocks, counters.read_errors, counters.write_errors)
         if errors != self._reported_errors:
@@ -229,6 +233,7 @@ class Engine:
             )
             self._reported_errors = errors
         _native.trim_heap(_HEAP_IDLE_S)
+        return self._underway.sweep()
 
     def _release(self) -> None:
         try:

@@ -1,7 +1,6 @@
 """The flash tier: the drives as one place to write to, and the staging in front of them."""
 
 import contextlib
-import functools
 import logging
 import threading
 from collections import deque
@@ -16,6 +15,7 @@ from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
 from kvflash.log.keeper import Keeper
 from kvflash.store.tier import Tier
+from kvflash.store.underway import Underway
 
 logger = logging.getLogger("kvflash")
 
@@ -35,6 +35,8 @@ class Put:
     outcomes: bytearray
     wanted: list[int]
     """The positions of the blocks that are new and admitted."""
+    repeats: list[tuple[int, int]]
+    """The position of each repeat of a new key, with that of its first."""
     stream: int = 0
 
 
@@ -44,7 +46,7 @@ class Lane:
     def __init__(self, drive: Drive, flash: "Flash") -> None:
         self.drive = drive
         self.keeper = Keeper(drive, flash.tier, flash.copier)
-        self.appender = Appender(self.keeper, flash.staging_bytes, flash.release, flash.tier.now_ns)
+        self.appender = Appender(self.keeper, flash.staging_bytes, flash.tier.now_ns)
         self.keep_bytes = self.keeper.headroom.keep_bytes
         self.turn = 0.0
         """The lane with the lowest is written to next."""
@@ -60,71 +62,35 @@ class Flash:
         self.index = tier.index
         self.copier = copier
         self.staging_bytes = staging_bytes
-        self.staged_bytes = 0
+        self.underway = Underway(tier.now_ns)
         self._lock = threading.Lock()
         self._lost_blocks = 0  # As of the last flush.
         self._failed: set[Lane] = set()  # Likewise.
         self.lanes = [Lane(drive, self) for drive in drives]
         self._current, self._run_bytes = self.lanes[0], 0
 
-    def reserve(self, sizes: Sequence[int], limit_bytes: int) -> int:
-        """Takes staging for as many of the leading blocks as fit, and says how many."""
-        with self._lock:
-            for count, size in enumerate(sizes):
-                if self.staged_bytes + whole_pages(size) > limit_bytes:
-                    return count
-                self.staged_bytes += whole_pages(size)
-        return len(sizes)
-
-    def release(self, nbytes: int) -> None:
-        with self._lock:
-            self.staged_bytes -= nbytes
-
     def stage(self, copies: Sequence[_native.Copy], stream: int) -> bytearray:
-        """Queues copies for which staging is reserved. They can be read from now on."""
+        """Queues copies for the drives. They can be read from now on."""
         outcomes = bytearray([DROPPED]) * len(copies)
-        sizes = [copy.size for copy in copies]
         now_ns = self.tier.now_ns()
-
-        def stage_run(lane: Lane, run: list[int]) -> int:
-            nbytes, number = 0, lane.drive.space.number
+        for lane, run in self._spread(range(len(copies)), [copy.size for copy in copies]):
+            space = lane.drive.space
+            number, before = space.number, space.staged_total_bytes
             for i in run:
-                outcomes[i] = DUPLICATE
-                if self.index.stage(copies[i], number, stream, now_ns):
-                    outcomes[i] = STORED
-                    nbytes += whole_pages(sizes[i])
-            return nbytes
-
-        unused = sum(map(whole_pages, sizes))
-        for lane, run in self._spread(range(len(copies)), sizes):
-            unused -= lane.appender.stage(functools.partial(stage_run, lane, run))
-        if unused:
-            self.release(unused)
+                stored = self.index.stage(copies[i], number, stream, now_ns)
+                outcomes[i] = STORED if stored else DUPLICATE
+            lane.appender.staged(space.staged_total_bytes - before)
         return outcomes
 
     async def write(self, put: Put, waiter: Waiter) -> None:
         """Writes the wanted blocks straight from the caller's memory, waiting for room."""
-        runs = deque(self._spread(put.wanted, put.sizes))
         flying: list[tuple[_native.Write, list[int]]] = []
-        had_to_wait = False
-        while runs:
-            lane, run = runs.popleft()
-            write = _native.Write(lane.drive.space, lane.keeper.headroom.reserve)
-            if had_to_wait or not lane.keeper.crowded:
-                write.add_borrowed(put.chain, put.blocks, put.start, run, put.stream)
-                write.submit()
-                flying.append((write, run))
-                lane.keeper.placed(write.nbytes)
-            had_to_wait = len(write) < len(run)
-            if had_to_wait:
-                rest = run[len(write) :]
-                runs.appendleft((lane, rest))
-                # Space that is being written cannot be reclaimed, so none is held while waiting.
-                await self._land(put, flying, waiter)
-                self.tier.touch(put.chain)
-                if not await waiter.result(lane.keeper.room(put.sizes[rest[0]])):
-                    break
-        await self._land(put, flying, waiter)
+        try:
+            await self._place(put, flying, waiter)
+            await self._land(put, flying, waiter)
+        finally:
+            for write, _ in flying:
+                self.underway.end(write)
 
     async def flush(self, waiter: Waiter) -> None:
         """Raises `DriveError` if something that was accepted since the last flush is lost."""
@@ -155,17 +121,38 @@ class Flash:
                 cleanup.callback(lane.appender.stop)
             run_blocking(self.flush(BlockingWaiter()))
 
+    async def _place(
+        self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter
+    ) -> None:
+        runs = deque(self._spread(put.wanted, put.sizes))
+        had_to_wait = False
+        while runs:
+            lane, run = runs.popleft()
+            write = _native.Write(lane.drive.space, lane.keeper.headroom.reserve)
+            if had_to_wait or not lane.keeper.crowded:
+                flying.append((write, run))
+                write.add_borrowed(put.chain, put.blocks, put.start, run, put.stream)
+                self.underway.begin(write)
+                lane.keeper.placed(write.nbytes)
+            had_to_wait = len(write) < len(run)
+            if had_to_wait:
+                rest = run[len(write) :]
+                runs.appendleft((lane, rest))
+                # Space that is being written cannot be reclaimed, so none is held while waiting.
+                await self._land(put, flying, waiter)
+                self.index.touch(put.chain, self.tier.now_ns())
+                if not await waiter.result(lane.keeper.room(put.sizes[rest[0]])):
+                    return
+
     async def _land(
         self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter
     ) -> None:
-        try:
-            await waiter.settle([write for write, _ in flying])
-        finally:
-            now_ns = self.tier.now_ns()
-            for write, run in flying:
-                for position, outcome in zip(run, write.finish(now_ns), strict=False):
-                    put.outcomes[position] = outcome
-            flying.clear()
+        await waiter.settle([write for write, _ in flying])
+        for write, run in flying:
+            for position, outcome in zip(run, write.finish(self.tier.now_ns()), strict=False):
+                put.outcomes[position] = outcome
+            self.underway.end(write)
+        flying.clear()
 
     def _spread(
         self, positions: Sequence[int], sizes: Sequence[int]

@@ -19,11 +19,11 @@ _TICK_S = 0.25
 class Lifetime:
     """Owns the thread that calls `tick` now and then, and `release` in the end.
 
-    A call that must not be cut short by closing runs inside `with lifetime:`.
+    `tick` says whether I/O is under way. A call that must not be cut short by closing runs inside `with lifetime:`.
     """
 
     def __init__(
-        self, tick: Callable[[], None], release: Callable[[], None], patience_s: float
+        self, tick: Callable[[], bool], release: Callable[[], None], patience_s: float
     ) -> None:
         self._tick = tick
         self._release = release
@@ -68,7 +68,11 @@ class Lifetime:
                 logger.exception("kvflash: housekeeping failed")
         # A call whose event loop has stopped would never end.
         give_up = time.monotonic() + self._patience_s
-        while self._calls and time.monotonic() < give_up:
+        while True:
+            if self._tick():
+                give_up = time.monotonic() + self._patience_s
+            elif not self._calls or time.monotonic() >= give_up:
+                break
             time.sleep(0.001)
         failure = None
         try:

@@ -32,6 +32,7 @@ def mount(options: Options, index: _native.Index) -> list[Drive]:
                     raise CapacityError(
                         f"{path} has a capacity of {format_size(superblock.capacity_bytes)}"
                     )
+                files.restore_size(device, superblock)
             else:
                 capacity = options.capacity_bytes or DEFAULT_CAPACITY_BYTES
                 if capacity > (free := files.free_bytes(path)):

@@ -17,6 +17,15 @@ nb::tuple items_of(nb::handle sequence, const std::string& name, const char* of)
   return nb::tuple(sequence);
 }
 
+// Field names stand between colons.
+bool holds_objects(const char* format) {
+  for (bool in_name = false; format && *format; ++format) {
+    if (*format == 'O' && !in_name) return true;
+    in_name ^= *format == ':';
+  }
+  return false;
+}
+
 struct OwnedBuffer {
   MemoryRef memory;
 };
@@ -93,7 +102,7 @@ void BorrowedBlocks::add_piece(nb::handle object, nb::handle to_buffer) {
   if (!view.open(object, PyBUF_RECORDS_RO) && !view.open(object, PyBUF_STRIDES) &&
       !view.open(to_buffer(object, name()), PyBUF_RECORDS_RO))
     throw nb::type_error((name() + " gives no access to its bytes").c_str());
-  if (const char* format = view.buffer.format; format && strcmp(format, "O") == 0)
+  if (holds_objects(view.buffer.format))
     throw nb::type_error((name() + " holds Python objects, not bytes").c_str());
   if (!PyBuffer_IsContiguous(&view.buffer, 'C'))
     throw std::invalid_argument(name() + " is strided; it must be contiguous");

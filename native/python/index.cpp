@@ -1,6 +1,4 @@
 // Bindings of the index and its transfers. `kvflash/_native.pyi` documents them.
-#include <unordered_set>
-
 #include "arguments.h"
 #include "queue.h"
 #include "transfers.h"
@@ -72,11 +70,16 @@ void bind_lookups(nb::class_<Index>& type) {
           "absent",
           [](const Index& index, const Chain& chain, size_t start, const Index* upper) {
             Positions positions;
-            std::unordered_set<Key, KeyHash> seen;
-            for (size_t i = start; i < chain.keys.size(); ++i)
-              if (!find_in(index, upper, chain.keys[i]) && seen.insert(chain.keys[i]).second)
+            std::vector<std::pair<uint32_t, uint32_t>> repeats;
+            std::unordered_map<Key, uint32_t, KeyHash> seen;
+            for (size_t i = start; i < chain.keys.size(); ++i) {
+              if (find_in(index, upper, chain.keys[i])) continue;
+              if (auto [first, fresh] = seen.emplace(chain.keys[i], i - start); fresh)
                 positions.push_back(i - start);
-            return positions;
+              else
+                repeats.emplace_back(i - start, first->second);
+            }
+            return std::pair(positions, repeats);
           },
           "chain"_a, "start"_a, "upper"_a.none())
       .def("copies",
@@ -96,10 +99,27 @@ void bind_lookups(nb::class_<Index>& type) {
              });
              return keys;
            })
+      .def("unpinned_bytes",
+           [](const Index& index, const Chain& chain) {
+             size_t pages = 0;
+             for (const Key& key : chain.keys)
+               if (const Record* record = index.find(key); record && !record->pinned)
+                 pages += pages_of(record->size);
+             return pages * kPage;
+           })
+      .def("present",
+           [](const Index& index, const Chain& chain) {
+             Chain present = chain;
+             auto absent = [&](const Key& key) { return !index.find(key); };
+             auto& keys = present.keys;
+             keys.erase(std::remove_if(keys.begin(), keys.end(), absent), keys.end());
+             return present;
+           })
       .def("count_absent_from", &Index::count_absent_from)
       .def_ro("counters", &Index::counters)
       .def_ro("stored_bytes", &Index::stored_bytes)
       .def_ro("undoomed_count", &Index::undoomed_count)
+      .def_prop_ro("memory_bytes", [](const Index& index) { return index.memory_pages * kPage; })
       .def_prop_ro("kept_bytes", [](const Index& index) { return index.kept_pages * kPage; })
       .def_prop_ro("pinned_bytes", [](const Index& index) { return index.pinned_pages * kPage; });
 }
@@ -154,6 +174,8 @@ void bind_space(nb::module_& module) {
       .def_ro("number", &DriveSpace::number)
       .def_prop_ro("free_count", [](DriveSpace& self) { return self->free_count(); })
       .def_prop_ro("freeing_count", [](DriveSpace& self) { return self->freeing_count(); })
+      .def_prop_ro("staged_total_bytes",
+                   [](DriveSpace& self) { return self->staged_pages * kPage; })
       .def_prop_ro("writing_count", [](DriveSpace& self) { return self->writing; })
       .def("cheapest", [](DriveSpace& self, size_t count) { return self->cheapest(count); })
       .def("confine", [](DriveSpace& self, uint32_t count) { self->confine(count); })
@@ -282,6 +304,10 @@ void bind_index(nb::module_& module) {
   index.def(nb::init<>()).def("finish_restore", &Index::finish_restore);
   bind_lookups(index);
   bind_changes(index);
+  nb::class_<Reservation>(module, "Reservation")
+      .def(nb::init<Index&, const std::vector<size_t>&, size_t>(), nb::keep_alive<1, 2>())
+      .def_ro("count", &Reservation::count)
+      .def("release", &Reservation::release);
   bind_space(module);
   bind_transfers(module);
 }

@@ -1,5 +1,7 @@
 import itertools
+import os
 import random
+from pathlib import Path
 
 import google_crc32c
 import numpy as np
@@ -47,3 +49,18 @@ def test_each_checksum_kernel_agrees_with_the_library(kernel):
             part = data[start : start + size]
             view = memoryview(data)[start : start + size]
             assert _native.crc32c(view, number) == google_crc32c.value(part)
+
+
+def test_memory_between_live_buffers_goes_back_to_the_system():
+    def resident_mib():
+        return (
+            int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
+        )
+
+    _native.trim_heap(0)
+    before = resident_mib()
+    kept = [kvflash.allocate(1 << 20) for _ in range(256)][::32]
+    kept[0][0] = 1
+    _native.trim_heap(0)
+    assert resident_mib() - before < 64
+    assert kept[0][0] == 1

@@ -23,6 +23,7 @@ from tests.support import MIB, key, keys, log_file
         (keys(2), [b"a", np.zeros(8)[::2]], 0, ValueError, "strided"),
         (keys(2), [b"a", np.zeros((2, 3)).T], 0, ValueError, "strided"),
         (keys(2), [b"a", np.array([object()])], 0, TypeError, "Python objects"),
+        (keys(1), [np.zeros(1, [("a", "i8"), ("b", "O")])], 0, TypeError, "Python objects"),
         (keys(2), [b"a", "text"], 0, TypeError, "not str"),
         (keys(2), [b"a", None], 0, TypeError, "not NoneType"),
     ],

@@ -1,5 +1,7 @@
 import asyncio
+import linecache
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -213,3 +215,72 @@ def test_any_thread_may_call_the_blocking_store(open_sync):
         list(pool.map(work, range(6)))
         assert (len(store), store.stats().stored_blocks) == (480, 720)
     eventually(lambda: set(threading.enumerate()) <= before)
+
+
+async def test_repeat_of_a_dropped_key_is_dropped_too(open_store):
+    async with open_store("16MiB", staging=0) as store:
+        assert store.put_nowait([key(0)] * 2, [b"a", b"b"]) == [DROPPED] * 2
+
+
+async def test_keys_past_the_prefix_count_as_misses(store):
+    await store.put(keys(1), [b"a"])
+    await store.get_prefix(keys(5))
+    assert (store.stats().flash_hits, store.stats().misses) == (1, 4)
+
+
+async def test_room_for_a_chains_tail_never_costs_it_its_head(store):
+    await store.put(keys(8), blocks(keys(8), MIB))
+    for number in range(100, 146):
+        await store.put([key(number)], [bytes(MIB)])
+    assert await store.put(keys(36), blocks(keys(36), MIB)) == [DUPLICATE] * 8 + [STORED] * 28
+    assert await store.match(keys(36)) == 36
+
+
+async def test_chain_longer_than_the_store_keeps_its_head_and_says_so(store):
+    await store.put(keys(30), blocks(keys(30), MIB))
+    statuses = await store.put(keys(90), blocks(keys(30, 90), MIB), start=30)
+    stored = statuses.count(STORED)
+    assert statuses == [STORED] * stored + [DROPPED] * (60 - stored)
+    assert await store.match(keys(90)) == 30 + stored > 50
+
+
+def test_read_on_a_stopped_loop_holds_up_neither_writes_nor_closing(open_store):
+    loop = asyncio.new_event_loop()
+    store = loop.run_until_complete(open_store("16MiB", deadline_s=1))
+    loop.run_until_complete(store.put(keys(12), blocks(keys(12), MIB)))
+    stranded = loop.create_task(store.get(keys(12)))
+    loop.run_until_complete(asyncio.sleep(0))
+    store.put_nowait(keys(20, 32), blocks(keys(20, 32), MIB))
+    asyncio.run(store.close())
+    assert loop.run_until_complete(stranded) == blocks(keys(12), MIB)
+    assert store.stats().written_bytes == 24 * MIB
+    loop.close()
+
+
+@pytest.mark.parametrize("call", ["put_nowait", "put"])
+def test_interrupt_at_any_line_of_a_put_leaves_the_store_whole(open_sync, call):
+    def interrupt_after(lines):
+        def trace(frame, event, arg):
+            nonlocal lines
+            if not frame.f_code.co_filename.endswith(("flash.py", "appender.py", "engine.py")):
+                return None
+            # A signal is never handled between the last statement of a `with` and its exit.
+            text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            if event == "line" and "with " not in text and (lines := lines - 1) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+
+    with open_sync("16MiB", deadline_s=1) as store:
+        for line in range(1, 90):
+            interrupt_after(line)
+            try:
+                getattr(store, call)(keys(2 * line, 2 * line + 2), [bytes(300 * KIB)] * 2)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+        store.flush()
+        assert store.stats().staged_bytes == 0
+        assert store.put(keys(500, 512), [bytes(MIB)] * 12) == [STORED] * 12

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 import stat
 
@@ -105,3 +106,15 @@ async def test_cancelled_open_leaves_the_store_free(open_store):
     await asyncio.wait([opening])
     async with open_store() as store:
         assert len(store) == 0
+
+
+def test_file_that_was_cut_short_keeps_the_rest_and_gets_its_space_back(path, open_sync, caplog):
+    with open_sync("8MiB") as store:
+        store.put(keys(40), blocks(keys(40), 100 * KIB))
+    size = log_file(path).stat().st_size
+    os.truncate(log_file(path), 2 * MIB)
+    with open_sync() as store:
+        assert "cut short" in caplog.text
+        assert store.get(keys(15)) == blocks(keys(15), 100 * KIB)
+        assert store.get(keys(25, 40)) == [None] * 15
+    assert log_file(path).stat().st_size == size
