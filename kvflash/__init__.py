@@ -12,6 +12,7 @@ from kvflash.core.errors import (
 )
 from kvflash.core.keys import Namespace
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.policy import EvictionAction, EvictionDestination, EvictionPolicy
 from kvflash.store.fronts import Store, SyncStore
 from kvflash.store.opening import open, open_sync
 
@@ -19,6 +20,9 @@ __all__ = [
     "CapacityError",
     "DriveError",
     "Error",
+    "EvictionAction",
+    "EvictionDestination",
+    "EvictionPolicy",
     "Namespace",
     "NotAStoreError",
     "PutStatus",

@@ -84,7 +84,7 @@ void Index::note(Change change, const Key& key) {
   if (journal) journal->emplace_back(change, key);
 }
 
-void Index::touch(const Keys& chain, uint64_t now_ns) {
+void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
   size_t noted = journal ? journal->size() : 0;
   for (auto key = chain.rbegin(); key != chain.rend(); ++key) {
     Id id = records_.find(*key);
@@ -103,7 +103,7 @@ void Index::touch(const Keys& chain, uint64_t now_ns) {
   if (!journal) return;
   std::reverse(journal->begin() + noted, journal->end());  // Back to chain order.
   for (const Key& key : chain)
-    if (find(key)) note(Change::kTouched, key);
+    if (!quietly && find(key)) note(Change::kTouched, key);
   note(Change::kTouchEnded, {});
 }
 
@@ -122,10 +122,10 @@ bool Index::evict(const Key& key, uint64_t now_ns) {
   return true;
 }
 
-void Index::expire(uint64_t before_ns, uint64_t now_ns) {
+void Index::expire(uint64_t before_ns, uint64_t now_ns, const Index& pins) {
   for (Id id; (id = records_.oldest()) != kNone && records_[id].used_ns < before_ns;) {
-    if (records_[id].pinned) {
-      touch({records_[id].key}, std::max(now_ns, before_ns));
+    if (pins.is_pinned(records_[id].key)) {
+      touch({records_[id].key}, std::max(now_ns, before_ns), true);
     } else {
       ++counters.expired_blocks;
       leave(id);

@@ -54,11 +54,13 @@ class Index {
   bool stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns);
 
   // Tail first, so that a chain's head is the last of it to go.
-  void touch(const Keys& chain, uint64_t now_ns);
+  // With `quietly`, the journal does not count it as a use.
+  void touch(const Keys& chain, uint64_t now_ns, bool quietly = false);
   bool remove(const Key& key);
   // Like `remove`, but counted as an eviction, and refused for a pinned block.
   bool evict(const Key& key, uint64_t now_ns);
-  void expire(uint64_t before_ns, uint64_t now_ns);
+  // Blocks that are pinned in `pins` count as used instead.
+  void expire(uint64_t before_ns, uint64_t now_ns, const Index& pins);
   bool doom(const Key& key);
   void pin(const Key& key, int change);
   bool is_pinned(const Key& key) const { return !pins_.empty() && pins_.count(key); }

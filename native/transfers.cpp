@@ -148,11 +148,11 @@ void Write::route() {
 }
 
 void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
-                         const Positions& positions, uint8_t stream) {
+                         const Positions& positions, const Streams& streams) {
   borrowed = std::move(blocks);
   for (uint32_t position : positions) {
     const Key& key = keys.at(start + position);
-    if (!place_new(key, borrowed->sizes.at(position), stream)) return;
+    if (!place_new(key, borrowed->sizes.at(position), streams.at(ids_.size()))) return;
     add_block(*batch, key, *borrowed, position);
     route();
   }
@@ -178,7 +178,7 @@ void Write::add_staged(size_t most_bytes, bool give_up) {
   }
 }
 
-void Write::add_moved(const Read& read, const std::vector<uint8_t>& streams) {
+void Write::add_moved(const Read& read, const Streams& streams) {
   for (size_t i = 0; i < read.size(); ++i) {
     const Read::Part& part = read.parts_[i];
     if (!read.result(i) || part.record.busy || Read::still_there(part) == kNone) continue;
@@ -234,8 +234,9 @@ void Write::take_over(Id id, const Read::Part& origin) {
   if (live_id == kNone) return index_.discard(id);
   Record &live = index_.records_[live_id], &ghost = index_.records_[id];
   index_.account(live, -1);
-  space_.vacate(live, id);
+  index_.space(live.drive).vacate(live, id);
   space_.vacate(ghost, live_id);
+  std::swap(live.drive, ghost.drive);
   std::swap(live.segment, ghost.segment);
   std::swap(live.page, ghost.page);
   std::swap(live.slot, ghost.slot);

@@ -10,6 +10,7 @@
 namespace kvflash {
 
 using Positions = std::vector<uint32_t>;
+using Streams = std::vector<uint8_t>;
 
 // Owns a batch. If that still runs when this goes, it is cancelled and waited for.
 class Pending {
@@ -74,11 +75,11 @@ class Write : public Pending {
 
   // One of these fills it. First, straight from the caller's memory:
   void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
-                    const Positions& positions, uint8_t stream);
+                    const Positions& positions, const Streams& streams);
   // From the drive's staged blocks. With `give_up`, they are dropped instead.
   void add_staged(size_t most_bytes, bool give_up);
   // A finished background read's blocks, which move here if they are still where they were read.
-  void add_moved(const Read& read, const std::vector<uint8_t>& streams);
+  void add_moved(const Read& read, const Streams& streams);
 
   // Enters the blocks that were written in the index and the directory.
   const std::vector<Outcome>& finish(uint64_t now_ns);

@@ -1,8 +1,10 @@
 """One open drive: its device, superblock and segments, and the commit that makes them durable."""
 
+import contextlib
 import dataclasses
 import errno
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,14 @@ class Drive:
         if error == errno.ETIMEDOUT:
             return "its I/O passed the deadline"
         return os.strerror(error) if error else None
+
+    @contextlib.contextmanager
+    def failing_on_error(self) -> Iterator[None]:
+        """After a failed sync or directory write, nothing says what the drive holds."""
+        try:
+            yield
+        except OSError as error:
+            self.device.queue.take_down(error.errno or errno.EIO)
 
     def recover(self, *, heal: bool) -> Scan:
         return Recovery(self.device, self.superblock, self.space, heal).run()

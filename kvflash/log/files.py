@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from kvflash.core.errors import CapacityError, NotAStoreError, StoreInUseError
@@ -57,37 +58,39 @@ def free_bytes(path: Path) -> int:
     return status.f_bavail * status.f_frsize + reused
 
 
-def no_space(path: Path, needed_bytes: int, free: int) -> CapacityError:
+def no_space(paths: Sequence[Path], needed_bytes: int, free: int) -> CapacityError:
+    need, have = ("needs", "its file system has") if len(paths) == 1 else ("need", "have")
     return CapacityError(
-        f"{path} needs {format_size(needed_bytes)} but its file system has "
+        f"{', '.join(map(str, paths))} {need} {format_size(needed_bytes)} but {have} "
         f"{format_size(free)} free; pass a smaller capacity"
     )
 
 
-def create_log(opener: Opener, path: Path, superblock: Superblock) -> tuple[Device, Superblock]:
-    """Makes a drive in the directory `path`, or leaves nothing behind."""
+def create_log(
+    opener: Opener, path: Path, superblock: Superblock, undo: contextlib.ExitStack
+) -> tuple[Device, Superblock]:
+    """Makes a drive in the directory `path`. A failure, or `undo`, leaves nothing behind."""
     made = [each for each in (path, *path.parents) if not each.exists()]
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as own:
         for directory in reversed(made):
             directory.mkdir(0o700 if directory == path else 0o777, exist_ok=True)
-            undo.callback(_remove_if_empty, directory)
+            own.callback(_remove_if_empty, directory)
         try:
             device = opener.open(path / DRAFT_NAME, create=True)
         except StoreInUseError:
             raise  # The draft is another's.
         except BaseException:
-            with contextlib.suppress(OSError):
-                (path / DRAFT_NAME).unlink()
+            _remove(path / DRAFT_NAME)
             raise
-        undo.callback(device.close)
-        undo.callback((path / DRAFT_NAME).unlink, missing_ok=True)
+        own.callback(device.close)
+        own.callback(lambda: _remove(device.path))
         if (path / LOG_NAME).exists():
             raise StoreInUseError(f"{path} is in use: another process has just made a store there")
         superblock = write_draft(device, superblock)
         publish_draft(device)
         for directory in made:
             _sync_directory(directory.parent)
-        undo.pop_all()
+        undo.push(own.pop_all())
     return device, superblock
 
 
@@ -118,13 +121,19 @@ def reserve(device: Device, size: int) -> None:
         ) from error
 
 
-def restore_size(device: Device, superblock: Superblock) -> None:
-    """Gives a file the size that its superblock states, and reserves any holes in it."""
+def tidy(device: Device, superblock: Superblock) -> None:
+    """Undoes what an interrupted resize, a sparse copy or a truncation has left."""
+    _remove(device.path.with_name(DRAFT_NAME))
     size, stated = device.size(), superblock.geometry.file_bytes
     if size < stated:
         logger.warning("kvflash: %s was cut short; the blocks in its end are lost", device.path)
     if size != stated or device.path.stat().st_blocks * 512 < stated:
         reserve(device, stated)
+
+
+def _remove(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        file.unlink()
 
 
 def _remove_if_empty(directory: Path) -> None:

@@ -89,11 +89,9 @@ class Keeper:
             self._wake.clear()
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
             try:
-                if not self.drive.failure:
-                    self._serve([then for then, _ in tasks])
-            except OSError as error:
-                # After a failed sync, nothing says what the drive holds.
-                self.drive.device.queue.take_down(error.errno or errno.EIO)
+                with self.drive.failing_on_error():
+                    if not self.drive.failure:
+                        self._serve([then for then, _ in tasks])
             except Exception:
                 logger.exception("kvflash: cannot look after %s", self.drive.name)
                 self.drive.device.queue.take_down(errno.EIO)

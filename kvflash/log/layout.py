@@ -24,7 +24,8 @@ FORMAT_VERSION = 1
 KNOWN_FEATURES = 0
 MAGIC = b"KVFLASH\0"
 LEAST_CAPACITY_BYTES = MIB
-MOST_MEMBERS = 200
+MOST_MEMBERS = 192
+UNCLAIMED = bytes(16)  # The store id of a raw device that is formatted and has never been opened.
 NO_SEGMENT = 0xFFFFFFFF
 
 _MOST_SEGMENT_BYTES = 64 * MIB
@@ -61,9 +62,10 @@ DIRECTORY_PAGE = np.dtype(
 )
 _DIRECTORY_MAGIC = b"KVFD"
 
-# After the checksum: version, magic, features, store id, drive id, sequence, capacity, pages in a
-# segment, segments, clean, members. Every later version keeps the first three where they are.
-_SUPERBLOCK = struct.Struct("<I8sQ16sQQQIIII")
+# After the checksum: version, magic and features, which every later version keeps where they are;
+# store id, drive id, sequence, capacity, pages in a segment, segments, clean, members; the store's
+# capacity, epoch, the write budget's debt and its time.
+_SUPERBLOCK = struct.Struct("<I8sQ16sQQQIIIIQQQQ")
 _MEMBER = struct.Struct("<QQI")  # Drive id, capacity, barred.
 
 
@@ -108,7 +110,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Member:
-    """What one drive knows of another drive of its store."""
+    """What a drive knows of one drive of its store. One that was replaced has no capacity."""
 
     drive_id: int
     capacity_bytes: int
@@ -126,12 +128,18 @@ class Superblock:
     clean: bool = True
     sequence: int = 0
     """Of two sound copies, the higher wins."""
+    store_capacity_bytes: int = 0
+    epoch: int = 0
+    """Counts opens. The drive with the highest knows the store's capacity and shares."""
+    debt_bytes: int = 0
+    debt_ns: int = 0
 
     def pack(self) -> bytes:
         body = _SUPERBLOCK.pack(
             *(FORMAT_VERSION, MAGIC, KNOWN_FEATURES, self.store_id, self.drive_id, self.sequence),
             *(self.capacity_bytes, self.geometry.segment_pages, self.geometry.segment_count),
-            *(self.clean, len(self.members)),
+            *(self.clean, len(self.members), self.store_capacity_bytes, self.epoch),
+            *(self.debt_bytes, self.debt_ns),
         )
         body += b"".join(_MEMBER.pack(m.drive_id, m.capacity_bytes, m.barred) for m in self.members)
         body = body.ljust(PAGE_BYTES - 4, b"\0")
@@ -150,18 +158,19 @@ class Superblock:
         if unknown := features & ~KNOWN_FEATURES:
             bits = ", ".join(str(bit) for bit in range(64) if unknown >> bit & 1)
             raise UnsupportedFormatError(f"feature bit {bits}")
-        segment_pages, segment_count, clean, member_count = rest
+        segment_pages, segment_count, clean, member_count, *later = rest
         geometry = Geometry(segment_pages, segment_count)
         if not (
             _LEAST_SEGMENT_PAGES <= segment_pages <= _MOST_SEGMENT_BYTES // PAGE_BYTES
             and segment_count > 0
             and geometry.file_bytes <= capacity
             and member_count <= MOST_MEMBERS
+            and max(sequence, capacity, *later) < 1 << 63
         ):
             return None
         table = page[4 + _SUPERBLOCK.size :][: member_count * _MEMBER.size]
         members = tuple(Member(i, size, bool(b)) for i, size, b in _MEMBER.iter_unpack(table))
-        return cls(store_id, drive_id, capacity, geometry, members, bool(clean), sequence)
+        return cls(store_id, drive_id, capacity, geometry, members, bool(clean), sequence, *later)
 
 
 def superblock_offsets(device_bytes: int) -> tuple[int, int]:

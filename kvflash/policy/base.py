@@ -65,3 +65,17 @@ class EvictionPolicy(abc.ABC):
     @abc.abstractmethod
     def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
         """About `expected_ratio` of the tracked keys, and at least one if there is any."""
+
+    def admit(self, keys: Sequence[bytes]) -> int:
+        """How many leading keys of a put's chain flash should have. Later new ones are dropped.
+
+        Each put starts with this call, for its whole chain.
+        """
+        return len(keys)
+
+    def lifetime_classes(self, keys: Sequence[bytes]) -> Sequence[int]:
+        """From 0 to 3 for each block that flash is about to write or move.
+
+        Blocks of one class share segments. Compaction is cheap if they also die together.
+        """
+        return [0] * len(keys)

@@ -1,31 +1,22 @@
-"""The store's calls, written once for both fronts: checks, then the tiers."""
+"""The store's calls, written once for both fronts."""
 
 import itertools
-import logging
-import operator
-import os
-import time
-from collections import Counter
 from collections.abc import Iterable
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.core.units import KIB, MIB, format_size, whole_pages
-from kvflash.io.waiting import Waiter
-from kvflash.log.reclaimer import Headroom
-from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash, Put
+from kvflash.core.units import whole_pages
+from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
+from kvflash.policy import EvictionDestination
+from kvflash.store.flash import Flash
 from kvflash.store.lifetime import Lifetime
-from kvflash.store.mount import mount
+from kvflash.store.meter import Meter
 from kvflash.store.options import Options
+from kvflash.store.puts import Putter
+from kvflash.store.ram import Ram
 from kvflash.store.tier import Tier
 
-logger = logging.getLogger("kvflash")
-
-_LARGEST_BLOCK_BYTES = 256 * MIB
-# A smaller put is copied and merged with others; a larger one is a good write as it is.
-_DIRECT_BYTES = 512 * KIB
-_STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
 _HEAP_IDLE_S = 2.0
 
 
@@ -33,43 +24,41 @@ class Engine:
     """An open store. Making one blocks. Any thread may call it."""
 
     def __init__(self, options: Options) -> None:
-        self._index = index = _native.Index()
-        self._drives = drives = mount(options, index)
-        self._capacity_bytes = sum(drive.superblock.capacity_bytes for drive in drives)
-        self._largest_bytes = min(_LARGEST_BLOCK_BYTES, self._capacity_bytes // 8)
-        self._copier = _native.Queue(-1, options.deadline_s)
-        self._copier.start_threads(min(8, len(os.sched_getaffinity(0))))
-        keep_bytes = sum(Headroom.plan(drive.geometry).keep_bytes for drive in drives)
-        self._tier = Tier(index, keep_bytes, time.time)
-        self._flash = Flash(drives, self._tier, self._copier, options.staging_bytes)
-        self._outcomes: Counter[int] = Counter()
-        self._underway = self._flash.underway
-        self._unmatched = 0
-        self._reported_errors = (0, 0, 0)
+        self._retention_ns = options.retention_s and int(options.retention_s * 1e9)
+        flash_policy, ram_policy = options.make_policies()
+        ram_tier = options.ram_bytes and Tier(
+            _native.Index(), options.ram_bytes, options.clock, ram_policy, EvictionDestination.FLASH
+        )
+        self._flash = flash = Flash(options, flash_policy)
+        self._ram = ram = Ram(ram_tier, flash, flash.budget) if ram_tier else None
+        self._tiers = [flash.tier, ram.tier] if ram else [flash.tier]
+        self._index, self._upper = flash.index, ram.index if ram else None
+        self._putter = Putter(flash, ram, flash.budget, options.write_back)
+        self._meter = Meter(flash, self._upper, self._putter.counts)
         self.lifetime = Lifetime(self._tick, self._release, options.deadline_s)
 
     def __len__(self) -> int:
-        self.lifetime.check()
-        return len(self._index)
+        self._enter()
+        return self._meter.blocks()
 
     def contains(self, key: bytes) -> bool:
-        self.lifetime.check()
-        return self._index.size_of(key) is not None
+        self._enter()
+        return any(tier.size(key) for tier in self._tiers)
 
     def match(self, chain: _native.Chain) -> int:
-        self.lifetime.check()
-        return self._index.match(chain, None)
+        self._enter()
+        return self._index.match(chain, self._upper)
 
     def sizes(self, chain: _native.Chain) -> list[int | None]:
-        self.lifetime.check()
-        return self._index.sizes(chain, None)
+        self._enter()
+        return self._index.sizes(chain, self._upper)
 
     def touch(self, chain: _native.Chain) -> None:
-        self.lifetime.check()
-        self._tier.touch(chain)
+        self._enter()
+        self._touch(chain)
 
     def pin(self, chain: _native.Chain) -> None:
-        self.lifetime.check()
+        self._enter()
         self._index.pin(chain, +1)
 
     def unpin(self, chain: _native.Chain) -> None:
@@ -77,49 +66,43 @@ class Engine:
 
     def delete(self, chain: _native.Chain) -> None:
         with self.lifetime:
-            self._index.remove(chain)
+            if self._ram:
+                self._ram.delete(chain)
+            else:
+                self._index.remove(chain)
+            self._flash.note_deletion()
+            for tier in self._tiers:
+                tier.notify()
 
     async def flush(self, waiter: Waiter) -> None:
         with self.lifetime:
+            if self._ram:
+                await self._ram.write_back(waiter)
             await self._flash.flush(waiter)
 
     def put_nowait(
         self, keys: Iterable[bytes], blocks: Iterable[Block], start: int
     ) -> list[PutStatus]:
         with self.lifetime:
-            put = self._begin_put(keys, blocks, start)
-            self._stage(put, self._flash.staging_bytes)
-            return self._end_put(put)
+            self._expire()
+            return self._putter.put_nowait(keys, blocks, start)
 
     async def put(
         self, keys: Iterable[bytes], blocks: Iterable[Block], start: int, waiter: Waiter
     ) -> list[PutStatus]:
         with self.lifetime:
-            put = self._begin_put(keys, blocks, start)
-            nbytes = sum(whole_pages(put.sizes[i]) for i in put.wanted)
-            # Half of staging is left to `put_nowait`, which has no other way.
-            fits = self._index.memory_bytes + nbytes <= self._flash.staging_bytes // 2
-            if nbytes < _DIRECT_BYTES and fits:
-                self._stage(put, self._flash.staging_bytes)
-            if not put.wanted:
-                return self._end_put(put)
-            # Making room for a chain's tail must not cost it its head.
-            head = self._index.present(put.chain)
-            try:
-                self._index.pin(head, +1)
-                await self._flash.write(put, waiter)
-                return self._end_put(put)
-            finally:
-                self._index.pin(head, -1)
+            self._expire()
+            return await self._putter.put(keys, blocks, start, waiter)
 
     async def get(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview | None]:
         return (await self._read(chain, None, waiter)).views()
 
     async def get_prefix(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview]:
         matched = self.match(chain)
-        self._unmatched += len(chain) - matched
+        self._meter.unmatched += len(chain) - matched
         views = await self.get(chain.head(matched), waiter)
-        return list(itertools.takewhile(lambda view: view is not None, views))  # type: ignore[arg-type]
+        whole = itertools.takewhile(lambda view: view is not None, views)
+        return [view for view in whole if view is not None]
 
     async def get_into(
         self, chain: _native.Chain, buffers: Iterable[Block], waiter: Waiter
@@ -129,116 +112,94 @@ class Engine:
             raise ValueError(f"got {len(chain)} keys but {count} buffers")
         return (await self._read(chain, borrowed, waiter)).hits()
 
+    async def prefetch(self, chain: _native.Chain, waiter: Waiter) -> int:
+        with self.lifetime:
+            self.touch(chain)
+            if self._ram is None:
+                return 0
+            positions, reservation = self._reserve_ram(self._ram, chain)
+            keys = chain.to_list()
+            wanted = _native.Chain([keys[i] for i in positions])
+            read = _native.Read(self._index, self._flash.copier, wanted, background=True)
+            await self._run(read, waiter, borrowed=False)
+            self._ram.promote(read.copies(), reservation)
+            self._ram.tier.touch(chain)
+            return self._ram.index.match(chain, None)
+
     def stats(self) -> Stats:
-        counters, drives = self._index.counters, self._drives
-        written = counters.bytes_written
-        overhead = counters.bytes_moved + sum(drive.directory_bytes_written for drive in drives)
-        return Stats(
-            capacity_bytes=self._capacity_bytes,
-            blocks=len(self._index),
-            stored_bytes=self._index.stored_bytes,
-            staged_bytes=self._index.memory_bytes,
-            ram_bytes=0,
-            pinned_bytes=self._index.pinned_bytes,
-            ram_hits=0,
-            flash_hits=counters.flash_hits + counters.memory_hits,
-            misses=counters.misses + self._unmatched,
-            stored_blocks=self._outcomes[STORED],
-            duplicate_blocks=self._outcomes[DUPLICATE],
-            dropped_blocks=self._outcomes[DROPPED],
-            evicted_blocks=counters.evicted_blocks,
-            expired_blocks=counters.expired_blocks,
-            eviction_age_s=None,
-            read_bytes=counters.flash_bytes_read,
-            written_bytes=written,
-            moved_bytes=counters.bytes_moved,
-            write_amplification=1 + overhead / written if written else 1.0,
-            corrupt_blocks=counters.corrupt_blocks,
-            read_errors=counters.read_errors,
-            write_errors=counters.write_errors,
-            drives=len(drives),
-            failed_drives=sum(drive.failure is not None for drive in drives),
-            ioengine=drives[0].device.ioengine,
-            direct_io=all(drive.device.direct for drive in drives),
-        )
-
-    def _begin_put(self, keys: Iterable[bytes], blocks: Iterable[Block], start: int) -> Put:
-        chain, borrowed = _native.Chain(keys), borrow(blocks, writable=False)
-        sizes, start = borrowed.sizes, operator.index(start)
-        if not 0 <= start <= len(chain):
-            raise ValueError(
-                f"start must be from 0 to len(keys), which is {len(chain)}, not {start}"
-            )
-        if len(sizes) != len(chain) - start:
-            raise ValueError(
-                f"got {len(sizes)} blocks for the {len(chain) - start} keys of keys[{start}:]"
-            )
-        if sizes and (largest := max(sizes)) > self._largest_bytes:
-            raise ValueError(
-                f"blocks[{sizes.index(largest)}] has {largest} bytes, and the largest block "
-                f"that this store takes is {format_size(self._largest_bytes)}"
-            )
-        outcomes = bytearray([DUPLICATE]) * len(sizes)
-        absent, repeats = self._index.absent(chain, start, None)
-        taken = self._index.pinned_bytes + self._index.unpinned_bytes(chain)
-        room, wanted = self._tier.capacity_bytes - taken, []
-        for position in absent:
-            outcomes[position] = DROPPED
-            if (room := room - whole_pages(sizes[position])) >= 0:
-                wanted.append(position)
-        return Put(chain, borrowed, start, sizes, outcomes, wanted, repeats)
-
-    def _stage(self, put: Put, limit_bytes: int) -> None:
-        """Copies the leading wanted blocks that fit staging; the rest stay wanted."""
-        sizes = [put.sizes[i] for i in put.wanted]
-        reservation = _native.Reservation(self._index, sizes, limit_bytes)
-        positions, put.wanted = put.wanted[: reservation.count], put.wanted[reservation.count :]
-        copying = _native.Copying(self._copier, put.chain, put.blocks, put.start, positions)
-        copying.run()
-        copies = copying.finish()
-        reservation.release()
-        for position, outcome in zip(positions, self._flash.stage(copies, put.stream), strict=True):
-            put.outcomes[position] = outcome
-
-    def _end_put(self, put: Put) -> list[PutStatus]:
-        self._tier.touch(put.chain)
-        for repeat, first in put.repeats:
-            put.outcomes[repeat] = DROPPED if put.outcomes[first] == DROPPED else DUPLICATE
-        for outcome in (STORED, DUPLICATE, DROPPED):
-            self._outcomes[outcome] += put.outcomes.count(outcome)
-        return [_STATUSES[outcome] for outcome in put.outcomes]
+        return self._meter.stats()
 
     async def _read(
         self, chain: _native.Chain, buffers: _native.Blocks | None, waiter: Waiter
     ) -> _native.Read:
         with self.lifetime:
-            read = _native.Read(self._index, self._copier, chain, buffers)
-            try:
-                self._underway.begin(read)
-                self._tier.touch(chain)
-                await waiter.settle([read], borrowed=buffers is not None)
-            finally:
-                self._underway.end(read)
+            self._expire()
+            index, copier, ram = self._index, self._flash.copier, self._ram
+            if ram is None:
+                read = _native.Read(index, copier, chain, buffers)
+                await self._run(read, waiter, borrowed=buffers is not None, used=chain)
+                return read
+            ram.tier.touch(chain)  # Or the room for one part of the chain would cost it another.
+            keep, reservation = self._reserve_ram(ram, chain)
+            read = _native.Read(index, copier, chain, buffers, ram.index, keep)
+            self._flash.tier.touch(chain)
+            await self._run(read, waiter, borrowed=buffers is not None)
+            if keep:
+                ram.promote(read.copies(), reservation)
+                ram.index.touch(chain, ram.tier.now_ns(), quietly=True)
+                ram.tier.notify()
             return read
+
+    async def _run(
+        self, read: _native.Read, waiter: Waiter, borrowed: bool, used: _native.Chain | None = None
+    ) -> None:
+        try:
+            self._flash.underway.begin(read)
+            if used is not None:  # While the drive is at work.
+                self._flash.tier.touch(used)
+            await waiter.settle([read], borrowed=borrowed)
+        finally:
+            self._flash.underway.end(read)
+
+    def _reserve_ram(self, ram: Ram, chain: _native.Chain) -> tuple[list[int], _native.Reservation]:
+        """Makes room for the leading blocks that only flash has, and gives their positions."""
+        absent, sizes = ram.index.absent(chain, 0, None)[0], self._index.sizes(chain, None)
+        limit = ram.tier.capacity_bytes
+        wanted = {i: size for i in absent if (size := sizes[i]) and whole_pages(size) <= limit}
+        reservation = ram.reserve(list(wanted.values()), ram.index.unpinned_bytes(chain))
+        return list(wanted)[: reservation.count], reservation
+
+    def _touch(self, chain: _native.Chain) -> None:
+        for tier in self._tiers:
+            tier.touch(chain)
+
+    def _enter(self) -> None:
+        self.lifetime.check()
+        self._expire()
+
+    def _expire(self) -> None:
+        if self._retention_ns:
+            now_ns = self._flash.tier.now_ns()
+            for tier in self._tiers:
+                tier.index.expire(max(0, now_ns - int(self._retention_ns)), now_ns, self._index)
 
     def _tick(self) -> bool:
         """Housekeeping. True while a call has I/O under way."""
-        counters = self._index.counters
-        errors = (counters.corrupt_blocks, counters.read_errors, counters.write_errors)
-        if errors != self._reported_errors:
-            logger.warning(
-                "kvflash: blocks dropped: %d failed their check, %d could not be read, "
-                "%d could not be written",
-                *map(operator.sub, errors, self._reported_errors),
-            )
-            self._reported_errors = errors
+        self._expire()
+        for tier in self._tiers:
+            tier.notify()
+        self._flash.tick()
+        self._meter.tick()
         _native.trim_heap(_HEAP_IDLE_S)
-        return self._underway.sweep()
+        return self._flash.underway.sweep()
 
     def _release(self) -> None:
         try:
-            self._flash.close()
+            if self._ram:
+                run_blocking(self._ram.write_back(BlockingWaiter()))
         finally:
-            self._copier.close()
-            self._tick()
-            _native.trim_heap(0)
+            try:
+                self._flash.close()
+            finally:
+                self._meter.close()
+                _native.trim_heap(0)

@@ -1,11 +1,15 @@
 """The flash tier: the drives as one place to write to, and the staging in front of them."""
 
 import contextlib
+import functools
 import logging
+import os
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 
 from kvflash import _native
 from kvflash.core.errors import DriveError
@@ -14,14 +18,20 @@ from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
 from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
 from kvflash.log.keeper import Keeper
+from kvflash.log.reclaimer import Headroom
+from kvflash.policy import EvictionPolicy
+from kvflash.store.mount import mount
+from kvflash.store.options import Options
 from kvflash.store.tier import Tier
 from kvflash.store.underway import Underway
+from kvflash.store.wear import WriteBudget
 
 logger = logging.getLogger("kvflash")
 
 STORED, DUPLICATE, DROPPED = range(3)  # As `_native.Write.finish` gives them.
 # A chain changes drives this often: long runs on each, and yet a long chain is read from all.
 _RUN_BYTES = 2 * MIB
+_DEBT_INTERVAL_S = 60
 
 
 @dataclass
@@ -33,11 +43,18 @@ class Put:
     start: int
     sizes: list[int]
     outcomes: bytearray
-    wanted: list[int]
-    """The positions of the blocks that are new and admitted."""
     repeats: list[tuple[int, int]]
     """The position of each repeat of a new key, with that of its first."""
-    stream: int = 0
+    admitted: list[int] = field(default_factory=list)
+    wanted: list[int] = field(default_factory=list)
+    """Those of the admitted that no tier has taken yet."""
+    streams: list[int] | None = None
+
+    def bytes_of(self, positions: Iterable[int]) -> int:
+        return sum(whole_pages(self.sizes[i]) for i in positions)
+
+    def streams_of(self, positions: list[int]) -> list[int]:
+        return [self.streams[i] for i in positions] if self.streams else [0] * len(positions)
 
 
 class Lane:
@@ -55,21 +72,53 @@ class Lane:
 class Flash:
     """Any thread may call."""
 
-    def __init__(
-        self, drives: list[Drive], tier: Tier, copier: _native.Queue, staging_bytes: int
-    ) -> None:
-        self.tier = tier
-        self.index = tier.index
-        self.copier = copier
-        self.staging_bytes = staging_bytes
-        self.underway = Underway(tier.now_ns)
+    def __init__(self, options: Options, policy: EvictionPolicy | None) -> None:
+        """Opens the drives, which blocks."""
+        self.index = _native.Index()
+        self.drives = drives = mount(options, self.index)
+        self.capacity_bytes = drives[0].superblock.store_capacity_bytes
+        self.staging_bytes = options.staging_bytes
+        with contextlib.ExitStack() as undo:
+            for drive in drives:
+                undo.callback(drive.device.close)
+            keep_bytes = sum(Headroom.plan(drive.geometry).keep_bytes for drive in drives)
+            self.tier = Tier(self.index, keep_bytes, options.clock, policy)
+            self.copier = _native.Queue(-1, options.deadline_s)
+            self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
+            undo.pop_all()
+        self.underway = Underway(self.tier.now_ns)
+        saved = max((drive.superblock for drive in drives), key=lambda each: each.debt_ns)
+        self.budget = WriteBudget(
+            *(options.write_budget_bytes, options.clock, self.overhead_bytes),
+            *(saved.debt_bytes, saved.debt_ns / 1e9),
+        )
+        self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
         self._lock = threading.Lock()
+        self._deletions = self._flushed_deletions = 0
         self._lost_blocks = 0  # As of the last flush.
         self._failed: set[Lane] = set()  # Likewise.
         self.lanes = [Lane(drive, self) for drive in drives]
         self._current, self._run_bytes = self.lanes[0], 0
 
-    def stage(self, copies: Sequence[_native.Copy], stream: int) -> bytearray:
+    def overhead_bytes(self) -> int:
+        """What compaction and commits have written."""
+        directories = sum(drive.directory_bytes_written for drive in self.drives)
+        return self.index.counters.bytes_moved + directories
+
+    def note_deletion(self) -> None:
+        self._deletions += 1
+
+    def tick(self) -> None:
+        serving = [lane for lane in self.lanes if not lane.drive.failure]
+        if serving:
+            self.tier.capacity_bytes = sum(lane.keep_bytes for lane in serving)
+        self._bar_absent()
+        if self.budget.limited and time.monotonic() > self._debt_due:
+            self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
+            for lane in serving:
+                lane.keeper.commit(functools.partial(lane.drive.update, **self._debt()))
+
+    def stage(self, copies: Sequence[_native.Copy], streams: Sequence[int]) -> bytearray:
         """Queues copies for the drives. They can be read from now on."""
         outcomes = bytearray([DROPPED]) * len(copies)
         now_ns = self.tier.now_ns()
@@ -77,7 +126,7 @@ class Flash:
             space = lane.drive.space
             number, before = space.number, space.staged_total_bytes
             for i in run:
-                stored = self.index.stage(copies[i], number, stream, now_ns)
+                stored = self.index.stage(copies[i], number, streams[i], now_ns)
                 outcomes[i] = STORED if stored else DUPLICATE
             lane.appender.staged(space.staged_total_bytes - before)
         return outcomes
@@ -92,12 +141,20 @@ class Flash:
             for write, _ in flying:
                 self.underway.end(write)
 
-    async def flush(self, waiter: Waiter) -> None:
-        """Raises `DriveError` if something that was accepted since the last flush is lost."""
+    async def drain(self, waiter: Waiter) -> None:
+        """Waits until all that is staged now has been written."""
         for drained in [lane.appender.drained() for lane in self.lanes]:
             await waiter.result(drained)
+
+    async def flush(self, waiter: Waiter) -> None:
+        """Raises `DriveError` if something that was accepted since the last flush is lost."""
+        deletions = self._deletions
+        await self.drain(waiter)
         commits = [(lane, lane.keeper.commit()) for lane in self.lanes]
         failed = {lane for lane, commit in commits if not await waiter.result(commit)}
+        # A drive that fails here has recorded the deletions itself.
+        failed |= {lane for lane, bar in self._bar_absent() if not await waiter.result(bar)}
+        self._flushed_deletions = max(self._flushed_deletions, deletions)
         with self._lock:
             fresh = failed if len(failed) == len(self.lanes) else failed - self._failed
             self._failed |= failed
@@ -114,9 +171,10 @@ class Flash:
     def close(self) -> None:
         """Flushes, and releases the drives even if that fails. Blocks."""
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.copier.close)
             for lane in self.lanes:
                 cleanup.callback(lane.drive.device.close)
-                cleanup.callback(_mark_clean, lane.drive)
+                cleanup.callback(self._mark_clean, lane.drive)
                 cleanup.callback(lane.keeper.stop)
                 cleanup.callback(lane.appender.stop)
             run_blocking(self.flush(BlockingWaiter()))
@@ -131,7 +189,7 @@ class Flash:
             write = _native.Write(lane.drive.space, lane.keeper.headroom.reserve)
             if had_to_wait or not lane.keeper.crowded:
                 flying.append((write, run))
-                write.add_borrowed(put.chain, put.blocks, put.start, run, put.stream)
+                write.add_borrowed(put.chain, put.blocks, put.start, run, put.streams_of(run))
                 self.underway.begin(write)
                 lane.keeper.placed(write.nbytes)
             had_to_wait = len(write) < len(run)
@@ -140,7 +198,7 @@ class Flash:
                 runs.appendleft((lane, rest))
                 # Space that is being written cannot be reclaimed, so none is held while waiting.
                 await self._land(put, flying, waiter)
-                self.index.touch(put.chain, self.tier.now_ns())
+                self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
                 if not await waiter.result(lane.keeper.room(put.sizes[rest[0]])):
                     return
 
@@ -186,16 +244,43 @@ class Flash:
         self._current.turn += size / self._current.keep_bytes
         return self._current
 
+    def _bar_absent(self) -> list[tuple[Lane, Future[bool]]]:
+        """After a deletion, has the drives in service record which others have missed it."""
+        if self._deletions == self._flushed_deletions:
+            return []
+        serving = [lane for lane in self.lanes if not lane.drive.failure]
+        present = {lane.drive.superblock.drive_id for lane in serving}
 
-def _mark_clean(drive: Drive) -> None:
-    """Saves recency, and tells fsck that no page can be torn."""
-    if drive.failure:
-        return
-    try:
-        drive.space.drop_ghosts()
-        drive.commit()
-        while drive.commit(4096):
-            pass
-        drive.update(clean=not drive.space.writing_count)
-    except OSError as error:  # All that was promised has been flushed.
-        logger.warning("kvflash: cannot mark %s as closed: %s", drive.name, error.strerror)
+        def missed(drive: Drive) -> bool:
+            return any(m.drive_id not in present and not m.barred for m in drive.superblock.members)
+
+        def bar(drive: Drive) -> None:
+            if missed(drive):
+                drive.update(
+                    members=tuple(
+                        replace(member, barred=member.barred or member.drive_id not in present)
+                        for member in drive.superblock.members
+                    )
+                )
+
+        return [
+            (lane, lane.keeper.commit(functools.partial(bar, lane.drive)))
+            for lane in serving
+            if missed(lane.drive)
+        ]
+
+    def _debt(self) -> dict[str, int]:
+        debt_bytes, since_s = self.budget.state() if self.budget.limited else (0, 0)
+        return {"debt_bytes": debt_bytes, "debt_ns": max(0, int(since_s * 1e9))}
+
+    def _mark_clean(self, drive: Drive) -> None:
+        """Saves recency, and tells fsck that no page can be torn."""
+        if drive.failure:
+            return
+        try:
+            drive.space.drop_ghosts()
+            while drive.commit(4096):
+                pass
+            drive.update(clean=not drive.space.writing_count, **self._debt())
+        except OSError as error:  # All that was promised has been flushed.
+            logger.warning("kvflash: cannot mark %s as closed: %s", drive.name, error.strerror)

@@ -10,6 +10,7 @@ from typing import Self
 
 from kvflash._native import Chain
 from kvflash.core.buffers import Block
+from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.waiting import BlockingWaiter, LoopWaiter, run_blocking
 from kvflash.store.engine import Engine
@@ -62,7 +63,10 @@ class _Front:
 class Store(_Front):
     """A store for asyncio. `kvflash.open` makes one."""
 
-    _loop_waiter: LoopWaiter | None = None
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._loop_waiter: LoopWaiter | None = None
+        self._prefetches: set[asyncio.Task[int]] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -89,6 +93,22 @@ class Store(_Front):
     async def get_into(self, keys: Keys, buffers: Iterable[Block]) -> list[bool]:
         """Reads into buffers of the blocks' sizes. After False, a buffer holds anything."""
         return await self._engine.get_into(Chain(keys), buffers, self._waiter())
+
+    def prefetch(self, keys: Keys) -> asyncio.Task[int]:
+        """Starts to read blocks into the RAM tier.
+
+        Awaiting the task is optional; it gives how many leading keys are then in RAM.
+        """
+        chain, waiter = Chain(keys), self._waiter()
+
+        async def warm() -> int:
+            with contextlib.suppress(StoreClosedError):  # Before the task began.
+                return await self._engine.prefetch(chain, waiter)
+            return 0
+
+        self._prefetches.add(task := asyncio.create_task(warm()))
+        task.add_done_callback(self._prefetches.discard)
+        return task
 
     async def delete(self, keys: Keys) -> None:
         """Removes the blocks that are present, pinned or not."""
@@ -144,6 +164,9 @@ class SyncStore(_Front):
 
     def get_into(self, keys: Keys, buffers: Iterable[Block]) -> list[bool]:
         return run_blocking(self._engine.get_into(Chain(keys), buffers, self._waiter))
+
+    def prefetch(self, keys: Keys) -> int:
+        return run_blocking(self._engine.prefetch(Chain(keys), self._waiter))
 
     def delete(self, keys: Keys) -> None:
         self._engine.delete(Chain(keys))

@@ -19,7 +19,8 @@ _TICK_S = 0.25
 class Lifetime:
     """Owns the thread that calls `tick` now and then, and `release` in the end.
 
-    `tick` says whether I/O is under way. A call that must not be cut short by closing runs inside `with lifetime:`.
+    `tick` says whether I/O is under way. A call that closing must not cut short runs inside
+    `with lifetime:`.
     """
 
     def __init__(

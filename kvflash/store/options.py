@@ -1,14 +1,19 @@
 """The options of `open`, checked before anything is touched."""
 
 import difflib
+import numbers
 import os
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from kvflash.core.units import format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
+from kvflash.policy import EvictionPolicy
+from kvflash.policy.names import POLICIES
 
 PathArgument = str | os.PathLike[str]
 _MOST_DRIVES = 64
@@ -21,6 +26,11 @@ class OpenOptions(TypedDict, total=False):
     deadline_s: float
     resize: bool
     ioengine: str
+    policy: str | EvictionPolicy | Callable[[], EvictionPolicy]
+    write_back: bool
+    retention: float | str | None
+    write_budget: int | str | None
+    clock: Callable[[], float]
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -29,6 +39,11 @@ _DEFAULTS: dict[str, Any] = {
     "deadline_s": 10,
     "resize": False,
     "ioengine": "auto",
+    "policy": "lru",
+    "write_back": False,
+    "retention": None,
+    "write_budget": None,
+    "clock": time.time,
 }
 
 
@@ -41,6 +56,11 @@ class Options:
     deadline_s: float
     resize: bool
     ioengine: str
+    policy: Any
+    write_back: bool
+    retention_s: float | None
+    write_budget_bytes: int | None
+    clock: Callable[[], float]
 
     @classmethod
     def parse(cls, paths: Any, capacity: int | str | None, given: OpenOptions) -> "Options":
@@ -53,6 +73,15 @@ class Options:
             raise ValueError(
                 f"ioengine must be one of {', '.join(IOENGINES)}, not {values['ioengine']!r}"
             )
+        if isinstance(values["policy"], str) and values["policy"] not in POLICIES:
+            raise ValueError(
+                f"policy must be one of {', '.join(POLICIES)}, not {values['policy']!r}"
+            )
+        if not callable(values["clock"]) or not isinstance(values["clock"](), numbers.Real):
+            raise TypeError("clock must be a function that gives the time in seconds")
+        if values["write_back"] and not parse_size(values["ram"], "ram"):
+            raise ValueError('write_back needs a RAM tier, such as ram="8GiB"')
+        retention, budget = values["retention"], values["write_budget"]
         return cls(
             paths=parse_paths(paths),
             capacity_bytes=None if capacity is None else parse_capacity(capacity),
@@ -61,7 +90,30 @@ class Options:
             deadline_s=min(parse_duration(values["deadline_s"], "deadline_s"), _LONGEST_DEADLINE_S),
             resize=_flag(values["resize"], "resize"),
             ioengine=values["ioengine"],
+            policy=values["policy"],
+            write_back=_flag(values["write_back"], "write_back"),
+            retention_s=None if retention is None else parse_duration(retention, "retention"),
+            write_budget_bytes=None if budget is None else parse_size(budget, "write_budget"),
+            clock=values["clock"],
         )
+
+    def make_policies(self) -> tuple[EvictionPolicy | None, EvictionPolicy | None]:
+        """For flash and for RAM. None stands for the LRU that the index has built in."""
+        if self.policy == "lru":
+            return None, None
+        make = POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
+        if not isinstance(make, type) and hasattr(make, "get_eviction_actions"):
+            return _checked_policy(make), None  # One object cannot serve two tiers.
+        if not callable(make):
+            raise TypeError(f"policy must be a name, a policy or its class, not {make!r}")
+        return _checked_policy(make()), _checked_policy(make()) if self.ram_bytes else None
+
+
+def _checked_policy(policy: Any) -> EvictionPolicy:
+    for method in ("register_eviction_destination", *sorted(EvictionPolicy.__abstractmethods__)):
+        if not callable(getattr(policy, method, None)):
+            raise TypeError(f"the policy {type(policy).__name__} has no method {method}")
+    return cast(EvictionPolicy, policy)
 
 
 def parse_capacity(capacity: int | str) -> int:

@@ -1,36 +1,100 @@
 """A tier: an index, and the policy that chooses what it gives up."""
 
+import contextlib
+import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kvflash import _native
 from kvflash.core.units import whole_pages
+from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.lru import LruPolicy
 
+logger = logging.getLogger("kvflash")
+
 _MOST_KEYS_PER_STEP = 2048  # Small enough not to keep the GIL from an event loop for long.
+# The callback for each kind of change in the index's journal, in the order of `native/index.h`.
+_CALLBACKS = (
+    "on_keys_created",
+    "on_keys_created",  # The policy had given the block up, but it was used before it went.
+    "on_keys_touched",
+    "on_keys_removed",
+    "on_keys_removed",
+    None,  # A block that the policy had given up has now gone.
+)
 
 
 class Tier:
-    """Any thread may call."""
+    """Any thread may call. It is also the `TierView` that its policy gets.
 
-    def __init__(self, index: _native.Index, capacity_bytes: int, clock: Callable[[], float]):
+    The index keeps a journal of its changes, which `notify` plays to the policy. So the policy
+    hears of them in order, whichever threads made them.
+    """
+
+    def __init__(
+        self,
+        index: _native.Index,
+        capacity_bytes: int,
+        clock: Callable[[], float],
+        policy: EvictionPolicy | None = None,
+        destination: EvictionDestination = EvictionDestination.DISCARD,
+    ) -> None:
+        """Without a policy, it evicts in the index's own order of use."""
         self.index = index
         self.capacity_bytes = capacity_bytes
         self.now = clock
-        self._policy = LruPolicy(index)
+        self._lru = LruPolicy(index)
+        self._policy = policy
         self._lock = threading.RLock()
+        if policy is None:
+            return
+        if hasattr(policy, "attach"):
+            policy.attach(self)
+        policy.register_eviction_destination(destination)
+        for key in index.coldest(len(index)):  # One by one, since they are no chain.
+            policy.on_keys_created([key])
+        index.start_journal()
 
     def now_ns(self) -> int:
-        return int(self.now() * 1e9)
+        return max(0, int(self.now() * 1e9))
 
     def size(self, key: bytes) -> int:
         return self.index.size_of(key) or 0
 
     def touch(self, chain: _native.Chain) -> None:
         self.index.touch(chain, self.now_ns())
+        self.notify()
+
+    def notify(self) -> None:
+        if self._policy is None:
+            return
+        with self._consulting() as policy:
+            for change, keys in self.index.take_journal():
+                if callback := _CALLBACKS[change]:
+                    getattr(policy, callback)(keys)
+
+    def admit(self, chain: _native.Chain) -> int:
+        """How many leading keys of a put the policy wants."""
+        if hasattr(self._policy, "admit"):
+            self.notify()
+            with self._consulting() as policy:
+                if policy is not None:
+                    return int(policy.admit(chain.to_list()))
+        return len(chain)
 
     def streams(self, keys: Sequence[bytes], moved: bool) -> list[int]:
+        """Blocks of one stream share segments, and are expected to die together."""
+        if self.predicts_lifetimes:
+            with self._consulting() as policy:
+                classes = () if policy is None else policy.lifetime_classes(keys)
+                if len(classes) == len(keys):
+                    return [(2 * int(each) + moved) % _native.STREAMS for each in classes]
         return [int(moved)] * len(keys)
+
+    @property
+    def predicts_lifetimes(self) -> bool:
+        own = getattr(type(self._policy), "lifetime_classes", None)
+        return own not in (None, EvictionPolicy.lifetime_classes)
 
     def make_room(self, nbytes: int) -> None:
         """Has the policy give up blocks until `nbytes` more fit what it may keep."""
@@ -41,17 +105,37 @@ class Tier:
     def give_up(self, nbytes: int) -> bool:
         """Has the policy give up about this much more. False if it has nothing left to give."""
         with self._lock:
-            return bool(self.index.doom(_native.Chain(self._victims(nbytes))))
+            doomed = self.index.doom(_native.Chain(self.victims(nbytes)))
+            self.notify()
+        return bool(doomed)
 
-    def _victims(self, nbytes: int) -> list[bytes]:
+    def victims(self, nbytes: int) -> list[bytes]:
+        """What the policy would give up next, up to about `nbytes`."""
         ratio = min(
-            nbytes / max(self.index.kept_bytes, nbytes),
+            nbytes / max(self.index.kept_bytes, nbytes, 1),
             _MOST_KEYS_PER_STEP / max(1, self.index.undoomed_count),
         )
-        victims = []
-        for action in self._policy.get_eviction_actions(ratio):
-            for key in action.keys:
-                if nbytes > 0:
+        self.notify()
+        with self._consulting() as policy:
+            victims: list[bytes] = []
+            for action in (self._lru if policy is None else policy).get_eviction_actions(ratio):
+                for key in action.keys:
+                    if nbytes <= 0:
+                        return victims
                     victims.append(key)
                     nbytes -= whole_pages(self.size(key))
-        return victims
+            return victims
+        return self.victims(nbytes)
+
+    @contextlib.contextmanager
+    def _consulting(self) -> Iterator[EvictionPolicy | None]:
+        """A user's policy that fails costs hits, not the server: LRU takes over from it."""
+        with self._lock:
+            try:
+                yield self._policy
+            except Exception:
+                if self._policy is None:
+                    raise
+                logger.exception("kvflash: the eviction policy failed, so LRU takes over")
+                self._policy = None
+                self.index.stop_journal()

@@ -115,6 +115,13 @@ void bind_lookups(nb::class_<Index>& type) {
              keys.erase(std::remove_if(keys.begin(), keys.end(), absent), keys.end());
              return present;
            })
+      .def("has",
+           [](const Index& index, const Copy& copy) {
+             const Record* record = index.find(copy.key);
+             return record && record->crc == copy.crc && record->size == copy.memory->size;
+           })
+      .def("is_pinned",
+           [](const Index& index, nb::bytes key) { return index.is_pinned(parse_key(key)); })
       .def("count_absent_from", &Index::count_absent_from)
       .def_ro("counters", &Index::counters)
       .def_ro("stored_bytes", &Index::stored_bytes)
@@ -132,15 +139,21 @@ void bind_changes(nb::class_<Index>& type) {
       .def("hold", &Index::hold)
       .def("stage", &Index::stage)
       .def("expire", &Index::expire)
-      .def("touch",
-           [](Index& index, const Chain& chain, uint64_t now) { index.touch(chain.keys, now); })
+      .def(
+          "touch",
+          [](Index& index, const Chain& chain, uint64_t now_ns, bool quietly) {
+            index.touch(chain.keys, now_ns, quietly);
+          },
+          "chain"_a, "now_ns"_a, "quietly"_a = false)
       .def("pin",
            [](Index& index, const Chain& chain, int change) {
              for (const Key& key : chain.keys) index.pin(key, change);
            })
       .def("start_journal", [](Index& index) { index.journal.emplace(); })
+      .def("stop_journal", [](Index& index) { index.journal.reset(); })
       .def("take_journal", [](Index& index) {
-        auto journal = std::exchange(index.journal.value(), {});
+        std::vector<std::pair<Change, Key>> journal;
+        if (index.journal) journal.swap(*index.journal);
         std::vector<std::pair<int, nb::list>> runs;
         Change last = Change::kTouchEnded;
         for (auto& [change, key] : journal) {
@@ -256,8 +269,8 @@ void bind_transfers(nb::module_& module) {
            })
       .def("add_borrowed",
            [](Write& write, const Chain& chain, BlocksRef blocks, size_t start,
-              const Positions& positions, uint8_t stream) {
-             write.add_borrowed(chain.keys, std::move(blocks), start, positions, stream);
+              const Positions& positions, const Streams& streams) {
+             write.add_borrowed(chain.keys, std::move(blocks), start, positions, streams);
            })
       .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)

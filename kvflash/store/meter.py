@@ -1,0 +1,87 @@
+"""Reporting on an open store: its stats, and the log line for lost blocks."""
+
+import logging
+import operator
+
+from kvflash import _native
+from kvflash.core.stats import Stats
+from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash
+
+logger = logging.getLogger("kvflash")
+
+
+class Meter:
+    """Any thread may ask for stats."""
+
+    def __init__(self, flash: Flash, ram: _native.Index | None, puts: dict[int, int]) -> None:
+        self.unmatched = 0
+        """Keys past the end of a prefix, which are misses too."""
+        self._flash = flash
+        self._ram = _native.Index() if ram is None else ram
+        self._puts = puts
+        self._errors = (0, 0, 0)
+        self._evictions = (0, 0.0)
+        self._eviction_age_s: float | None = None
+
+    def blocks(self) -> int:
+        return len(self._flash.index) + self._ram.count_absent_from(self._flash.index)
+
+    def tick(self) -> None:
+        counters = self._flash.index.counters
+        errors = (self._corrupt_blocks(), counters.read_errors, counters.write_errors)
+        if errors != self._errors:
+            logger.warning(
+                "kvflash: blocks dropped: %d failed their check, %d could not be read, "
+                "%d could not be written",
+                *map(operator.sub, errors, self._errors),
+            )
+            self._errors = errors
+        self._measure_eviction_age()
+
+    def close(self) -> None:
+        """Reports for the last time, and empties RAM."""
+        self.tick()
+        self._ram.remove(_native.Chain(self._ram.coldest(len(self._ram))))
+
+    def stats(self) -> Stats:
+        self._measure_eviction_age()
+        index, drives = self._flash.index, self._flash.drives
+        counters, written = index.counters, index.counters.bytes_written
+        return Stats(
+            capacity_bytes=self._flash.capacity_bytes,
+            blocks=self.blocks(),
+            stored_bytes=index.stored_bytes,
+            staged_bytes=index.memory_bytes,
+            ram_bytes=self._ram.memory_bytes,
+            pinned_bytes=index.pinned_bytes,
+            ram_hits=self._ram.counters.memory_hits,
+            flash_hits=counters.flash_hits + counters.memory_hits,
+            misses=counters.misses + self.unmatched,
+            stored_blocks=self._puts[STORED],
+            duplicate_blocks=self._puts[DUPLICATE],
+            dropped_blocks=self._puts[DROPPED],
+            evicted_blocks=counters.evicted_blocks,
+            expired_blocks=counters.expired_blocks,
+            eviction_age_s=self._eviction_age_s,
+            read_bytes=counters.flash_bytes_read,
+            written_bytes=written,
+            moved_bytes=counters.bytes_moved,
+            write_amplification=1 + self._flash.overhead_bytes() / written if written else 1.0,
+            corrupt_blocks=self._corrupt_blocks(),
+            read_errors=counters.read_errors,
+            write_errors=counters.write_errors,
+            drives=len(drives),
+            failed_drives=sum(drive.failure is not None for drive in drives),
+            ioengine=drives[0].device.ioengine,
+            direct_io=all(drive.device.direct for drive in drives),
+        )
+
+    def _corrupt_blocks(self) -> int:
+        return self._flash.index.counters.corrupt_blocks + self._ram.counters.corrupt_blocks
+
+    def _measure_eviction_age(self) -> None:
+        counters = self._flash.index.counters
+        now = counters.evicted_blocks, counters.evicted_age_s
+        before, self._evictions = self._evictions, now
+        if now[0] > before[0]:
+            self._eviction_age_s = (now[1] - before[1]) / (now[0] - before[0])

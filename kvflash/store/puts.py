@@ -1,0 +1,179 @@
+"""A put, from its arguments to its statuses: checks, admission, and the way into each tier."""
+
+import operator
+import threading
+from collections.abc import Iterable
+
+from kvflash import _native
+from kvflash.core.buffers import Block, borrow
+from kvflash.core.stats import PutStatus
+from kvflash.core.units import KIB, MIB, format_size, whole_pages
+from kvflash.io.waiting import Waiter
+from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash, Put
+from kvflash.store.ram import Ram
+from kvflash.store.wear import WriteBudget
+
+_LARGEST_BLOCK_BYTES = 256 * MIB
+# A smaller put is copied and merged with others; a larger one is a good write as it is.
+_DIRECT_BYTES = 512 * KIB
+_STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
+
+
+class Putter:
+    """Any thread may call."""
+
+    def __init__(
+        self, flash: Flash, ram: Ram | None, budget: WriteBudget, write_back: bool
+    ) -> None:
+        self.counts = dict.fromkeys((STORED, DUPLICATE, DROPPED), 0)
+        self._flash = flash
+        self._index = flash.index
+        self._ram = ram
+        self._budget = budget
+        self._write_back = write_back
+        self._largest_bytes = min(_LARGEST_BLOCK_BYTES, flash.capacity_bytes // 8)
+        self._lock = threading.Lock()
+
+    def put_nowait(
+        self, keys: Iterable[bytes], blocks: Iterable[Block], start: int
+    ) -> list[PutStatus]:
+        put = self._begin(keys, blocks, start)
+        if self._ram and self._write_back:
+            positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
+            self._hold(self._ram, put, positions, self._copy(put, positions), reservation)
+        self._stage(put)
+        return self._end(put)
+
+    async def put(
+        self, keys: Iterable[bytes], blocks: Iterable[Block], start: int, waiter: Waiter
+    ) -> list[PutStatus]:
+        put = self._begin(keys, blocks, start)
+        if self._ram and self._write_back:
+            positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
+            copies = await self._copy_aside(put, positions, waiter)
+            self._hold(self._ram, put, positions, copies, reservation)
+        nbytes = put.bytes_of(put.wanted)
+        # Half of staging is left to `put_nowait`, which has no other way.
+        fits = self._index.memory_bytes + nbytes <= self._flash.staging_bytes // 2
+        if nbytes < _DIRECT_BYTES and fits:
+            self._stage(put)
+        if not put.wanted:
+            return self._end(put)
+        # Making room for a chain's tail must not cost it its head.
+        head = self._index.present(put.chain)
+        self._index.pin(head, +1)
+        try:
+            await self._flash.write(put, waiter)
+            if self._ram and not self._write_back:
+                written = [i for i in put.wanted if put.outcomes[i] == STORED]
+                positions, reservation = self._reserve_ram(self._ram, put, written)
+                self._ram.promote(await self._copy_aside(put, positions, waiter), reservation)
+            return self._end(put)
+        finally:
+            self._index.pin(head, -1)
+
+    def _begin(self, keys: Iterable[bytes], blocks: Iterable[Block], start: int) -> Put:
+        chain, borrowed = _native.Chain(keys), borrow(blocks, writable=False)
+        sizes, start = borrowed.sizes, operator.index(start)
+        if not 0 <= start <= len(chain):
+            raise ValueError(
+                f"start must be from 0 to {len(chain)}, the number of keys, not {start}"
+            )
+        if len(sizes) != len(chain) - start:
+            raise ValueError(
+                f"got {len(sizes)} blocks for the {len(chain) - start} keys of keys[{start}:]"
+            )
+        if sizes and (largest := max(sizes)) > self._largest_bytes:
+            raise ValueError(
+                f"blocks[{sizes.index(largest)}] has {largest} bytes, and the largest block "
+                f"that this store takes is {format_size(self._largest_bytes)}"
+            )
+        absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
+        put = Put(chain, borrowed, start, sizes, bytearray([DUPLICATE]) * len(sizes), repeats)
+        for position in absent:
+            put.outcomes[position] = DROPPED
+        put.admitted = put.wanted = self._admit(put, absent)
+        if self._flash.tier.predicts_lifetimes:
+            put.streams = self._flash.tier.streams(chain.to_list()[start:], moved=False)
+        return put
+
+    def _admit(self, put: Put, absent: list[int]) -> list[int]:
+        """The leading new blocks that the policy wants and that fit beside pins and the chain."""
+        tier = self._flash.tier
+        end = tier.admit(put.chain) - put.start
+        taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
+        room, admitted = tier.capacity_bytes - taken, []
+        for position in absent:
+            room -= whole_pages(put.sizes[position])
+            if room < 0 or position >= end:
+                break
+            admitted.append(position)
+        if self._budget.limited and not self._budget.spend(put.bytes_of(admitted)):
+            return []
+        return admitted
+
+    def _end(self, put: Put) -> list[PutStatus]:
+        self._flash.tier.touch(put.chain)
+        if self._ram:
+            self._ram.tier.touch(put.chain)
+        if self._budget.limited:
+            self._budget.refund(put.bytes_of(i for i in put.admitted if put.outcomes[i] != STORED))
+        for repeat, first in put.repeats:
+            put.outcomes[repeat] = DROPPED if put.outcomes[first] == DROPPED else DUPLICATE
+        with self._lock:
+            for outcome in self.counts:
+                self.counts[outcome] += put.outcomes.count(outcome)
+        return [_STATUSES[outcome] for outcome in put.outcomes]
+
+    def _stage(self, put: Put) -> None:
+        """Copies the leading wanted blocks that fit staging; the rest stay wanted."""
+        sizes = [put.sizes[i] for i in put.wanted]
+        reservation = _native.Reservation(self._index, sizes, self._flash.staging_bytes)
+        positions, put.wanted = put.wanted[: reservation.count], put.wanted[reservation.count :]
+        copies = self._copy(put, positions)
+        reservation.release()
+        outcomes = self._flash.stage(copies, put.streams_of(positions))
+        for position, outcome in zip(positions, outcomes, strict=True):
+            put.outcomes[position] = outcome
+        if self._ram and not self._write_back:  # The two tiers share the one copy.
+            kept, reservation = self._reserve_ram(self._ram, put, positions)
+            by_position = dict(zip(positions, copies, strict=True))
+            self._ram.promote([by_position[i] for i in kept], reservation)
+
+    def _reserve_ram(
+        self, ram: Ram, put: Put, positions: list[int]
+    ) -> tuple[list[int], _native.Reservation]:
+        largest = ram.tier.capacity_bytes
+        if self._write_back:  # What RAM evicts passes through staging.
+            largest = min(largest, self._flash.staging_bytes)
+        positions = [i for i in positions if whole_pages(put.sizes[i]) <= largest]
+        reservation = ram.reserve([put.sizes[i] for i in positions])
+        return positions[: reservation.count], reservation
+
+    def _hold(
+        self,
+        ram: Ram,
+        put: Put,
+        positions: list[int],
+        copies: list[_native.Copy],
+        reservation: _native.Reservation,
+    ) -> None:
+        for position, outcome in zip(positions, ram.hold(copies, reservation), strict=False):
+            put.outcomes[position] = outcome
+        put.wanted = [i for i in put.wanted if put.outcomes[i] == DROPPED]
+
+    def _copy(self, put: Put, positions: list[int]) -> list[_native.Copy]:
+        copying = _native.Copying(self._flash.copier, put.chain, put.blocks, put.start, positions)
+        copying.run()
+        return copying.finish()
+
+    async def _copy_aside(
+        self, put: Put, positions: list[int], waiter: Waiter
+    ) -> list[_native.Copy]:
+        """The same, but a large copy is left to other threads."""
+        if put.bytes_of(positions) < _DIRECT_BYTES:
+            return self._copy(put, positions)
+        copying = _native.Copying(self._flash.copier, put.chain, put.blocks, put.start, positions)
+        copying.submit()
+        await waiter.settle([copying])
+        return copying.finish()
