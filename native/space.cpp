@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 
 namespace kvflash {
 
@@ -24,6 +25,8 @@ Space::Space(std::shared_ptr<Queue> queue, uint64_t first_byte, uint32_t segment
 
 void Space::confine(uint32_t count) {
   usable_count_ = std::min<size_t>(count, segments.size());
+  for (uint32_t& head : heads_)
+    if (head != kNone && head >= usable_count_) seal(segments[std::exchange(head, kNone)]);
   free_.clear();
   emptied_.clear();
   for (uint32_t number = 0; number < segments.size(); ++number) {
@@ -114,7 +117,7 @@ bool Space::adopt(Record& record, Id id) {
   home.slots[record.slot] = id;
   walk(record, [&](Segment& each, auto...) {
     ++each.records;
-    each.used_ns = std::max(each.used_ns, record.used_ns);
+    each.note_use(record);
   });
   return true;
 }
@@ -136,7 +139,7 @@ void Space::mark_changed(PageAddress address) {
 
 void Space::mark_touched(const Record& record) {
   Segment& segment = segments[record.segment];
-  segment.used_ns = record.used_ns;
+  segment.note_use(record);
   if (segment.touched.none()) touched_.push_back(record.segment);
   segment.touched.set(record.slot / kEntriesPerPage);
 }

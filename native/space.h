@@ -33,6 +33,7 @@ struct Segment {
   Pages changed, touched;
   State state = State::kFree;
 
+  void note_use(const Record& record) { used_ns = std::max(used_ns, record.used_ns); }
   bool in_use() const { return state == State::kOpen || state == State::kSealed; }
 };
 

@@ -220,6 +220,7 @@ const std::vector<Write::Outcome>& Write::finish(uint64_t now_ns) {
       index_.drop_copy(id);
       transfer.memory.reset();
       space_.mark_changed({record.segment, record.slot / kEntriesPerPage});
+      space_.walk(record, [&](Segment& each, auto...) { each.note_use(record); });
     } else {
       outcomes_[i] = Outcome::kDuplicate;
       index_.discard(id);

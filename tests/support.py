@@ -87,3 +87,27 @@ def mounted(point, *arguments):
     finally:
         if subprocess.run(["umount", point], capture_output=True).returncode:
             subprocess.run(["umount", "--lazy", point], check=True)
+
+
+class Clock:
+    def __init__(self):
+        self.now = 1e9
+
+    def __call__(self):
+        return self.now
+
+
+def fill(store, numbers, size=64 * KIB):
+    """Puts each block as a chain of its own."""
+    for number in numbers:
+        (status,) = store.put([key(number)], [block(key(number), size)])
+        assert status.value == "stored"
+    store.flush()
+
+
+def readable(store, numbers, size=64 * KIB):
+    """Those of the blocks that hit. Any that has wrong bytes fails the test."""
+    numbers = list(numbers)
+    found = dict(zip(numbers, store.get(map(key, numbers)), strict=True))
+    assert all(view in (None, block(key(n), size)) for n, view in found.items())
+    return [number for number, view in found.items() if view is not None]

@@ -67,6 +67,14 @@ def _evacuate(device: Device, superblock: Superblock, geometry: Geometry) -> Non
     tier, reclaimer = _recover(drive, drive, headroom)
     space = drive.space
     space.confine(geometry.segment_count)
+    if space.free_count < headroom.reserve:
+        # Compaction needs free segments to begin with, and they may all lie past the new end.
+        cheapest = space.cheapest(headroom.reserve)
+        space.confine(superblock.geometry.segment_count)
+        for segment, _ in cheapest:
+            reclaimer.move(_sweep(drive, segment, reclaimer))
+        _settle(drive)
+        space.confine(geometry.segment_count)
     for segment in range(geometry.segment_count, superblock.geometry.segment_count):
         while kept := _sweep(drive, segment, reclaimer):
             needed = sum(map(whole_pages, map(tier.size, kept))) // geometry.payload_bytes + 2
