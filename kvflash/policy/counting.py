@@ -1,0 +1,72 @@
+"""The base of the policies that count uses, for which a request must be one use and not two.
+
+A request touches its blocks when it gets them, and again when it puts its chain. So a get, or a
+block's creation, leaves a credit on the block, and the touch that ends a put spends one if it can.
+"""
+
+import abc
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from kvflash.policy.base import EvictionAction, EvictionPolicy
+
+_MOST_OPEN_PUTS = 1024
+
+
+class CountingPolicy(EvictionPolicy):
+    """Hands keys to a subclass one at a time, a chain's tail first."""
+
+    def __init__(self) -> None:
+        self._credits: dict[bytes, int] = {}  # For every tracked key.
+        # A touch that names one of these keys ends a put. RAM gets no `admit` to tell it so.
+        self._put_ends: OrderedDict[bytes, None] = OrderedDict()
+
+    @abc.abstractmethod
+    def _add(self, key: bytes) -> None:
+        """Its first use."""
+
+    @abc.abstractmethod
+    def _use(self, key: bytes, counts: bool) -> None:
+        """Without `counts`, the last use goes on: the key is more recent, and no more frequent."""
+
+    @abc.abstractmethod
+    def _remove(self, key: bytes) -> None: ...
+
+    @abc.abstractmethod
+    def _victims(self, ratio: float) -> list[bytes]: ...
+
+    def admit(self, keys: Sequence[bytes]) -> int:
+        self._expect_put(keys)
+        return len(keys)
+
+    def on_keys_created(self, keys: Sequence[bytes]) -> None:
+        self._expect_put(keys)
+        for key in reversed(keys):
+            if key not in self._credits:
+                self._credits[key] = 1
+                self._add(key)
+
+    def on_keys_touched(self, keys: Sequence[bytes]) -> None:
+        ends = [key for key in keys if key in self._put_ends]
+        for key in ends:
+            self._put_ends.pop(key, None)
+        for key in reversed(keys):
+            if (credit := self._credits.get(key)) is not None:
+                self._credits[key] = max(0, credit - 1) if ends else credit + 1
+                self._use(key, counts=not (ends and credit))
+
+    def on_keys_removed(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            if self._credits.pop(key, None) is not None:
+                self._put_ends.pop(key, None)
+                self._remove(key)
+
+    def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
+        keys = self._victims(expected_ratio)
+        return [EvictionAction(keys, self.destination)] if keys else []
+
+    def _expect_put(self, keys: Sequence[bytes]) -> None:
+        if keys:
+            self._put_ends[keys[-1]] = None
+        if len(self._put_ends) > _MOST_OPEN_PUTS:
+            self._put_ends.popitem(last=False)
