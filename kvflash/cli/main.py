@@ -6,10 +6,10 @@ help. Every one is imported at start, so it must leave heavy imports to `run`.
 
 from collections.abc import Sequence
 
-from kvflash.cli import generate, replay
+from kvflash.cli import generate, plan, replay
 from kvflash.cli.failures import Parser, run_guarded
 
-_COMMANDS = {"generate": generate, "replay": replay}
+_COMMANDS = {"generate": generate, "replay": replay, "plan": plan}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,197 @@
+"""Work out how much flash a model's KV cache needs, and whether it pays.
+
+For each capacity: the hit ratio, how long blocks stay, the time to first token, drive life and
+cost. Flash is worth it where the time to first token falls by 25%. Only the model is required; the
+report lists every value that it assumed.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+from typing import Any
+
+from tqdm import tqdm
+
+from kvflash.cli import arguments
+from kvflash.cli.failures import CommandError
+from kvflash.cli.plan_report import render
+from kvflash.core.units import parse_duration
+from kvflash.sizing import costs
+from kvflash.sizing.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
+from kvflash.sizing.trace import read_trace
+from kvflash.sizing.workload import (
+    DEFAULT_REQUESTS_PER_S,
+    Workload,
+    assumed_workload,
+    traced_workload,
+)
+
+_CAPACITIES = "16GiB,64GiB,256GiB,1TiB,4TiB,16TiB"
+
+
+def _positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 1e-12 <= value <= 1e18:
+        raise argparse.ArgumentTypeError(f"it must be a number above zero, not {text!r}")
+    return value
+
+
+def _share(text: str) -> float:
+    if (value := arguments.non_negative_float(text)) >= 1:
+        raise argparse.ArgumentTypeError(f"it must be a share below 1, such as 0.5, not {text!r}")
+    return value
+
+
+def _size(text: str) -> int:
+    if not 0 < (value := arguments.size(text)) < 1 << 63:
+        raise argparse.ArgumentTypeError(f"it must be above zero and below 8192PiB, not {text!r}")
+    return value
+
+
+def _sizes(text: str) -> list[int]:
+    return sorted(set(map(_size, text.split(","))))
+
+
+def _bandwidth(text: str) -> int:
+    # "Gb/s" would be read as bytes, eight times too many.
+    if text.strip().removesuffix("/s").endswith("b") and not text.islower():
+        raise argparse.ArgumentTypeError(f"it must be in bytes, such as 6GB/s, not {text!r}")
+    return _size(text.strip().removesuffix("/s"))
+
+
+def _duration(text: str) -> float:
+    try:
+        return parse_duration(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+# Flag: type, metavar, default, help. They are filled in late, so that the report can mark defaults.
+_OPTIONS: dict[str, tuple[Any, str, str, str]] = {
+    "--block-tokens": (arguments.positive_int, "N", "512", "tokens for each id of the trace"),
+    "--prompt-tokens": (arguments.positive_int, "N", "8192", "without a trace: the mean prompt"),
+    "--reuse": (_share, "SHARE", "0.5", "without a trace: the share of tokens seen before"),
+    "--reuse-gap": (_duration, "TIME", "10m", "without a trace: the mean time until they return"),
+    "--capacity": (_sizes, "SIZE[,SIZE]", _CAPACITIES, "the stores to compare"),
+    "--ram": (arguments.size, "SIZE", "0", "the prefix cache in GPU or host memory, without flash"),
+    "--prefill-speed": (_positive, "N", "10000", "tokens a second that one request is computed at"),
+    "--read-bandwidth": (_bandwidth, "SIZE", "6GB/s", "of all drives, on the way to the GPU"),
+    "--write-bandwidth": (_bandwidth, "SIZE", "3GB/s", "of all drives, sustained"),
+    "--dwpd": (_positive, "N", "1", "rated drive writes a day, over five years"),
+    "--drive-price": (arguments.non_negative_float, "N", "150", "for one TB"),
+    "--gpu-price": (arguments.non_negative_float, "N", "2.5", "an hour of what does the prefill"),
+}
+_ONLY_WITH_TRACE = ("--block-tokens",)
+_ONLY_WITHOUT_TRACE = ("--prompt-tokens", "--reuse", "--reuse-gap")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_mutually_exclusive_group(required=True).add_argument
+    model("--model", metavar="NAME_OR_PATH", help="a config.json, its folder, or a name on the Hub")
+    model("--kv-bytes", type=_size, metavar="SIZE", help="KV for each token, in place of a model")
+    add = parser.add_argument
+    add("--dtype", choices=list(DTYPE_BYTES), help="of the KV (default: the config's)")
+    add("--trace", metavar="FILE", help="requests, as kvflash replay reads them")
+    add(
+        "--rate", type=_positive, metavar="N", help="requests a second (default: the trace's, or 1)"
+    )
+    for flag, (kind, metavar, default, text) in _OPTIONS.items():
+        add(flag, type=kind, metavar=metavar, help=f"{text} (default: {default})")
+    add("--json", action="store_true", help="print one JSON object in place of the report")
+
+
+def run(args: argparse.Namespace) -> int:
+    defaults = _fill_defaults(args)
+    shape = _shape(args)
+    held_bytes = [args.ram, *(capacity * costs.USABLE_SHARE for capacity in args.capacity)]
+    workload = _workload(args, [held / shape.bytes_per_token for held in held_bytes])
+    setup = costs.Setup(
+        kv_bytes_per_token=shape.bytes_per_token,
+        requests_per_s=workload.requests_per_s,
+        prompt_tokens=workload.prompt_tokens,
+        prefill_tokens_per_s=args.prefill_speed,
+        read_bytes_per_s=args.read_bandwidth,
+        write_bytes_per_s=args.write_bandwidth,
+        dwpd=args.dwpd,
+        drive_price_per_tb=args.drive_price,
+        gpu_price_per_hour=args.gpu_price,
+    )
+    plan = _plan(args, shape, workload, setup)
+    print(json.dumps(plan) if args.json else render(plan, shape.formula, defaults))
+    return 0
+
+
+def _fill_defaults(args: argparse.Namespace) -> set[str]:
+    """Gives the flags that took their defaults. Refuses those that would have no effect."""
+    if args.kv_bytes and args.dtype:
+        raise CommandError("--dtype needs --model; --kv-bytes is used as it is")
+    traced = args.trace is not None
+    defaults = set() if args.rate or traced else {"--rate"}
+    for flag, (kind, _, default, _) in _OPTIONS.items():
+        name = flag[2:].replace("-", "_")
+        given = getattr(args, name) is not None
+        if flag in (_ONLY_WITHOUT_TRACE if traced else _ONLY_WITH_TRACE):
+            if given:
+                raise CommandError(
+                    f"{flag} has no effect {'with' if traced else 'without'} --trace"
+                )
+        elif not given:
+            setattr(args, name, kind(default))
+            defaults.add(flag)
+    return defaults
+
+
+def _shape(args: argparse.Namespace) -> KvShape:
+    if args.kv_bytes:
+        return KvShape(args.kv_bytes, "as given")
+    config = load_config(args.model)
+    try:
+        return kv_shape(config, args.dtype)
+    except ValueError as error:
+        raise CommandError(
+            f"cannot size the KV of {args.model}: {error}; --kv-bytes gives the size outright"
+        ) from None
+
+
+def _workload(args: argparse.Namespace, held_tokens: list[float]) -> Workload:
+    if args.trace is None:
+        rate = args.rate or DEFAULT_REQUESTS_PER_S
+        return assumed_workload(held_tokens, rate, args.prompt_tokens, args.reuse, args.reuse_gap)
+    requests = read_trace(args.trace)
+    with tqdm(total=len(requests), unit="request", leave=False, disable=None, delay=0.5) as bar:
+        return traced_workload(held_tokens, requests, args.block_tokens, args.rate, bar.update)
+
+
+def _plan(
+    args: argparse.Namespace, shape: KvShape, workload: Workload, setup: costs.Setup
+) -> dict[str, Any]:
+    """The JSON object, which the report is also made from."""
+    ram, *points = workload.points
+    outcomes = [
+        costs.evaluate(setup, capacity, point, ram.hit_ratio)
+        for capacity, point in zip(args.capacity, points, strict=True)
+    ]
+    assumptions = dataclasses.asdict(setup) | {
+        "trace": args.trace,
+        "block_tokens": args.block_tokens,
+        "reuse": args.reuse,
+        "reuse_gap_s": args.reuse_gap,
+        "ram_bytes": args.ram,
+        "usable_share": costs.USABLE_SHARE,
+        "write_amplification": costs.WRITE_AMPLIFICATION,
+    }
+    return {
+        "kv_bytes_per_token": assumptions.pop("kv_bytes_per_token"),
+        "break_even_read_bytes_per_s": setup.break_even_read_bytes_per_s,
+        "break_even_prefill_tokens_per_s": setup.break_even_prefill_tokens_per_s,
+        "baseline_hit_ratio": ram.hit_ratio,
+        "baseline_ttft_s": costs.baseline_ttft_s(setup, ram.hit_ratio),
+        "worth_it": any(outcome.worth_it for outcome in outcomes),
+        "capacities": list(map(dataclasses.asdict, outcomes)),
+        "assumptions": assumptions,
+        "notes": [*shape.notes, *workload.notes],
+    }

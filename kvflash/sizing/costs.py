@@ -1,0 +1,97 @@
+"""What a hit ratio is worth: time to first token, drive load, wear and money. No I/O."""
+
+from dataclasses import dataclass
+
+from kvflash.sizing.curve import Point
+
+USABLE_SHARE = 0.92
+"""Of a store's capacity; the rest is headroom for compaction, and metadata."""
+WRITE_AMPLIFICATION = 1.2
+TARGET_REDUCTION = 0.25
+WARRANTY_YEARS = 5
+
+_DAY_S = 86400
+_YEAR_DAYS = 365
+
+
+@dataclass(frozen=True)
+class Setup:
+    kv_bytes_per_token: int
+    requests_per_s: float
+    prompt_tokens: float
+    prefill_tokens_per_s: float
+    read_bytes_per_s: float
+    write_bytes_per_s: float
+    dwpd: float
+    drive_price_per_tb: float
+    gpu_price_per_hour: float
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.requests_per_s * self.prompt_tokens
+
+    @property
+    def break_even_read_bytes_per_s(self) -> float:
+        """Above this bandwidth, reading a token back is sooner than computing it."""
+        return self.kv_bytes_per_token * self.prefill_tokens_per_s
+
+    @property
+    def break_even_prefill_tokens_per_s(self) -> float:
+        """Below this prefill speed, reading a token back is sooner than computing it."""
+        return self.read_bytes_per_s / self.kv_bytes_per_token
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One capacity. The fields are the JSON of `kvflash plan`, and docs/plan.md defines them."""
+
+    capacity_bytes: int
+    hit_ratio: float
+    retention_s: float
+    extrapolated: bool
+    ttft_s: float
+    ttft_reduction: float
+    drive_load: float
+    written_bytes_per_day: float
+    drive_life_years: float
+    drive_cost_per_day: float
+    gpu_saving_per_day: float
+    worth_it: bool
+
+
+def baseline_ttft_s(setup: Setup, ram_hit_ratio: float = 0.0) -> float:
+    """The mean time to first token without flash. Hits in memory take no time."""
+    return setup.prompt_tokens * (1 - ram_hit_ratio) / setup.prefill_tokens_per_s
+
+
+def evaluate(setup: Setup, capacity_bytes: int, point: Point, ram_hit_ratio: float = 0) -> Outcome:
+    """Credits flash only with the hits that memory would have missed."""
+    flash_ratio = max(0.0, point.hit_ratio - ram_hit_ratio)
+    read_cost = setup.break_even_read_bytes_per_s / setup.read_bytes_per_s
+    reduction = flash_ratio * (1 - read_cost) / (1 - ram_hit_ratio)
+
+    kv_bytes_per_s = setup.tokens_per_s * setup.kv_bytes_per_token
+    new_bytes_per_s = kv_bytes_per_s * point.write_ratio
+    written_bytes_per_s = new_bytes_per_s * WRITE_AMPLIFICATION
+    # Compaction reads all that it moves.
+    read_bytes_per_s = kv_bytes_per_s * flash_ratio + written_bytes_per_s - new_bytes_per_s
+    load = read_bytes_per_s / setup.read_bytes_per_s + written_bytes_per_s / setup.write_bytes_per_s
+
+    warranty_days = WARRANTY_YEARS * _YEAR_DAYS
+    life_days = capacity_bytes * setup.dwpd * warranty_days / (written_bytes_per_s * _DAY_S)
+    price = capacity_bytes / 1e12 * setup.drive_price_per_tb
+    gpus_spared = setup.tokens_per_s * flash_ratio / setup.prefill_tokens_per_s
+    return Outcome(
+        capacity_bytes=capacity_bytes,
+        hit_ratio=point.hit_ratio,
+        retention_s=point.retention_s,
+        extrapolated=point.extrapolated,
+        ttft_s=baseline_ttft_s(setup, ram_hit_ratio) * (1 - reduction),
+        ttft_reduction=reduction,
+        drive_load=load,
+        written_bytes_per_day=written_bytes_per_s * _DAY_S,
+        drive_life_years=life_days / _YEAR_DAYS,
+        drive_cost_per_day=price / min(life_days, warranty_days),
+        gpu_saving_per_day=gpus_spared * 24 * setup.gpu_price_per_hour,
+        worth_it=reduction >= TARGET_REDUCTION and load <= 1,
+    )

@@ -1,0 +1,130 @@
+"""Hit ratio and retention of an LRU cache against its capacity, from a trace or from a rate."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+_SAMPLES = 100
+_CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Point:
+    hit_ratio: float
+    write_ratio: float
+    """The share of prompt blocks that are absent, and so are written."""
+    retention_s: float
+    """How long an unused block stays."""
+    extrapolated: bool = False
+    """The trace ends before the cache is full."""
+
+
+def assumed_point(held_tokens: float, tokens_per_s: float, reuse: float, gap_s: float) -> Point:
+    """The steady state when a share `reuse` (below 1) of tokens returns after exponential gaps."""
+
+    def hit_ratio(window_s: float) -> float:
+        return -reuse * math.expm1(-window_s / gap_s)
+
+    # The cache holds the distinct tokens of one window, which grow with the window.
+    low, high = 0.0, held_tokens / tokens_per_s / (1 - reuse)
+    for _ in range(100):
+        window_s = (low + high) / 2
+        if tokens_per_s * ((1 - reuse) * window_s + gap_s * hit_ratio(window_s)) < held_tokens:
+            low = window_s
+        else:
+            high = window_s
+    return Point(hit_ratio(high), 1 - hit_ratio(high), high)
+
+
+def traced_points(
+    chains: Sequence[Sequence[Hashable]],
+    times_s: Sequence[float],
+    capacities_blocks: Sequence[int],
+    advance: Callable[[], object] = lambda: None,
+) -> list[Point]:
+    """Exact tail-first LRU from empty, at all capacities in one pass. `advance` counts requests.
+
+    `times_s` must not fall, and at least one chain must have a key.
+    """
+    total = sum(map(len, chains))
+    stack = _Stack(total)
+    limits = np.array(capacities_blocks, dtype=np.float64)
+    hits, writes = np.zeros((2, len(limits)), dtype=np.int64)
+    ages: list[list[float]] = [[] for _ in limits]
+    stride = max(1, len(chains) // _SAMPLES)
+    for number, (chain, time_s) in enumerate(zip(chains, times_s, strict=True), start=1):
+        depths = stack.depths(chain)
+        # A block hits only if all before it are present too.
+        hits += np.searchsorted(np.maximum.accumulate(depths), limits)
+        writes += len(chain) - np.searchsorted(np.sort(depths), limits)
+        stack.push(chain, time_s)
+        if (len(chains) - number) % stride == 0:
+            last_used_s = stack.last_used_s()
+            for samples, capacity in zip(ages, capacities_blocks, strict=True):
+                if 0 < capacity < len(stack):
+                    samples.append(time_s - last_used_s[capacity - 1])
+        advance()
+
+    fill_s_per_block = (times_s[-1] - times_s[0]) / len(stack)
+    return [
+        Point(
+            int(hit) / total,
+            int(written) / total,
+            fmean(samples) if samples else capacity * fill_s_per_block,
+            extrapolated=capacity >= len(stack),
+        )
+        for capacity, hit, written, samples in zip(
+            capacities_blocks, hits, writes, ages, strict=True
+        )
+    ]
+
+
+class _Stack:
+    """Keys by recency. An LRU cache of N blocks holds just those at a depth below N.
+
+    Each use takes the next stamp, and a key's depth is the number of live stamps above its own.
+    """
+
+    def __init__(self, uses: int) -> None:
+        self._stamps: dict[Hashable, int] = {}
+        self._next = 0
+        self._live = np.zeros(uses, dtype=np.bool_)
+        self._live_by_chunk = np.zeros(uses // _CHUNK + 1, dtype=np.int64)
+        self._times_s = np.zeros(uses)
+
+    def __len__(self) -> int:
+        return len(self._stamps)
+
+    def depths(self, chain: Sequence[Hashable]) -> list[float]:
+        """Infinite for a new key."""
+        depths: list[float] = []
+        previous = None
+        for stamp in map(self._stamps.get, chain):
+            if stamp is None:
+                depths.append(math.inf)
+            elif stamp + 1 == previous:
+                depths.append(depths[-1] + 1)
+            else:
+                chunk = stamp // _CHUNK + 1
+                near = np.count_nonzero(self._live[stamp + 1 : chunk * _CHUNK])
+                depths.append(int(near + self._live_by_chunk[chunk:].sum()))
+            previous = stamp
+        return depths
+
+    def push(self, chain: Sequence[Hashable], time_s: float) -> None:
+        """Puts a chain on top, its head uppermost."""
+        keys = list(dict.fromkeys(chain))
+        old = np.array([self._stamps[key] for key in keys if key in self._stamps], dtype=np.int64)
+        new = np.arange(self._next, self._next + len(keys))
+        self._next += len(keys)
+        self._live[old], self._live[new], self._times_s[new] = False, True, time_s
+        np.subtract.at(self._live_by_chunk, old // _CHUNK, 1)
+        np.add.at(self._live_by_chunk, new // _CHUNK, 1)
+        self._stamps.update(zip(reversed(keys), new.tolist(), strict=True))
+
+    def last_used_s(self) -> np.ndarray:
+        """By depth."""
+        return self._times_s[self._live][::-1]
