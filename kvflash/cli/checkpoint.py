@@ -19,6 +19,9 @@ from kvflash.cli.failures import CommandError
 import torch
 import transformers
 
+# Below this, sampling is greedy in all but name, and dividing the logits may overflow.
+_COLDEST = 1e-5
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -96,7 +99,7 @@ class Checkpoint:
         room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
-        sampling = {"temperature": temperature} if temperature else {}
+        sampling = {"temperature": temperature} if temperature >= _COLDEST else {}
         model = CachedModel(self._model, store)
         streamer = _Streamer(self._tokenizer, stream)
 
@@ -106,7 +109,7 @@ class Checkpoint:
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=min(max_new_tokens, room),
-            do_sample=bool(temperature),
+            do_sample=bool(sampling),
             num_beams=1,
             use_cache=True,
             return_dict_in_generate=False,

@@ -22,22 +22,23 @@ class CommandError(Exception):
 class Parser(argparse.ArgumentParser):
     """Reports bad usage in one line, without the usage text."""
 
+    bad_usage = BAD_USAGE
+
     def error(self, message: str) -> NoReturn:
-        self.exit(BAD_USAGE, f"{self.prog}: {one_line(message)}; see {self.prog} --help\n")
+        self.exit(self.bad_usage, f"{self.prog}: {one_line(message)}; see {self.prog} --help\n")
 
 
 def one_line(message: object) -> str:
     return " ".join(str(message).split())
 
 
-def run_guarded(program: str, command: Callable[[], int]) -> int:
+def run_guarded(program: str, command: Callable[[], int], failed: int = FAILED) -> int:
     """The command's exit status. `KVFLASH_TRACEBACK=1` lets its exceptions through."""
 
     def say(message: object) -> None:
         print(f"{program}: {one_line(message)}", file=sys.stderr)
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"{program}: %(message)s"))
+    handler = logging.StreamHandler()  # The library's messages already start with its name.
     logger = logging.getLogger("kvflash")
     logger.addHandler(handler)
     try:
@@ -56,7 +57,7 @@ def run_guarded(program: str, command: Callable[[], int]) -> int:
         if os.environ.get("KVFLASH_TRACEBACK"):
             raise
         say(_describe(error))
-        return FAILED
+        return failed
     finally:
         logger.removeHandler(handler)
     return status

@@ -251,7 +251,8 @@ def test_nothing_is_put_after_a_dropped_block(kv, small_batches):
         return kv.put(keys, blocks, start) if start != 3 else [kvflash.PutStatus.DROPPED] * 3
 
     cached = CachedModel(tiny(), Faulty(kv, put=put))
-    run(cached, tokens(330), 40)
+    with pytest.warns(UncachedWarning, match="dropped"):
+        run(cached, tokens(330), 40)
     assert (cached.report.stored_tokens, len(kv)) == (96, 3)
 
 
@@ -302,3 +303,61 @@ async def test_asyncio_store_is_refused(tmp_path):
     async with kvflash.open(tmp_path / "kv", "64MiB") as store:
         with pytest.raises(TypeError, match="open_sync"):
             CachedModel(tiny(), store)
+
+
+def test_prompt_longer_than_the_store_keeps_its_head_and_warns(tmp_path):
+    model, prompt = tiny(head_dim=64), tokens(600)
+    with kvflash.open_sync(tmp_path / "kv", "1MiB") as store:
+        cached = CachedModel(model, store)
+        for _ in range(2):
+            with pytest.warns(UncachedWarning, match="dropped"):
+                assert_close(run(cached, prompt), run(model, prompt))
+    assert 0 < cached.report.cached_tokens < 576
+
+
+@pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
+def test_sink_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
+    def gather(*args):
+        raise error
+
+    monkeypatch.setattr(shuttle.Shuttle, "gather", gather)
+    model, prompt = tiny(), tokens(70)
+    with pytest.warns(UncachedWarning, match="MemoryError"):
+        assert_identical(run(CachedModel(model, kv), prompt), run_from_ram(model, prompt, 64))
+
+
+@NO_GPU
+def test_sinking_many_blocks_reserves_little_gpu_memory(kv):
+    cached, prompt = CachedModel(tiny().cuda(), kv, block_tokens=4), tokens(6).cuda()
+    run(cached, prompt, 8)
+    before = torch.cuda.memory_reserved()
+    run(cached, prompt, 200)
+    assert torch.cuda.memory_reserved() - before < 16 * 2**20
+
+
+def test_wrapper_survives_chained_calls_and_passes_settings_on(kv):
+    cached = CachedModel(tiny(), kv).to("cpu").eval()
+    cached.generation_config = transformers.GenerationConfig(max_new_tokens=3)
+    assert cached.generate(tokens(70)).shape == (1, 73)
+    assert cached.report.stored_tokens == 64
+
+
+def test_arguments_may_be_positional(kv):
+    cached, config = CachedModel(tiny(), kv), transformers.GenerationConfig(max_new_tokens=9)
+    criteria = [transformers.StoppingCriteriaList([lambda ids, _: ids[:, 71:].any(dim=1)])]
+    assert cached.generate(tokens(70), config, None, *criteria).shape == (1, 72)
+    assert cached.report.stored_tokens == 64
+
+
+def test_report_without_a_store_is_of_the_last_call():
+    cached = CachedModel(tiny(), None)
+    run(cached, tokens(8), num_beams=2)
+    run(cached, tokens(8))
+    assert cached.report.uncached_reason is None
+
+
+@pytest.mark.parametrize(("length", "message"), [(0, "is empty"), (65, "context is 64")])
+def test_prompt_of_impossible_length_is_refused(kv, length, message):
+    with pytest.raises(ValueError, match=message):
+        run(CachedModel(tiny("gpt2", n_positions=64), kv), tokens(length))
+    assert len(kv) == 0

@@ -123,3 +123,20 @@ def test_asking_for_hidden_states_once_does_not_spoil_later_hits(kv):
     run(model, PROMPT, output_hidden_states=True)
     run(cached, PROMPT)
     assert cached.report.cached_tokens == 64
+
+
+def test_hook_that_rewrites_the_models_input_stores_nothing(kv):
+    def halve(module, args, kwargs):
+        return args, kwargs | {"input_ids": kwargs["input_ids"] // 2}
+
+    model = tiny()
+    model.register_forward_pre_hook(halve, with_kwargs=True)
+    assert_uncached(model, kv, "forward hook")
+
+
+def test_global_hook_stores_nothing(kv):
+    def steer(module, args, output):
+        return output + 1 if isinstance(module, torch.nn.Linear) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(steer):
+        assert_uncached(tiny(), kv, "global forward hook")

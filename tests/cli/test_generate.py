@@ -109,3 +109,8 @@ def test_store_in_use_is_one_line(generate):
         status, out, err = generate()
     assert (status, out) == (1, "")
     assert "in use" in err.splitlines()[-1]
+
+
+def test_vanishing_temperature_is_greedy(generate):
+    greedy, cold = (generate("--no-cache", f"--temperature={t}")[:2] for t in (0, 1e-60))
+    assert cold == greedy

@@ -1,3 +1,4 @@
+import logging
 import subprocess
 import sys
 
@@ -43,3 +44,8 @@ def test_failure_is_one_line(capsys, monkeypatch, error, status, line):
     monkeypatch.delenv("KVFLASH_TRACEBACK", raising=False)
     assert run_guarded("kvflash", command) == status
     assert capsys.readouterr() == ("", f"kvflash: {line}\n")
+
+
+def test_library_message_names_the_program_once(capsys):
+    run_guarded("kvflash", lambda: logging.getLogger("kvflash").warning("kvflash: a slow drive"))
+    assert capsys.readouterr().err == "kvflash: a slow drive\n"

@@ -1,6 +1,7 @@
 """The wrapper that puts a store behind a model's `generate`."""
 
 import contextlib
+import functools
 import inspect
 import time
 import warnings
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList
+from transformers import GenerationMixin, StoppingCriteriaList
 
 import kvflash
 from kvflash.adapters.transformers.identity import Identity
@@ -75,12 +76,29 @@ class CachedModel:
             self._identity.current()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_model"), name)
+        model = object.__getattribute__(self, "_model")
+        value = getattr(model, name)
+        if not inspect.ismethod(value):
+            return value
+
+        # `wrapper = wrapper.to("cuda")` must not hand back the bare model, which caches nothing.
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = value(*args, **kwargs)
+            return self if result is model else result
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "report" or name.startswith("_") or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._model, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
 
-    def generate(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Any:
+    def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Takes and returns what the model's `generate` does. Any thread may call it.
 
         Decoding never waits for the store, but the call returns only once the store has been
@@ -89,7 +107,10 @@ class CachedModel:
         """
         token_ids: Any = kwargs.get("input_ids") if inputs is None else inputs
         kwargs.update({} if inputs is None else {"inputs": inputs})
-        kwargs.update(generation_config=generation_config)
+        if args:
+            given = inspect.signature(GenerationMixin.generate).bind(None, None, *args).arguments
+            kwargs = dict(**dict(list(given.items())[2:]), **kwargs)
+        kwargs.setdefault("generation_config", None)
         try:
             namespace, layout = self._identity.current()
             config = check_call(self._model, token_ids, kwargs)
@@ -119,10 +140,12 @@ class CachedModel:
         cache = kwargs["cache"] = new_cache(self._model)
         if self._store is None:
             prefill(self._model, head, cache, config.prefill_chunk_size)
-            return self._model.generate(**kwargs)
+            output = self._model.generate(**kwargs)
+            self.report = Report()
+            return output
 
         started = time.perf_counter()
-        blocks = restore(self._store, namespace.keys(head), layout, cache, self._min_tokens)
+        blocks = restore(self._store, namespace.keys(head.cpu()), layout, cache, self._min_tokens)
         report = Report(blocks * size, blocks * layout.block_bytes, time.perf_counter() - started)
         prefill(self._model, head, cache, config.prefill_chunk_size)
 
@@ -132,5 +155,6 @@ class CachedModel:
             sink.finish()
         self.report = replace(report, stored_tokens=sink.stored_blocks * size)
         if sink.problem:
-            warnings.warn(f"the KV was not stored: {sink.problem}", UncachedWarning, stacklevel=3)
+            message = f"some KV was not stored: {sink.problem}"
+            warnings.warn(message, UncachedWarning, stacklevel=3)
         return output

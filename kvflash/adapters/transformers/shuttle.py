@@ -1,5 +1,6 @@
 """Moves batches of blocks between a cache, on any device, and host memory."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -58,13 +59,19 @@ class Shuttle:
         return torch.frombuffer(kvflash.allocate(nbytes), dtype=torch.uint8)
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch keeps freed memory for each stream, so every new one would reserve another batch.
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class CudaShuttle(Shuttle):
-    """Reorders a batch on the GPU, and moves it in one pinned copy, on a stream of its own."""
+    """Reorders a batch on the GPU, and moves it in one pinned copy, on a side stream."""
 
     def __init__(self, layout: Layout, blocks: int) -> None:
         super().__init__(layout, blocks)
         self._compute = torch.cuda.current_stream(layout.device)
-        self._side = torch.cuda.Stream(layout.device)  # type: ignore[no-untyped-call]
+        self._side = _side_stream(layout.device)
 
     def gather(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
         host = self._host[: len(blocks)]

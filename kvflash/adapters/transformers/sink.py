@@ -10,6 +10,8 @@ import kvflash
 from kvflash.adapters.transformers.layout import Layout, planes_of
 from kvflash.adapters.transformers.shuttle import Shuttle, batches, make_shuttle
 
+_DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
+
 
 class Sink(StoppingCriteria):
     """Follows one `generate` call as a stopping criterion that never stops it.
@@ -37,7 +39,7 @@ class Sink(StoppingCriteria):
         self._stopped = False
         self.stored_blocks = 0
         self.problem: str | None = None
-        """Why the store refused the blocks, if it did so with an error."""
+        """Why sinking ended early, if it did."""
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
         self._token_ids = input_ids
@@ -77,12 +79,13 @@ class Sink(StoppingCriteria):
         for run in batches(self._layout, blocks):
             if self._stopped:
                 return
-            shuttle.gather(planes_of(self._cache), run)
             try:
+                shuttle.gather(planes_of(self._cache), run)
                 statuses = self._store.put(keys[: run.stop], shuttle.buffers(len(run)), run.start)
-            except (kvflash.Error, ValueError) as error:
-                self.problem, self._stopped = str(error), True
+            except (kvflash.Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+                self.problem, self._stopped = str(error) or type(error).__name__, True
                 return
             self.stored_blocks += statuses.count(kvflash.PutStatus.STORED)
             if kvflash.PutStatus.DROPPED in statuses:
-                self._stopped = True  # No block after a gap can be restored.
+                # No block after a gap can be restored.
+                self.problem, self._stopped = _DROPPED, True

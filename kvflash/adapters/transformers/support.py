@@ -7,6 +7,7 @@ all that the model remembers. What is not known to be so is left to transformers
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
 from transformers import DynamicCache, DynamicLayer
 from transformers.generation.configuration_utils import GenerationMode
 
@@ -41,7 +42,10 @@ class Unsupported(Exception):
 
 
 def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
-    """The generation config that the call resolves to. Raises `Unsupported`."""
+    """The generation config that the call resolves to.
+
+    Raises `Unsupported`, or `ValueError` for a prompt that is empty or longer than the context.
+    """
     options = {name: value for name, value in kwargs.items() if name not in _HARMLESS_ARGUMENTS}
     config, rest = model._prepare_generation_config(**options)
     for name in _UNCACHED_OPTIONS:
@@ -55,8 +59,9 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
         raise Unsupported(f"it uses {mode.value.replace('_', ' ')}")
     if not config.use_cache:
         raise Unsupported("use_cache is off")
-    if not isinstance(token_ids, torch.Tensor) or token_ids.ndim != 2 or not token_ids.numel():
+    if not isinstance(token_ids, torch.Tensor) or token_ids.ndim != 2:
         raise Unsupported("the prompt is not a tensor of shape [1, tokens]")
+    _check_length(model.config, token_ids)
     if len(token_ids) > 1 or config.num_return_sequences > 1:
         raise Unsupported("it generates a batch of sequences")
     if _is_padded(token_ids, kwargs.get("attention_mask"), config):
@@ -64,6 +69,16 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
     if torch.is_autocast_enabled(model.device.type):
         raise Unsupported("autocast is on")
     return config
+
+
+def _check_length(config: Any, token_ids: torch.Tensor) -> None:
+    if not token_ids.numel():
+        raise ValueError("the prompt is empty")
+    length, context = token_ids.shape[1], getattr(config, "max_position_embeddings", None)
+    # Scaled RoPE is meant to reach past the length in the config.
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if context and 0 < context < length and rope == "default":
+        raise ValueError(f"the prompt has {length} tokens but the model's context is {context}")
 
 
 def _is_padded(token_ids: torch.Tensor, mask: torch.Tensor | None, config: Any) -> bool:
@@ -92,6 +107,8 @@ def check_model(model: Any, snapshot: Snapshot) -> None:
             or getattr(adapter, "alora_invocation_tokens", None)
         ):
             raise Unsupported("the model's PEFT adapter adds to the prompt or depends on all of it")
+    if torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks:
+        raise Unsupported("a global forward hook is registered, which may change the KV")
     for name, module in snapshot.modules:
         _check_module(name, module)
     for name, tensor in snapshot.tensors.items():
@@ -110,10 +127,11 @@ def _check_module(name: str, module: torch.nn.Module) -> None:
                 raise Unsupported(f"with {kind} RoPE, a token's KV depends on the prompt's length")
     if type(module).__module__.startswith("torch.ao."):
         raise Unsupported(f"{name} is quantized, and cannot be hashed")
-    # Hooks on the whole model stand outside its layers; transformers' own only record outputs.
-    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-        if name and not str(getattr(hook, "__module__", "")).startswith("transformers."):
-            raise Unsupported(f"{name} has a forward hook, which may change the KV")
+    # A hook after the whole model comes too late to matter; transformers' own only record outputs.
+    after = module._forward_hooks.values() if name else ()
+    for hook in (*module._forward_pre_hooks.values(), *after):
+        if not str(getattr(hook, "__module__", "")).startswith("transformers."):
+            raise Unsupported(f"{name or 'the model'} has a forward hook, which may change the KV")
 
 
 def probe_layout(model: Any, block_tokens: int) -> Layout:
