@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kvflash.policy.adaptive import AdaptivePolicy
 from kvflash.policy.arc import ArcPolicy
 from kvflash.policy.base import EvictionPolicy
 from kvflash.policy.fifo import FifoPolicy
@@ -19,4 +20,5 @@ POLICIES: dict[str, Callable[[], EvictionPolicy]] = {
     "size": SizePolicy,
     "lru-k": LruKPolicy,
     "arc": ArcPolicy,
+    "adaptive": AdaptivePolicy,
 }
