@@ -2,8 +2,10 @@
 
 import argparse
 import math
+from pathlib import Path
 
 from kvflash.core.units import parse_size
+from kvflash.store.options import parse_paths
 
 
 def size(text: str) -> int:
@@ -27,3 +29,13 @@ def non_negative_float(text: str) -> float:
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"it must be a number, zero or above, not {text!r}")
     return value
+
+
+def add_drive_paths(
+    parser: argparse.ArgumentParser, meaning: str = "a store's directory or raw device"
+) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help=meaning)
+
+
+def drive_paths(args: argparse.Namespace) -> tuple[Path, ...]:
+    return parse_paths(args.paths)

@@ -65,11 +65,13 @@ class Opener:
     ioengine: str = "auto"
     deadline_s: float = 10.0
     writable: bool = True
+    locking: bool = True
     _warned: set[str] = field(default_factory=set)
 
     def open(self, path: Path, *, create: bool = False) -> Device:
         """Opens and locks `path`. Raises `StoreInUseError` if another holds it."""
-        fd = _open_locked(path, self.writable, create)
+        flags = (os.O_RDWR if self.writable else os.O_RDONLY) | (os.O_CREAT if create else 0)
+        fd = _open_locked(path, flags) if self.locking else os.open(path, flags)
         queue = _native.Queue(fd, self.deadline_s)
         _open_queues.add(queue)
         try:
@@ -166,8 +168,7 @@ class FileDevice:
             raise OSError(error, os.strerror(error), str(self.path))
 
 
-def _open_locked(path: Path, writable: bool, create: bool) -> int:
-    flags = (os.O_RDWR if writable else os.O_RDONLY) | (os.O_CREAT if create else 0)
+def _open_locked(path: Path, flags: int) -> int:
     if path.is_block_device():
         flags |= os.O_EXCL  # Refused while the device is mounted or claimed.
     give_up = time.monotonic() + _LOCK_PATIENCE_S

@@ -18,6 +18,7 @@ logger = logging.getLogger("kvflash")
 LOG_NAME = "kvflash.log"
 # A file gets its real name only once it is whole, so a crash while formatting leaves no store.
 DRAFT_NAME = "kvflash.log.new"
+_MOST_SHRINKAGE = 64
 _HARMLESS = {DRAFT_NAME, "lost+found"}
 
 
@@ -26,6 +27,10 @@ def find_log(path: Path) -> Path | None:
     if path.is_block_device():
         return path
     if not path.exists():
+        real = Path(os.path.realpath(path))
+        is_device = real.is_relative_to("/dev") and not real.is_relative_to("/dev/shm")
+        if is_device or not nearest_existing(path).exists():  # Or a link to what has gone.
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         if not (above := nearest_existing(path)).is_dir():
             raise NotAStoreError(f"cannot make {path}: {above} is not a directory")
         return None
@@ -119,6 +124,16 @@ def reserve(device: Device, size: int) -> None:
             f"{device.path.parent} cannot take a file of {format_size(size)} "
             f"({error.strerror}); pass a smaller capacity"
         ) from error
+
+
+def check_plausible(device: Device, superblock: Superblock) -> None:
+    """Refuses a drive that has lost nearly all of its size, before memory is spent on it."""
+    size, stated = device.size(), superblock.geometry.file_bytes
+    if size < (stated if device.raw else stated // _MOST_SHRINKAGE):
+        raise NotAStoreError(
+            f"{device.path} has {format_size(size)} left of {format_size(stated)}; "
+            f"{'format it again' if device.raw else 'remove it to start afresh'}"
+        )
 
 
 def tidy(device: Device, superblock: Superblock) -> None:

@@ -203,6 +203,12 @@ def entry_bytes(rows: Array) -> Array:
     return rows[..., start : start + ENTRY.itemsize * _native.ENTRIES_PER_PAGE]
 
 
+def is_directory_page(rows: Array) -> Array:
+    """Whether each row looks like a directory page, of whichever drive."""
+    found: Array = rows.view(DIRECTORY_PAGE)[:, 0]["magic"] == _DIRECTORY_MAGIC
+    return found
+
+
 def check_pairs(pairs: Array, drive_id: int, addresses: Array, geometry: Geometry) -> Array:
     """For copies A and B of each page: whether it is sound, and is the page of that address."""
     pages = pairs.view(DIRECTORY_PAGE)[..., 0]

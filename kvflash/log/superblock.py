@@ -1,6 +1,8 @@
 """Reading and writing a drive's two superblock copies, and formatting a drive."""
 
 import dataclasses
+import errno
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +29,8 @@ def read_copies(device: Device) -> Copies:
     """Raises `NotAStoreError` or `UnsupportedFormatError`. Writes nothing."""
     name = device.path if device.raw else device.path.parent
     size = device.size()
+    if device.raw and not size:
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV), str(device.path))
     offsets = layout.superblock_offsets(size) if size >= PAGE_BYTES else ()
     data, errors = device.read(offsets, PAGE_BYTES)
     if errors and all(errors):

@@ -1,9 +1,19 @@
 """Which drives make up a store, which of them can be trusted, and what share each gets. No I/O."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
-from kvflash.log.layout import MOST_MEMBERS, Member, Superblock
+from kvflash.core.errors import NotAStoreError
+from kvflash.log.layout import MOST_MEMBERS, UNCLAIMED, Member, Superblock
+
+
+def check_one_store(drives: Mapping[str, Superblock]) -> None:
+    for (one, first), (other, second) in itertools.combinations(drives.items(), 2):
+        if first.store_id != second.store_id and UNCLAIMED not in (first.store_id, second.store_id):
+            raise NotAStoreError(f"{one} and {other} are of different stores")
+        if first.drive_id == second.drive_id:
+            raise NotAStoreError(f"{one} and {other} are copies of one drive")
 
 
 def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:

@@ -87,10 +87,11 @@ class _Mount:
         self._undo.callback(device.close)
         try:
             superblock = read_copies(device).current
+            files.check_plausible(device, superblock)
         except NotAStoreError as error:
             if device.raw:
                 raise NotAStoreError(f"{error}; `kvflash format` prepares a raw device") from None
-            self._failures.append(error)  # Our file, but with both superblocks lost.
+            self._failures.append(error)  # Our file, but there is too little left of it.
             device.close()
             return
         self._found.append(_Found(path, device, superblock))
@@ -100,12 +101,7 @@ class _Mount:
 
     def _store_id(self) -> bytes:
         claimed = self._claimed()
-        for number, found in enumerate(claimed):
-            for other in claimed[:number]:
-                if found.superblock.store_id != other.superblock.store_id:
-                    raise NotAStoreError(f"{other.path} and {found.path} are of different stores")
-                if found.superblock.drive_id == other.superblock.drive_id:
-                    raise NotAStoreError(f"{other.path} and {found.path} are copies of one drive")
+        members.check_one_store({str(found.path): found.superblock for found in claimed})
         return claimed[0].superblock.store_id if claimed else secrets.token_bytes(16)
 
     def _plan(
@@ -186,10 +182,7 @@ class _Mount:
 
     def _ready(self, found: _Found, share: int | None, stale: bool, shared: dict[str, Any]) -> None:
         device, superblock = found.device, found.superblock
-        if device.raw:
-            if device.size() < superblock.geometry.file_bytes:
-                raise NotAStoreError(f"{device.path} has become smaller; format it again")
-        else:
+        if not device.raw:
             files.tidy(device, superblock)
         if stale:
             logger.warning("kvflash: %s missed deletions while away, so it is wiped", found.path)

@@ -1,0 +1,111 @@
+"""Checking and repairing one drive, with the parser that recovery uses."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kvflash import _native
+from kvflash.core.units import MIB
+from kvflash.io.device import Device
+from kvflash.io.waiting import wait_for
+from kvflash.log import files
+from kvflash.log.drive import Drive
+from kvflash.log.superblock import Copies, read_copies, write_copies
+
+_READ_BYTES = 8 * MIB
+_READS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    kind: str
+    """`superblock`, `size`, `directory`, `block`, `unclean` or `stale`."""
+    damage: bool
+    """False for what a crash leaves behind, and the next open sets right."""
+    message: str
+    key: bytes | None = None
+
+
+def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
+    """Reads the drive's directories into its index. Writes nothing."""
+    clean, findings = drive.superblock.clean, []
+
+    def find(kind: str, damage: bool, message: str) -> None:
+        findings.append(Finding(drive.name, kind, damage, message))
+
+    if not clean:
+        find("unclean", False, "it was not closed; the next open needs no repair")
+    size, stated = drive.device.size(), drive.geometry.file_bytes
+    if size < stated or (size > stated and not drive.device.raw):
+        find("size", clean or size < stated, f"it has {size} bytes and should have {stated}")
+    for offset in copies.damaged:
+        find("superblock", clean, f"the copy at byte {offset} is not sound")
+    scan = drive.recover(heal=False)
+    # A crash can tear one copy of a page, and leave a new page, or a segment that an entry runs
+    # on into, unwritten. It never takes both copies of a segment's first page.
+    for segment, page in scan.lost_pages:
+        where = f"page {page} of segment {segment}"
+        find("directory", clean or page == 0, f"both copies of {where} are lost, with its blocks")
+    for segment, page in scan.half_pages:
+        find("directory", clean, f"one copy of page {page} of segment {segment} is not sound")
+    for segment, page in scan.bad_entries:
+        find("directory", clean, f"page {page} of segment {segment} lists a block with no place")
+    return findings
+
+
+def check_payload(drive: Drive, progress: Callable[[int], object]) -> list[Finding]:
+    """Reads every block, in the order of the drive. Those that fail leave the index."""
+    findings = []
+    flying: deque[tuple[_native.Read, list[bytes]]] = deque()
+
+    def land() -> None:
+        read, keys = flying.popleft()
+        wait_for(read)
+        read.finish()
+        progress(read.nbytes)
+        for key, hit in zip(keys, read.hits(), strict=True):
+            if not hit:
+                message = f"block {key.hex()} cannot be read or fails its checksum"
+                findings.append(Finding(drive.name, "block", True, message, key))
+
+    for keys in _runs(drive):
+        read = _native.Read(drive.index, drive.device.queue, _native.Chain(keys))
+        read.submit()
+        flying.append((read, keys))
+        if len(flying) >= _READS_IN_FLIGHT:
+            land()
+    while flying:
+        land()
+    return findings
+
+
+def repair(device: Device, findings: list[Finding]) -> None:
+    """Drops the damaged blocks and mends all else, in the steps of an open and a commit."""
+    superblock = read_copies(device).current
+    if not device.raw:
+        files.tidy(device, superblock)
+    superblock = write_copies(device, dataclasses.replace(superblock, clean=False))
+    drive = Drive(device, superblock, _native.Index())
+    drive.recover(heal=True)
+    drive.index.finish_restore()
+    drive.index.remove(_native.Chain([finding.key for finding in findings if finding.key]))
+    drive.commit()
+    drive.update(clean=True)
+
+
+def _runs(drive: Drive) -> Iterator[list[bytes]]:
+    run: list[bytes] = []
+    run_bytes = 0
+    for segment in range(drive.geometry.segment_count):
+        # Dooming marks a block as seen, so one that spans segments is read once.
+        chain = _native.Chain(drive.space.residents(segment)[0])
+        sizes = drive.index.sizes(chain, None)
+        for key, size in zip(drive.index.doom(chain), sizes, strict=True):
+            run.append(key)
+            if (run_bytes := run_bytes + (size or 0)) >= _READ_BYTES:
+                yield run
+                run, run_bytes = [], 0
+    if run:
+        yield run
