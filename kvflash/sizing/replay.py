@@ -24,6 +24,8 @@ from kvflash.store.opening import open_sync
 OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB
 LEAST_STORE_BLOCKS = LEAST_CAPACITY_BYTES // BLOCK_BYTES
+# A replay outruns the drive and fills staging, whose blocks would hit on top of the capacity.
+_STAGING_DIVISOR = 50
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ def replay_through_store(
             path,
             capacity_blocks * BLOCK_BYTES,
             policy=policy_name if policy_name in POLICIES else policy,
+            staging=capacity_blocks * BLOCK_BYTES // _STAGING_DIVISOR,
             clock=lambda: now_s,
         ) as store,
     ):
