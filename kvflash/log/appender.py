@@ -38,7 +38,7 @@ class Appender:
 
     def staged(self, nbytes: int) -> None:
         """Tells of blocks that have just been staged for this drive."""
-        waiting = self._waiting_bytes()
+        waiting = self.waiting_bytes()
         if waiting <= nbytes or waiting - nbytes < self._ripe_bytes <= waiting:
             with self._change:
                 self._change.notify()
@@ -89,16 +89,16 @@ class Appender:
     def _wait_for_work(self) -> bool:
         with self._change:
             # A caller that is interrupted may stage blocks and never tell.
-            while not self._waiting_bytes() and not self._stopping:
+            while not self.waiting_bytes() and not self._stopping:
                 self._change.wait(1.0)
             self._change.wait_for(self._is_ripe, _LINGER_S)
-            return self._waiting_bytes() > 0
+            return self.waiting_bytes() > 0
 
-    def _waiting_bytes(self) -> int:
+    def waiting_bytes(self) -> int:
         return self._space.staged_total_bytes - self._taken_bytes
 
     def _is_ripe(self) -> bool:
-        waiting = self._waiting_bytes()
+        waiting = self.waiting_bytes()
         hurried = bool(self._marks) and self._marks[-1][0] > self._taken_bytes
         return waiting >= self._ripe_bytes or bool(waiting and (hurried or self._stopping))
 

@@ -148,6 +148,7 @@ def tidy(device: Device, superblock: Superblock) -> None:
 
 def _remove(file: Path) -> None:
     with contextlib.suppress(OSError):
+        file.lstat()  # On a frozen file system, even the unlinking of nothing hangs.
         file.unlink()
 
 

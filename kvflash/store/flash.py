@@ -7,19 +7,19 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from kvflash import _native
 from kvflash.core.errors import DriveError
-from kvflash.core.units import MIB, whole_pages
+from kvflash.core.units import whole_pages
 from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
-from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
-from kvflash.log.keeper import Keeper
 from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
+from kvflash.store import members
+from kvflash.store.lanes import Lane, Spreader
 from kvflash.store.mount import mount
 from kvflash.store.options import Options
 from kvflash.store.tier import Tier
@@ -29,8 +29,6 @@ from kvflash.store.wear import WriteBudget
 logger = logging.getLogger("kvflash")
 
 STORED, DUPLICATE, DROPPED = range(3)  # As `_native.Write.finish` gives them.
-# A chain changes drives this often: long runs on each, and yet a long chain is read from all.
-_RUN_BYTES = 2 * MIB
 _DEBT_INTERVAL_S = 60
 
 
@@ -57,18 +55,6 @@ class Put:
         return [self.streams[i] for i in positions] if self.streams else [0] * len(positions)
 
 
-class Lane:
-    """A drive in service, with its two threads."""
-
-    def __init__(self, drive: Drive, flash: "Flash") -> None:
-        self.drive = drive
-        self.keeper = Keeper(drive, flash.tier, flash.copier)
-        self.appender = Appender(self.keeper, flash.staging_bytes, flash.tier.now_ns)
-        self.keep_bytes = self.keeper.headroom.keep_bytes
-        self.turn = 0.0
-        """The lane with the lowest is written to next."""
-
-
 class Flash:
     """Any thread may call."""
 
@@ -76,7 +62,8 @@ class Flash:
         """Opens the drives, which blocks."""
         self.index = _native.Index()
         self.drives = drives = mount(options, self.index)
-        self.capacity_bytes = drives[0].superblock.store_capacity_bytes
+        self.unopened_count = len(options.paths) - len(drives)
+        self.capacity_bytes = members.latest([d.superblock for d in drives]).store_capacity_bytes
         self.staging_bytes = options.staging_bytes
         with contextlib.ExitStack() as undo:
             for drive in drives:
@@ -86,7 +73,7 @@ class Flash:
             self.copier = _native.Queue(-1, options.deadline_s)
             self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
             undo.pop_all()
-        self.underway = Underway(self.tier.now_ns)
+        self.underway = Underway(self.tier.now_ns, drives, options.deadline_s)
         saved = max((drive.superblock for drive in drives), key=lambda each: each.debt_ns)
         self.budget = WriteBudget(
             *(options.write_budget_bytes, options.clock, self.overhead_bytes),
@@ -97,8 +84,8 @@ class Flash:
         self._deletions = self._flushed_deletions = 0
         self._lost_blocks = 0  # As of the last flush.
         self._failed: set[Lane] = set()  # Likewise.
-        self.lanes = [Lane(drive, self) for drive in drives]
-        self._current, self._run_bytes = self.lanes[0], 0
+        self.lanes = [Lane(drive, self.tier, self.copier, self.staging_bytes) for drive in drives]
+        self._spread = Spreader(self.lanes).spread
 
     def overhead_bytes(self) -> int:
         """What compaction and commits have written."""
@@ -211,38 +198,6 @@ class Flash:
                 put.outcomes[position] = outcome
             self.underway.end(write)
         flying.clear()
-
-    def _spread(
-        self, positions: Sequence[int], sizes: Sequence[int]
-    ) -> Iterator[tuple[Lane, list[int]]]:
-        """Cuts blocks into runs for the drives. It ends where no drive can take a block."""
-        if len(self.lanes) == 1:
-            if not self._current.drive.failure:
-                yield self._current, list(positions)
-            return
-        runs: list[tuple[Lane, list[int]]] = []
-        with self._lock:
-            for position in positions:
-                if (lane := self._lane_for(whole_pages(sizes[position]))) is None:
-                    break
-                if not runs or runs[-1][0] is not lane:
-                    runs.append((lane, []))
-                runs[-1][1].append(position)
-        yield from runs
-
-    def _lane_for(self, size: int) -> Lane | None:
-        """Drives take turns, each in proportion to its size."""
-
-        def fits(lane: Lane) -> bool:
-            return not lane.drive.failure and size <= lane.keep_bytes
-
-        if self._run_bytes >= _RUN_BYTES or not fits(self._current):
-            if not (lanes := list(filter(fits, self.lanes))):
-                return None
-            self._current, self._run_bytes = min(lanes, key=lambda lane: lane.turn), 0
-        self._run_bytes += size
-        self._current.turn += size / self._current.keep_bytes
-        return self._current
 
     def _bar_absent(self) -> list[tuple[Lane, Future[bool]]]:
         """After a deletion, has the drives in service record which others have missed it."""

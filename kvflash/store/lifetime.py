@@ -63,14 +63,11 @@ class Lifetime:
 
     def _run(self) -> None:
         while not self._closing.wait(_TICK_S):
-            try:
-                self._tick()
-            except Exception:
-                logger.exception("kvflash: housekeeping failed")
+            self._keep_house()
         # A call whose event loop has stopped would never end.
         give_up = time.monotonic() + self._patience_s
         while True:
-            if self._tick():
+            if self._keep_house():
                 give_up = time.monotonic() + self._patience_s
             elif not self._calls or time.monotonic() >= give_up:
                 break
@@ -86,6 +83,13 @@ class Lifetime:
             self._closed.set_exception(failure)
         else:
             self._closed.set_result(None)
+
+    def _keep_house(self) -> bool:
+        try:
+            return self._tick()
+        except Exception:
+            logger.exception("kvflash: housekeeping failed")
+            return False
 
 
 _FORKED = "the store was opened before a fork, and only the parent can use it"

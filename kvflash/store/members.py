@@ -1,4 +1,4 @@
-"""Which drives make up a store, which of them can be trusted, and what share each gets. No I/O."""
+"""Which drives make up a store, and which of them can be trusted. No I/O."""
 
 import dataclasses
 import itertools
@@ -16,30 +16,54 @@ def check_one_store(drives: Mapping[str, Superblock]) -> None:
             raise NotAStoreError(f"{one} and {other} are copies of one drive")
 
 
+def latest(present: Sequence[Superblock]) -> Superblock:
+    """The last to have been opened, which knows the capacity and the shares."""
+    return max(present, key=lambda drive: drive.epoch)
+
+
 def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
     """Whether it may hold blocks that were deleted while it was away."""
-    in_step = {member.drive_id for member in drive.members if not member.barred}
+    if drive.store_id == UNCLAIMED:
+        return False
     for other in present:
-        barred = {member.drive_id for member in other.members if member.barred}
-        known = {other.drive_id, *(member.drive_id for member in other.members)}
-        # A drive cannot bar one that joined while it was away, but it bars the one that was there.
-        if drive.drive_id in barred or (drive.drive_id not in known and barred & in_step):
+        if drive.drive_id in _barred(other):
             return True
+        if drive.drive_id in _known(other) or not _barred(other):
+            continue
+        # A drive cannot bar one that joined while it was away, but it bars the one that was there.
+        if _barred(other) & _in_step(drive):
+            return True
+        # Each has missed deletions of the other's side, unless a third drive saw both.
+        witnesses = (each for each in present if each.drive_id in _in_step(other))
+        if other.drive_id in _barred(drive) and not any(
+            drive.drive_id in _known(witness) for witness in witnesses
+        ):
+            return True
+        if len(other.members) == MOST_MEMBERS and drive.epoch < other.epoch:
+            return True  # Its bar may have been forgotten.
     return False
 
 
 def absent_members(present: Sequence[Superblock]) -> list[Member]:
-    """All other drives that these know of. The latest to be opened knows their shares."""
-    members: dict[int, Member] = {}
-    latest = max(present, key=lambda drive: drive.epoch, default=None)
+    """All other drives that these know of, barred if they may have missed a deletion."""
+    if not present:
+        return []
+    shares = {member.drive_id: member.capacity_bytes for member in latest(present).members}
+    barred = set[int]().union(*map(_barred, present))
     for drive in present:
-        for member in drive.members:
-            seen = members.get(member.drive_id, Member(member.drive_id, 0))
-            share = member.capacity_bytes if drive is latest else seen.capacity_bytes
-            members[member.drive_id] = Member(member.drive_id, share, seen.barred or member.barred)
-    for drive in present:
-        members.pop(drive.drive_id, None)
-    return list(members.values())
+        if is_stale(drive, present):  # So are those that joined it while it was away.
+            for other in filter(_barred, present):
+                barred |= _known(drive) - _known(other)
+    here = {drive.drive_id for drive in present}
+    known = dict.fromkeys(member.drive_id for drive in present for member in drive.members)
+    return [Member(each, shares.get(each, 0), each in barred) for each in known if each not in here]
+
+
+def count_joining(present: Sequence[Superblock]) -> int:
+    """How many have no share: they are new to the store, or were replaced and have returned."""
+    table = latest(present).members if present else ()
+    sharing = {member.drive_id for member in table if member.capacity_bytes}
+    return sum(drive.drive_id not in sharing for drive in present)
 
 
 def replace_members(absent: Sequence[Member], count: int) -> list[Member]:
@@ -58,11 +82,13 @@ def member_table(present: Sequence[Superblock], absent: Sequence[Member]) -> tup
     return tuple([*others, *here][-MOST_MEMBERS:])
 
 
-def split_evenly(total_bytes: int, limits: Sequence[int]) -> list[int]:
-    """Equal shares, except that those with less room leave more to the others."""
-    shares = [0] * len(limits)
-    order = sorted(range(len(limits)), key=limits.__getitem__)
-    for done, number in enumerate(order):
-        shares[number] = min(limits[number], total_bytes // (len(limits) - done))
-        total_bytes -= shares[number]
-    return shares
+def _barred(drive: Superblock) -> set[int]:
+    return {member.drive_id for member in drive.members if member.barred}
+
+
+def _in_step(drive: Superblock) -> set[int]:
+    return {member.drive_id for member in drive.members if not member.barred}
+
+
+def _known(drive: Superblock) -> set[int]:
+    return {drive.drive_id, *(member.drive_id for member in drive.members)}

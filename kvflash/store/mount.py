@@ -3,29 +3,25 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import secrets
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvflash import _native
-from kvflash.core.errors import CapacityError, Error, NotAStoreError
-from kvflash.core.units import GIB, format_size
+from kvflash.core.errors import Error, NotAStoreError
 from kvflash.io.device import Device, Opener
 from kvflash.log import files
 from kvflash.log.drive import Drive
-from kvflash.log.layout import LEAST_CAPACITY_BYTES, UNCLAIMED, Geometry, Member, Superblock
+from kvflash.log.layout import UNCLAIMED, Geometry, Member, Superblock
 from kvflash.log.superblock import format_segments, read_copies, write_copies
 from kvflash.store import members
 from kvflash.store.options import Options
 from kvflash.store.resize import resize
+from kvflash.store.shares import NoRoomToJoinError, Shares, plan_shares
 
 logger = logging.getLogger("kvflash")
-
-DEFAULT_CAPACITY_BYTES = 10 * GIB
 
 
 @dataclass
@@ -58,25 +54,31 @@ class _Mount:
                 self._find(path)
         if self._failures and not self._claimed():
             raise self._failures[0]
-        store_id = self._store_id()
+        store_id, shares = self._store_id(), self._plan()
         claimed = [found.superblock for found in self._claimed()]
-        joining = len(self._found) - len(claimed) + len(self._new)
-        # A path that failed is still its drive's, so no new drive takes that share.
-        absent = members.absent_members(claimed)
-        vacant = sum(member.capacity_bytes > 0 for member in absent) - len(self._failures)
-        total_bytes, shares, absent = self._plan(absent, max(0, min(joining, vacant)))
-
-        stale = [found for found in self._claimed() if members.is_stale(found.superblock, claimed)]
-        absent += [Member(found.superblock.drive_id, 0, barred=True) for found in stale]
+        stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
+        # One that fails from here on stays a member, or no deletion would bar it.
+        before = [Member(d.drive_id, d.capacity_bytes, d.drive_id in stale) for d in claimed]
         shared: dict[str, Any] = {
             "store_id": store_id,
-            "store_capacity_bytes": total_bytes,
+            "store_capacity_bytes": shares.total_bytes,
             "epoch": max((drive.epoch for drive in claimed), default=0) + 1,
-            "members": members.member_table([found.superblock for found in self._found], absent),
+            "members": members.member_table([], shares.absent + before),
             "clean": False,
         }
-        self._prepare(shares, stale, shared)
-        shared["members"] = members.member_table([f.superblock for f in self._found], absent)
+        wiped = self._prepare(shares.directories, stale, shared)
+        present = [found.superblock for found in self._found]
+        here = {drive.drive_id for drive in present}
+        gone = [
+            dataclasses.replace(member, capacity_bytes=0) if member.drive_id in wiped else member
+            for member in before
+            if member.drive_id not in here
+        ]
+        shared["members"] = members.member_table(present, shares.absent + gone)
+        if (missing := sum(m.capacity_bytes > 0 for m in shares.absent + gone)) > len(
+            self._failures
+        ):
+            logger.warning("kvflash: the store opens without %d of its drives", missing)
         return self._recover(index, shared)
 
     def _find(self, path: Path) -> None:
@@ -104,81 +106,44 @@ class _Mount:
         members.check_one_store({str(found.path): found.superblock for found in claimed})
         return claimed[0].superblock.store_id if claimed else secrets.token_bytes(16)
 
-    def _plan(
-        self, absent: list[Member], replacing: int
-    ) -> tuple[int, dict[Path, int], list[Member]]:
-        """The store's capacity, each directory's share of it, and what absent drives keep."""
-        asked, claimed = self._options.capacity_bytes, self._claimed()
-        directories = {f.path: f.superblock.capacity_bytes for f in self._found if not f.device.raw}
-        raw_bytes = sum(f.superblock.capacity_bytes for f in self._found if f.device.raw)
-        absent = members.replace_members(absent, replacing)
-        if not directories and not self._new:  # Raw devices have the size that they were given.
-            total = raw_bytes + sum(member.capacity_bytes for member in absent)
-            if asked not in (None, total):
-                raise CapacityError(
-                    f"these raw devices have a capacity of {format_size(total)} ({total} bytes); "
-                    "leave capacity out, or format them again"
-                )
-            return total, {}, absent
-        if claimed:
-            total = max(claimed, key=lambda f: f.superblock.epoch).superblock.store_capacity_bytes
-        else:
-            total = asked or raw_bytes + DEFAULT_CAPACITY_BYTES
-        if resizing := asked not in (None, total):
-            if not self._options.resize:
-                raise CapacityError(
-                    f"{claimed[0].path} has a capacity of {format_size(total)} ({total} bytes); "
-                    "leave capacity out, or pass resize=True to change it"
-                )
-            total, absent = asked or 0, members.replace_members(absent, len(absent))
-        spare = total - raw_bytes - sum(member.capacity_bytes for member in absent)
-        left = spare - sum(directories.values())
-        fair = len(self._new) * spare // (len(directories) + len(self._new))
-        if resizing or left < fair // 2 or left < 0:
-            return total, self._split(spare, directories | dict.fromkeys(self._new, 0)), absent
-        return total, directories | self._split(left, dict.fromkeys(self._new, 0)), absent
-
-    def _split(self, total_bytes: int, held: dict[Path, int]) -> dict[Path, int]:
-        """Shares for directories that now hold these bytes. Some may be on one file system."""
-        systems = {path: os.stat(files.nearest_existing(path)).st_dev for path in held}
-        sharers, own = Counter(systems.values()), Counter[int]()
-        for path, nbytes in held.items():
-            own[systems[path]] += nbytes
-        limits = [(files.free_bytes(p) + own[s]) // sharers[s] for p, s in systems.items()]
-        if held and sum(limits) < total_bytes:
-            raise files.no_space(list(held), total_bytes, sum(limits))
-        shares = dict(zip(held, members.split_evenly(total_bytes, limits), strict=True))
-        for path, share in shares.items():
-            if share < LEAST_CAPACITY_BYTES:
-                raise CapacityError(
-                    f"{path} would get {format_size(max(0, share))} of the capacity, and a drive "
-                    f"needs {format_size(LEAST_CAPACITY_BYTES)}; pass a larger capacity"
-                )
-        return shares
+    def _plan(self) -> Shares:
+        directories = {f.path: f.superblock for f in self._found if not f.device.raw}
+        raw = {f.path: f.superblock for f in self._found if f.device.raw}
+        try:
+            return plan_shares(self._options, directories, raw, self._new, len(self._failures))
+        except NoRoomToJoinError as error:
+            self._failures += [error] * len(self._new)
+            self._new.clear()
+            return self._plan()
 
     def _prepare(
-        self, shares: dict[Path, int], stale: list[_Found], shared: dict[str, Any]
-    ) -> None:
-        """Wipes, resizes and makes drives. Shrinking comes first, so that the cap holds."""
+        self, shares: dict[Path, int], stale: set[int], shared: dict[str, Any]
+    ) -> set[int]:
+        """Wipes, resizes and makes drives, and gives the old ids of those that it has wiped.
+
+        Shrinking comes first, so that the cap holds.
+        """
 
         def growth(found: _Found) -> int:
             return shares.get(found.path, 0) - found.superblock.capacity_bytes
 
+        wiped, first_open = set[int](), not self._claimed()
         for found in sorted(self._found, key=growth):
             self._found.remove(found)
+            drive_id = found.superblock.drive_id
             with self._tolerating(found.path, found.device):
-                self._ready(found, shares.get(found.path), found in stale, shared)
+                self._ready(found, shares.get(found.path), drive_id in stale, shared)
                 self._found.append(found)
+                wiped |= stale & {drive_id}
         for path in self._new:
             geometry = Geometry.plan(shares[path])
             fresh = Superblock(
                 drive_id=_new_id(), capacity_bytes=shares[path], geometry=geometry, **shared
             )
-            with self._tolerating(
-                path, fatal=not self._claimed() or len(self._new) == len(self._options.paths)
-            ):
+            with self._tolerating(path, fatal=first_open):
                 device, superblock = files.create_log(self._opener, path, fresh, self._undo)
                 self._found.append(_Found(path, device, superblock))
+        return wiped
 
     def _ready(self, found: _Found, share: int | None, stale: bool, shared: dict[str, Any]) -> None:
         device, superblock = found.device, found.superblock
@@ -211,7 +176,7 @@ class _Mount:
             raise next(iter(self._failures), None) or Error(
                 f"cannot open {drives[0].name}: {drives[0].failure}"
             )
-        for failure in self._failures:
+        for failure in dict.fromkeys(self._failures):
             logger.warning("kvflash: %s; the store goes on without that drive", failure)
         return drives
 
