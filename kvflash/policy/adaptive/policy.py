@@ -15,6 +15,7 @@ _GHOSTS_PER_KEY = 3
 _FEWEST_GHOSTS = 65_536
 # A put that adds no more than this to an unread chain is taken for decoding that goes on.
 _DECODED_BLOCKS = 4
+_BAR_SMOOTHING = 0.05
 
 
 class AdaptivePolicy(EvictionPolicy):
@@ -27,6 +28,7 @@ class AdaptivePolicy(EvictionPolicy):
         self._forest = Forest()
         self._hazards = Hazards()
         self._pace = Pace()
+        self._bar = 0.0  # The usual score of a victim.
         self._last_created: Run | None = None
 
     def admit(self, keys: Sequence[bytes]) -> int:
@@ -75,7 +77,19 @@ class AdaptivePolicy(EvictionPolicy):
     def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
         count = max(1, math.ceil(expected_ratio * self._forest.held_count))
         keys = self._forest.worst(count, self._hazards.score)
-        return [EvictionAction(keys, self.destination)] if keys else []
+        if not keys:
+            return []
+        self._bar += _BAR_SMOOTHING * (self._score(self._forest.runs[keys[-1]]) - self._bar)
+        return [EvictionAction(keys, self.destination)]
+
+    def lifetime_classes(self, keys: Sequence[bytes]) -> Sequence[int]:
+        """1 for a block that scores better than recent victims, and so will stay a while."""
+        runs = list(map(self._forest.runs.get, keys))
+        stays = {run: int(run is not None and self._score(run) > self._bar) for run in set(runs)}
+        return [stays[run] for run in runs]
+
+    def _score(self, run: Run) -> float:
+        return self._hazards.score(run.group, run.since)
 
     def _tick(self) -> None:
         self._hazards.tick(self._pace.step(self.tier.now()))
@@ -165,6 +179,7 @@ class AdaptivePolicy(EvictionPolicy):
             self._hazards.begin(group, 1.0)
         for run in reversed(runs):
             self._forest.unlink(run)
+            run.held = False  # Or it would become a leaf again when a child is unlinked.
         parent = None
         for run in merged:
             run.parent, run.request, run.putting = parent, request, putting

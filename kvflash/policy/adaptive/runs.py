@@ -88,7 +88,7 @@ class Forest:
                 self._leaves[above.group].discard((above.since, above.serial, above))
 
     def unlink(self, run: Run) -> None:
-        """Of several runs of a chain, unlink the tail first and link the head first."""
+        """Takes it out of the leaves, the ghosts and the counts. Its keys stay known."""
         if not run.held:
             del self._ghosts[run]
             return
@@ -165,10 +165,11 @@ class Forest:
                 continue
             gone_children[parent] = gone_children.get(parent, 0) + 1
             above = self.runs.get(parent)
-            if above and above.held and gone_children[parent] == children[parent]:
-                if above.keys[lengths.get(above, 0) - 1] == parent:
-                    worth = score(above.group, above.since)
-                    heapq.heappush(heap, (worth, above.since, above.serial, above, None))
+            if not (above and above.held) or gone_children[parent] < children[parent]:
+                continue
+            if above.keys[lengths.get(above, 0) - 1] == parent:
+                worth = score(above.group, above.since)
+                heapq.heappush(heap, (worth, above.since, above.serial, above, None))
         return victims
 
     def _ending_in(self, key: bytes) -> Run | None:
