@@ -5,9 +5,11 @@ perhaps timestamp (in milliseconds). A request's hits are the longest prefix tha
 """
 
 import argparse
-import functools
+import contextlib
 import json
-from collections.abc import Sequence
+import signal
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,14 +87,27 @@ def _capacities(text: str) -> list[int]:
 def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str | None) -> Row:
     from tqdm import tqdm
 
-    work = functools.partial(replay.replay_through_store, directory=store) if store else None
     label = f"{policy}, {capacity} blocks"
     with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as bar:
-        outcome = (work or replay.simulate)(requests, policy, capacity, progress=bar.update)
+        if store:
+            with _unwinding_on_sigterm():
+                outcome = replay.replay_through_store(requests, policy, capacity, store, bar.update)
+        else:
+            outcome = replay.simulate(requests, policy, capacity, bar.update)
     row: Row = {"policy": policy, "capacity_blocks": capacity, "hit_ratio": outcome.hit_ratio}
     if store:
         row["write_amplification"] = outcome.write_amplification
     return row
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Or `kill` and `timeout` would leave a store of many GiB behind."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _table(row: Row, with_heading: bool) -> str:
