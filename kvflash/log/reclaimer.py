@@ -14,6 +14,7 @@ from kvflash.log.layout import Geometry
 # Bytes that may be moved for each new byte, which keeps write amplification below 2.
 _COPY_BUDGET = 0.85
 _BURST_SEGMENTS = 16
+_LEAST_AHEAD_SEGMENTS = 3
 # Emptying a segment this little used frees far more than it copies, so it is always worth it.
 _CHEAP_SHARE = 0.25
 # Emptying one that keeps more than this would gain next to nothing.
@@ -22,10 +23,19 @@ _FUTILE_SHARE = 0.9
 _ROOM_SHARE = 0.97
 # The policy keeps this much of the segments in use. The rest is what makes victims cheap.
 _KEPT_SHARE = 0.94
+# For each byte that is moved beyond this rate, the policy keeps a byte less, up to a share of its
+# capacity. Its coldest few percent give few hits, and make the victims much dearer.
+_EASY_COPY_RATE = 0.18
+_MOST_SLACK_SHARE = 0.06
 
 
 class Retainer(Protocol):
     """What compaction asks of the tier above it."""
+
+    capacity_bytes: int
+
+    @property
+    def predicts_lifetimes(self) -> bool: ...
 
     def now_ns(self) -> int: ...
 
@@ -55,7 +65,9 @@ class Headroom:
         reserve = 1 if count < 128 else 2
         # A drive takes many MiB during one commit, which a small store cannot spare in any case.
         ahead_bytes = min(geometry.file_bytes * min(0.035, geometry.file_bytes / (64 * GIB)), GIB)
-        ahead = max(1, round(ahead_bytes / geometry.segment_bytes))
+        # With only one segment ahead, writes would wait for a commit after each.
+        least = min(max(1, count // 64), _LEAST_AHEAD_SEGMENTS)
+        ahead = max(least, round(ahead_bytes / geometry.segment_bytes))
         in_use = max(0, count - reserve - ahead - 1)
         return cls(reserve, ahead, int(in_use * geometry.payload_bytes * _KEPT_SHARE))
 
@@ -78,12 +90,14 @@ class Reclaimer:
         self._payload_bytes = drive.geometry.payload_bytes
         self._credit = self._most_credit = float(_BURST_SEGMENTS * self._payload_bytes)
         self._credited_bytes = 0
+        self._slack_bytes = 0.0
 
     def empty(self, count: int, reserve: int) -> bool:
         """Empties up to `count` segments. False if pins or writes in flight left none to take."""
         earned = self._new_bytes() - self._credited_bytes
         self._credited_bytes += earned
         self._credit = min(self._credit + earned * _COPY_BUDGET, self._most_credit)
+        self._loosen(earned)
         if self._space.free_count < reserve and self._space.freeing_count:
             return False  # Survivors will have more room after the commit.
         moving: dict[bytes, None] = {}
@@ -93,6 +107,14 @@ class Reclaimer:
             moving.update(dict.fromkeys(kept))
             self.drop(doomed)
         return self.move(list(moving)) > 0 or self._space.freeing_count > before
+
+    def _loosen(self, new_bytes: int) -> None:
+        """Trades the coldest kept blocks for fewer copies, while there are many of those."""
+        if self._retainer.predicts_lifetimes:
+            return  # Such a policy holds blocks for hits that it expects, which pay for the copies.
+        most = self._retainer.capacity_bytes * _MOST_SLACK_SHARE
+        self._slack_bytes = min(max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), most)
+        self._retainer.make_room(int(self._slack_bytes))
 
     def _victims(self, count: int, free_segments: int) -> Iterator[int]:
         """The cheapest segments whose kept blocks the budget and the free space let it move.
@@ -114,6 +136,7 @@ class Reclaimer:
                     return
                 room -= cost
                 self._credit = max(0.0, self._credit - cost)
+                self._slack_bytes += cost
                 taken.add(segment)
                 yield segment
                 if len(taken) == count:
