@@ -139,7 +139,7 @@ class Forest:
     def worst(self, count: int, score: Score) -> list[bytes]:
         """Up to `count` held keys, the lowest score first, and none before its children."""
         queues = (_worst_first(leaves, score) for leaves in self._leaves.values() if leaves)
-        heap = [(*next(queue)[:4], queue) for queue in queues]
+        heap: list[_Candidate] = [(*next(queue)[:4], queue) for queue in queues]
         return self._peel(heap, count, score)
 
     def _peel(self, heap: list[_Candidate], count: int, score: Score) -> list[bytes]:
