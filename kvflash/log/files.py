@@ -93,8 +93,6 @@ def create_log(
             raise StoreInUseError(f"{path} is in use: another process has just made a store there")
         superblock = write_draft(device, superblock)
         publish_draft(device)
-        for directory in made:
-            _sync_directory(directory.parent)
         undo.push(own.pop_all())
     return device, superblock
 
@@ -108,7 +106,7 @@ def write_draft(device: Device, superblock: Superblock) -> Superblock:
 
 def publish_draft(device: Device) -> None:
     device.path = device.path.rename(device.path.with_name(LOG_NAME))
-    _sync_directory(device.path.parent)
+    _sync_name(device.path)
 
 
 def reserve(device: Device, size: int) -> None:
@@ -139,6 +137,7 @@ def check_plausible(device: Device, superblock: Superblock) -> None:
 def tidy(device: Device, superblock: Superblock) -> None:
     """Undoes what an interrupted resize, a sparse copy or a truncation has left."""
     _remove(device.path.with_name(DRAFT_NAME))
+    _sync_name(device.path)
     size, stated = device.size(), superblock.geometry.file_bytes
     if size < stated:
         logger.warning("kvflash: %s was cut short; the blocks in its end are lost", device.path)
@@ -155,6 +154,15 @@ def _remove(file: Path) -> None:
 def _remove_if_empty(directory: Path) -> None:
     with contextlib.suppress(OSError):
         directory.rmdir()
+
+
+def _sync_name(file: Path) -> None:
+    """A process that was killed may have made the file, or a directory above it, and not synced."""
+    system = file.stat().st_dev
+    for directory in file.parents:
+        with contextlib.suppress(PermissionError):  # Then it is not one that we made.
+            if directory.stat().st_dev == system:
+                _sync_directory(directory)
 
 
 def _sync_directory(directory: Path) -> None:
