@@ -1,5 +1,6 @@
 """How a store's capacity is shared among its drives. It looks at free space and writes nothing."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -60,6 +61,10 @@ def plan_shares(
     held = {path: drive.capacity_bytes for path, drive in directories.items()}
     spare = total - raw_bytes - _kept_by(absent)
     left, fair = spare - sum(held.values()), len(new) * spare // (len(held) + len(new))
+    if left > 0 and not (new or resizing or failed_count):
+        # A resize was interrupted after a drive had shrunk, and the old capacity still counts.
+        with contextlib.suppress(CapacityError):
+            return Shares(total, absent, _split(spare, held))
     if claimed and not resizing and left >= max(fair // 2, len(new) * LEAST_CAPACITY_BYTES):
         try:
             return Shares(total, absent, held | _split(left, dict.fromkeys(new, 0)))
