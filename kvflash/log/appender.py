@@ -91,7 +91,7 @@ class Appender:
             # A caller that is interrupted may stage blocks and never tell.
             while not self.waiting_bytes() and not self._stopping:
                 self._change.wait(1.0)
-            self._change.wait_for(self._is_ripe, _LINGER_S)
+            self._change.wait_for(lambda: self._stopping or self._is_ripe(), _LINGER_S)
             return self.waiting_bytes() > 0
 
     def waiting_bytes(self) -> int:
