@@ -116,6 +116,10 @@ class Putter:
         self._flash.tier.touch(put.chain)
         if self._ram:
             self._ram.tier.touch(put.chain)
+            if DUPLICATE in put.outcomes:
+                given = zip(put.chain.to_list()[put.start :], put.outcomes, strict=True)
+                again = [key for key, outcome in given if outcome == DUPLICATE]
+                self._ram.renew(again, self._write_back)
         if self._budget.limited:
             self._budget.refund(put.bytes_of(i for i in put.admitted if put.outcomes[i] != STORED))
         for repeat, first in put.repeats:

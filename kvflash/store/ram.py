@@ -61,6 +61,20 @@ class Ram:
                     self._unwritten.add(key)
             return outcomes
 
+    def renew(self, keys: list[bytes], write_back: bool) -> None:
+        """Of blocks that were put again, those that only RAM still has are owed to flash anew."""
+        with self._lock:
+            absent = self._flash.index.absent(_native.Chain(keys), 0, None)[0]
+            sizes = {keys[i]: whole_pages(self.tier.size(keys[i])) for i in absent}
+            owed = [
+                key
+                for key, size in sizes.items()
+                if size and key not in self._unwritten and self._budget.spend(size)
+            ]
+            self._unwritten.update(owed)
+            if owed and not write_back:
+                self._sink(owed)
+
     def delete(self, chain: _native.Chain) -> None:
         """From both tiers."""
         with self._lock:
