@@ -41,3 +41,8 @@ def open_sync(path, ioengine):
 async def store(open_store):
     async with open_store("64MiB") as opened:
         yield opened
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="10,000 crash points and 200 kills")
+    parser.addoption("--crash-seed", type=int, default=0, help="the crash tests' first seed")

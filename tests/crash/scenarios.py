@@ -1,0 +1,141 @@
+"""What the store is doing when the power goes. Each takes a new `Simulation`."""
+
+from unittest import mock
+
+from kvflash.log.layout import Geometry, Superblock, first_pages
+from tests.crash.disk import PAGE, synced
+from tests.crash.workload import check_fsck, payload, run_fsck
+from tests.support import KIB, MIB, flip_bit, log_file
+
+
+def formatting(sim):
+    """The second open goes on from a crash in the first, and must not build on sand."""
+    sim.drives = sim.rng.choice(["a", "a", "ab"])
+    sim.capacity = len(sim.drives) * MIB
+    with sim.running("formatting"):
+        pass
+    sim.crash_at(sim.rng.choice([p for p in sim.check_points() if p.phase == "formatting"]))
+    with sim.running("formatting") as load:
+        load.put()
+        load.flush()
+        sim.mark()
+    sim.check_points()
+
+
+def compacting(sim, steps=50, **options):
+    """Several lives, each from a crash in the last, with crashes in recovery between them."""
+    options = options or sim.rng.choice(
+        [{}, {"staging": 64 * KIB}, {"ram": 128 * KIB}, {"ram": 128 * KIB, "write_back": True}]
+    )
+    with sim.running("formatting", odds=0, **options) as load:
+        sim.work(load, steps)
+    for _ in range(2):
+        with sim.running("recovering", odds=0.15, **options) as load:
+            sim.work(load, steps)
+            sim.mark()
+        sim.crash_at(sim.rng.choice(sim.check_points()))
+        with sim.running("recovering", **options):
+            sim.odds = 0
+        sim.crash_at(sim.rng.choice(sim.check_points()))
+
+
+def long_directories(sim):
+    """Segments as in a large store, where a directory has several pages."""
+    plan = Geometry.plan
+    sim.capacity, sim.fill_share = 3 * MIB, None
+    with mock.patch.object(Geometry, "plan", lambda capacity, pages=None: plan(capacity, 100)):
+        compacting(sim, steps=200, sizes=(8,) * 30 + (4096, 9000))
+
+
+def resizing_in_place(sim):
+    sim.drives = sim.rng.choice(["a", "a", "ab"])
+    sizes = sim.rng.sample([MIB, 3 * MIB // 2, 5 * MIB // 2], 2)
+    _resize(sim, *(size * len(sim.drives) for size in sizes), odds=0.5)
+
+
+def resizing_by_copy(sim):
+    _resize(sim, *((MIB, 18 * MIB) if sim.seed % 2 else (10 * MIB, MIB)), odds=0.35)
+
+
+def _resize(sim, old, new, odds):
+    sim.capacity, sim.fill_share = old, 0.75  # A drive keeps the size of its segments.
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 40 * min(old // MIB, 4))
+    sim.capacity = new
+    with sim.running("growing" if new > old else "shrinking", odds, resize=True) as load:
+        sim.odds = 0.1
+        sim.work(load, 10)
+        sim.mark()
+    sim.check_points()
+
+
+def drive_away(sim):
+    """A drive misses deletions and returns. Every crash is followed by an open with all drives."""
+    sim.drives = sim.rng.choice(["ab", "abc"])
+    sim.capacity = len(sim.drives) * 5 * MIB // 4
+    with sim.running("formatting", odds=0.03) as load:
+        sim.work(load, 70)
+    sim.check_points()
+    known = list(sim.ledger.flushed)
+    sim.ledger.hot.clear()
+    with sim.running("a drive is away", odds=0.3, drives=sim.drives[:-1]) as load:
+        load.delete(set(sim.rng.sample(known, len(known) // 3)))
+        load.flush()
+        sim.mark()
+        sim.work(load, 10)
+    sim.check_points()
+    with sim.running("a drive returns", odds=0.6):
+        sim.mark()
+    sim.check_points()
+
+
+def repairing(sim):
+    """fsck drops one damaged block and mends directories. A second run finishes the job."""
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 60)
+    ledger = sim.ledger
+    with sim.powered("damaging", odds=0):
+        log = log_file(sim.paths()[0])
+        victim = sim.rng.choice(sorted(ledger.flushed))
+        serial = ledger.flushed.pop(victim)
+        start, data = payload(victim, serial, ledger.sizes[serial])[:64], log.read_bytes()
+        for offset in range(0, len(data), PAGE):
+            if data.startswith(start, offset):
+                flip_bit(log, offset)
+        _damage_one_copy(sim.rng, log)
+    sim.image = synced(sim.image)
+    with sim.powered("repairing"):
+        assert run_fsck(sim.paths(), "--repair")[0] == 1
+        sim.mark()
+
+    def check(point, paths):
+        assert run_fsck(paths, "--repair")[0] in (0, 1)
+        sim.check(point, paths)
+
+    sim.check_points(check)
+
+
+def damage_after_flush(sim):
+    """Once a flush has returned, either copy of any page is enough."""
+    with sim.running("formatting", odds=0) as load:
+        for _ in range(6):
+            sim.work(load, 8)
+            load.delete()
+            load.flush()
+            sim.phase = "one copy is damaged"
+            sim.mark()
+
+    def check(point, paths):
+        _damage_one_copy(sim.rng, log_file(paths[0]))
+        sim.check_opening(point, paths)
+        check_fsck(paths)
+
+    sim.check_points(check)
+
+
+def _damage_one_copy(rng, log):
+    """Of the superblock, and of each segment's first directory page."""
+    geometry = Superblock.unpack(log.read_bytes()[:PAGE]).geometry
+    pairs = geometry.pair_offsets(first_pages(0, geometry.segment_count)).tolist()
+    for copies in [(0, geometry.file_bytes - PAGE), *((pair, pair + PAGE) for pair in pairs)]:
+        flip_bit(log, rng.choice(copies) + rng.randrange(PAGE))

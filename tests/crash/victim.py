@@ -1,0 +1,44 @@
+"""The process that gets killed: `python -m tests.crash.victim SEED LEDGER PATH...`."""
+
+import os
+import pickle
+import random
+import sys
+from pathlib import Path
+
+import kvflash
+from tests.crash.workload import Ledger, Workload
+from tests.support import KIB, MIB
+
+CAPACITY_BYTES = 4 * MIB
+# LRU evicts none of the latest puts. A put of 4 blocks follows, and the store holds over 150.
+_SAFE_PUTS = 24
+
+
+def main(seed, ledger_file, paths):
+    rng = random.Random(seed)
+    ledger = pickle.loads(ledger_file.read_bytes()) if ledger_file.exists() else Ledger()
+    first = len(ledger.sizes)
+
+    def publish():
+        oldest = max(first, len(ledger.sizes) - _SAFE_PUTS)
+        owed = [n for n, serial in ledger.flushed.items() if serial >= oldest or n in ledger.hot]
+        ledger.flushed = {number: ledger.flushed[number] for number in owed}
+        draft = ledger_file.with_suffix(".new")
+        draft.write_bytes(pickle.dumps(ledger))
+        draft.replace(ledger_file)
+
+    options = rng.choice([{}, {"ram": 256 * KIB}, {"ram": 256 * KIB, "write_back": True}])
+    ioengine = rng.choice(["auto", "threads"])
+    os.write(1, b"opening\n")
+    store = kvflash.open_sync(paths, CAPACITY_BYTES, ioengine=ioengine, **options)
+    load = Workload(store, ledger, rng, publish=publish)
+    while not store.stats().moved_bytes:
+        load.step()
+    os.write(1, b"compacting\n")
+    while True:
+        load.step()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
