@@ -1,0 +1,293 @@
+"""Measures the store against each speed and memory target of docs/performance.md.
+
+Contenders take turns, and each figure is a median over the rounds. It needs fio and 20 GB of disk.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+import kvflash
+from kvflash.bench.baselines import run_fio
+from kvflash.bench.compare import OURS, fio_contenders, race
+from kvflash.bench.driver import Buffers, drive, fill
+from kvflash.bench.job import Job, Result, scratch
+from kvflash.bench.store import StoreTarget, keys_of, run_store, store_for
+from kvflash.cli import fsck
+from kvflash.core.units import GIB, KIB, MIB
+
+
+class Targets:
+    """Each public method prints the rows of one group."""
+
+    def __init__(self, directory: Path, rounds: int) -> None:
+        self._directory = directory
+        self._rounds = rounds
+
+    def large(self) -> None:
+        for (size, depth), rw in itertools.product([(MIB, 32), (32 * MIB, 4)], ["write", "read"]):
+            job = self._job(rw, size, depth)
+            self._against_fio(f"{rw}, {size // MIB} MiB", functools.partial(run_store, job), job)
+
+    def small(self) -> None:
+        for rw in ("read", "randread"):
+            job = self._job(rw, 64 * KIB, 256)
+            self._against_fio(f"{rw}, 64 KiB", functools.partial(run_store, job), job)
+        ours = functools.partial(run_store, self._job("write", 64 * KIB, 256))
+        self._against_fio("write, 64 KiB against 1 MiB", ours, self._job("write", MIB, 32))
+
+    def serial(self) -> None:
+        job = dataclasses.replace(self._job("read", 64 * KIB, 256), size_bytes=GIB)
+        one = dataclasses.replace(job, iodepth=1)
+        speed = self._speeds(
+            {
+                (OURS, ""): functools.partial(run_store, job),
+                ("serial", ""): functools.partial(run_store, one),
+                ("fio-serial", ""): functools.partial(run_fio, one, "psync"),
+                **fio_contenders(job),
+            }
+        )
+        print(
+            f"parallel against serial, 64 KiB: {speed[OURS] / speed['serial']:.1f} times "
+            f"({speed[OURS]:.2f} / {speed['serial']:.2f} GB/s); fio gains "
+            f"{speed['fio'] / speed['fio-serial']:.1f}"
+        )
+
+    def gil(self) -> None:
+        async def run() -> Result:
+            async with store_for(job := self._job("read", MIB, 512)) as target:
+                await fill(job, target)
+                with _holding_the_gil():
+                    return await drive(job, target, filled=True)
+
+        job = self._job("read", MIB, 32)
+        self._against_fio("read, 1 MiB, GIL held", lambda: asyncio.run(run()), job)
+
+    def full(self) -> None:
+        job = dataclasses.replace(self._job("write", MIB, 32), size_bytes=3 * GIB)
+        amplification = []
+
+        async def run(passes: int, warm: bool) -> Result:
+            with scratch(job.directories) as paths:
+                target = _Shifting(paths, 4 * GIB, "auto")
+                await target.open()
+                target.warm = warm
+                for _ in range(passes):
+                    before = target.store.stats()
+                    result = await drive(job, target)
+                    target.shift += job.blocks
+                await target.store.close()
+            after = target.store.stats()
+            amplification.append(1 + (after.moved_bytes - before.moved_bytes) / job.size_bytes)
+            return result
+
+        speed = self._speeds(
+            {
+                (OURS, ""): lambda: asyncio.run(run(1, False)),
+                ("cold", ""): lambda: asyncio.run(run(3, False)),
+                ("warm", ""): lambda: asyncio.run(run(3, True)),
+            }
+        )
+        for name, what in [("cold", "no block is used again"), ("warm", "every eighth block is")]:
+            print(
+                f"write into a full store, {what}: {speed[name] / speed[OURS]:.2f} of an empty one "
+                f"({speed[name]:.2f} / {speed[OURS]:.2f} GB/s)"
+            )
+        print(f"  highest write amplification: {max(amplification):.2f}")
+
+    def tail(self) -> None:
+        async def run() -> tuple[float, float, float]:
+            job = dataclasses.replace(self._job("randread", 16 * MIB, 1), size_bytes=4 * GIB)
+            job = dataclasses.replace(job, runtime_s=2, time_based=True)
+            async with store_for(dataclasses.replace(job, rw="randrw")) as target:
+                await fill(job, target)
+                with target.store.pin(keys_of(list(range(job.blocks)))):
+                    idle = await drive(job, target, filled=True)
+                    sink = self._job("write", MIB, 32, runtime_s=2.5, time_based=True)
+                    sunk, busy = await asyncio.gather(
+                        drive(sink, target), drive(job, target, filled=True)
+                    )
+            p99 = [np.percentile(each.read.latencies_ns, 99) / 1e6 for each in (idle, busy)]
+            return p99[0], p99[1], sunk.bytes_per_s / 1e9
+
+        idle, busy, sunk = np.median([asyncio.run(run()) for _ in range(self._rounds)], axis=0)
+        print(
+            f"p99 of a 16 MiB read while sinking {sunk:.2f} GB/s: {busy / idle:.2f} times idle "
+            f"({busy:.1f} / {idle:.1f} ms)"
+        )
+
+    def lag(self) -> None:
+        async def run(job: Job, capacity_bytes: int) -> list[float]:
+            with scratch(job.directories) as paths:
+                target = StoreTarget(paths, capacity_bytes, "auto")
+                await target.open()
+                if job.rw != "write":
+                    await fill(job, target)
+                lags: list[float] = []
+                work = asyncio.ensure_future(drive(job, target, filled=True))
+                await asyncio.sleep(0)  # The job makes its buffers.
+                while not work.done():
+                    began = time.perf_counter()
+                    await asyncio.sleep(0.001)
+                    lags.append((time.perf_counter() - began - 0.001) * 1e3)
+                await target.store.close()
+                return lags
+
+        mixed = self._job("randrw", MIB, 32, runtime_s=6, time_based=True)
+        small = dataclasses.replace(mixed, block_bytes=64 * KIB, iodepth=256)
+        growing = dataclasses.replace(self._job("write", 4 * KIB, 512), size_bytes=8 * GIB)
+        for name, job, capacity in [
+            ("1 MiB reads and writes, store full", mixed, 4 * GIB),
+            ("64 KiB reads and writes, store full", small, 4 * GIB),
+            ("growing to two million blocks", growing, 10 * GIB),
+        ]:
+            lags = asyncio.run(run(job, capacity))
+            print(
+                f"loop lag, {name}: p99.9 {np.percentile(lags, 99.9):.1f} ms, max {max(lags):.1f}"
+            )
+
+    def reopen(self) -> None:
+        with scratch([self._directory]) as (path,):
+            for count, end in itertools.pairwise([0, 1_000_000, 2_000_000, 4_000_000]):
+                _in_new_process(_add_and_die, str(path), count, end)
+                for how in ("after a kill", "clean"):
+                    blocks, seconds, nbytes = _in_new_process(_reopen, str(path))
+                    print(
+                        f"reopening {blocks} blocks, {how}: {blocks / seconds / 1e6:.2f} million "
+                        f"a second, {nbytes / blocks:.1f} bytes of memory each"
+                    )
+        print(f"index alone, ten million blocks: {_in_new_process(_index_alone):.1f} bytes each")
+
+    def fsck(self) -> None:
+        job = dataclasses.replace(self._job("read", MIB, 32), size_bytes=4 * GIB)
+
+        async def run() -> Result:
+            async with store_for(job) as target:
+                await fill(job, target)
+                await target.store.close()
+                result = Result(MIB)
+                with contextlib.redirect_stdout(None), result.timing(job):
+                    status = fsck.main(list(map(str, target.paths)))
+                result.read.blocks = job.blocks if status == 0 else 0
+                return result
+
+        self._against_fio("kvflash-fsck", lambda: asyncio.run(run()), job)
+
+    def _job(self, rw: str, block_bytes: int, depth: int, **more: object) -> Job:
+        return Job(rw, block_bytes, 2 * GIB, depth, directories=(self._directory,), **more)
+
+    def _speeds(self, contenders: dict) -> dict[str, float]:
+        standings, failed = race(contenders, self._rounds)
+        self._ours = standings[OURS]
+        if failed or any(run.errors for each in standings.values() for run in each.runs):
+            raise SystemExit(f"a run failed: {failed}")
+        return {name: each.median.bytes_per_s / 1e9 for name, each in standings.items()}
+
+    def _against_fio(self, name: str, ours: Callable[[], Result], job: Job) -> None:
+        speed = self._speeds({(OURS, ""): ours, **fio_contenders(job)})
+        cpu = statistics.median(run.cpu_s_per_gb for run in self._ours.runs)
+        print(
+            f"{name}: {speed[OURS] / speed['fio']:.2f} of fio "
+            f"({speed[OURS]:.2f} / {speed['fio']:.2f} GB/s), {cpu:.3f} CPU s/GB"
+        )
+
+
+class _Shifting(StoreTarget):
+    """Writes new keys in each pass. With `warm`, every eighth block is used once more, later."""
+
+    shift = 0
+    warm = False
+
+    async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
+        numbers = [number + self.shift for number in numbers]
+        if self.warm:
+            self.store.touch(keys_of([n - 2048 for n in numbers if n >= 2048 and n % 8 == 0]))
+        return await super().write(numbers, buffers)
+
+
+@contextlib.contextmanager
+def _holding_the_gil() -> Iterator[None]:
+    stop: list[bool] = []
+
+    def spin() -> None:
+        while not stop:
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.append(True)
+        thread.join()
+
+
+def _in_new_process(function: Callable, *arguments: object):
+    code = f"import json, targets; print(json.dumps(targets.{function.__name__}(*{arguments!r})))"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, stdout=subprocess.PIPE
+    )
+    return json.loads(done.stdout or "null")
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def _add_and_die(path: str, start: int, end: int) -> None:
+    store = kvflash.open_sync(path, "18GiB")
+    blocks = Buffers(1000, 4 * KIB).views
+    for first in range(start, end, len(blocks)):
+        store.put([os.urandom(32) for _ in range(first, first + len(blocks))], blocks)
+    store.flush()
+    os.kill(os.getpid(), 9)
+
+
+def _reopen(path: str) -> tuple[int, float, int]:
+    before, began = _resident_bytes(), time.perf_counter()
+    with kvflash.open_sync(path) as store:
+        seconds = time.perf_counter() - began
+        time.sleep(3)  # The buffers that the directories were read into go back.
+        return len(store), seconds, _resident_bytes() - before
+
+
+def _index_alone() -> float:
+    from kvflash.policy.lru import LruPolicy
+
+    policy, before = LruPolicy(), _resident_bytes()
+    for first in range(0, 10**7, 1000):
+        policy.on_keys_created(keys_of(list(range(first, first + 1000))))
+    return (_resident_bytes() - before) / 10**7
+
+
+def main() -> None:
+    groups = [name for name in vars(Targets) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)} (all)")
+    parser.add_argument("--directory", type=Path, default=Path())
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(groups):
+        parser.error(f"no such group: {', '.join(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    targets = Targets(args.directory.absolute(), args.rounds)
+    for name in args.groups or groups:
+        getattr(targets, name)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What `kvflash-bench` measures, and its baselines. May import anything but `cli`."""

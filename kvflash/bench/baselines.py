@@ -1,0 +1,169 @@
+"""What kvflash is compared with. None of them computes a checksum."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvflash.bench.driver import Buffers, drive, drop_page_cache
+from kvflash.bench.job import Job, Result, Side, scratch
+from kvflash.core.errors import Error
+
+
+def run_fio(job: Job, ioengine: str) -> Result:
+    """On huge pages, without which it runs at half its speed. Each run has new files, as we do."""
+    with scratch(job.directories) as paths:
+        options = {
+            "name": "baseline",
+            "directory": ":".join(str(path).replace(":", r"\:") for path in paths),
+            "bs": job.block_bytes,
+            "size": job.blocks * job.block_bytes,
+            "iodepth": job.iodepth,
+            "numjobs": job.numjobs,
+            "ioengine": ioengine,
+            "rw": "write",
+        }
+        if job.rw != "write":
+            _fio(options | {"bs": max(job.block_bytes, 1 << 20)} if _is_mibs(job) else options)
+        options |= {"rw": job.rw, "rwmixread": job.rwmixread, "time_based": int(job.time_based)}
+        report = _fio(
+            options | ({"runtime": f"{job.runtime_s * 1e3:.0f}ms"} if job.runtime_s else {})
+        )
+    elapsed_s = max(report[side]["runtime"] for side in ("read", "write")) / 1e3
+    busy_s = report["job_runtime"] / 1e3
+    return Result(
+        job.block_bytes,
+        read=Side(report["read"]["io_bytes"] // job.block_bytes),
+        write=Side(report["write"]["io_bytes"] // job.block_bytes),
+        elapsed_s=max(elapsed_s, 1e-3),
+        user_s=busy_s * report["usr_cpu"] / 100,
+        system_s=busy_s * report["sys_cpu"] / 100,
+        ioengine=ioengine,
+    )
+
+
+def _is_mibs(job: Job) -> bool:
+    return job.blocks * job.block_bytes % (1 << 20) == 0
+
+
+def _fio(options: dict[str, object]) -> dict[str, Any]:
+    fixed = ["--direct=1", "--end_fsync=1", "--group_reporting", "--output-format=json"]
+    done = subprocess.run(
+        ["fio", *fixed, *(f"--{name}={value}" for name, value in options.items())],
+        env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise Error(f"fio failed: {(done.stderr or done.stdout).strip().splitlines()[0]}")
+    report: dict[str, Any] = json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0]
+    return report
+
+
+class FileForEachBlock:
+    """`aiofiles`, as the simplest disk tiers use it."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        import aiofiles
+
+        self._open = aiofiles.open
+        self._paths = paths
+        self._unflushed: list[Path] = []
+
+    async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
+        return sum(await asyncio.gather(*map(self._write, numbers, buffers)))
+
+    async def read(self, numbers: list[int], buffers: list[memoryview]) -> list[bool]:
+        return await asyncio.gather(*map(self._read, numbers, buffers))
+
+    async def flush(self) -> None:
+        files, self._unflushed = self._unflushed, []
+        await asyncio.gather(*(asyncio.to_thread(_sync, file) for file in files))
+
+    async def chill(self) -> None:
+        for file in (file for path in self._paths for file in path.iterdir()):
+            drop_page_cache(file)
+
+    def _file(self, number: int) -> Path:
+        return self._paths[number % len(self._paths)] / str(number)
+
+    async def _write(self, number: int, buffer: memoryview) -> bool:
+        self._unflushed.append(self._file(number))
+        async with self._open(self._file(number), "wb") as file:
+            return await file.write(buffer) == len(buffer)
+
+    async def _read(self, number: int, buffer: memoryview) -> bool:
+        async with self._open(self._file(number), "rb") as file:
+            return await file.readinto(buffer) == len(buffer)
+
+
+def _sync(file: Path) -> None:
+    with open(file, "rb") as handle:
+        os.fdatasync(handle)
+
+
+def run_aiofiles(job: Job) -> Result:
+    with scratch(job.directories) as paths:
+        return asyncio.run(drive(job, FileForEachBlock(paths)))
+
+
+def run_liburing(job: Job) -> Result:
+    """The plain Python binding: one ring kept full, O_DIRECT, huge pages, a file on each drive."""
+    with scratch(job.directories) as paths, contextlib.ExitStack() as cleanup:
+        fds = [os.open(path / "data", os.O_RDWR | os.O_CREAT | os.O_DIRECT) for path in paths]
+        for fd in fds:
+            cleanup.callback(os.close, fd)
+            os.posix_fallocate(fd, 0, job.total_bytes // len(fds) + job.block_bytes)
+        if job.rw != "write":
+            writes = ((False, [number]) for number in range(job.numjobs * job.blocks))
+            _run_ring(dataclasses.replace(job, runtime_s=None), fds, writes)
+        turns = zip(*(job.schedule(number, 1) for number in range(job.numjobs)), strict=True)
+        return _run_ring(job, fds, itertools.chain.from_iterable(turns))
+
+
+def _run_ring(job: Job, fds: list[int], schedule: Iterator[tuple[bool, list[int]]]) -> Result:
+    import liburing  # type: ignore[import-untyped]
+
+    depth, result = min(job.iodepth * job.numjobs, 1024), Result(job.block_bytes)
+    buffers = Buffers(depth, job.block_bytes)
+    vectors = [liburing.Iovec([view]) for view in buffers.views]
+    ring, cqe = liburing.Ring(), liburing.Cqe()
+    flying: dict[int, tuple[Side, int]] = {}
+
+    def start(slot: int) -> None:
+        for reads, (number,) in itertools.islice(schedule, 1):
+            place, drive_number = divmod(number % (job.numjobs * job.blocks), len(fds))
+            prepare = liburing.io_uring_prep_readv if reads else liburing.io_uring_prep_writev
+            sqe = liburing.io_uring_get_sqe(ring)
+            prepare(sqe, fds[drive_number], vectors[slot], place * job.block_bytes)
+            sqe.user_data = slot + 1
+            flying[slot] = (result.read if reads else result.write), time.perf_counter_ns()
+
+    liburing.io_uring_queue_init(depth, ring)
+    try:
+        with result.timing(job) as stop_ns:
+            for slot in range(depth):
+                start(slot)
+            while flying:
+                liburing.io_uring_submit_and_wait(ring, 1)
+                for _ in range(liburing.io_uring_cq_ready(ring)):
+                    liburing.io_uring_wait_cqe(ring, cqe)
+                    slot, whole = cqe[0].user_data - 1, cqe[0].res == job.block_bytes
+                    liburing.io_uring_cqe_seen(ring, cqe[0])
+                    side, began_ns = flying.pop(slot)
+                    side.add(whole, began_ns)
+                    result.errors += not whole
+                    if time.perf_counter_ns() < stop_ns:
+                        start(slot)
+            for fd in fds if result.write.blocks else ():
+                os.fdatasync(fd)
+    finally:
+        liburing.io_uring_queue_exit(ring)
+    return result

@@ -1,0 +1,108 @@
+"""Running kvflash and its baselines in turns, so that a drive's moods touch all alike."""
+
+import functools
+import importlib.util
+import shutil
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tqdm import tqdm
+
+from kvflash.bench.baselines import run_aiofiles, run_fio, run_liburing
+from kvflash.bench.job import Job, Result
+from kvflash.bench.store import run_store
+from kvflash.core.errors import Error
+from kvflash.core.units import MIB
+
+OURS = "kvflash"
+_MOST_FIO_BYTES_IN_FLIGHT = 256 * MIB
+_MOST_FILES = 4096
+_SLOW_RUNTIME_S = 2.0
+
+Contenders = dict[tuple[str, str], Callable[[], Result]]
+"""Each run by (name, settings). Of several settings under one name, the best counts."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    name: str
+    settings: str
+    runs: list[Result]
+
+    @property
+    def median(self) -> Result:
+        """The run of median bandwidth."""
+        middle = statistics.median_low(run.bytes_per_s for run in self.runs)
+        return next(run for run in self.runs if run.bytes_per_s == middle)
+
+
+def fio_contenders(job: Job, name: str = "fio") -> Contenders:
+    """A few depths and job counts, over the same bytes in all."""
+    drives, shapes = len(job.directories), [(job.iodepth, job.numjobs), (8, 1), (64, 1), (32, 2)]
+    engine = "libaio" if job.ioengine == "threads" else "io_uring"
+    contenders: Contenders = {}
+    for depth, jobs in shapes:
+        jobs = -(-jobs // drives) * drives
+        depth = max(1, min(depth, _MOST_FIO_BYTES_IN_FLIGHT // job.block_bytes // jobs))
+        shaped = replace(job, iodepth=depth, numjobs=jobs, size_bytes=job.total_bytes // jobs)
+        if shaped.blocks:
+            settings = f"iodepth={depth} numjobs={jobs}"
+            contenders[name, settings] = functools.partial(run_fio, shaped, engine)
+    return contenders
+
+
+def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
+    """Those that can run here, and why each other one cannot."""
+    brief = replace(job, runtime_s=min(job.runtime_s or _SLOW_RUNTIME_S, _SLOW_RUNTIME_S))
+    serial = replace(brief, iodepth=1, numjobs=1, size_bytes=job.total_bytes)
+    files = replace(
+        brief, size_bytes=max(1, min(job.blocks, _MOST_FILES // job.numjobs)) * job.block_bytes
+    )
+    shape = f"iodepth={job.iodepth} numjobs={job.numjobs}"
+    contenders: Contenders = {(OURS, shape): functools.partial(run_store, job)}
+    skipped = {}
+    if job.rw != "write":
+        contenders["serial", "kvflash, one block at a time"] = functools.partial(run_store, serial)
+    if shutil.which("fio"):
+        contenders |= fio_contenders(job)
+        if job.rw != "write":
+            contenders["fio-serial", "iodepth=1"] = functools.partial(run_fio, serial, "psync")
+        elif job.block_bytes < MIB <= job.size_bytes:  # What the log turns small writes into.
+            contenders |= fio_contenders(replace(job, block_bytes=MIB), "fio-1m")
+    else:
+        skipped["fio"] = "it is not installed"
+    for name, settings, run in [
+        ("aiofiles", "a file for each block", functools.partial(run_aiofiles, files)),
+        ("liburing", "the Python binding", functools.partial(run_liburing, job)),
+    ]:
+        if importlib.util.find_spec(name):
+            contenders[name, settings] = run
+        else:
+            skipped[name] = "it comes with the extra `bench`"
+    return contenders, skipped
+
+
+def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Standing], dict[str, str]]:
+    """The best standing under each name, and why each baseline that has none failed."""
+    runs: dict[tuple[str, str], list[Result]] = {entry: [] for entry in contenders}
+    failures = {}
+    with tqdm(total=rounds * len(runs), unit="run", leave=False, disable=None) as bar:
+        for round_ in range(rounds):
+            order = list(runs)
+            for name, settings in order[round_ % len(order) :] + order[: round_ % len(order)]:
+                try:
+                    runs[name, settings].append(contenders[name, settings]())
+                except (Error, OSError) as error:
+                    if name == OURS:
+                        raise
+                    failures[name] = str(error)
+                    del runs[name, settings]
+                bar.update()
+    standings = [Standing(name, settings, results) for (name, settings), results in runs.items()]
+    best = {name: None for name, _ in runs} | {
+        standing.name: standing
+        for standing in sorted(standings, key=lambda standing: standing.median.bytes_per_s)
+    }
+    failed = {name: cause for name, cause in failures.items() if name not in best}
+    return {name: standing for name, standing in best.items() if standing}, failed

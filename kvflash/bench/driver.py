@@ -1,0 +1,123 @@
+"""Runs a job against anything that stores numbered blocks asynchronously."""
+
+import asyncio
+import dataclasses
+import os
+import time
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+import kvflash
+from kvflash.bench.job import Job, Result
+
+_CALLS_IN_FLIGHT = 4  # For each job. They share its depth.
+_FILL_BYTES = 32 << 20
+
+
+class Target(Protocol):
+    async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
+        """Says how many blocks it took."""
+
+    async def read(self, numbers: list[int], buffers: list[memoryview]) -> list[bool]: ...
+
+    async def flush(self) -> None: ...
+
+    async def chill(self) -> None:
+        """Leaves nothing that was written in any cache."""
+
+
+class Buffers:
+    """Random blocks on huge pages, each stamped with its number at both ends."""
+
+    def __init__(self, count: int, block_bytes: int) -> None:
+        stride = -(-block_bytes // 4096) * 4096
+        memory = kvflash.allocate(count * stride)
+        words = np.frombuffer(memory, np.uint64).reshape(count, -1)
+        for row in words:
+            row[:] = np.random.SFC64().random_raw(len(row))
+        self.views = [memory[i * stride :][:block_bytes] for i in range(count)]
+        self._heads, self._tails = words[:, 0], words[:, block_bytes // 8 - 1]
+
+    def stamp(self, numbers: list[int]) -> list[memoryview]:
+        count = len(numbers)
+        self._heads[:count] = self._tails[:count] = numbers
+        return self.views[:count]
+
+    def count_right(self, numbers: list[int], hits: list[bool]) -> int:
+        count = len(numbers)
+        heads, tails = self._heads[:count].tolist(), self._tails[:count].tolist()
+        if heads == numbers == tails and all(hits):
+            return count
+        stamps = zip(hits, heads, tails, numbers, strict=True)
+        return sum(hit and head == tail == number for hit, head, tail, number in stamps)
+
+
+async def drive(job: Job, target: Target, *, filled: bool = False) -> Result:
+    """Writes what the job will read, and then measures it. The final flush is part of that."""
+    if job.rw != "write" and not filled:
+        await fill(job, target)
+    calls = min(_CALLS_IN_FLIGHT, job.iodepth)
+    while job.iodepth % calls:
+        calls -= 1
+    batch = job.iodepth // calls
+    schedules = [job.schedule(number, batch) for number in range(job.numjobs)]
+    lanes = [(each, Buffers(batch, job.block_bytes)) for each in schedules for _ in range(calls)]
+    result = Result(job.block_bytes)
+    with result.timing(job) as stop_ns:
+        await _together([_run_lane(target, *lane, result, stop_ns) for lane in lanes])
+        if result.write.blocks:
+            await target.flush()
+    return result
+
+
+async def fill(job: Job, target: Target) -> None:
+    batch = max(1, min(_FILL_BYTES // 2 // job.block_bytes, 256))
+    whole = dataclasses.replace(job, rw="read", time_based=False)
+    writes = (
+        (False, numbers) for n in range(job.numjobs) for _, numbers in whole.schedule(n, batch)
+    )
+    lanes = [Buffers(batch, job.block_bytes) for _ in range(2)]
+    result = Result(job.block_bytes)
+    await _together([_run_lane(target, writes, lane, result, float("inf")) for lane in lanes])
+    await target.flush()
+    await target.chill()
+
+
+def drop_page_cache(file: Path) -> None:
+    fd = os.open(file, os.O_RDONLY)
+    try:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(fd)
+
+
+async def _together(lanes: list[Coroutine[Any, Any, None]]) -> None:
+    """If one fails, the others have ended before its exception comes out."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for lane in lanes:
+                group.create_task(lane)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def _run_lane(
+    target: Target,
+    schedule: Iterator[tuple[bool, list[int]]],
+    buffers: Buffers,
+    result: Result,
+    stop_ns: float,
+) -> None:
+    for reads, numbers in schedule:
+        began_ns = time.perf_counter_ns()
+        if reads:
+            hits = await target.read(numbers, buffers.views[: len(numbers)])
+            result.read.add(done := buffers.count_right(numbers, hits), began_ns)
+        else:
+            result.write.add(done := await target.write(numbers, buffers.stamp(numbers)), began_ns)
+        result.errors += len(numbers) - done
+        if time.perf_counter_ns() > stop_ns:
+            return

@@ -1,0 +1,75 @@
+"""kvflash under test, through its public API."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import kvflash
+from kvflash.bench.driver import drive, drop_page_cache
+from kvflash.bench.job import Job, Result, scratch
+from kvflash.core.units import MIB, whole_pages
+
+
+def keys_of(numbers: list[int]) -> list[bytes]:
+    return [number.to_bytes(32, "little") for number in numbers]
+
+
+class StoreTarget:
+    """The store checks every byte that it reads against the checksum of what was written."""
+
+    store: kvflash.Store
+
+    def __init__(self, paths: list[Path], capacity_bytes: int, ioengine: str) -> None:
+        self.paths = paths
+        self._capacity_bytes = capacity_bytes
+        self._ioengine = ioengine
+
+    async def open(self) -> None:
+        self.store = await kvflash.open(self.paths, self._capacity_bytes, ioengine=self._ioengine)
+
+    async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
+        return (await self.store.put(keys_of(numbers), buffers)).count(kvflash.PutStatus.STORED)
+
+    async def read(self, numbers: list[int], buffers: list[memoryview]) -> list[bool]:
+        return await self.store.get_into(keys_of(numbers), buffers)
+
+    async def flush(self) -> None:
+        await self.store.flush()
+
+    async def chill(self) -> None:
+        await self.store.close()
+        for file in (file for path in self.paths for file in path.iterdir()):
+            drop_page_cache(file)  # For where O_DIRECT is refused.
+        await self.open()
+
+
+def capacity_for(job: Job) -> int:
+    """Room for all that one pass writes, so that nothing is evicted."""
+    written = job.numjobs * job.blocks * whole_pages(job.block_bytes)
+    passes = 2 if job.rw == "randrw" else 1
+    least = len(job.directories) * max(64 * MIB, 8 * job.block_bytes)
+    return max(least, passes * written * 5 // 4)
+
+
+@contextlib.asynccontextmanager
+async def store_for(job: Job) -> AsyncIterator[StoreTarget]:
+    """A new store, which is removed afterwards."""
+    with scratch(job.directories) as paths:
+        target = StoreTarget(paths, capacity_for(job), job.ioengine)
+        await target.open()
+        try:
+            yield target
+        finally:
+            await target.store.close()
+
+
+def run_store(job: Job) -> Result:
+    async def run() -> Result:
+        async with store_for(job) as target:
+            result = await drive(job, target)
+            stats = target.store.stats()
+        result.ioengine, result.direct = stats.ioengine, stats.direct_io
+        return result
+
+    return asyncio.run(run())

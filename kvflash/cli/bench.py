@@ -1,0 +1,167 @@
+"""Measures kvflash on your drives, in fio's manner and through the public API.
+
+It works in a new directory of its own and removes that afterwards. Data is random, reads are cold
+and checked, and a write counts once it is flushed. `kvflash-bench recovery` measures a real model
+instead; it has a --help of its own.
+"""
+
+import argparse
+import functools
+import json
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kvflash.bench import report
+from kvflash.bench.compare import OURS, Contenders, all_contenders, fio_contenders, race
+from kvflash.bench.job import PATTERNS, Job
+from kvflash.bench.store import run_store
+from kvflash.cli import arguments
+from kvflash.cli.failures import CommandError, Parser, run_guarded
+from kvflash.cli.plots import check_plot, plot
+from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size, parse_duration
+from kvflash.io.device import IOENGINES
+
+_PLOT_BLOCK_BYTES = (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB)
+_PLOT_DEPTHS = (1, 2, 4, 8, 16, 32, 64, 128)
+_MOST_BYTES_IN_FLIGHT = 8 * GIB
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="kvflash-bench", description=__doc__)
+    _add_arguments(parser)
+    args = parser.parse_args(argv)
+    job = _job_of(args, parser)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
+    try:
+        return run_guarded(parser.prog, lambda: _run(job, args))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, arguments.positive_int
+    add("--rw", choices=PATTERNS, default="read", help="what to do (read)")
+    add("--rwmixread", type=int, default=50, metavar="PERCENT", help="reads in randrw (50)")
+    add("--bs", type=_fio_size, default=MIB, metavar="SIZE", help="bytes in a block (1m)")
+    add("--size", type=_fio_size, default=GIB, metavar="SIZE", help="bytes for each job (1g)")
+    add(
+        "--iodepth",
+        type=count,
+        metavar="N",
+        help="blocks in flight for each job (32 MiB of them, from 4 to 256)",
+    )
+    add("--numjobs", type=count, default=1, metavar="N", help="jobs, all on one store (1)")
+    add("--runtime", type=_seconds, metavar="TIME", help="stop after this long, such as 10 or 2m")
+    add("--time_based", action="store_true", help="go round again until --runtime is over")
+    add("--directory", default=".", metavar="DIR[:DIR...]", help="one on each drive (.)")
+    add("--ioengine", choices=IOENGINES, default="auto", help="how kvflash does its I/O (auto)")
+    add("--output-format", choices=("normal", "json"), default="normal", help="(normal)")
+    add("--compare", action="store_true", help="also run fio and other baselines, in turns")
+    add(
+        "--rounds",
+        type=count,
+        metavar="N",
+        help="report the median of N runs (1; 3 with --compare)",
+    )
+    add("--plot", metavar="FILE", help="also draw bandwidth against block size and depth")
+
+
+def _fio_size(text: str) -> int:
+    """As in fio, 4k and 4KB are both 4096."""
+    return arguments.size(re.sub(r"(?i)(?<=[kmgtp])b\s*$", "", text))
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parse_duration(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _default_depth(block_bytes: int) -> int:
+    return max(4, min(256, 32 * MIB // block_bytes))
+
+
+def _job_of(args: argparse.Namespace, parser: Parser) -> Job:
+    if not 16 <= args.bs <= 256 * MIB:
+        parser.error(f"--bs must be from 16 bytes to 256m, not {args.bs}")
+    depth = args.iodepth or _default_depth(args.bs)
+    for wrong, message in [
+        (args.size < args.bs, "--size must be at least --bs"),
+        (not 0 <= args.rwmixread <= 100, "--rwmixread must be from 0 to 100"),
+        (args.time_based and not args.runtime, "--time_based needs --runtime"),
+        (args.compare and args.bs % PAGE_BYTES, "--compare needs a --bs that is a multiple of 4k"),
+        (
+            depth * args.numjobs * max(args.bs, PAGE_BYTES) > _MOST_BYTES_IN_FLIGHT,
+            f"the buffers would take over {format_size(_MOST_BYTES_IN_FLIGHT)}; lower --iodepth",
+        ),
+    ]:
+        if wrong:
+            parser.error(message)
+    names = [name.replace(r"\:", ":") for name in re.split(r"(?<!\\):", args.directory) if name]
+    return Job(
+        *(args.rw, args.bs, args.size, depth, args.numjobs, args.rwmixread),
+        *(args.runtime, args.time_based, tuple(Path(n).expanduser() for n in names or ".")),
+        ioengine=args.ioengine,
+    )
+
+
+def _run(job: Job, args: argparse.Namespace) -> int:
+    for directory in job.directories:
+        if not directory.is_dir():
+            raise CommandError(f"{directory} is not a directory")
+    if args.plot:
+        check_plot(args.plot)
+    rounds = args.rounds or (3 if args.compare else 1)
+    ours = {(OURS, ""): lambda: run_store(job)}
+    contenders, skipped = all_contenders(job) if args.compare else (ours, {})
+    standings, failed = race(contenders, rounds)
+    for name, cause in (skipped | failed).items():
+        print(f"kvflash-bench: no {name} baseline: {cause}", file=sys.stderr)
+    errors = sum(run.errors for run in standings[OURS].runs)
+    result = {"jobs": [report.describe_job(job, standings[OURS].median, errors)]}
+    if args.compare:
+        result["baselines"] = report.describe_baselines(standings)
+    print(json.dumps(result) if args.output_format == "json" else "\n".join(report.as_text(result)))
+    if errors:
+        raise CommandError(f"{errors} blocks missed, were dropped or were wrong, and do not count")
+    if args.plot:
+        _draw(job, args.plot, rounds, with_fio="fio" in standings)
+    return 0
+
+
+def _draw(job: Job, path: str, rounds: int, with_fio: bool) -> None:
+    by_size = {
+        format_size(size): replace(job, block_bytes=size, iodepth=_default_depth(size))
+        for size in _PLOT_BLOCK_BYTES
+        if size <= job.size_bytes
+    }
+    by_depth = {
+        str(depth): replace(job, iodepth=depth)
+        for depth in _PLOT_DEPTHS
+        if depth == 1 or depth * job.numjobs * job.block_bytes <= GIB
+    }
+    labels = ("block size", f"blocks of {format_size(job.block_bytes)} in flight")
+    with plot(path, f"kvflash-bench --rw={job.rw}", panels=2) as panels:
+        for axes, label, points in zip(panels, labels, (by_size, by_depth), strict=True):
+            lines: dict[str, dict[str, float]] = {}
+            for tick, point in points.items():
+                contenders: Contenders = {(OURS, ""): functools.partial(run_store, point)}
+                if with_fio:  # At its best for each size; the first shape is our own depth.
+                    shapes = list(fio_contenders(point).items())
+                    contenders |= dict(shapes if points is by_size else shapes[:1])
+                for name, standing in race(contenders, rounds)[0].items():
+                    lines.setdefault(name, {})[tick] = standing.median.bytes_per_s / 1e9
+            for name, line in lines.items():
+                axes.plot(list(line), list(line.values()), marker="o", label=name)
+            axes.set(xlabel=label, ylabel="GB/s", ylim=(0, None))
+            if lines:
+                axes.legend()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
