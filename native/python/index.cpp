@@ -289,7 +289,7 @@ void bind_transfers(nb::module_& module) {
       .def("run",
            [](Copying& copying) {
              // Getting the GIL back from a busy thread takes longer than a small copy does.
-             std::optional<nb::gil_scoped_release> released;
+             std::optional<ReleasedGil> released;
              if (copying.batch->bytes > (8 << 20)) released.emplace();
              copying.batch->run();
            })

@@ -11,7 +11,7 @@ namespace {
 
 using namespace nb::literals;
 using QueueRef = std::shared_ptr<Queue>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<ReleasedGil>;
 
 // Unchecked I/O for metadata, packed in memory of its own, so that it can be abandoned.
 struct RawIo : Pending {
@@ -125,7 +125,7 @@ NB_MODULE(_native, module) {
   module.def("allocate", [](size_t size) {
     auto memory = std::make_shared<Memory>(size);
     {
-      std::optional<nb::gil_scoped_release> released;
+      std::optional<ReleasedGil> released;
       if (size > (8 << 20)) released.emplace();
       memset(memory->data, 0, size);
     }
