@@ -1,6 +1,7 @@
 """The flash tier: the drives as one place to write to, and the staging in front of them."""
 
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -62,7 +63,7 @@ class Flash:
         """Opens the drives, which blocks."""
         self.index = _native.Index()
         self.drives = drives = mount(options, self.index)
-        self.unopened_count = len(options.paths) - len(drives)
+        self.path_count = len(options.paths)
         self.capacity_bytes = members.latest([d.superblock for d in drives]).store_capacity_bytes
         self.staging_bytes = options.staging_bytes
         with contextlib.ExitStack() as undo:
@@ -91,6 +92,11 @@ class Flash:
         """What compaction and commits have written."""
         directories = sum(drive.directory_bytes_written for drive in self.drives)
         return self.index.counters.bytes_moved + directories
+
+    def failed_count(self) -> int:
+        """The paths that could not be opened, and the drives that have failed since."""
+        errors = [drive.device.queue.failure for drive in self.drives]
+        return self.path_count - sum(error in (0, errno.ESHUTDOWN) for error in errors)
 
     def note_deletion(self) -> None:
         self._deletions += 1

@@ -70,8 +70,8 @@ class Meter:
             corrupt_blocks=self._corrupt_blocks(),
             read_errors=counters.read_errors,
             write_errors=counters.write_errors,
-            drives=len(drives) + self._flash.unopened_count,
-            failed_drives=sum(bool(d.failure) for d in drives) + self._flash.unopened_count,
+            drives=self._flash.path_count,
+            failed_drives=self._flash.failed_count(),
             ioengine=drives[0].device.ioengine,
             direct_io=all(drive.device.direct for drive in drives),
         )

@@ -90,6 +90,9 @@ class _Mount:
         try:
             superblock = read_copies(device).current
             files.check_plausible(device, superblock)
+        except OSError:
+            device.close()  # The store goes on without it, and would hold its lock for good.
+            raise
         except NotAStoreError as error:
             if device.raw:
                 raise NotAStoreError(f"{error}; `kvflash format` prepares a raw device") from None
