@@ -28,6 +28,7 @@ system_packages() {
     have_liburing || apt_install liburing-dev ||
         say "no liburing, so I/O will run on threads; install liburing-dev for io_uring"
     have fio || apt_install fio || say "no fio; only the drive benchmark needs it"
+    have fusermount3 || apt_install fuse3 || say "no fuse3; the tests of failing drives need it"
 }
 
 find_python() {

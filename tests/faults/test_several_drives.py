@@ -1,0 +1,180 @@
+"""A store on a list of paths, whose drives come and go."""
+
+import random
+import shutil
+import signal
+
+import pytest
+
+import kvflash
+from tests.faults.rig import SIZE
+from tests.support import (
+    MIB,
+    blocks,
+    disk_bytes,
+    fill,
+    keys,
+    log_file,
+    readable,
+    run_python,
+)
+
+ALL = list(range(96))
+
+
+@pytest.fixture
+def drives(tmp_path):
+    """The three drives of a store with the blocks `ALL`, and an unused path."""
+    a, b, c, new = (tmp_path / name for name in "abcd")
+    with kvflash.open_sync([a, b, c], "24MiB") as store:
+        fill(store, ALL)
+    return a, b, c, new
+
+
+def hits(*paths, numbers=ALL):
+    with kvflash.open_sync(paths) as store:
+        return readable(store, numbers)
+
+
+def shares(*paths):
+    return [round(disk_bytes(path) / MIB) for path in paths]
+
+
+def test_order_does_not_matter_and_each_drive_has_its_own_blocks(drives):
+    a, b, c, _ = drives
+    assert hits(c, a, b) == ALL
+    parts = [hits(each) for each in (a, b, c)]
+    assert sorted(number for part in parts for number in part) == ALL
+    assert min(map(len, parts)) > 20
+
+
+def test_drive_that_missed_no_deletion_keeps_its_blocks_and_its_share(drives, caplog):
+    a, b, c, _ = drives
+    with kvflash.open_sync([a, c], "24MiB") as store:
+        fill(store, range(100, 110))
+    assert "without 1 of its drives" in caplog.text
+    assert shares(a, b, c) == [8, 8, 8]
+    assert hits(a, b, c, numbers=range(110)) == [*ALL, *range(100, 110)]
+
+
+@pytest.mark.parametrize("how", ["left out", "empty", "gone", "dangling link"])
+@pytest.mark.parametrize("deleting", [False, True])
+def test_returning_drive_is_wiped_only_if_it_missed_a_deletion(drives, how, deleting):
+    a, b, c, aside = drives
+    b.rename(aside)
+    if how == "empty":
+        b.mkdir()
+    elif how == "dangling link":
+        b.symlink_to(b.with_name("nowhere"))
+    with kvflash.open_sync([a, c] if how == "left out" else [a, b, c]) as store:
+        left = readable(store, ALL)
+        assert 0 < len(left) < len(ALL)
+        if deleting:
+            store.delete(keys(48))
+    assert hits(a, aside, c) == ([n for n in left if n >= 48] if deleting else ALL)
+    assert shares(a, aside, c) == [8, 8, 8]
+
+
+def test_deletion_without_a_flush_bars_the_missing_drive(drives):
+    a, b, c, _ = drives
+    source = """
+        import time
+        store = kvflash.open_sync(sys.argv[1:])
+        store.delete(keys(96))
+        time.sleep(2)  # What the store promises.
+        os.kill(os.getpid(), 9)
+    """
+    run_python(source, a, c, returncode=-signal.SIGKILL)
+    assert hits(b, c) == []
+
+
+def test_no_order_of_comings_and_goings_revives_a_deletion(tmp_path):
+    """As long as a drive is there that saw it. In each history, `!` deletes all blocks."""
+    histories = ["ab ac b! bc", "ab ac b! ab bc", "ab ac b! c! bc", "abc ab! ac bc abc"]
+    draw = random.Random(4)
+    for _ in range(6):
+        steps = ["".join(draw.sample("abc", draw.randint(1, 3))) for _ in range(5)]
+        histories.append(" ".join(["abc", *(s + draw.choice(["", "!"]) for s in steps)]))
+    for number, history in enumerate(histories):
+        root, deletions, count = tmp_path / str(number), [], 0
+        for step in history.split():
+            names = set(step) - {"!"}
+            with kvflash.open_sync([root / name for name in sorted(names)], "3MiB") as store:
+                for witnesses, before in deletions:
+                    assert not (names & witnesses and readable(store, range(before))), history
+                if "!" in step:
+                    store.delete(keys(count))
+                    deletions.append((names, count))
+                fill(store, range(count, count := count + 3))
+
+
+def test_replacement_takes_the_share_of_the_lost_drive(drives):
+    a, b, c, new = drives
+    shutil.rmtree(b)
+    left = hits(a, c)
+    assert hits(a, new, c) == left
+    assert shares(a, new, c) == [8, 8, 8]
+
+
+def test_cap_holds_in_total_when_a_replaced_drive_returns_beside_its_successor(drives):
+    a, _, c, new = drives
+    hits(a, new, c)
+    assert hits(*drives) == ALL
+    with kvflash.open_sync(drives) as store:
+        fill(store, range(100, 600))
+    assert 23 * MIB < sum(map(disk_bytes, drives)) <= 24 * MIB
+
+
+def test_resizing_gives_away_the_share_of_a_missing_drive(drives):
+    a, _, c, _ = drives
+    kvflash.open_sync([a, c], "32MiB", resize=True).close()
+    assert shares(a, c) == [16, 16]
+
+
+@pytest.mark.parametrize("chain_blocks", [1, 32])
+def test_new_drive_fills_before_full_ones_evict(drives, chain_blocks):
+    a, b, c, new = drives
+    with kvflash.open_sync([a, b, c]) as store:
+        fill(store, range(100, 600))
+    with kvflash.open_sync(drives, "32MiB", resize=True) as store:
+        held = readable(store, range(600))
+        for start in range(1000, 1064, chain_blocks):
+            chain = keys(start, start + chain_blocks)
+            store.put(chain, blocks(chain, SIZE))
+        store.flush()
+        assert readable(store, range(600)) == held
+    assert len(hits(new, numbers=range(1000, 1064))) > 48
+
+
+def test_drives_of_different_sizes_fill_together(rig, path):
+    small = rig.disk(12 * MIB)
+    with kvflash.open_sync([small.path, path], "48MiB") as store:
+        fill(store, range(500))
+        assert len(readable(store, range(500))) == 500
+    assert shares(small.path)[0] < 12
+    assert 47 * MIB < disk_bytes(small.path) + disk_bytes(path) <= 48 * MIB
+    assert len(hits(small.path, numbers=range(500))) > 30
+
+
+def test_bare_mount_point_without_room_is_left_alone_unless_resizing(rig, drives, caplog):
+    a, b, c, _ = drives
+    point = rig.mount("-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    assert hits(a, point, c) == hits(a, c)
+    assert not list(point.iterdir()) and "cannot take a share" in caplog.text
+    assert hits(a, b, c) == ALL
+    kvflash.open_sync([a, point, c], resize=True).close()
+    assert shares(a, point, c) == [10, 4, 10]
+
+
+@pytest.mark.parametrize("what", ["different stores", "copies of one drive"])
+def test_foreign_drive_is_refused_and_nothing_is_touched(drives, path, what):
+    a, b, _, new = drives
+    if what == "different stores":
+        kvflash.open_sync(path, "8MiB").close()
+    else:
+        shutil.copytree(a, path)
+    before = [log_file(each).read_bytes() for each in (a, b, path)]
+    with pytest.raises(kvflash.NotAStoreError, match=what):
+        kvflash.open_sync([new, a, b, path])
+    assert [log_file(each).read_bytes() for each in (a, b, path)] == before
+    assert not new.exists()
