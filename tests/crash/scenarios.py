@@ -29,8 +29,8 @@ def compacting(sim, steps=50, **options):
     )
     with sim.running("formatting", odds=0, **options) as load:
         sim.work(load, steps)
-    for _ in range(2):
-        with sim.running("recovering", odds=0.15, **options) as load:
+    for _ in range(4 if sim.dense else 1):
+        with sim.running("recovering", odds=0.3 if sim.dense else 0.05, **options) as load:
             sim.work(load, steps)
             sim.mark()
         sim.crash_at(sim.rng.choice(sim.check_points()))
@@ -124,7 +124,25 @@ def damage_after_flush(sim):
             load.flush()
             sim.phase = "one copy is damaged"
             sim.mark()
+    _check_with_damage(sim)
 
+
+def damage_with_a_drive_away(sim):
+    """Either superblock copy is enough to tell that the other drive has missed a deletion."""
+    sim.drives, sim.capacity = "ab", 2 * MIB
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 12)
+    known = set(sim.ledger.flushed)
+    sim.ledger.hot.clear()
+    with sim.running("a drive is away", odds=0, drives="a") as load:
+        load.delete(known)
+        load.flush()
+        sim.phase = "one copy is damaged"
+        sim.mark()
+    _check_with_damage(sim)
+
+
+def _check_with_damage(sim):
     def check(point, paths):
         _damage_one_copy(sim.rng, log_file(paths[0]))
         sim.check_opening(point, paths)

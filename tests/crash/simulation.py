@@ -28,6 +28,8 @@ class Simulation:
     root: object
     seed: int
     skipped: tuple = (None, ())
+    dense: bool = False
+    """Whether long scenarios take many crash points from each run."""
     drives: str = "a"
     capacity: int = MIB
     fill_share: float | None = 1.0

@@ -1,32 +1,37 @@
 """Real `kill -9`, on real files. `pytest tests/crash --long` does 200 rounds under compaction."""
 
+import multiprocessing
 import pickle
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 
 import kvflash
 from tests.crash import workload
-from tests.crash.victim import CAPACITY_BYTES
-from tests.support import ROOT
+from tests.crash.victim import CAPACITY_BYTES, work_until_killed
 
 _ROUNDS_PER_STORE = 10
 
 
 def kill(seed, ledger_file, paths, phase):
-    command = [sys.executable, "-m", "tests.crash.victim", str(seed), ledger_file, *paths]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as victim:
-        try:
-            assert f"{phase}\n" in victim.stdout, "the process ended by itself"
-            time.sleep(random.Random(seed).uniform(0, 0.015 if phase == "opening" else 0.06))
-        finally:
-            victim.kill()
-    assert victim.returncode == -signal.SIGKILL
+    processes = multiprocessing.get_context("forkserver")  # So that imports are paid for once.
+    processes.set_forkserver_preload(["kvflash", "numpy.random", "pytest", "tests.crash.victim"])
+    news, pipe = processes.Pipe(duplex=False)
+    victim = processes.Process(target=work_until_killed, args=(seed, ledger_file, paths, pipe))
+    with pipe:
+        victim.start()
+    try:
+        while news.recv() != phase:
+            pass
+        time.sleep(random.Random(seed).uniform(0, 0.015 if phase == "opening" else 0.06))
+    finally:
+        victim.kill()
+        victim.join()
+        news.close()
+    assert victim.exitcode == -signal.SIGKILL
 
 
 def check(ledger_file, paths, scratch):

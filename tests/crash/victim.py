@@ -1,10 +1,7 @@
-"""The process that gets killed: `python -m tests.crash.victim SEED LEDGER PATH...`."""
+"""The process that gets killed. It keeps its ledger in a file, and says how far it has come."""
 
-import os
 import pickle
 import random
-import sys
-from pathlib import Path
 
 import kvflash
 from tests.crash.workload import Ledger, Workload
@@ -15,7 +12,7 @@ CAPACITY_BYTES = 4 * MIB
 _SAFE_PUTS = 24
 
 
-def main(seed, ledger_file, paths):
+def work_until_killed(seed, ledger_file, paths, pipe):
     rng = random.Random(seed)
     ledger = pickle.loads(ledger_file.read_bytes()) if ledger_file.exists() else Ledger()
     first = len(ledger.sizes)
@@ -30,15 +27,11 @@ def main(seed, ledger_file, paths):
 
     options = rng.choice([{}, {"ram": 256 * KIB}, {"ram": 256 * KIB, "write_back": True}])
     ioengine = rng.choice(["auto", "threads"])
-    os.write(1, b"opening\n")
+    pipe.send("opening")
     store = kvflash.open_sync(paths, CAPACITY_BYTES, ioengine=ioengine, **options)
     load = Workload(store, ledger, rng, publish=publish)
     while not store.stats().moved_bytes:
         load.step()
-    os.write(1, b"compacting\n")
+    pipe.send("compacting")
     while True:
         load.step()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

@@ -180,8 +180,7 @@ def _room(store):
     with store.pin(chain):
         store.put(chain, [bytes(_FILL_BYTES)] * len(chain))
         for each in chain * 2:  # That put ended at the first drive that was full of pins.
-            if each not in store:
-                store.put([each], [bytes(_FILL_BYTES)])
+            if store.put([each], [bytes(_FILL_BYTES)]) == [kvflash.PutStatus.STORED]:
                 store.flush()
         store.flush()
         return sum(each in store for each in chain)
