@@ -154,7 +154,8 @@ def test_a_full_store_keeps_the_shared_head_across_a_restart(tmp_path, caplog, r
                 start = len(store.get_prefix(request.keys))
                 assert start or request.time_s == 0
                 store.put(request.keys, [k * 1024 for k in request.keys[start:]], start=start)
-            assert len(store) < store.stats().stored_blocks or requests[0].time_s
+            store.flush()
+            assert len(store) < 512
     assert "policy failed" not in caplog.text
 
 
@@ -164,3 +165,11 @@ def test_blocks_that_will_stay_get_another_lifetime_class_than_those_that_will_n
     prompt = chain(0, *range(10**6, 10**6 + 30))
     policy.admit(prompt)
     assert policy.lifetime_classes([prompt[0], prompt[-1], key(10**7)]) == [1, 0, 0]
+
+
+def test_a_full_tier_is_spared_the_blocks_that_would_go_at_once():
+    requests, tier = chat(), SimulatedTier(AdaptivePolicy(), 400)
+    for request in requests:
+        tier.serve(request)
+    assert len(tier.present) == 400
+    assert tier.written_blocks < 0.7 * len({key for each in requests for key in each.keys})

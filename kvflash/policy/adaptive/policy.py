@@ -15,7 +15,7 @@ _GHOSTS_PER_KEY = 3
 _FEWEST_GHOSTS = 65_536
 # A put that adds no more than this to an unread chain is taken for decoding that goes on.
 _DECODED_BLOCKS = 4
-_BAR_SMOOTHING = 0.05
+_SMOOTHING = 0.05
 
 
 class AdaptivePolicy(EvictionPolicy):
@@ -28,16 +28,39 @@ class AdaptivePolicy(EvictionPolicy):
         self._forest = Forest()
         self._hazards = Hazards()
         self._pace = Pace()
+        self._block_bytes = 0.0
         self._bar = 0.0  # The usual score of a victim.
         self._last_created: Run | None = None
 
     def admit(self, keys: Sequence[bytes]) -> int:
-        """Takes all. It listens because only this call has the keys that the tier lacks."""
-        if keys:
-            self._put(self._carve(keys), announced=True)
-        return len(keys)
+        """Refuses a tail that would be evicted at once.
+
+        Flash makes room before it writes, so that tail would first push out better blocks.
+        """
+        if not keys:
+            return 0
+        self._put(self._carve(keys), announced=True)
+        if not (self._bar and self._block_bytes):  # It has never been full.
+            return len(keys)
+        absent = [run for run in self._carve(keys) if not run.held]
+        needed = self._forest.held_count + sum(len(run.keys) for run in absent)
+        excess = needed - int(self.tier.capacity_bytes / self._block_bytes)
+        if not absent or excess <= 0:
+            return len(keys)
+        for run in absent:
+            self._hold(run, True)
+        victims = set(self._forest.worst(excess, self._hazards.score))
+        for run in reversed(absent):
+            self._hold(run, False)
+        count = len(keys)
+        while count and keys[count - 1] in victims:
+            count -= 1
+        return count
 
     def on_keys_created(self, keys: Sequence[bytes]) -> None:
+        if keys and (size := self.tier.size(keys[0])):
+            usual = self._block_bytes or size
+            self._block_bytes = usual + _SMOOTHING * (size - usual)
         if len(keys) == 1 and self._restore(keys[0]):
             return
         parent = None
@@ -79,7 +102,7 @@ class AdaptivePolicy(EvictionPolicy):
         keys = self._forest.worst(count, self._hazards.score)
         if not keys:
             return []
-        self._bar += _BAR_SMOOTHING * (self._score(self._forest.runs[keys[-1]]) - self._bar)
+        self._bar += _SMOOTHING * (self._score(self._forest.runs[keys[-1]]) - self._bar)
         return [EvictionAction(keys, self.destination)]
 
     def lifetime_classes(self, keys: Sequence[bytes]) -> Sequence[int]:
