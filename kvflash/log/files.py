@@ -158,7 +158,7 @@ def _remove_if_empty(directory: Path) -> None:
 
 def _sync_name(file: Path) -> None:
     """A process that was killed may have made the file, or a directory above it, and not synced."""
-    system = file.stat().st_dev
+    system = file.parent.stat().st_dev  # On overlayfs, the file itself may report another.
     for directory in file.parents:
         with contextlib.suppress(PermissionError):  # Then it is not one that we made.
             if directory.stat().st_dev == system:
