@@ -24,7 +24,7 @@ class Keeper:
 
     def __init__(self, drive: Drive, retainer: Retainer, copier: _native.Queue) -> None:
         self.drive = drive
-        self.headroom = Headroom.plan(drive.geometry)
+        self.headroom = Headroom.plan(drive.geometry, retainer.predicts_lifetimes)
         self.new_bytes = 0
         self._space = drive.space
         self._retainer = retainer

@@ -23,6 +23,8 @@ _FUTILE_SHARE = 0.9
 _ROOM_SHARE = 0.97
 # The policy keeps this much of the segments in use. The rest is what makes victims cheap.
 _KEPT_SHARE = 0.94
+# Segments that are sorted by lifetime empty more evenly, and need less of that.
+_SORTED_KEPT_SHARE = 0.97
 # For each byte that is moved beyond this rate, the policy keeps a byte less, up to a share of its
 # capacity. Its coldest few percent give few hits, and make the victims much dearer.
 _EASY_COPY_RATE = 0.18
@@ -60,7 +62,7 @@ class Headroom:
     keep_bytes: int
 
     @classmethod
-    def plan(cls, geometry: Geometry) -> "Headroom":
+    def plan(cls, geometry: Geometry, sorted_by_lifetime: bool = False) -> "Headroom":
         count = geometry.segment_count
         reserve = 1 if count < 128 else 2
         # A drive takes many MiB during one commit, which a small store cannot spare in any case.
@@ -69,7 +71,8 @@ class Headroom:
         least = min(max(1, count // 64), _LEAST_AHEAD_SEGMENTS)
         ahead = max(least, round(ahead_bytes / geometry.segment_bytes))
         in_use = max(0, count - reserve - ahead - 1)
-        return cls(reserve, ahead, int(in_use * geometry.payload_bytes * _KEPT_SHARE))
+        share = _SORTED_KEPT_SHARE if sorted_by_lifetime else _KEPT_SHARE
+        return cls(reserve, ahead, int(in_use * geometry.payload_bytes * share))
 
 
 class Reclaimer:

@@ -23,7 +23,7 @@ from kvflash.store import members
 from kvflash.store.lanes import Lane, Spreader
 from kvflash.store.mount import mount
 from kvflash.store.options import Options
-from kvflash.store.tier import Tier
+from kvflash.store.tier import Tier, predicts_lifetimes
 from kvflash.store.underway import Underway
 from kvflash.store.wear import WriteBudget
 
@@ -69,7 +69,8 @@ class Flash:
         with contextlib.ExitStack() as undo:
             for drive in drives:
                 undo.callback(drive.device.close)
-            keep_bytes = sum(Headroom.plan(drive.geometry).keep_bytes for drive in drives)
+            plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
+            keep_bytes = sum(plan.keep_bytes for plan in plans)
             self.tier = Tier(self.index, keep_bytes, options.clock, policy)
             self.copier = _native.Queue(-1, options.deadline_s)
             self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))

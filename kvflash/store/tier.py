@@ -24,6 +24,11 @@ _CALLBACKS = (
 )
 
 
+def predicts_lifetimes(policy: EvictionPolicy | None) -> bool:
+    own = getattr(type(policy), "lifetime_classes", None)
+    return own not in (None, EvictionPolicy.lifetime_classes)
+
+
 class Tier:
     """Any thread may call. It is also the `TierView` that its policy gets.
 
@@ -93,8 +98,7 @@ class Tier:
 
     @property
     def predicts_lifetimes(self) -> bool:
-        own = getattr(type(self._policy), "lifetime_classes", None)
-        return own not in (None, EvictionPolicy.lifetime_classes)
+        return predicts_lifetimes(self._policy)
 
     def make_room(self, nbytes: int) -> None:
         """Has the policy give up blocks until `nbytes` more fit what it may keep."""
