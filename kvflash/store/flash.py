@@ -177,6 +177,7 @@ class Flash:
         self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter
     ) -> None:
         runs = deque(self._spread(put.wanted, put.sizes))
+        full: set[Lane] = set()
         had_to_wait = False
         while runs:
             lane, run = runs.popleft()
@@ -194,7 +195,8 @@ class Flash:
                 await self._land(put, flying, waiter)
                 self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
                 if not await waiter.result(lane.keeper.room(put.sizes[rest[0]])):
-                    return
+                    full.add(lane)  # Of pins, or it has failed; another may yet have room.
+                    runs = deque(self._spread([i for _, run in runs for i in run], put.sizes, full))
 
     async def _land(
         self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter

@@ -1,7 +1,7 @@
 """The drives in service, and which of them takes each new block."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from kvflash import _native
 from kvflash.core.units import MIB, whole_pages
@@ -45,14 +45,15 @@ class Spreader:
         self._lock = threading.Lock()
 
     def spread(
-        self, positions: Sequence[int], sizes: Sequence[int]
+        self, positions: Sequence[int], sizes: Sequence[int], full: Container[Lane] = ()
     ) -> list[tuple[Lane, list[int]]]:
         """Cuts blocks into runs for the drives. It ends where no drive can take a block."""
+        lanes = [lane for lane in self._lanes if not lane.drive.failure and lane not in full]
         if len(self._lanes) == 1:
-            return [] if self._current.drive.failure else [(self._current, list(positions))]
+            return [(lane, list(positions)) for lane in lanes]
         runs: list[tuple[Lane, list[int]]] = []
         with self._lock:
-            room = {lane: lane.room_bytes() for lane in self._lanes if not lane.drive.failure}
+            room = {lane: lane.room_bytes() for lane in lanes}
             for position in positions:
                 if (lane := self._lane_for(whole_pages(sizes[position]), room)) is None:
                     break

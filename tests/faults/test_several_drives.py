@@ -178,3 +178,14 @@ def test_foreign_drive_is_refused_and_nothing_is_touched(drives, path, what):
         kvflash.open_sync([new, a, b, path])
     assert [log_file(each).read_bytes() for each in (a, b, path)] == before
     assert not new.exists()
+
+
+def test_long_put_goes_on_to_other_drives_past_one_that_pins_fill(tmp_path):
+    paths = [tmp_path / "a", tmp_path / "b"]
+    with kvflash.open_sync(paths, "32MiB") as store:
+        fill(store, range(440))
+    shutil.rmtree(paths[1])
+    with kvflash.open_sync(paths) as store, store.pin(keys(440)):
+        fill(store, range(2000, 2300))
+        statuses = store.put(keys(1000, 1150), [bytes(64 << 10)] * 150)
+        assert statuses == [kvflash.PutStatus.STORED] * 150

@@ -1,6 +1,5 @@
-"""Damaged files against the parser. `KVFLASH_FUZZ_ROUNDS` asks for more than CI's few."""
+"""Damaged files against the parser. `--long` tries many more."""
 
-import os
 import random
 import resource
 import struct
@@ -12,7 +11,6 @@ from kvflash import _native
 from kvflash.cli import fsck
 from tests.support import KIB, MIB, block, key, log_file
 
-ROUNDS = int(os.environ.get("KVFLASH_FUZZ_ROUNDS", 150))
 SIZES = [1, 4096, 9000, 250 * KIB]
 PAYLOADS = {key(n): block(key(n), SIZES[n % 4] if n < 16 else 10) for n in range(120)}
 EXTREMES = [0, 1, 2, 3, 77, 255, 16384, 65535, 65536, 2**31 - 1, 2**31, 2**32 - 1]
@@ -49,11 +47,12 @@ def mutate(image, rng):
     return data[: rng.randrange(len(data))] if rng.random() < 0.05 else data
 
 
-def test_damaged_file_never_crashes_hangs_or_gives_a_wrong_byte(image, path, capsys):
+def test_damaged_file_never_crashes_hangs_or_gives_a_wrong_byte(image, path, capsys, request):
+    rounds = 1500 if request.config.getoption("--long") else 150
     path.mkdir()
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     opened = 0
-    for seed in range(ROUNDS):
+    for seed in range(rounds):
         log_file(path).write_bytes(mutate(image, random.Random(seed)))
         status = fsck.main([str(path), *["--repair"] * (seed % 2)])
         assert status in (0, 1, 4, 8), seed
@@ -69,5 +68,5 @@ def test_damaged_file_never_crashes_hangs_or_gives_a_wrong_byte(image, path, cap
             for number in range(40 if seed % 5 == 0 else 1):  # Some go on to compact.
                 store.put([key(("new", number))], [bytes(100 * KIB)])
         assert fsck.main([str(path), "--quick"]) == 0, seed
-    assert opened > ROUNDS / 2
+    assert opened > rounds / 2
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib < 512 * KIB
