@@ -1,10 +1,13 @@
 """The store's calls, written once for both fronts."""
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterable
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
+from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
@@ -60,9 +63,13 @@ class Engine:
     def pin(self, chain: _native.Chain) -> None:
         self._enter()
         self._index.pin(chain, +1)
+        if self._ram:
+            self._ram.pins[id(chain)] = chain
 
     def unpin(self, chain: _native.Chain) -> None:
         self._index.pin(chain, -1)
+        if self._ram:
+            self._ram.pins.pop(id(chain), None)
 
     def delete(self, chain: _native.Chain) -> None:
         with self.lifetime:
@@ -77,6 +84,7 @@ class Engine:
     async def flush(self, waiter: Waiter) -> None:
         with self.lifetime:
             if self._ram:
+                self._expire()  # Or an expired block would be written, and start a new life.
                 await self._ram.write_back(waiter)
             await self._flash.flush(waiter)
 
@@ -127,7 +135,12 @@ class Engine:
             return self._ram.index.match(chain, None)
 
     def stats(self) -> Stats:
-        return self._meter.stats()
+        with contextlib.suppress(StoreClosedError):
+            self._enter()
+        stats = self._meter.stats()
+        if self._ram and (in_ram := self._ram.pinned_bytes()):
+            return dataclasses.replace(stats, pinned_bytes=stats.pinned_bytes + in_ram)
+        return stats
 
     async def _read(
         self, chain: _native.Chain, buffers: _native.Blocks | None, waiter: Waiter
@@ -196,6 +209,7 @@ class Engine:
     def _release(self) -> None:
         try:
             if self._ram:
+                self._expire()
                 run_blocking(self._ram.write_back(BlockingWaiter()))
         finally:
             try:

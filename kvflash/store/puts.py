@@ -103,6 +103,8 @@ class Putter:
         end = tier.admit(put.chain) - put.start
         taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
         room, admitted = tier.capacity_bytes - taken, []
+        if (ram := self._ram) and ram.pins and room < ram.index.memory_bytes + put.bytes_of(absent):
+            room -= ram.pinned_bytes()
         for position in absent:
             room -= whole_pages(put.sizes[position])
             if room < 0 or position >= end:

@@ -17,6 +17,8 @@ class Ram:
     def __init__(self, tier: Tier, flash: Flash, budget: WriteBudget) -> None:
         self.tier = tier
         self.index = tier.index
+        self.pins: dict[int, _native.Chain] = {}
+        """The chains that callers have pinned, by their `id`."""
         self._flash = flash
         self._budget = budget
         self._unwritten: set[bytes] = set()
@@ -75,6 +77,15 @@ class Ram:
             if owed and not write_back:
                 self._sink(owed)
 
+    def pinned_bytes(self) -> int:
+        """Of the pinned blocks that only RAM has, for which flash must keep room."""
+        alone: set[bytes] = set()
+        for chain in self.pins.copy().values():
+            held = self.index.present(chain)
+            if positions := self._flash.index.absent(held, 0, None)[0]:
+                alone.update(map(held.to_list().__getitem__, positions))
+        return sum(whole_pages(self.tier.size(key)) for key in alone)
+
     def delete(self, chain: _native.Chain) -> None:
         """From both tiers."""
         with self._lock:
@@ -96,10 +107,24 @@ class Ram:
             await self._flash.drain(waiter)
 
     def _evict(self, keys: list[bytes]) -> bool:
+        if self.pins:
+            keys = self._without_stranded(keys)
         chain = _native.Chain(keys[: self._sink(keys)])
         evicted = self.index.remove(chain)
         self.tier.notify()
         return bool(evicted)
+
+    def _without_stranded(self, keys: list[bytes]) -> list[bytes]:
+        """Leaves out the pinned blocks that flash lacks and, being full of pins, cannot take."""
+        flash = self._flash
+        room, free = flash.tier.capacity_bytes - flash.index.pinned_bytes, []
+        for key in keys:
+            if flash.index.is_pinned(key) and not flash.tier.size(key):
+                room -= whole_pages(self.tier.size(key))
+                if room < 0:
+                    continue
+            free.append(key)
+        return free
 
     def _sink(self, keys: list[bytes]) -> int:
         """Stages those that flash lacks, until staging is full. Says how many keys it got past."""

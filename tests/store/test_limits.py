@@ -61,3 +61,20 @@ def test_compaction_and_directories_count_against_the_write_budget(open_sync):
         stats = store.stats()
     assert stats.write_amplification > 1.1
     assert 23 * MIB < stats.written_bytes * stats.write_amplification < 24.5 * MIB
+
+
+def test_writing_back_revives_no_expired_block(open_sync):
+    clock = Clock()
+    options = {"retention": "1d", "clock": clock, "ram": "1MiB", "write_back": True}
+    with open_sync("16MiB", **options) as store:
+        store.put([key(0)], [b"flushed too late"])
+        clock.now += 2 * DAY
+        store.flush()
+        assert len(store) == 0
+        store.put([key(1)], [b"counted too late"])
+        clock.now += 2 * DAY
+        assert store.stats().blocks == 0
+        store.put([key(2)], [b"closed too late"])
+        clock.now += 2 * DAY
+    with open_sync(**options) as store:
+        assert len(store) == 0

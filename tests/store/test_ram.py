@@ -119,3 +119,28 @@ def test_deleted_block_is_in_neither_tier_whatever_races_it(open_sync, write_bac
 def test_write_back_without_ram_is_refused(open_sync):
     with pytest.raises(ValueError, match="needs a RAM tier"):
         open_sync("8MiB", write_back=True)
+
+
+def test_write_back_takes_no_more_pinned_blocks_than_flash_can_keep(open_sync):
+    with open_sync("8MiB", ram="4MiB", write_back=True) as store, store.pin(keys(200)):
+        statuses = [store.put([k], blocks([k], 64 * KIB))[0] for k in keys(200)]
+        stored = [n for n, status in enumerate(statuses) if status is PutStatus.STORED]
+        assert 100 < len(stored) < 128
+        assert store.stats().pinned_bytes == len(stored) * 64 * KIB
+    with open_sync() as store:
+        assert readable(store, range(200)) == stored
+
+
+def test_pinned_block_stays_in_ram_while_flash_is_full_of_pins(open_sync):
+    with open_sync("8MiB", ram="4MiB") as store:
+        with store.pin(keys(100)):
+            fill(store, range(100))
+            for number in range(100, 300):
+                fill(store, [number])
+            present = [n for n in range(300) if key(n) in store]
+            with store.pin(keys(300)):
+                for number in present:
+                    assert readable(store, [number]) == [number]
+                    store.flush()
+                assert readable(store, range(300)) == present
+        assert len(present) > 128
