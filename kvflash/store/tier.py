@@ -122,13 +122,16 @@ class Tier:
         self.notify()
         with self._consulting() as policy:
             victims: list[bytes] = []
-            for action in (self._lru if policy is None else policy).get_eviction_actions(ratio):
-                for key in action.keys:
-                    if nbytes <= 0:
-                        return victims
-                    victims.append(key)
-                    nbytes -= whole_pages(self.size(key))
-            return victims
+            while True:
+                for action in (self._lru if policy is None else policy).get_eviction_actions(ratio):
+                    for key in action.keys:
+                        if nbytes <= 0:
+                            return victims
+                        victims.append(key)
+                        nbytes -= whole_pages(self.size(key))
+                if victims or not 0 < ratio < 1:
+                    return victims
+                ratio = min(1.0, 2 * ratio)  # The policy may have rounded its share down to none.
         return self.victims(nbytes)
 
     @contextlib.contextmanager

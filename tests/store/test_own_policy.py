@@ -122,3 +122,16 @@ def test_bad_policy_is_refused_and_creates_nothing(path, policy, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kvflash.open_sync(path, "16MiB", policy=policy)
     assert not path.exists()
+
+
+def test_policy_that_rounds_its_share_down_is_asked_for_more(open_sync):
+    class RoundsDown(NewestFirst):
+        def get_eviction_actions(self, expected_ratio):
+            chosen = list(self.keys)[: int(expected_ratio * len(self.keys))]
+            return [EvictionAction(chosen, self.destination)]
+
+    # In floating point, 49 times a 49th is less than 1.
+    with open_sync("16MiB", ram=49 * 64 * KIB, policy=RoundsDown) as store:
+        fill(store, range(100))
+        assert readable(store, range(90, 100)) == list(range(90, 100))
+        assert store.stats().ram_hits == 10
