@@ -19,7 +19,7 @@ from kvflash.bench import report
 from kvflash.bench.compare import OURS, Contenders, all_contenders, fio_contenders, race
 from kvflash.bench.job import PATTERNS, Job
 from kvflash.bench.store import run_store
-from kvflash.cli import arguments
+from kvflash.cli import arguments, recovery
 from kvflash.cli.failures import CommandError, Parser, run_guarded
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size, parse_duration
@@ -31,13 +31,19 @@ _MOST_BYTES_IN_FLIGHT = 8 * GIB
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="kvflash-bench", description=__doc__)
-    _add_arguments(parser)
-    args = parser.parse_args(argv)
-    job = _job_of(args, parser)
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "recovery":
+        parser = Parser(prog="kvflash-bench recovery", description=recovery.__doc__)
+        recovery.add_arguments(parser)
+        command = functools.partial(recovery.run, parser.parse_args(argv[1:]))
+    else:
+        parser = Parser(prog="kvflash-bench", description=__doc__)
+        _add_arguments(parser)
+        args = parser.parse_args(argv)
+        command = functools.partial(_run, _job_of(args, parser), args)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
     try:
-        return run_guarded(parser.prog, lambda: _run(job, args))
+        return run_guarded(parser.prog, command)
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -1,0 +1,92 @@
+"""Cold recovery: long conversations come back, all at once, to a new process."""
+
+import functools
+import os
+import resource
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from kvflash.bench.driver import drop_page_cache
+from kvflash.bench.isolation import Tick, in_new_process, preload
+from kvflash.bench.job import scratch
+from kvflash.bench.recovery_report import MODES, FirstVisit, Measured, Return
+from kvflash.core.units import MIB
+
+BLOCK_TOKENS = 32
+_SECTOR_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Scenario:
+    load: Callable[[], tuple[Any, Any]]
+    """Gives the model and its tokenizer. It is pickled, and called in each new process."""
+    conversations: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def restorable_blocks(self) -> int:
+        """A hit still computes its last token."""
+        return self.conversations * ((self.prompt_tokens - 1) // BLOCK_TOKENS)
+
+
+def drive_read_bytes() -> int:
+    """What the kernel has fetched from drives for this process. The page cache does not count."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * _SECTOR_BYTES
+
+
+def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:
+    """Works in a new store under `directory`, which is gone afterwards."""
+    returns: dict[str, list[Return]] = {mode: [] for mode in MODES}
+    steps = scenario.conversations * (1 + 2 * len(MODES) * rounds)
+    with (
+        scratch((directory,)) as (path,),
+        tqdm(desc="first visit", total=steps, unit="step", disable=None, leave=False) as bar,
+    ):
+        _check_drive(path, directory)
+        preload(["kvflash.bench.recovery_visits", "transformers.modeling_utils"])
+        first = in_new_process(functools.partial(_first_visit, scenario, path), bar.update)
+        tiers = {
+            "recompute": (None, 0),
+            "flash": (path, 0),
+            "ram": (path, first.stats.capacity_bytes),
+        }
+        for mode in MODES * rounds:
+            bar.set_description(mode)
+            for file in path.iterdir():
+                drop_page_cache(file)  # For where O_DIRECT is refused.
+            work = functools.partial(_come_back, scenario, *tiers[mode])
+            returns[mode].append(in_new_process(work, bar.update))
+    return Measured(first, returns, scenario.restorable_blocks)
+
+
+def _check_drive(path: Path, directory: Path) -> None:
+    """Refuses now what the check of cold reads would fail minutes later."""
+    probe = path / "probe"
+    with probe.open("wb") as file:
+        file.write(os.urandom(MIB))
+        os.fsync(file.fileno())
+    drop_page_cache(probe)
+    before = drive_read_bytes()
+    probe.read_bytes()
+    fetched = drive_read_bytes() - before
+    probe.unlink()
+    if fetched < MIB:
+        raise ValueError(f"reads in {directory} do not come from a drive; pass another --directory")
+
+
+# These two import torch only in the new process, so that this one holds no model and no GPU.
+def _first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
+    from kvflash.bench.recovery_visits import first_visit
+
+    return first_visit(scenario, path, tick)
+
+
+def _come_back(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick) -> Return:
+    from kvflash.bench.recovery_visits import come_back
+
+    return come_back(scenario, path, ram_bytes, tick)
