@@ -185,7 +185,7 @@ def test_long_put_goes_on_to_other_drives_past_one_that_pins_fill(tmp_path):
     with kvflash.open_sync(paths, "32MiB") as store:
         fill(store, range(440))
     shutil.rmtree(paths[1])
-    with kvflash.open_sync(paths) as store, store.pin(keys(440)):
+    with kvflash.open_sync(paths) as store, store.pin(keys(440) + keys(1000, 1150)):
         fill(store, range(2000, 2300))
         statuses = store.put(keys(1000, 1150), [bytes(64 << 10)] * 150)
         assert statuses == [kvflash.PutStatus.STORED] * 150
