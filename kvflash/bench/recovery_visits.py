@@ -1,6 +1,7 @@
 """What each process of the recovery benchmark does. Imports torch."""
 
 import contextlib
+import ctypes
 import time
 import warnings
 from pathlib import Path
@@ -22,6 +23,8 @@ from kvflash.core.units import MIB, whole_pages
 import torch
 
 _FEWEST_TOKENS_A_DAY = 25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_CHUNK_BYTES = 16 * MIB
 
 
 def first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
@@ -51,10 +54,28 @@ def come_back(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick)
         open_s = time.perf_counter() - started
         for prompt in prompts if ram_bytes else ():
             generate(cached, prompt, 1)
+        if model.device.type == "cpu":
+            kv_bytes = scenario.restorable_blocks * probe_layout(model, BLOCK_TOKENS).block_bytes
+            _reserve_heap(kv_bytes * 5 // 4)
         before = _counters(store)
         served = serve(model, cached, prompts, scenario.new_tokens, tick)
         counts = [now - then for now, then in zip(_counters(store), before, strict=True)]
     return Return(served, open_s, *counts)
+
+
+def _reserve_heap(nbytes: int) -> None:
+    """Faults in memory for the KV and leaves it with malloc, as a server reserves its own.
+
+    A virtual machine's first touch of a page can cost several times more than reading it from
+    flash. That would fall hardest on the RAM mode, whose tier has taken the pages that were warm.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 * _CHUNK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        chunks = [
+            torch.ones(_CHUNK_BYTES, dtype=torch.uint8) for _ in range(nbytes // _CHUNK_BYTES)
+        ]
+        chunks.clear()
 
 
 def _counters(store: kvflash.SyncStore | None) -> tuple[int, int, int]:
