@@ -42,12 +42,12 @@ class Checkpoint:
         if not sys.stderr.isatty():
             logs.disable_progress_bar()
         self._name = name
-        self._model: Any = None
+        self.model: Any = None
         self._config = _load_config(name)
         if self._config.is_encoder_decoder:
             raise CommandError(f"{name} is an encoder-decoder; pass a causal language model")
         with self._loading("tokenizer"):
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=False
             )
         text_config = self._config.get_text_config(decoder=True)
@@ -55,12 +55,12 @@ class Checkpoint:
 
     def encode(self, prompt: str, chat: bool) -> list[int]:
         if chat:
-            if not self._tokenizer.chat_template:
+            if not self.tokenizer.chat_template:
                 raise CommandError(f"{self._name} has no chat template; leave out --chat")
-            prompt = self._tokenizer.apply_chat_template(
+            prompt = self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
-        token_ids: list[int] = self._tokenizer.encode(prompt, add_special_tokens=not chat)
+        token_ids: list[int] = self.tokenizer.encode(prompt, add_special_tokens=not chat)
         if not token_ids:
             raise CommandError(
                 f"the tokenizer of {self._name} gave no tokens; are its files there?"
@@ -85,7 +85,7 @@ class Checkpoint:
             )
         if missing := found["missing_keys"]:
             raise CommandError(f"{self._name} lacks weights of a causal model: {min(missing)}")
-        self._model = model.to(device)
+        self.model = model.to(device)
 
     def answer(
         self,
@@ -100,8 +100,8 @@ class Checkpoint:
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
         sampling = {"temperature": temperature} if temperature >= _COLDEST else {}
-        model = CachedModel(self._model, store)
-        streamer = _Streamer(self._tokenizer, stream)
+        model = CachedModel(self.model, store)
+        streamer = _Streamer(self.tokenizer, stream)
 
         started = time.perf_counter()
         prompt = torch.tensor([token_ids], device=model.device)
@@ -117,7 +117,7 @@ class Checkpoint:
             **sampling,
         )
         new_ids = output[0, len(token_ids) :].tolist()
-        text = self._tokenizer.decode(new_ids, skip_special_tokens=True)
+        text = self.tokenizer.decode(new_ids, skip_special_tokens=True)
         ttft_s = streamer.token_times[0] - started
         return Answer(new_ids, text, ttft_s, str(model.device), model.report)
 

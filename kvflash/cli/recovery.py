@@ -67,4 +67,4 @@ def _load(name: str, dtype: str, device: str | None) -> tuple[Any, Any]:
 
     checkpoint = Checkpoint(name)
     checkpoint.load_weights(dtype, device)
-    return checkpoint._model, checkpoint._tokenizer
+    return checkpoint.model, checkpoint.tokenizer
