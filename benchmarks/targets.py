@@ -39,19 +39,19 @@ class Targets:
         self._rounds = rounds
 
     def large(self) -> None:
-        for (size, depth), rw in itertools.product([(MIB, 32), (32 * MIB, 4)], ["write", "read"]):
+        for (size, depth), rw in itertools.product([(MIB, 128), (32 * MIB, 8)], ["write", "read"]):
             job = self._job(rw, size, depth)
             self._against_fio(f"{rw}, {size // MIB} MiB", functools.partial(run_store, job), job)
 
     def small(self) -> None:
         for rw in ("read", "randread"):
-            job = self._job(rw, 64 * KIB, 256)
+            job = self._job(rw, 64 * KIB, 512)
             self._against_fio(f"{rw}, 64 KiB", functools.partial(run_store, job), job)
-        ours = functools.partial(run_store, self._job("write", 64 * KIB, 256))
-        self._against_fio("write, 64 KiB against 1 MiB", ours, self._job("write", MIB, 32))
+        ours = functools.partial(run_store, self._job("write", 64 * KIB, 512))
+        self._against_fio("write, 64 KiB against 1 MiB", ours, self._job("write", MIB, 128))
 
     def serial(self) -> None:
-        job = dataclasses.replace(self._job("read", 64 * KIB, 256), size_bytes=GIB)
+        job = dataclasses.replace(self._job("read", 64 * KIB, 512), size_bytes=GIB)
         one = dataclasses.replace(job, iodepth=1)
         speed = self._speeds(
             {
@@ -74,11 +74,11 @@ class Targets:
                 with _holding_the_gil():
                     return await drive(job, target, filled=True)
 
-        job = self._job("read", MIB, 32)
+        job = self._job("read", MIB, 128)
         self._against_fio("read, 1 MiB, GIL held", lambda: asyncio.run(run()), job)
 
     def full(self) -> None:
-        job = dataclasses.replace(self._job("write", MIB, 32), size_bytes=3 * GIB)
+        job = dataclasses.replace(self._job("write", MIB, 128), size_bytes=3 * GIB)
         amplification = []
 
         async def run(passes: int, warm: bool) -> Result:
@@ -117,7 +117,7 @@ class Targets:
                 await fill(job, target)
                 with target.store.pin(keys_of(list(range(job.blocks)))):
                     idle = await drive(job, target, filled=True)
-                    sink = self._job("write", MIB, 32, runtime_s=2.5, time_based=True)
+                    sink = self._job("write", MIB, 128, runtime_s=2.5, time_based=True)
                     sunk, busy = await asyncio.gather(
                         drive(sink, target), drive(job, target, filled=True)
                     )
@@ -173,7 +173,7 @@ class Targets:
         print(f"index alone, ten million blocks: {_in_new_process(_index_alone):.1f} bytes each")
 
     def fsck(self) -> None:
-        job = dataclasses.replace(self._job("read", MIB, 32), size_bytes=4 * GIB)
+        job = dataclasses.replace(self._job("read", MIB, 128), size_bytes=4 * GIB)
 
         async def run() -> Result:
             async with store_for(job) as target:

@@ -93,7 +93,8 @@ class Batch : public std::enable_shared_from_this<Batch> {
   // Called once for each operation, from any thread.
   void complete(const Operation& operation, int error);
 
-  enum class Priority { kUrgent, kBulk } priority = Priority::kUrgent;
+  // New blocks wait for the room that compaction makes, so its I/O goes before theirs.
+  enum class Priority { kUrgent, kFirstOfBulk, kBulk } priority = Priority::kUrgent;
   std::deque<Transfer> transfers;
   std::vector<Span> spans;
   std::vector<Operation> operations;

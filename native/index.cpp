@@ -199,6 +199,9 @@ size_t Index::restore(uint8_t drive, PageAddress address, const Entry* entries) 
   Space& to = space(drive);
   if (address.page >= to.directory_pages(to.segments.at(address.segment)))
     throw std::invalid_argument("no such directory page");
+  for (int depth : {0, 1})
+    for (size_t i = 0; i < kEntriesPerPage; ++i)
+      if (entries[i].size) records_.prefetch(Key(entries[i].key), depth);
   size_t rejected = 0;
   for (size_t i = 0; i < kEntriesPerPage; ++i) {
     const Entry entry = entries[i];

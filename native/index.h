@@ -82,6 +82,7 @@ class Index {
   void describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries);
   // Gives the number of entries that name no possible place. Of two for a key, the later used wins.
   size_t restore(uint8_t drive, PageAddress address, const Entry* entries);
+  void expect(size_t count) { records_.expect(count); }
   void finish_restore();
 
   std::deque<Space> drives;

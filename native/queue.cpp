@@ -12,12 +12,22 @@ namespace kvflash {
 namespace {
 
 // Bytes in flight. They also bound the bounce buffers.
-constexpr size_t kUrgentBytes = 32 << 20, kBulkBytes = 16 << 20, kBulkBesideReadsBytes = 2 << 20;
+constexpr size_t kUrgentBytes = 32 << 20;
+
 // A reader tends to come back, and it should not find the drive's queue full of writes.
-constexpr auto kReadsLinger = std::chrono::milliseconds(50);
+size_t most_bulk_bytes(std::chrono::steady_clock::duration since_read) {
+  using namespace std::chrono_literals;
+  return (since_read < 20ms ? 2 : since_read < 1s ? 8 : 32) << 20;
+}
+
 constexpr int kTicksPerDeadline = 20;
 
 bool is_urgent(const Job& job) { return job.batch->priority == Batch::Priority::kUrgent; }
+
+// A read of blocks that a caller waits for.
+bool is_hit(const Job& job) {
+  return is_urgent(job) && job.operation->action == Action::kRead && job.batch->transfers[0].summed;
+}
 
 int64_t call_kernel(int fd, const Flight& flight) {
   Action action = flight.job.operation->action;
@@ -88,14 +98,17 @@ void Queue::forsake() {
 
 void Queue::push(const std::shared_ptr<Batch>& batch) {
   std::lock_guard lock(mutex_);
+  auto& jobs = batch->priority == Batch::Priority::kUrgent ? urgent_ : bulk_;
+  size_t waiting = jobs.size();
   for (const Operation& operation : batch->operations) {
     if (operation.queue != this) continue;
-    Job job{batch, &operation};
     if (failure_)
       batch->complete(operation, failure_);
     else
-      (is_urgent(job) ? urgent_ : bulk_).push_back(std::move(job));
+      jobs.push_back({batch, &operation});
   }
+  if (batch->priority == Batch::Priority::kFirstOfBulk)
+    std::rotate(jobs.begin(), jobs.begin() + waiting, jobs.end());
   wake();
 }
 
@@ -128,8 +141,7 @@ std::deque<Job>* Queue::ready() {
   if (!bulk_.empty() && bulk_bytes_ == 0) return &bulk_;
   if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
   if (bulk_.empty()) return nullptr;
-  bool beside_reads = Clock::now() - last_read_ < kReadsLinger;
-  return bulk_bytes_ < (beside_reads ? kBulkBesideReadsBytes : kBulkBytes) ? &bulk_ : nullptr;
+  return bulk_bytes_ < most_bulk_bytes(Clock::now() - last_read_) ? &bulk_ : nullptr;
 }
 
 void Queue::board(Flight& flight, std::deque<Job>& from) {
@@ -139,12 +151,13 @@ void Queue::board(Flight& flight, std::deque<Job>& from) {
   flights_.push_back(&flight);
   const Operation& operation = *flight.job.operation;
   (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
-  if (is_urgent(flight.job) && operation.action == Action::kRead) last_read_ = Clock::now();
+  if (is_hit(flight.job)) last_read_ = Clock::now();
 }
 
 // The caller lets go of the job outside the mutex: it may be the last to hold much memory.
 Job Queue::disembark(Flight& flight) {
   (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) -= flight.job.operation->size;
+  if (is_hit(flight.job)) last_read_ = Clock::now();
   *std::find(flights_.begin(), flights_.end(), &flight) = flights_.back();
   flights_.pop_back();
   return std::move(flight.job);

@@ -30,6 +30,18 @@ Id& Records::bucket_of(const Key& key) const {
   return buckets_[bucket < buckets_.size() ? bucket : bucket - round_];
 }
 
+void Records::expect(size_t count) {
+  while (!live_count_ && buckets_.size() < count) split_bucket();
+}
+
+void Records::prefetch(const Key& key, int depth) const {
+  const Id& bucket = bucket_of(key);
+  if (depth == 0) return __builtin_prefetch(&bucket);
+  if (bucket == kNone) return;
+  __builtin_prefetch(&records_[bucket]);
+  __builtin_prefetch(&records_[bucket].same_bucket);
+}
+
 Id Records::find(const Key& key) const {
   Id id = bucket_of(key);
   while (id != kNone && records_[id].key != key) id = records_[id].same_bucket;
@@ -104,7 +116,10 @@ void Records::sort_by_use() {
     if (records_[id].live) order.emplace_back(records_[id].used_ns, id);
   std::sort(order.begin(), order.end());
   oldest_ = newest_ = cursor_ = kNone;
-  for (auto [used_ns, id] : order) link(id);
+  for (size_t i = 0; i < order.size(); ++i) {
+    if (i + 16 < order.size()) __builtin_prefetch(&records_[order[i + 16].second].older, 1);
+    link(order[i].second);
+  }
 }
 
 }  // namespace kvflash

@@ -55,6 +55,10 @@ class Records {
   Id allocate(const Key& key, uint32_t size);
   void release(Id id);
 
+  // In an empty table: makes the buckets for that many records, so that none has to be split.
+  void expect(size_t count);
+  // Starts to load what finding the key will read. Call it for both depths, a little apart.
+  void prefetch(const Key& key, int depth) const;
   Id find(const Key& key) const;
   // Both also enter or leave the order of use.
   void insert(Id id);

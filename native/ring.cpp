@@ -58,7 +58,7 @@ class Ring {
  private:
   static constexpr size_t kDepth = Queue::kLaneDepth, kEntries = kDepth + 1;
   // Summing a write takes time, and the drive should not wait until all are summed.
-  static constexpr size_t kWriteBytesPerSubmit = 2 << 20;
+  static constexpr size_t kWriteBytesPerSubmit = 8 << 20;
 
   // Hands the queue what has landed and takes this ring's share of what waits. False at the end.
   bool exchange(Queue::Lane& lane, bool& more) {

@@ -30,7 +30,7 @@ Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
            std::shared_ptr<const Blocks> buffers, const Options& options)
     : index_(index), background_(options.background), parts_(keys.size()) {
   borrowed = std::move(buffers);
-  if (background_) batch->priority = Batch::Priority::kBulk;
+  if (background_) batch->priority = Batch::Priority::kFirstOfBulk;
   for (size_t i = 0; i < keys.size(); ++i) {
     const Record* upper = options.upper ? options.upper->find(keys[i]) : nullptr;
     const Record* record = upper ? upper : index.find(keys[i]);
@@ -179,6 +179,7 @@ void Write::add_staged(size_t most_bytes, bool give_up) {
 }
 
 void Write::add_moved(const Read& read, const Streams& streams) {
+  batch->priority = Batch::Priority::kFirstOfBulk;
   for (size_t i = 0; i < read.size(); ++i) {
     const Read::Part& part = read.parts_[i];
     if (!read.result(i) || part.record.busy || Read::still_there(part) == kNone) continue;

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from kvflash.log.layout import Superblock
 from kvflash.log.recovery import Recovery, Scan
 from kvflash.log.superblock import write_copies
 
-_DESCRIBE_STEP_PAGES = 128  # Small enough not to keep the GIL from an event loop for long.
+_DESCRIBE_STEP_PAGES = 64  # Small enough not to keep the GIL from an event loop for long.
 
 
 class Drive:
@@ -83,6 +84,7 @@ class Drive:
         return True
 
     def _describe(self, addresses: layout.Array) -> layout.Array:
+        time.sleep(0)  # A thread that waits for the GIL would otherwise get it only after 5 ms.
         heads, entries = self.space.describe(addresses)
         return layout.pack_pages(
             self.superblock.drive_id,

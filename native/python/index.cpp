@@ -218,8 +218,12 @@ void bind_space(nb::module_& module) {
            [](DriveSpace& self, nb::handle first_pages) {
              View view(first_pages);
              auto [heads, count] = items_in<PageHead>(view);
-             for (PageHead* head = heads; head != heads + count; ++head)
+             size_t full_pages = 0;
+             for (PageHead* head = heads; head != heads + count; ++head) {
                self->restore(head->segment, head->generation, head->pages, head->next);
+               full_pages += head->pages - 1;
+             }
+             self.index.expect(full_pages * kEntriesPerPage);
            })
       .def("restore_entries", [](DriveSpace& self, nb::handle pages, nb::handle rows) {
         View page_view(pages), row_view(rows);
