@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import io
 import itertools
 import json
 import os
@@ -28,6 +29,7 @@ from kvflash.bench.driver import Buffers, drive, fill
 from kvflash.bench.job import Job, Result, scratch
 from kvflash.bench.store import StoreTarget, keys_of, run_store, store_for
 from kvflash.cli import fsck
+from kvflash.cli.arguments import positive_int
 from kvflash.core.units import GIB, KIB, MIB
 
 
@@ -68,25 +70,39 @@ class Targets:
         )
 
     def gil(self) -> None:
-        async def run() -> Result:
-            async with store_for(job := self._job("read", MIB, 512)) as target:
+        async def run(depth: int) -> Result:
+            async with store_for(job := self._job("read", MIB, depth)) as target:
                 await fill(job, target)
                 with _holding_the_gil():
-                    return await drive(job, target, filled=True)
+                    return await drive(job, target)
 
-        job = self._job("read", MIB, 128)
-        self._against_fio("read, 1 MiB, GIL held", lambda: asyncio.run(run()), job)
+        speed = self._speeds(
+            {
+                (OURS, ""): lambda: asyncio.run(run(128)),
+                ("deep", ""): lambda: asyncio.run(run(512)),
+                **fio_contenders(self._job("read", MIB, 128)),
+            }
+        )
+        for name, depth in [(OURS, 128), ("deep", 512)]:
+            print(
+                f"read, 1 MiB, GIL held, depth {depth}: {speed[name] / speed['fio']:.2f} of fio "
+                f"({speed[name]:.2f} / {speed['fio']:.2f} GB/s)"
+            )
 
     def full(self) -> None:
         job = dataclasses.replace(self._job("write", MIB, 128), size_bytes=3 * GIB)
         amplification = []
 
-        async def run(passes: int, warm: bool) -> Result:
+        async def run(full: bool, warm: bool) -> Result:
             with scratch(job.directories) as paths:
                 target = _Shifting(paths, 4 * GIB, "auto")
                 await target.open()
                 target.warm = warm
-                for _ in range(passes):
+                # The empty store has been written before too: a first write costs more.
+                for number in range(3):
+                    if number == 2 and not full:
+                        await target.store.delete(keys_of(range(3 * job.blocks)))
+                        await target.flush()
                     before = target.store.stats()
                     result = await drive(job, target)
                     target.shift += job.blocks
@@ -97,9 +113,9 @@ class Targets:
 
         speed = self._speeds(
             {
-                (OURS, ""): lambda: asyncio.run(run(1, False)),
-                ("cold", ""): lambda: asyncio.run(run(3, False)),
-                ("warm", ""): lambda: asyncio.run(run(3, True)),
+                (OURS, ""): lambda: asyncio.run(run(False, False)),
+                ("cold", ""): lambda: asyncio.run(run(True, False)),
+                ("warm", ""): lambda: asyncio.run(run(True, True)),
             }
         )
         for name, what in [("cold", "no block is used again"), ("warm", "every eighth block is")]:
@@ -116,11 +132,10 @@ class Targets:
             async with store_for(dataclasses.replace(job, rw="randrw")) as target:
                 await fill(job, target)
                 with target.store.pin(keys_of(list(range(job.blocks)))):
-                    idle = await drive(job, target, filled=True)
+                    idle = await drive(job, target)
                     sink = self._job("write", MIB, 128, runtime_s=2.5, time_based=True)
-                    sunk, busy = await asyncio.gather(
-                        drive(sink, target), drive(job, target, filled=True)
-                    )
+                    sunk, busy = await asyncio.gather(drive(sink, target), drive(job, target))
+            _require_no_errors(idle, sunk, busy)
             p99 = [np.percentile(each.read.latencies_ns, 99) / 1e6 for each in (idle, busy)]
             return p99[0], p99[1], sunk.bytes_per_s / 1e9
 
@@ -131,41 +146,49 @@ class Targets:
         )
 
     def lag(self) -> None:
-        async def run(job: Job, capacity_bytes: int) -> list[float]:
-            with scratch(job.directories) as paths:
-                target = StoreTarget(paths, capacity_bytes, "auto")
-                await target.open()
+        async def run(job: Job) -> list[float]:
+            """How late the loop is for each millisecond, so that a long stall counts in full."""
+            async with store_for(job) as target:
                 if job.rw != "write":
                     await fill(job, target)
-                lags: list[float] = []
-                work = asyncio.ensure_future(drive(job, target, filled=True))
-                await asyncio.sleep(0)  # The job makes its buffers.
-                while not work.done():
-                    began = time.perf_counter()
-                    await asyncio.sleep(0.001)
-                    lags.append((time.perf_counter() - began - 0.001) * 1e3)
-                await target.store.close()
+                with target.store.pin(keys_of(range(job.blocks * (job.rw != "write")))):
+                    if job.rw != "write":
+                        blocks = Buffers(64, job.block_bytes).views
+                        while not target.store.stats().evicted_blocks:
+                            await target.store.put([os.urandom(32) for _ in blocks], blocks)
+                    work = asyncio.ensure_future(drive(job, target))
+                    await asyncio.sleep(0.2)  # The job makes its buffers.
+                    lags, due = [], time.perf_counter()
+                    while not work.done():
+                        await asyncio.sleep(due - time.perf_counter())
+                        now = time.perf_counter()
+                        while due <= now:
+                            lags.append((now - due) * 1e3)
+                            due += 0.001
+                _require_no_errors(await work)
                 return lags
 
-        mixed = self._job("randrw", MIB, 32, runtime_s=6, time_based=True)
-        small = dataclasses.replace(mixed, block_bytes=64 * KIB, iodepth=256)
-        growing = dataclasses.replace(self._job("write", 4 * KIB, 512), size_bytes=8 * GIB)
-        for name, job, capacity in [
-            ("1 MiB reads and writes, store full", mixed, 4 * GIB),
-            ("64 KiB reads and writes, store full", small, 4 * GIB),
-            ("growing to two million blocks", growing, 10 * GIB),
+        mixed = self._job("randrw", MIB, 128, runtime_s=4, time_based=True)
+        mixed = dataclasses.replace(mixed, size_bytes=GIB)
+        growing = dataclasses.replace(self._job("write", 4 * KIB, 512), size_bytes=5 * GIB)
+        for name, job in [
+            ("1 MiB reads and writes, store full", mixed),
+            ("64 KiB, the same", dataclasses.replace(mixed, block_bytes=64 * KIB, iodepth=512)),
+            ("growing to 1.3 million blocks", growing),
         ]:
-            lags = asyncio.run(run(job, capacity))
-            print(
-                f"loop lag, {name}: p99.9 {np.percentile(lags, 99.9):.1f} ms, max {max(lags):.1f}"
-            )
+            runs = [asyncio.run(run(job)) for _ in range(self._rounds)]
+            p999 = statistics.median(np.percentile(lags, 99.9) for lags in runs)
+            print(f"loop lag, {name}: p99.9 {p999:.1f} ms, longest {max(map(max, runs)):.1f} ms")
 
     def reopen(self) -> None:
+        """One run for each size."""
         with scratch([self._directory]) as (path,):
             for count, end in itertools.pairwise([0, 1_000_000, 2_000_000, 4_000_000]):
                 _in_new_process(_add_and_die, str(path), count, end)
                 for how in ("after a kill", "clean"):
                     blocks, seconds, nbytes = _in_new_process(_reopen, str(path))
+                    if blocks < end:
+                        raise SystemExit(f"only {blocks} of {end} blocks came back")
                     print(
                         f"reopening {blocks} blocks, {how}: {blocks / seconds / 1e6:.2f} million "
                         f"a second, {nbytes / blocks:.1f} bytes of memory each"
@@ -180,9 +203,9 @@ class Targets:
                 await fill(job, target)
                 await target.store.close()
                 result = Result(MIB)
-                with contextlib.redirect_stdout(None), result.timing(job):
+                with contextlib.redirect_stdout(io.StringIO()), result.timing(job):
                     status = fsck.main(list(map(str, target.paths)))
-                result.read.blocks = job.blocks if status == 0 else 0
+                result.read.blocks, result.errors = job.blocks, status
                 return result
 
         self._against_fio("kvflash-fsck", lambda: asyncio.run(run()), job)
@@ -193,8 +216,9 @@ class Targets:
     def _speeds(self, contenders: dict) -> dict[str, float]:
         standings, failed = race(contenders, self._rounds)
         self._ours = standings[OURS]
-        if failed or any(run.errors for each in standings.values() for run in each.runs):
+        if failed:
             raise SystemExit(f"a run failed: {failed}")
+        _require_no_errors(*self._ours.runs)
         return {name: each.median.bytes_per_s / 1e9 for name, each in standings.items()}
 
     def _against_fio(self, name: str, ours: Callable[[], Result], job: Job) -> None:
@@ -236,6 +260,11 @@ def _holding_the_gil() -> Iterator[None]:
         thread.join()
 
 
+def _require_no_errors(*results: Result) -> None:
+    if errors := sum(result.errors for result in results):
+        raise SystemExit(f"{errors} blocks missed, were dropped or were wrong")
+
+
 def _in_new_process(function: Callable, *arguments: object):
     code = f"import json, targets; print(json.dumps(targets.{function.__name__}(*{arguments!r})))"
     done = subprocess.run(
@@ -254,6 +283,7 @@ def _add_and_die(path: str, start: int, end: int) -> None:
     for first in range(start, end, len(blocks)):
         store.put([os.urandom(32) for _ in range(first, first + len(blocks))], blocks)
     store.flush()
+    store.put_nowait([os.urandom(32) for _ in blocks], blocks)
     os.kill(os.getpid(), 9)
 
 
@@ -279,7 +309,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)} (all)")
     parser.add_argument("--directory", type=Path, default=Path())
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=positive_int, default=5)
     args = parser.parse_args()
     if unknown := set(args.groups) - set(groups):
         parser.error(f"no such group: {', '.join(unknown)}")

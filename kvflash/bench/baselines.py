@@ -6,18 +6,19 @@ import dataclasses
 import itertools
 import json
 import os
+import platform
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvflash.bench.driver import Buffers, drive, drop_page_cache
+from kvflash.bench.driver import Buffers, drive, drop_page_cache, fill
 from kvflash.bench.job import Job, Result, Side, scratch
 from kvflash.core.errors import Error
 
 
-def run_fio(job: Job, ioengine: str) -> Result:
+def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
     """On huge pages, without which it runs at half its speed. Each run has new files, as we do."""
     with scratch(job.directories) as paths:
         options = {
@@ -32,6 +33,9 @@ def run_fio(job: Job, ioengine: str) -> Result:
         }
         if job.rw != "write":
             _fio(options | {"bs": max(job.block_bytes, 1 << 20)} if _is_mibs(job) else options)
+        if batched:
+            step = max(1, job.iodepth // 4)
+            options |= {"iodepth_batch_submit": step, "iodepth_batch_complete_max": job.iodepth}
         options |= {"rw": job.rw, "rwmixread": job.rwmixread, "time_based": int(job.time_based)}
         report = _fio(
             options | ({"runtime": f"{job.runtime_s * 1e3:.0f}ms"} if job.runtime_s else {})
@@ -49,12 +53,17 @@ def run_fio(job: Job, ioengine: str) -> Result:
     )
 
 
+def fio_gets_huge_pages() -> bool:
+    libc, version = platform.libc_ver()
+    return libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35)
+
+
 def _is_mibs(job: Job) -> bool:
     return job.blocks * job.block_bytes % (1 << 20) == 0
 
 
 def _fio(options: dict[str, object]) -> dict[str, Any]:
-    fixed = ["--direct=1", "--end_fsync=1", "--group_reporting", "--output-format=json"]
+    fixed = ["--thread", "--direct=1", "--end_fsync=1", "--group_reporting", "--output-format=json"]
     done = subprocess.run(
         ["fio", *fixed, *(f"--{name}={value}" for name, value in options.items())],
         env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
@@ -62,7 +71,7 @@ def _fio(options: dict[str, object]) -> dict[str, Any]:
         text=True,
     )
     if done.returncode:
-        raise Error(f"fio failed: {(done.stderr or done.stdout).strip().splitlines()[0]}")
+        raise Error(f"fio failed: {(done.stderr or done.stdout).strip().partition(chr(10))[0]}")
     report: dict[str, Any] = json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0]
     return report
 
@@ -110,8 +119,13 @@ def _sync(file: Path) -> None:
 
 
 def run_aiofiles(job: Job) -> Result:
+    async def run(target: FileForEachBlock) -> Result:
+        if job.rw != "write":
+            await fill(job, target)
+        return await drive(job, target)
+
     with scratch(job.directories) as paths:
-        return asyncio.run(drive(job, FileForEachBlock(paths)))
+        return asyncio.run(run(FileForEachBlock(paths)))
 
 
 def run_liburing(job: Job) -> Result:

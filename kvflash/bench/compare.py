@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import random
 import shutil
 import statistics
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
+from kvflash import _native
 from kvflash.bench.baselines import run_aiofiles, run_fio, run_liburing
 from kvflash.bench.job import Job, Result
 from kvflash.bench.store import run_store
@@ -16,7 +18,7 @@ from kvflash.core.errors import Error
 from kvflash.core.units import MIB
 
 OURS = "kvflash"
-_MOST_FIO_BYTES_IN_FLIGHT = 256 * MIB
+_MOST_FIO_BYTES_IN_FLIGHT = 1024 * MIB
 _MOST_FILES = 4096
 _SLOW_RUNTIME_S = 2.0
 
@@ -39,17 +41,25 @@ class Standing:
 
 def fio_contenders(job: Job, name: str = "fio") -> Contenders:
     """A few depths and job counts, over the same bytes in all."""
-    drives, shapes = len(job.directories), [(job.iodepth, job.numjobs), (8, 1), (64, 1), (32, 2)]
-    engine = "libaio" if job.ioengine == "threads" else "io_uring"
+    shapes = [(job.iodepth, job.numjobs, False), (64, 1, True), (32, 2, False)]
+    shapes.append((16 if job.block_bytes <= 4 * MIB else 2, 1, False))
+    drives, engine = len(job.directories), "io_uring" if _rings_work() else "libaio"
     contenders: Contenders = {}
-    for depth, jobs in shapes:
+    for depth, jobs, batched in shapes:
         jobs = -(-jobs // drives) * drives
         depth = max(1, min(depth, _MOST_FIO_BYTES_IN_FLIGHT // job.block_bytes // jobs))
         shaped = replace(job, iodepth=depth, numjobs=jobs, size_bytes=job.total_bytes // jobs)
         if shaped.blocks:
-            settings = f"iodepth={depth} numjobs={jobs}"
-            contenders[name, settings] = functools.partial(run_fio, shaped, engine)
+            settings = f"iodepth={depth} numjobs={jobs}" + ", in batches" * batched
+            contenders[name, settings] = functools.partial(run_fio, shaped, engine, batched)
     return contenders
+
+
+def _rings_work() -> bool:
+    queue = _native.Queue(-1, 1)
+    refusal = queue.start_rings(1)
+    queue.close()
+    return not refusal
 
 
 def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
@@ -84,25 +94,25 @@ def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
 
 
 def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Standing], dict[str, str]]:
-    """The best standing under each name, and why each baseline that has none failed."""
+    """The best standing under each name, and the cause for each baseline run that failed."""
     runs: dict[tuple[str, str], list[Result]] = {entry: [] for entry in contenders}
     failures = {}
     with tqdm(total=rounds * len(runs), unit="run", leave=False, disable=None) as bar:
         for round_ in range(rounds):
-            order = list(runs)
-            for name, settings in order[round_ % len(order) :] + order[: round_ % len(order)]:
+            # Shuffled, so that none always inherits what the same other one left the drive to do.
+            for name, settings in random.Random(round_).sample(list(runs), len(runs)):
                 try:
-                    runs[name, settings].append(contenders[name, settings]())
-                except (Error, OSError) as error:
+                    runs[name, settings].append(result := contenders[name, settings]())
+                    if result.errors and name != OURS:
+                        raise Error(f"{result.errors} blocks failed")
+                except (Error, OSError, ImportError) as error:
                     if name == OURS:
                         raise
-                    failures[name] = str(error)
+                    failures[f"{name} ({settings})"] = str(error)
                     del runs[name, settings]
                 bar.update()
-    standings = [Standing(name, settings, results) for (name, settings), results in runs.items()]
-    best = {name: None for name, _ in runs} | {
-        standing.name: standing
-        for standing in sorted(standings, key=lambda standing: standing.median.bytes_per_s)
-    }
-    failed = {name: cause for name, cause in failures.items() if name not in best}
-    return {name: standing for name, standing in best.items() if standing}, failed
+    best: dict[str, Standing] = {}
+    for (name, settings), results in runs.items():
+        rivals = Standing(name, settings, results), best.get(name)
+        best[name] = max(filter(None, rivals), key=lambda each: each.median.bytes_per_s)
+    return best, failures

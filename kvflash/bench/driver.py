@@ -12,8 +12,10 @@ import numpy as np
 
 import kvflash
 from kvflash.bench.job import Job, Result
+from kvflash.core.errors import Error
 
-_CALLS_IN_FLIGHT = 4  # For each job. They share its depth.
+_CALLS_IN_FLIGHT = (4, 3, 2, 5, 7)  # For each job: the first that can share its depth evenly.
+_NO_NUMBER = 2**64 - 1
 _FILL_BYTES = 32 << 20
 
 
@@ -46,6 +48,11 @@ class Buffers:
         self._heads[:count] = self._tails[:count] = numbers
         return self.views[:count]
 
+    def blank(self, count: int) -> list[memoryview]:
+        """So that a read which moved nothing cannot pass on an earlier one's stamps."""
+        self._heads[:count] = self._tails[:count] = _NO_NUMBER
+        return self.views[:count]
+
     def count_right(self, numbers: list[int], hits: list[bool]) -> int:
         count = len(numbers)
         heads, tails = self._heads[:count].tolist(), self._tails[:count].tolist()
@@ -55,13 +62,9 @@ class Buffers:
         return sum(hit and head == tail == number for hit, head, tail, number in stamps)
 
 
-async def drive(job: Job, target: Target, *, filled: bool = False) -> Result:
-    """Writes what the job will read, and then measures it. The final flush is part of that."""
-    if job.rw != "write" and not filled:
-        await fill(job, target)
-    calls = min(_CALLS_IN_FLIGHT, job.iodepth)
-    while job.iodepth % calls:
-        calls -= 1
+async def drive(job: Job, target: Target) -> Result:
+    """Measures a job, for which `fill` has run if it reads. The final flush is part of it."""
+    calls = next(n for n in (*_CALLS_IN_FLIGHT, job.iodepth) if job.iodepth % n == 0)
     batch = job.iodepth // calls
     schedules = [job.schedule(number, batch) for number in range(job.numjobs)]
     lanes = [(each, Buffers(batch, job.block_bytes)) for each in schedules for _ in range(calls)]
@@ -82,6 +85,8 @@ async def fill(job: Job, target: Target) -> None:
     lanes = [Buffers(batch, job.block_bytes) for _ in range(2)]
     result = Result(job.block_bytes)
     await _together([_run_lane(target, writes, lane, result, float("inf")) for lane in lanes])
+    if result.errors:
+        raise Error(f"{result.errors} of the blocks to be read could not be written")
     await target.flush()
     await target.chill()
 
@@ -114,7 +119,7 @@ async def _run_lane(
     for reads, numbers in schedule:
         began_ns = time.perf_counter_ns()
         if reads:
-            hits = await target.read(numbers, buffers.views[: len(numbers)])
+            hits = await target.read(numbers, buffers.blank(len(numbers)))
             result.read.add(done := buffers.count_right(numbers, hits), began_ns)
         else:
             result.write.add(done := await target.write(numbers, buffers.stamp(numbers)), began_ns)

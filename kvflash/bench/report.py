@@ -1,5 +1,6 @@
 """Results as fio names them, and as text."""
 
+import errno
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ def describe_job(job: Job, result: Result, errors: int) -> dict[str, Any]:
     """All the jobs as one, as under fio's `group_reporting`."""
     return {
         "jobname": "kvflash",
-        "error": errors,
+        "error": errno.EIO if errors else 0,
+        "total_err": errors,
         "job options": {
             "rw": job.rw,
             "bs": str(job.block_bytes),

@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 import kvflash
-from kvflash.bench.driver import drive, drop_page_cache
+from kvflash.bench.driver import drive, drop_page_cache, fill
 from kvflash.bench.job import Job, Result, scratch
 from kvflash.core.units import MIB, whole_pages
 
 
-def keys_of(numbers: list[int]) -> list[bytes]:
+def keys_of(numbers: Iterable[int]) -> list[bytes]:
     return [number.to_bytes(32, "little") for number in numbers]
 
 
@@ -64,10 +64,19 @@ async def store_for(job: Job) -> AsyncIterator[StoreTarget]:
             await target.store.close()
 
 
+async def measure(job: Job, target: StoreTarget) -> Result:
+    if job.rw != "write":
+        await fill(job, target)
+    # Writes that go on would evict what is yet to be read.
+    pinned = range(job.numjobs * job.blocks) if job.rw == "randrw" and job.time_based else ()
+    with target.store.pin(keys_of(pinned)):
+        return await drive(job, target)
+
+
 def run_store(job: Job) -> Result:
     async def run() -> Result:
         async with store_for(job) as target:
-            result = await drive(job, target)
+            result = await measure(job, target)
             stats = target.store.stats()
         result.ioengine, result.direct = stats.ioengine, stats.direct_io
         return result

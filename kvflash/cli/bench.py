@@ -8,14 +8,17 @@ instead; it has a --help of its own.
 import argparse
 import functools
 import json
+import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kvflash.bench import report
+from kvflash.bench.baselines import fio_gets_huge_pages
 from kvflash.bench.compare import OURS, Contenders, all_contenders, fio_contenders, race
 from kvflash.bench.job import PATTERNS, Job
 from kvflash.bench.store import run_store
@@ -110,8 +113,15 @@ def _job_of(args: argparse.Namespace, parser: Parser) -> Job:
             parser.error(message)
     names = [name.replace(r"\:", ":") for name in re.split(r"(?<!\\):", args.directory) if name]
     return Job(
-        *(args.rw, args.bs, args.size, depth, args.numjobs, args.rwmixread),
-        *(args.runtime, args.time_based, tuple(Path(n).expanduser() for n in names or ".")),
+        rw=args.rw,
+        block_bytes=args.bs,
+        size_bytes=args.size,
+        iodepth=depth,
+        numjobs=args.numjobs,
+        rwmixread=args.rwmixread,
+        runtime_s=args.runtime,
+        time_based=args.time_based,
+        directories=tuple(Path(os.path.expanduser(name)) for name in names or "."),
         ioengine=args.ioengine,
     )
 
@@ -128,6 +138,10 @@ def _run(job: Job, args: argparse.Namespace) -> int:
     standings, failed = race(contenders, rounds)
     for name, cause in (skipped | failed).items():
         print(f"kvflash-bench: no {name} baseline: {cause}", file=sys.stderr)
+    if "fio" in standings and not fio_gets_huge_pages():
+        warnings.warn("before glibc 2.35 fio gets no huge pages, which flatters us", stacklevel=1)
+    if job.time_based and not standings[OURS].median.direct:
+        warnings.warn("without O_DIRECT, only the first pass reads the drive", stacklevel=1)
     errors = sum(run.errors for run in standings[OURS].runs)
     result = {"jobs": [report.describe_job(job, standings[OURS].median, errors)]}
     if args.compare:
@@ -145,6 +159,7 @@ def _draw(job: Job, path: str, rounds: int, with_fio: bool) -> None:
         format_size(size): replace(job, block_bytes=size, iodepth=_default_depth(size))
         for size in _PLOT_BLOCK_BYTES
         if size <= job.size_bytes
+        and size * _default_depth(size) * job.numjobs <= _MOST_BYTES_IN_FLIGHT
     }
     by_depth = {
         str(depth): replace(job, iodepth=depth)
@@ -161,6 +176,8 @@ def _draw(job: Job, path: str, rounds: int, with_fio: bool) -> None:
                     shapes = list(fio_contenders(point).items())
                     contenders |= dict(shapes if points is by_size else shapes[:1])
                 for name, standing in race(contenders, rounds)[0].items():
+                    if any(run.errors for run in standing.runs):
+                        raise CommandError(f"blocks missed or were wrong at {label} {tick}")
                     lines.setdefault(name, {})[tick] = standing.median.bytes_per_s / 1e9
             for name, line in lines.items():
                 axes.plot(list(line), list(line.values()), marker="o", label=name)

@@ -56,13 +56,38 @@ def test_block_that_misses_is_an_error_and_no_bandwidth(run, monkeypatch):
     monkeypatch.setattr(StoreTarget, "write", remember)
     monkeypatch.setattr(StoreTarget, "chill", damage)
     report, errors = run("--size=8m", status=1)
-    assert (report["jobs"][0]["error"], report["jobs"][0]["read"]["io_bytes"]) == (1, 7 * MIB)
+    assert (report["jobs"][0]["total_err"], report["jobs"][0]["read"]["io_bytes"]) == (1, 7 * MIB)
     assert "do not count" in errors
 
 
 def test_runtime_ends_a_time_based_job_after_more_than_one_pass(run):
     report, _ = run("--rw=randread --bs=5000 --size=5000 --runtime=0.3 --time_based")
     assert report["jobs"][0]["read"]["total_ios"] > 1
+
+
+def test_mixed_job_that_goes_on_never_evicts_what_it_reads(run):
+    report, _ = run("--rw=randrw --rwmixread=5 --size=24m --iodepth=4 --runtime=0.5 --time_based")
+    assert report["jobs"][0]["total_err"] == 0 < report["jobs"][0]["read"]["total_ios"]
+
+
+def test_read_that_claims_a_hit_but_moves_nothing_is_an_error(run, monkeypatch):
+    read, calls = StoreTarget.read, []
+
+    async def only_once(self, numbers, buffers):
+        calls.append(numbers)
+        return await read(self, numbers, buffers) if len(calls) == 1 else [True]
+
+    monkeypatch.setattr(StoreTarget, "read", only_once)
+    report, _ = run("--size=1m --iodepth=1 --runtime=0.1 --time_based", status=1)
+    assert report["jobs"][0]["read"]["total_ios"] == 1
+
+
+def test_writes_that_cannot_be_flushed_give_no_figure(run, monkeypatch):
+    async def fail(self):
+        raise kvflash.DriveError("the drive failed")
+
+    monkeypatch.setattr(StoreTarget, "flush", fail)
+    assert run("--rw=write --size=2m", status=1) == (None, "kvflash-bench: the drive failed\n")
 
 
 def test_several_directories_and_an_existing_store_are_left_as_they_were(run, tmp_path, path):
