@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 
 from kvflash import _native
 from kvflash.core.errors import DriveError
-from kvflash.core.units import whole_pages
 from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
 from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Headroom
@@ -41,6 +40,7 @@ class Put:
     blocks: _native.Blocks
     start: int
     sizes: list[int]
+    padded_sizes: list[int]
     outcomes: bytearray
     repeats: list[tuple[int, int]]
     """The position of each repeat of a new key, with that of its first."""
@@ -50,7 +50,7 @@ class Put:
     streams: list[int] | None = None
 
     def bytes_of(self, positions: Iterable[int]) -> int:
-        return sum(whole_pages(self.sizes[i]) for i in positions)
+        return sum(map(self.padded_sizes.__getitem__, positions))
 
     def streams_of(self, positions: list[int]) -> list[int]:
         return [self.streams[i] for i in positions] if self.streams else [0] * len(positions)

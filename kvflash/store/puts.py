@@ -1,5 +1,7 @@
 """A put, from its arguments to its statuses: checks, admission, and the way into each tier."""
 
+import bisect
+import itertools
 import operator
 import threading
 from collections.abc import Iterable
@@ -7,7 +9,7 @@ from collections.abc import Iterable
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import KIB, MIB, format_size, whole_pages
+from kvflash.core.units import KIB, MIB, format_size
 from kvflash.io.waiting import Waiter
 from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash, Put
 from kvflash.store.ram import Ram
@@ -89,9 +91,10 @@ class Putter:
                 f"that this store takes is {format_size(self._largest_bytes)}"
             )
         absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
-        put = Put(chain, borrowed, start, sizes, bytearray([DUPLICATE]) * len(sizes), repeats)
+        outcomes = bytearray([DUPLICATE]) * len(sizes)
+        put = Put(chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
         for position in absent:
-            put.outcomes[position] = DROPPED
+            outcomes[position] = DROPPED
         put.admitted = put.wanted = self._admit(put, absent)
         if self._flash.tier.predicts_lifetimes:
             put.streams = self._flash.tier.streams(chain.to_list()[start:], moved=False)
@@ -102,14 +105,11 @@ class Putter:
         tier = self._flash.tier
         end = tier.admit(put.chain) - put.start
         taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
-        room, admitted = tier.capacity_bytes - taken, []
+        room = tier.capacity_bytes - taken
         if (ram := self._ram) and ram.pins and room < ram.index.memory_bytes + put.bytes_of(absent):
             room -= ram.pinned_bytes()
-        for position in absent:
-            room -= whole_pages(put.sizes[position])
-            if room < 0 or position >= end:
-                break
-            admitted.append(position)
+        totals = list(itertools.accumulate(map(put.padded_sizes.__getitem__, absent)))
+        admitted = absent[: min(bisect.bisect_right(totals, room), bisect.bisect_left(absent, end))]
         if self._budget.limited and not self._budget.spend(put.bytes_of(admitted)):
             return []
         return admitted
@@ -152,7 +152,7 @@ class Putter:
         largest = ram.tier.capacity_bytes
         if self._write_back:  # What RAM evicts passes through staging.
             largest = min(largest, self._flash.staging_bytes)
-        positions = [i for i in positions if whole_pages(put.sizes[i]) <= largest]
+        positions = [i for i in positions if put.padded_sizes[i] <= largest]
         reservation = ram.reserve([put.sizes[i] for i in positions])
         return positions[: reservation.count], reservation
 

@@ -149,7 +149,12 @@ void bind_arguments(nb::module_& module) {
 
   nb::class_<BorrowedBlocks>(module, "Blocks")
       .def(nb::init<nb::handle, bool, nb::handle>(), "blocks"_a.none(), "writable"_a, "to_buffer"_a)
-      .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; });
+      .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; })
+      .def_prop_ro("padded_sizes", [](const BorrowedBlocks& blocks) {
+        auto sizes = blocks.sizes;
+        for (size_t& size : sizes) size = pages_of(size) * kPage;
+        return sizes;
+      });
 
   nb::class_<Copy>(module, "Copy")
       .def_prop_ro("key", [](const Copy& copy) { return to_bytes(copy.key); })
