@@ -47,13 +47,13 @@ class Targets:
 
     def small(self) -> None:
         for rw in ("read", "randread"):
-            job = self._job(rw, 64 * KIB, 512)
+            job = self._job(rw, 64 * KIB, 2048)
             self._against_fio(f"{rw}, 64 KiB", functools.partial(run_store, job), job)
-        ours = functools.partial(run_store, self._job("write", 64 * KIB, 512))
+        ours = functools.partial(run_store, self._job("write", 64 * KIB, 2048))
         self._against_fio("write, 64 KiB against 1 MiB", ours, self._job("write", MIB, 128))
 
     def serial(self) -> None:
-        job = dataclasses.replace(self._job("read", 64 * KIB, 512), size_bytes=GIB)
+        job = dataclasses.replace(self._job("read", 64 * KIB, 2048), size_bytes=GIB)
         one = dataclasses.replace(job, iodepth=1)
         speed = self._speeds(
             {

@@ -17,7 +17,7 @@ constexpr size_t kUrgentBytes = 32 << 20;
 // A reader tends to come back, and it should not find the drive's queue full of writes.
 size_t most_bulk_bytes(std::chrono::steady_clock::duration since_read) {
   using namespace std::chrono_literals;
-  return (since_read < 20ms ? 2 : since_read < 1s ? 8 : 32) << 20;
+  return (since_read < 20ms ? 2 : since_read < 1s ? 8 : 64) << 20;
 }
 
 constexpr int kTicksPerDeadline = 20;

@@ -61,7 +61,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--iodepth",
         type=count,
         metavar="N",
-        help="blocks in flight for each job (128 MiB of them, from 4 to 512)",
+        help="blocks in flight for each job (128 MiB of them, from 4 to 2048)",
     )
     add("--numjobs", type=count, default=1, metavar="N", help="jobs, all on one store (1)")
     add("--runtime", type=_seconds, metavar="TIME", help="stop after this long, such as 10 or 2m")
@@ -92,7 +92,7 @@ def _seconds(text: str) -> float:
 
 
 def _default_depth(block_bytes: int) -> int:
-    return max(4, min(512, 128 * MIB // block_bytes))
+    return max(4, min(2048, 128 * MIB // block_bytes))
 
 
 def _job_of(args: argparse.Namespace, parser: Parser) -> Job:
