@@ -52,6 +52,7 @@ void Index::leave(Id id) {
   account(record, -1);
   records_.erase(id);
   note(record.doomed ? Change::kRemovedDoomed : Change::kRemoved, record.key);
+  if (departures) departures->push_back(record.key);
   if (!record.busy) discard(id);
 }
 

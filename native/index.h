@@ -90,6 +90,7 @@ class Index {
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, undoomed_count = 0;
   uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
+  std::optional<std::vector<Key>> departures;  // What has left, for whatever reason.
 
  private:
   friend class Read;

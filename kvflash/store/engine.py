@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
@@ -96,11 +96,17 @@ class Engine:
             return self._putter.put_nowait(keys, blocks, start)
 
     async def put(
-        self, keys: Iterable[bytes], blocks: Iterable[Block], start: int, waiter: Waiter
+        self,
+        keys: Iterable[bytes],
+        blocks: Iterable[Block],
+        start: int,
+        waiter: Waiter,
+        unstaged: bool = False,
     ) -> list[PutStatus]:
+        """With `unstaged`, even a small put is written before it returns."""
         with self.lifetime:
             self._expire()
-            return await self._putter.put(keys, blocks, start, waiter)
+            return await self._putter.put(keys, blocks, start, waiter, unstaged)
 
     async def get(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview | None]:
         return (await self._read(chain, None, waiter)).views()
@@ -133,6 +139,17 @@ class Engine:
             self._ram.promote(read.copies(), reservation)
             self._ram.tier.touch(chain)
             return self._ram.index.match(chain, None)
+
+    def watch_departures(self) -> Callable[[], list[bytes]]:
+        """For one watcher, who must go on calling the result for the keys that have left."""
+
+        def take() -> list[bytes]:
+            left = [key for tier in self._tiers for key in tier.index.take_departures()]
+            absent = self._index.absent(_native.Chain(left), 0, self._upper)[0]
+            return [left[position] for position in absent]
+
+        take()
+        return take
 
     def stats(self) -> Stats:
         with contextlib.suppress(StoreClosedError):

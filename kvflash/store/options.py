@@ -4,7 +4,7 @@ import difflib
 import numbers
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -64,10 +64,7 @@ class Options:
 
     @classmethod
     def parse(cls, paths: Any, capacity: int | str | None, given: OpenOptions) -> "Options":
-        for name in given.keys() - _DEFAULTS.keys():
-            close = difflib.get_close_matches(name, ["capacity", *_DEFAULTS], n=1)
-            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(_DEFAULTS)}"
-            raise TypeError(f"unknown option {name!r}; {hint}")
+        refuse_unknown(given, ["capacity", *_DEFAULTS])
         values: dict[str, Any] = {**_DEFAULTS, **given}
         if values["ioengine"] not in IOENGINES:
             raise ValueError(
@@ -107,6 +104,14 @@ class Options:
         if not callable(make):
             raise TypeError(f"policy must be a name, a policy or its class, not {make!r}")
         return _checked_policy(make()), _checked_policy(make()) if self.ram_bytes else None
+
+
+def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+            raise TypeError(f"unknown option {name!r}; {hint}")
 
 
 def _checked_policy(policy: Any) -> EvictionPolicy:

@@ -47,7 +47,12 @@ class Putter:
         return self._end(put)
 
     async def put(
-        self, keys: Iterable[bytes], blocks: Iterable[Block], start: int, waiter: Waiter
+        self,
+        keys: Iterable[bytes],
+        blocks: Iterable[Block],
+        start: int,
+        waiter: Waiter,
+        unstaged: bool,
     ) -> list[PutStatus]:
         put = self._begin(keys, blocks, start)
         if self._ram and self._write_back:
@@ -57,7 +62,7 @@ class Putter:
         nbytes = put.bytes_of(put.wanted)
         # Half of staging is left to `put_nowait`, which has no other way.
         fits = self._index.memory_bytes + nbytes <= self._flash.staging_bytes // 2
-        if nbytes < _DIRECT_BYTES and fits:
+        if nbytes < _DIRECT_BYTES and fits and not unstaged:
             self._stage(put)
         if not put.wanted:
             return self._end(put)

@@ -149,6 +149,13 @@ void bind_changes(nb::class_<Index>& type) {
            [](Index& index, const Chain& chain, int change) {
              for (const Key& key : chain.keys) index.pin(key, change);
            })
+      .def("take_departures",
+           [](Index& index) {
+             nb::list keys;
+             if (auto departures = std::exchange(index.departures, std::vector<Key>()))
+               for (const Key& key : *departures) keys.append(to_bytes(key));
+             return keys;
+           })
       .def("start_journal", [](Index& index) { index.journal.emplace(); })
       .def("stop_journal", [](Index& index) { index.journal.reset(); })
       .def("take_journal", [](Index& index) {

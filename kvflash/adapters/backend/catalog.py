@@ -1,0 +1,161 @@
+"""The engine's names of the blocks in a store, which a key, being a hash, does not give back.
+
+The names are kept in the store too, in pinned blocks called pages:
+
+    key of page n = SHA-256("kvflash/catalog/1", the scope's root, n as u32), for n < 4096
+    page          = name after name, each as u16 length + bytes
+
+Integers are little-endian. Pages are a hint: a name counts only while its block is present, and a
+block whose name a crash lost still hits, and is listed again when it is next added.
+"""
+
+import contextlib
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from kvflash.adapters.backend.scope import Scope
+from kvflash.core.errors import StoreClosedError
+from kvflash.core.stats import PutStatus
+from kvflash.core.units import KIB, MIB, whole_pages
+from kvflash.store.fronts import SyncStore
+
+logger = logging.getLogger("kvflash")
+
+Listener: TypeAlias = Callable[[bool, list[bytes], list[int]], None]
+"""Gets `stored` (false for blocks that have gone), names and sizes.
+
+Calls come from any thread, one at a time and in the order of the changes, and for each name they
+alternate. It must be quick, and may not call `add` or `tend`.
+"""
+
+_SLOTS = 4096
+_SLACK_BYTES = 32 * KIB
+_SAVE_INTERVAL_S = 1.0
+
+
+class Catalog:
+    """Any thread may call. `Backend.open_catalog` makes one, and tends it."""
+
+    def __init__(
+        self,
+        store: SyncStore,
+        take_departures: Callable[[], list[bytes]],
+        scope: Scope,
+        listener: Listener,
+    ) -> None:
+        self._store = store
+        self._take_departures = take_departures
+        self._listener = listener
+        self._entries: dict[bytes, tuple[bytes, int]] = {}
+        self._name_bytes = 0
+        self._unsaved: dict[bytes, bytes] = {}
+        self._lock = threading.RLock()
+        self._saving = threading.Lock()
+        self._save_due = 0.0
+        self._page_bytes = min(4 * MIB, store.stats().capacity_bytes // 16)
+        prefix = b"kvflash/catalog/1" + scope.root
+        self._slots = [
+            hashlib.sha256(prefix + n.to_bytes(4, "little")).digest() for n in range(_SLOTS)
+        ]
+        self._pin = store.pin(self._slots)
+        self._pin.__enter__()  # For as long as the store is open.
+        for key in self._pages():
+            if (page := store.get([key])[0]) is not None:
+                names = list(_unpack(bytes(page)))
+                self.add(scope.keys(names), names)
+        self._unsaved.clear()
+
+    def add(self, keys: Sequence[bytes], names: Sequence[bytes]) -> None:
+        """Lists those of the blocks that are present and not listed yet."""
+        with self._lock:
+            entries, added, sizes = self._entries, [], []
+            for key, name, size in zip(keys, names, self._store.sizes(keys), strict=True):
+                if size and key not in entries:
+                    entries[key], self._unsaved[key] = (name, size), name
+                    added.append(name)
+                    sizes.append(size)
+            if added:
+                self._name_bytes += _packed_bytes(added)
+                self._listener(True, added, sizes)
+
+    def entries(self) -> list[tuple[bytes, int]]:
+        """The name and size of each listed block."""
+        with self._lock:
+            return list(self._entries.values())
+
+    def sweep(self) -> None:
+        """Tells the listener now of the blocks that have gone. It does no I/O."""
+        with self._lock:
+            names, sizes = [], []
+            for key in self._take_departures():
+                if entry := self._entries.pop(key, None):
+                    self._unsaved.pop(key, None)
+                    names.append(entry[0])
+                    sizes.append(entry[1])
+            if names:
+                self._name_bytes -= _packed_bytes(names)
+                self._listener(False, names, sizes)
+
+    def tend(self, final: bool = False) -> bool:
+        """Sweeps, and saves new names now and then. False once the store is closed."""
+        try:
+            self.sweep()
+            if final or time.monotonic() >= self._save_due:
+                self._save_due = time.monotonic() + _SAVE_INTERVAL_S
+                with self._saving:
+                    self._save()
+        except StoreClosedError:
+            return False
+        except Exception:
+            logger.exception("kvflash: cannot keep the list of stored blocks")
+        return True
+
+    def _pages(self) -> dict[bytes, int]:
+        sizes = self._store.sizes(self._slots)
+        return {key: size for key, size in zip(self._slots, sizes, strict=True) if size}
+
+    def _save(self) -> None:
+        pages = self._pages()
+        self._store.touch(pages)  # Or they would be the first to go at the next opening.
+        with self._lock:
+            wasteful = sum(map(whole_pages, pages.values())) > 2 * self._name_bytes + _SLACK_BYTES
+            rewrite = wasteful or len(pages) > _SLOTS // 2
+            unsaved, self._unsaved = self._unsaved, {}
+            entries = list(self._entries.values()) if rewrite else []
+        names = (name for name, _ in entries) if rewrite else unsaved.values()
+        free = (key for key in self._slots if key not in pages)
+        for key, page in zip(free, _pack(names, self._page_bytes), strict=False):
+            if self._store.put([key], [page]) != [PutStatus.STORED]:
+                with self._lock:
+                    self._unsaved.update((k, n) for k, n in unsaved.items() if k in self._entries)
+                return
+        if rewrite:
+            self._store.delete(pages)
+
+
+def _packed_bytes(names: list[bytes]) -> int:
+    return sum(map(len, names)) + 2 * len(names)
+
+
+def _pack(names: Iterable[bytes], most_bytes: int) -> Iterator[bytearray]:
+    page = bytearray()
+    for name in names:
+        if page and len(page) + 2 + len(name) > most_bytes:
+            yield page
+            page = bytearray()
+        with contextlib.suppress(OverflowError):  # Such a name is not worth a wider format.
+            page += len(name).to_bytes(2, "little") + name
+    if page:
+        yield page
+
+
+def _unpack(page: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(page):
+        start = end + 2
+        end = start + int.from_bytes(page[end:start], "little")
+        yield page[start:end]

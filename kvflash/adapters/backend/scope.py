@@ -1,0 +1,27 @@
+"""From an engine's name for a block to the store's key.
+
+Stored blocks are found by these keys, so the derivation is part of the on-disk format:
+
+    root = SHA-256("kvflash/engine/1", then [engine, namespace, facts] as compact JSON, keys sorted)
+    key  = SHA-256(root, name)
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+
+class Scope:
+    """One kind of KV of one engine. Scopes that differ in any argument share no key."""
+
+    def __init__(self, engine: str, namespace: str, **facts: object) -> None:
+        """`facts` are all that changes a block's bytes and is not in its name, as JSON values."""
+        text = json.dumps([engine, namespace, facts], sort_keys=True, separators=(",", ":"))
+        self.root = hashlib.sha256(b"kvflash/engine/1" + text.encode()).digest()
+
+    def key(self, name: bytes) -> bytes:
+        return hashlib.sha256(self.root + name).digest()
+
+    def keys(self, names: Iterable[bytes]) -> list[bytes]:
+        root, sha256 = self.root, hashlib.sha256
+        return [sha256(root + name).digest() for name in names]

@@ -1,0 +1,65 @@
+"""An adapter's configuration, which has the same names in every engine."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from kvflash.store.options import OpenOptions, Options, parse_capacity, refuse_unknown
+
+_STORE_OPTIONS = ("capacity", *(name for name in OpenOptions.__annotations__ if name != "clock"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Exactly one of `options` and `cluster` is set."""
+
+    options: Options | None
+    cluster: str | None
+    namespace: str
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any], others: Collection[str] = ()) -> "Settings":
+        """Raises `TypeError` or `ValueError`. The caller reads the `others` itself."""
+        try:
+            refuse_unknown(config, ["path", "cluster", "namespace", *_STORE_OPTIONS, *others])
+            return cls._parse(config)
+        except (TypeError, ValueError) as error:  # An engine's log does not say whose it is.
+            raise type(error)(f"kvflash: {error}") from None
+
+    @classmethod
+    def _parse(cls, config: Mapping[str, Any]) -> "Settings":
+        namespace, cluster = config.get("namespace", ""), config.get("cluster")
+        if not isinstance(namespace, str):
+            raise TypeError(f"namespace must be text, not {namespace!r}")
+        given = {name: config[name] for name in ("path", *_STORE_OPTIONS) if name in config}
+        if cluster is not None:
+            if not isinstance(cluster, str) or not cluster:
+                raise TypeError(f'cluster must be a name such as "kvflash", not {cluster!r}')
+            if given:
+                raise ValueError(
+                    f"{', '.join(given)} cannot go with cluster; "
+                    "a cluster's stores get their options when it is started"
+                )
+            return cls(None, cluster, namespace)
+        if "path" not in given:
+            raise ValueError('path is required, such as "path": "/mnt/nvme/kv"')
+        path, capacity = given.pop("path"), given.pop("capacity", None)
+        return cls(Options.parse(path, capacity, cast(OpenOptions, given)), None, namespace)
+
+    def share(self, paths: Sequence[Path], ranks: int) -> "Settings":
+        """For one of `ranks` stores that together keep to the stated budgets."""
+        whole = self.options
+        if whole is None:
+            return self
+        budget_bytes = whole.write_budget_bytes
+        options = dataclasses.replace(
+            whole,
+            paths=tuple(paths),
+            capacity_bytes=whole.capacity_bytes and parse_capacity(whole.capacity_bytes // ranks),
+            ram_bytes=whole.ram_bytes // ranks,
+            staging_bytes=whole.staging_bytes // ranks,
+            write_budget_bytes=budget_bytes and budget_bytes // ranks,
+        )
+        return dataclasses.replace(self, options=options)

@@ -1,0 +1,136 @@
+"""A store's stats as Prometheus metrics."""
+
+import logging
+import math
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, Self
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
+
+from kvflash.core.stats import Stats
+
+__all__ = ["Exporter"]
+
+logger = logging.getLogger("kvflash")
+
+_INTERVAL_S = 1.0
+
+
+class Metric(NamedTuple):
+    name: str
+    field: str
+    """Of `Stats`."""
+    help: str
+
+    @property
+    def is_counter(self) -> bool:
+        return self.name.endswith("_total")
+
+
+METRICS = tuple(
+    Metric(f"kvflash_{name}", field, text)
+    for name, field, text in [
+        ("capacity_bytes", "capacity_bytes", "The most bytes on disk"),
+        ("blocks", "blocks", "Blocks present"),
+        ("stored_bytes", "stored_bytes", "Bytes of the blocks on flash or staged"),
+        ("staged_bytes", "staged_bytes", "Bytes that wait to be written"),
+        ("ram_bytes", "ram_bytes", "Bytes in the RAM tier"),
+        ("pinned_bytes", "pinned_bytes", "Bytes that are kept from eviction"),
+        ("ram_hits_total", "ram_hits", "Blocks read from the RAM tier"),
+        ("flash_hits_total", "flash_hits", "Blocks read from flash or staging"),
+        ("misses_total", "misses", "Blocks that a read did not find"),
+        ("stored_blocks_total", "stored_blocks", "New blocks that were stored"),
+        ("duplicate_blocks_total", "duplicate_blocks", "Blocks that were put but there already"),
+        ("dropped_blocks_total", "dropped_blocks", "Blocks that were put but found no place"),
+        ("evicted_blocks_total", "evicted_blocks", "Blocks evicted from flash"),
+        ("expired_blocks_total", "expired_blocks", "Blocks that outlived the retention"),
+        ("eviction_age_seconds", "eviction_age_s", "How long the last evicted blocks lay unused"),
+        ("read_bytes_total", "read_bytes", "Bytes of hits that came from the drives"),
+        ("written_bytes_total", "written_bytes", "Bytes of new blocks that reached the drives"),
+        ("moved_bytes_total", "moved_bytes", "Bytes written again by compaction"),
+        ("write_amplification_ratio", "write_amplification", "All bytes written over new ones"),
+        ("corrupt_blocks_total", "corrupt_blocks", "Blocks that failed their check"),
+        ("read_errors_total", "read_errors", "Blocks lost to read errors"),
+        ("write_errors_total", "write_errors", "Blocks lost to write errors"),
+        ("drives", "drives", "Drives of the store"),
+        ("failed_drives", "failed_drives", "Drives that are missing or out of service"),
+    ]
+)
+
+
+def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, float]]:
+    """What to add to each counter, and what to set each gauge to."""
+    for metric in METRICS:
+        value = getattr(now, metric.field)
+        if metric.is_counter and before and value >= (earlier := getattr(before, metric.field)):
+            value -= earlier  # A counter that fell belongs to a store that was opened again.
+        yield metric, math.nan if value is None else value
+
+
+class _Reporting(Protocol):
+    def stats(self) -> Stats: ...
+
+
+class Exporter:
+    """Copies a store's stats to a registry once a second, with the label `store=name`.
+
+    It uses plain counters and gauges, so it works in `prometheus_client`'s multiprocess mode too.
+    """
+
+    def __init__(
+        self, store: _Reporting, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
+    ) -> None:
+        self._store = store
+        self._series = {metric: family.labels(name) for metric, family in _families(registry)}
+        self._publish(None)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="kvflash-metrics", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Updates the metrics one last time. They keep those values."""
+        self._closing.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(_INTERVAL_S)
+            try:
+                self._publish(self.stats)
+            except Exception as error:  # A cluster's node is away, or its client is closed.
+                logger.debug("kvflash: no stats: %s", error)
+
+    def _publish(self, before: Stats | None) -> None:
+        self.stats: Stats = self._store.stats()
+        for metric, value in changes(before, self.stats):
+            series = self._series[metric]
+            (series.inc if metric.is_counter else series.set)(value)
+
+
+_registered: weakref.WeakKeyDictionary[CollectorRegistry, list[tuple[Metric, Any]]]
+_registered = weakref.WeakKeyDictionary()
+_registering = threading.Lock()
+
+
+def _families(registry: CollectorRegistry) -> list[tuple[Metric, Any]]:
+    """A registry takes each name once, so its stores share the families."""
+
+    def family(metric: Metric) -> Counter | Gauge:
+        if metric.is_counter:
+            return Counter(metric.name, metric.help, ["store"], registry=registry)
+        mode: Any = "livemostrecent"
+        return Gauge(metric.name, metric.help, ["store"], registry=registry, multiprocess_mode=mode)
+
+    with _registering:
+        if registry not in _registered:
+            _registered[registry] = [(metric, family(metric)) for metric in METRICS]
+        return _registered[registry]
