@@ -6,15 +6,19 @@ from typing import Any
 
 import kvflash
 from kvflash.adapters.transformers.fingerprint import Snapshot
-from kvflash.adapters.transformers.layout import Layout
 from kvflash.adapters.transformers.support import check_model, probe_layout
+from kvflash.paged.codecs import Codec, as_codec
+from kvflash.paged.layout import Layout
 
 
 class Identity:
     """Probes and hashes a model again only when it has changed. Any thread may call it."""
 
-    def __init__(self, model: Any, block_tokens: int, salt: str) -> None:
+    def __init__(
+        self, model: Any, block_tokens: int, salt: str, codec: Codec | str | None = None
+    ) -> None:
         self._model = model
+        self._codec = as_codec(codec)
         # Checks the arguments at once, even for a model that will never get a namespace.
         self._template = kvflash.Namespace("unknown", "unknown", block_tokens, salt=salt)
         self._lock = threading.Lock()
@@ -29,14 +33,10 @@ class Identity:
             witness = snapshot.witness()
             state = (witness, snapshot.settings)
             if self._probed is None or self._probed[0] != state:
-                self._probed = state, probe_layout(self._model, self._template.block_tokens)
+                exact = probe_layout(self._model, self._template.block_tokens)
+                self._probed = state, replace(exact, codec=self._codec)
             if self._hashed is None or self._hashed[0] != witness:
                 self._hashed = witness, snapshot.weights()
             layout = self._probed[1]
-            namespace = replace(
-                self._template,
-                model=f"weights:{self._hashed[1]} settings:{snapshot.settings}",
-                dtype=str(layout.planes[0].dtype).removeprefix("torch."),
-                layout=f"{layout.device.type}:{layout.describe()}",
-            )
-            return namespace, layout
+            name = f"weights:{self._hashed[1]} settings:{snapshot.settings}"
+            return layout.namespace(name, salt=self._template.salt), layout

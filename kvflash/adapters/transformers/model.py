@@ -13,11 +13,12 @@ from transformers import GenerationMixin, StoppingCriteriaList
 
 import kvflash
 from kvflash.adapters.transformers.identity import Identity
-from kvflash.adapters.transformers.layout import Layout
 from kvflash.adapters.transformers.prefill import new_cache, prefill, settle_allocator
 from kvflash.adapters.transformers.restore import restore
 from kvflash.adapters.transformers.sink import Sink
 from kvflash.adapters.transformers.support import Unsupported, check_call
+from kvflash.paged.codecs import Codec
+from kvflash.paged.layout import Layout
 
 
 class UncachedWarning(UserWarning):
@@ -43,7 +44,8 @@ class CachedModel:
     The model is not altered, and its attributes show through. Making the wrapper reads all the
     weights once, to hash them. The store stays the caller's to close; with `None` for a store,
     `generate` computes just as on a miss and keeps nothing. A stored prefix shorter than
-    `min_tokens` is recomputed. Wrappers with different `salt` share no blocks.
+    `min_tokens` is recomputed. A `codec` makes stored blocks smaller and lossy. Wrappers that
+    differ in `salt` or `codec` share no blocks.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class CachedModel:
         block_tokens: int = 32,
         min_tokens: int = 0,
         salt: str = "",
+        codec: Codec | str | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
@@ -67,7 +70,7 @@ class CachedModel:
         self._model: Any = model
         self._store = store
         self._min_tokens = min_tokens
-        self._identity = Identity(model, block_tokens, salt)
+        self._identity = Identity(model, block_tokens, salt, codec)
         self.report = Report()
         """Of the `generate` call that returned last."""
         settle_allocator()

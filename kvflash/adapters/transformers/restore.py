@@ -6,8 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 import kvflash
-from kvflash.adapters.transformers.layout import Layout, install
+from kvflash.adapters.transformers.layout import install
 from kvflash.adapters.transformers.shuttle import batches, make_shuttle
+from kvflash.paged.layout import Layout
 
 
 def restore(

@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import torch
 
 import kvflash
-from kvflash.adapters.transformers.layout import Layout
 from kvflash.core.units import MIB, PAGE_BYTES
+from kvflash.paged.layout import Layout
 
 BATCH_BYTES = 16 * MIB
 
@@ -40,20 +39,17 @@ class Shuttle:
 
     def gather(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
         """Fills the buffers from the planes, which the model may be extending meanwhile."""
-        for part, plane in zip(
-            self._layout.in_rows(self._host[: len(blocks)]), planes, strict=True
-        ):
-            # A torch copy off the model's thread would start a second OpenMP team, and more
-            # OpenMP threads than cores slow every later step of decoding.
-            np.copyto(part.numpy(), self._layout.in_plane(plane, blocks).numpy())
+        self._pack(planes, blocks, self._host[: len(blocks)])
 
     def scatter(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
         """Fills the planes, from `Layout.empty`, from the buffers."""
         self._unpack(self._host[: len(blocks)], planes, blocks)
 
+    def _pack(self, planes: Iterable[torch.Tensor], blocks: range, rows: torch.Tensor) -> None:
+        self._layout.encode((self._layout.in_plane(plane, blocks) for plane in planes), rows)
+
     def _unpack(self, rows: torch.Tensor, planes: Iterable[torch.Tensor], blocks: range) -> None:
-        for part, plane in zip(self._layout.in_rows(rows), planes, strict=True):
-            self._layout.in_plane(plane, blocks).copy_(part)
+        self._layout.decode(rows, (self._layout.in_plane(plane, blocks) for plane in planes))
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
         return torch.frombuffer(kvflash.allocate(nbytes), dtype=torch.uint8)
@@ -77,12 +73,7 @@ class CudaShuttle(Shuttle):
         host = self._host[: len(blocks)]
         with torch.cuda.stream(self._side):
             rows = torch.empty_like(host, device=self._layout.device)
-            for part, plane in zip(self._layout.in_rows(rows), planes, strict=True):
-                # Every step replaces the plane: its kernel may still be queued, and the next
-                # step frees it.
-                self._side.wait_stream(self._compute)
-                plane.record_stream(self._side)
-                part.copy_(self._layout.in_plane(plane, blocks))
+            self._pack(map(self._borrow, planes), blocks, rows)
             host.copy_(rows, non_blocking=True)
         self._side.synchronize()
 
@@ -93,6 +84,12 @@ class CudaShuttle(Shuttle):
             rows = self._host[: len(blocks)].to(self._layout.device, non_blocking=True)
             self._unpack(rows, planes, blocks)
         self._side.synchronize()
+
+    def _borrow(self, plane: torch.Tensor) -> torch.Tensor:
+        # Every step replaces the plane: its kernel may still be queued, and the next step frees it.
+        self._side.wait_stream(self._compute)
+        plane.record_stream(self._side)
+        return plane
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -7,8 +7,9 @@ import torch
 from transformers import StoppingCriteria
 
 import kvflash
-from kvflash.adapters.transformers.layout import Layout, planes_of
+from kvflash.adapters.transformers.layout import planes_of
 from kvflash.adapters.transformers.shuttle import Shuttle, batches, make_shuttle
+from kvflash.paged.layout import Layout
 
 _DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
 

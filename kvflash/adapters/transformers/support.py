@@ -12,8 +12,9 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.generation.configuration_utils import GenerationMode
 
 from kvflash.adapters.transformers.fingerprint import Snapshot
-from kvflash.adapters.transformers.layout import Layout, Plane, planes_of
+from kvflash.adapters.transformers.layout import planes_of
 from kvflash.adapters.transformers.prefill import forward_arguments, new_cache, prefill
+from kvflash.paged.layout import Layout, Plane
 
 # Arguments of `generate` that are checked here, or that act only on logits and chosen tokens.
 _HARMLESS_ARGUMENTS = {
