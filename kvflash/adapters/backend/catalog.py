@@ -87,6 +87,12 @@ class Catalog:
         with self._lock:
             return list(self._entries.values())
 
+    def replay(self, hear: Callable[[list[bytes], list[int]], None]) -> None:
+        """Gives `hear` all names and sizes, between two calls of the listener."""
+        with self._lock:
+            entries = self._entries.values()
+            hear([name for name, _ in entries], [size for _, size in entries])
+
     def sweep(self) -> None:
         """Tells the listener now of the blocks that have gone. It does no I/O."""
         with self._lock:
