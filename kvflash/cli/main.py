@@ -6,10 +6,17 @@ help. Every one is imported at start, so it must leave heavy imports to `run`.
 
 from collections.abc import Sequence
 
-from kvflash.cli import format, generate, plan, replay, stat
+from kvflash.cli import cluster, format, generate, plan, replay, stat
 from kvflash.cli.failures import Parser, run_guarded
 
-_COMMANDS = {"generate": generate, "replay": replay, "plan": plan, "stat": stat, "format": format}
+_COMMANDS = {
+    "generate": generate,
+    "replay": replay,
+    "plan": plan,
+    "stat": stat,
+    "format": format,
+    "cluster": cluster,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

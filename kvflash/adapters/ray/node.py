@@ -1,0 +1,175 @@
+"""The actor that owns one node's store."""
+
+import contextlib
+import dataclasses
+import secrets
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pickle import PickleBuffer
+from typing import Any
+
+import ray
+
+from kvflash.adapters.ray import places
+from kvflash.adapters.ray.membership import live_nodes, own_node_id
+from kvflash.adapters.ray.parcels import checksum, flat
+from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.core.stats import PutStatus, Stats
+from kvflash.store.engine import Engine
+from kvflash.store.fronts import SyncStore
+from kvflash.store.options import Options
+
+# The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
+THREADS = {"reads": 8, "writes": 8}
+_SWEEP_S = 0.5
+
+
+@dataclass(frozen=True)
+class Opened:
+    paths: tuple[str, ...]
+    store_id: str | None
+    capacity_bytes: int
+
+
+@dataclass
+class _Lease:
+    pin: contextlib.ExitStack
+    ends_s: float
+
+
+class NodeStore:
+    """No call gives None, which to a client means that there was no answer."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self._name = name
+        self._options = options
+        self._life = secrets.token_hex(8)
+        self._held = contextlib.ExitStack()
+        self._opening = threading.Lock()
+        self._open: tuple[SyncStore, Opened] | None = None
+        self._leasing = threading.Lock()
+        self._leases: dict[str, _Lease] = {}
+        self._counts = Counter[str]()
+        threading.Thread(target=self._end_leases, name="kvflash-leases", daemon=True).start()
+
+    @ray.method(concurrency_group="writes")
+    def open(self) -> Opened | Exception:
+        """The supervisor calls it again and again, so a restarted actor opens its store too."""
+        with self._opening:
+            try:
+                self._open = self._open or self._open_store()
+            except (Error, OSError, ValueError, TypeError) as error:
+                return error
+            return self._open[1]
+
+    @ray.method(concurrency_group="writes")
+    def close(self) -> bool | DriveError:
+        with self._opening:
+            try:
+                self._held.close()
+            except DriveError as error:
+                return error
+            return True
+
+    def ping(self) -> bool:
+        return True
+
+    def sizes(self, keys: list[bytes], touch: bool = False) -> list[int | None]:
+        if touch:
+            self._store.touch(keys)
+        return self._store.sizes(keys)
+
+    def touch(self, keys: list[bytes]) -> bool:
+        self._store.touch(keys)
+        return True
+
+    def stats(self, counts: dict[str, int]) -> Stats:
+        """`counts` adds what a client settled without this store, such as misses."""
+        self._counts.update(counts)
+        stats = self._store.stats()
+        sums: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
+        return dataclasses.replace(stats, **sums)
+
+    @ray.method(concurrency_group="reads")
+    def read(self, keys: list[bytes], summed: bool) -> list[tuple[PickleBuffer, int] | None]:
+        return [
+            None if view is None else (PickleBuffer(view), checksum(key, view) if summed else 0)
+            for key, view in zip(keys, self._store.get(keys), strict=True)
+        ]
+
+    @ray.method(concurrency_group="writes")
+    def put(
+        self, keys: list[bytes], blocks: list[list[Any]], start: int
+    ) -> tuple[str, list[PutStatus]]:
+        pieces = [[flat(piece) for piece in block] for block in blocks]
+        return self._life, self._store.put(keys, pieces, start)
+
+    @ray.method(concurrency_group="writes")
+    def flush(self) -> str | DriveError:
+        """Gives this process's mark: puts that another one took may have died with it."""
+        try:
+            self._store.flush()
+        except DriveError as error:
+            return error
+        return self._life
+
+    @ray.method(concurrency_group="writes")
+    def delete(self, keys: list[bytes]) -> bool:
+        """True once the blocks cannot come back, even if the node dies at once."""
+        self._store.delete(keys)
+        try:
+            self._store.flush()
+        except DriveError:
+            return False
+        return True
+
+    def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> bool:
+        with self._leasing:
+            for token in pins.keys() - self._leases.keys():
+                held = contextlib.ExitStack()
+                held.enter_context(self._store.pin(pins[token]))
+                self._leases[token] = _Lease(held, time.monotonic() + lease_s)
+        return True
+
+    def renew(self, tokens: list[str], lease_s: float) -> list[str]:
+        """Gives those of the pins that this store does not have."""
+        with self._leasing:
+            for token in self._leases.keys() & tokens:
+                self._leases[token].ends_s = time.monotonic() + lease_s
+            return [token for token in tokens if token not in self._leases]
+
+    def unpin(self, token: str) -> bool:
+        with self._leasing:
+            if lease := self._leases.pop(token, None):
+                lease.pin.close()
+        return True
+
+    @property
+    def _store(self) -> SyncStore:
+        if self._open is None:
+            raise StoreClosedError("its store is not open")
+        return self._open[0]
+
+    def _open_store(self) -> tuple[SyncStore, Opened]:
+        def live_users() -> list[str]:
+            return [f"{self._name}/{node['NodeID']}" for node in live_nodes()]
+
+        with contextlib.ExitStack() as held:
+            user = f"{self._name}/{own_node_id()}"
+            paths = held.enter_context(places.claim(self._options.paths, user, live_users))
+            engine = Engine(dataclasses.replace(self._options, paths=paths))
+            store = held.enter_context(SyncStore(engine))
+            capacity_bytes = store.stats().capacity_bytes
+            opened = Opened(tuple(map(str, paths)), places.store_id(paths), capacity_bytes)
+            self._held = held.pop_all()
+            return store, opened
+
+    def _end_leases(self) -> None:
+        while True:
+            time.sleep(_SWEEP_S)
+            with self._leasing:
+                now_s = time.monotonic()
+                for token in [t for t, lease in self._leases.items() if lease.ends_s < now_s]:
+                    self._leases.pop(token).pin.close()

@@ -1,0 +1,75 @@
+"""Blocks as they travel: flat pieces of the caller's memory, cut into batches."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvflash import _native
+from kvflash.core.buffers import Block, _to_buffer, borrow
+from kvflash.core.units import MIB
+
+Piece: TypeAlias = NDArray[np.uint8]
+
+BATCH_BYTES = 16 * MIB
+_BATCH_BLOCKS = 1024
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """One block or buffer. That of a skipped key has no pieces."""
+
+    pieces: list[Piece]
+    size: int
+
+    def fill(self, source: Piece) -> None:
+        at = 0
+        for piece in self.pieces:
+            np.copyto(piece, source[at : at + piece.size])
+            at += piece.size
+
+    def joined(self) -> Piece:
+        """A copy."""
+        return np.concatenate(self.pieces)
+
+
+def parcels_of(blocks: Iterable[Block], *, writable: bool) -> list[Parcel]:
+    """Refuses what a store refuses, in its words."""
+    blocks = list(blocks) if isinstance(blocks, Iterator) else blocks
+    sizes = borrow(blocks, writable=writable).sizes
+    return [Parcel(_pieces(block), size) for block, size in zip(blocks, sizes, strict=True)]
+
+
+def flat(buffer: Any) -> Piece:
+    try:
+        return np.frombuffer(buffer, np.uint8)
+    except TypeError:
+        return np.frombuffer(_to_buffer(buffer, "a block"), np.uint8)
+
+
+def checksum(key: bytes, block: Any) -> int:
+    return _native.crc32c(key) ^ _native.crc32c(block)
+
+
+def batches(
+    positions: Iterable[int], sizes: Sequence[int] | Mapping[int, int]
+) -> Iterator[list[int]]:
+    """Runs of at most `BATCH_BYTES`, or of one block if that is larger."""
+    batch: list[int] = []
+    nbytes = 0
+    for position in positions:
+        if batch and (nbytes + sizes[position] > BATCH_BYTES or len(batch) == _BATCH_BLOCKS):
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(position)
+        nbytes += sizes[position]
+    if batch:
+        yield batch
+
+
+def _pieces(block: Block) -> list[Piece]:
+    if block is None:
+        return []
+    return [flat(piece) for piece in (block if isinstance(block, list | tuple) else [block])]

@@ -1,0 +1,108 @@
+"""Where a node's store lies, given that several Ray nodes may share a machine.
+
+A directory holds `node-0`, `node-1` and so on, each with a lock file that names its user. The
+numbers have nothing to do with Ray's node ids, which change when a node returns.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+from kvflash.core.errors import Error, StoreInUseError
+from kvflash.io.device import Opener
+from kvflash.log.files import LOG_NAME, find_log
+from kvflash.log.superblock import read_copies
+
+_PATIENCE_S = 3.0
+
+
+@contextlib.contextmanager
+def claim(
+    paths: Sequence[Path], user: str, live_users: Callable[[], Collection[str]]
+) -> Iterator[tuple[Path, ...]]:
+    """Gives the paths of a store that no other node has. Raw devices and stores stay as given."""
+    folders = [path for path in paths if not _is_drive(path)]
+    if not folders:
+        yield tuple(paths)
+        return
+    number, lock = _lock_one(_first_usable(folders), user, live_users)
+    try:
+        yield tuple(path / f"node-{number}" if path in folders else path for path in paths)
+    finally:
+        os.close(lock)
+
+
+def store_id(paths: Sequence[Path]) -> str | None:
+    """What a store is known by when it comes back under another node id or host name."""
+    for path in paths:
+        with contextlib.suppress(OSError, Error):
+            if log := find_log(path):
+                device = Opener(writable=False, locking=False).open(log)
+                with contextlib.closing(device):
+                    return read_copies(device).current.store_id.hex()
+    return None
+
+
+def _is_drive(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.is_block_device() or (path / LOG_NAME).exists()
+    return False
+
+
+def _first_usable(folders: Sequence[Path]) -> Path:
+    """A store goes on without a lost drive, so its lock must too."""
+    failures = []
+    for folder in folders:
+        try:
+            find_log(folder / "node-0")
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            os.close(_open_lock(folder, 0))
+        except OSError as error:
+            failures.append(f"cannot open {folder}: {error.strerror}")
+        else:
+            return folder
+    raise Error(failures[0])
+
+
+def _lock_one(
+    folder: Path, user: str, live_users: Callable[[], Collection[str]]
+) -> tuple[int, int]:
+    """A new number is taken only if live nodes hold all the old ones, or the disk would fill."""
+    give_up = time.monotonic() + _PATIENCE_S
+    while True:
+        users = dict(enumerate(_users(folder)))
+        numbers = sorted(users, key=lambda number: users[number] != user)
+        others = set(live_users()) - {user}
+        if all(each in others for each in users.values()):
+            numbers.append(len(users))
+        for number in numbers:
+            lock = _open_lock(folder, number)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.ftruncate(lock, os.write(lock, user.encode()))
+            except BlockingIOError:
+                os.close(lock)
+            else:
+                return number, lock
+        if time.monotonic() > give_up:
+            raise StoreInUseError(
+                f"{folder} is in use by another cluster, or by a node that Ray has given up; "
+                "stop that, or use another path"
+            )
+        time.sleep(0.05)
+
+
+def _users(folder: Path) -> Iterator[str]:
+    for number in itertools.count():
+        try:
+            yield (folder / f"node-{number}.lock").read_text(errors="replace")
+        except FileNotFoundError:
+            return
+
+
+def _open_lock(folder: Path, number: int) -> int:
+    return os.open(folder / f"node-{number}.lock", os.O_RDWR | os.O_CREAT, 0o600)

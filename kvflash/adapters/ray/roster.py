@@ -1,0 +1,89 @@
+"""A client's view of the cluster: which nodes have a store, and the links to them."""
+
+import logging
+import threading
+from typing import Any
+
+from ray.exceptions import ActorDiedError
+
+from kvflash.adapters.ray import control, membership
+from kvflash.adapters.ray.links import Link, Request, Wait
+from kvflash.adapters.ray.supervisor import Member
+
+logger = logging.getLogger("kvflash")
+
+_OPENING_PATIENCE_S = 60.0
+
+
+class Roster:
+    """Making one blocks. While the supervisor is away, the last list holds."""
+
+    def __init__(self, name: str, deadline_s: float) -> None:
+        self._name = name
+        self._deadline_s = deadline_s
+        self._supervisor = self._link_to(control.find_supervisor(name))
+        self._lock = threading.Lock()
+        self._version = ""
+        self._asked: Request | None = None
+        self.node_id = membership.own_node_id()
+        self.members: list[Member] = []
+        self.links: dict[str, Link] = {}
+        """By node id. It is replaced, never changed."""
+        self.capacity_bytes: int | None = None
+        """Of this node's store, when it last had one."""
+        actor = self._supervisor.actor
+        self._adopt("", control.await_members(actor, self.node_id.__eq__, _OPENING_PATIENCE_S))
+        for member in self.members:
+            if member.node_id == self.node_id and member.error:
+                logger.warning(
+                    "kvflash: puts are dropped, as this node has no store: %s", member.error
+                )
+
+    @property
+    def own(self) -> Link | None:
+        return self.links.get(self.node_id)
+
+    def usable(self) -> dict[str, Link]:
+        return {node_id: link for node_id, link in self.links.items() if link.usable}
+
+    def usable_own(self) -> Link | None:
+        return link if (link := self.own) and link.usable else None
+
+    def usable_peers(self) -> list[Link]:
+        return [link for node_id, link in self.usable().items() if node_id != self.node_id]
+
+    async def refresh(self, wait: Wait) -> None:
+        link = self._supervisor
+        if link.usable and (answer := await link.send("members", self._version).answer(wait)):
+            self._adopt(*answer)
+
+    def tick(self) -> None:
+        """Takes in the last answer and asks again, without waiting for the supervisor."""
+        if self._asked:
+            if not (future := self._asked.future).done():
+                return
+            if (error := future.exception()) is None:
+                self._adopt(*future.result())
+            elif isinstance(error, ActorDiedError) and (actor := membership.find_actor(self._name)):
+                self._supervisor = self._link_to(actor)  # It was stopped, and started again.
+        self._asked = self._supervisor.send("members", self._version)
+
+    def _link_to(self, supervisor: Any) -> Link:
+        return Link(f"the supervisor of {self._name!r}", supervisor, self._deadline_s)
+
+    def _adopt(self, version: str, members: list[Member] | None) -> None:
+        if members is None:
+            return
+        with self._lock:
+            links = {}
+            for member in members:
+                # A restarted supervisor lists as opening the stores that have served all along.
+                link = self.links.get(member.node_id)
+                if link and member.actor is not None and link.actor == member.actor:
+                    links[member.node_id] = link
+                elif member.state == "serving":
+                    label = control.label(member)
+                    links[member.node_id] = Link(label, member.actor, self._deadline_s)
+                if member.node_id == self.node_id and member.opened:
+                    self.capacity_bytes = member.opened.capacity_bytes
+            self._version, self.members, self.links = version, members, links

@@ -1,0 +1,54 @@
+"""The stats of a client's node."""
+
+import dataclasses
+import threading
+from collections import Counter
+from typing import Any
+
+from kvflash.adapters.ray.links import Request, block
+from kvflash.adapters.ray.roster import Roster
+from kvflash.core.stats import Stats
+from kvflash.io.waiting import run_blocking
+
+_NOTHING: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)} | {
+    "eviction_age_s": None,
+    "write_amplification": 0.0,
+    "drives": 1,
+    "ioengine": "",
+    "direct_io": False,
+}
+
+
+class Tally:
+    """Counts the misses, duplicates and drops that no store sees, and hands them to the node."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._lock = threading.Lock()
+        self._counts = Counter[str]()
+        self.last: Stats = Stats(**_NOTHING)
+
+    def add(self, field: str, count: int) -> None:
+        if count:
+            with self._lock:
+                self._counts[field] += count
+
+    def stats(self) -> Stats:
+        """If the node does not answer, its last stats, with all its drives failed."""
+        request = self._send()
+        stats: Stats | None = run_blocking(request.answer(block)) if request else None
+        if stats:
+            self.last = stats
+            return stats
+        return dataclasses.replace(self.last, failed_drives=self.last.drives)
+
+    def tick(self) -> None:
+        if self._counts:
+            self._send()
+
+    def _send(self) -> Request | None:
+        if (link := self._roster.usable_own()) is None:
+            return None
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+            return link.send("stats", dict(counts))
