@@ -1,0 +1,211 @@
+"""The face that LMCache sees: tasks, usage and events."""
+
+import dataclasses
+import heapq
+import threading
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from lmcache.lmcache_native import Bitmap
+from lmcache.v1.distributed.api import KeyEntry, KeyListPage, MemoryLayoutDesc, ObjectKey
+from lmcache.v1.distributed.internal_api import L1MemoryDesc, L2AdapterListener, L2StoreResult
+from lmcache.v1.distributed.l2_adapters.base import AdapterUsage, L2AdapterInterface
+from lmcache.v1.memory_management import MemoryObj
+from lmcache.v1.mp_observability.event import Event, EventType
+from lmcache.v1.mp_observability.event_bus import get_event_bus
+
+from kvflash.adapters.backend import Backend, Scope, Settings
+from kvflash.adapters.lmcache.names import Layouts, key_of
+from kvflash.adapters.lmcache.objects import Objects
+from kvflash.adapters.lmcache.tasks import Tasks
+
+_AUDIENCE_INTERVAL_S = 0.2
+_KEYS_PER_EVENT = 4096
+_FAILED = L2StoreResult(False, 0)
+
+
+class KVFlashAdapter(L2AdapterInterface):
+    """An L2 adapter over a kvflash store. LMCache's plugin factory makes it from `adapter_params`.
+
+    It declares no capacity to its base class, so LMCache leaves eviction to the store.
+    """
+
+    def __init__(
+        self, params: Mapping[str, Any], l1_memory_desc: L1MemoryDesc | None = None
+    ) -> None:
+        super().__init__()
+        if not params:
+            raise ValueError(
+                'kvflash: options go in "adapter_params", such as '
+                '"adapter_params": {"path": "/mnt/nvme/kv"}'
+            )
+        settings = Settings.parse(params)
+        self._scope = scope = Scope("lmcache", settings.namespace)
+        self._layouts = Layouts()
+        # An event must name its back end, which LMCache tells only once the adapter is made.
+        self._bus = get_event_bus()
+        self._event_bus = SimpleNamespace(publish=lambda event: None)
+        self._closing = threading.Event()
+        self._backend = backend = Backend(settings)
+        try:
+            self._catalog = backend.open_catalog(scope, self._changed)
+        except BaseException:
+            backend.close()
+            raise
+        self._objects = Objects(backend, scope, self._layouts, self._catalog)
+        self._stores: Tasks[L2StoreResult] = Tasks("store", backend.writers)
+        self._loads: Tasks[Bitmap] = Tasks("load", backend.readers)
+        self._lookups: Tasks[Bitmap] = Tasks("lookup", None if backend.local else backend.readers)
+
+    def get_store_event_fd(self) -> int:
+        return self._stores.fd
+
+    def get_lookup_and_lock_event_fd(self) -> int:
+        return self._lookups.fd
+
+    def get_load_event_fd(self) -> int:
+        return self._loads.fd
+
+    def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
+        def store() -> L2StoreResult:
+            nbytes = self._objects.save(keys, objects)
+            return _FAILED if nbytes is None else L2StoreResult(True, nbytes)
+
+        return self._stores.submit(store, _FAILED)
+
+    def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
+        return self._stores.take_all()
+
+    def submit_lookup_and_lock_task(
+        self, keys: list[ObjectKey], group_layout_descs: dict[int, MemoryLayoutDesc]
+    ) -> int:
+        def look_up() -> Bitmap:
+            return _bitmap(len(keys), self._objects.look_up(keys, group_layout_descs))
+
+        return self._lookups.submit(look_up, Bitmap(len(keys)))
+
+    def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
+        return self._lookups.take(task_id)
+
+    def submit_unlock(self, keys: list[ObjectKey]) -> None:
+        if self._backend.local:
+            self._objects.locks.unlock(keys)
+        else:
+            self._backend.readers.submit(self._objects.locks.unlock, keys)
+
+    def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
+        def load() -> Bitmap:
+            loaded = self._objects.load(keys, objects)
+            if loaded and self._catalog:
+                self._notify_keys_accessed([keys[i] for i in loaded])
+            return _bitmap(len(keys), loaded)
+
+        return self._loads.submit(load, Bitmap(len(keys)))
+
+    def query_load_result(self, task_id: int) -> Bitmap | None:
+        return self._loads.take(task_id)
+
+    def delete(self, keys: list[ObjectKey]) -> None:
+        self._objects.delete(keys)
+
+    def register_listener(self, listener: L2AdapterListener) -> None:
+        """The listener hears at once of the objects that are already there."""
+
+        def join(names: list[bytes], sizes: list[int]) -> None:
+            L2AdapterInterface.register_listener(self, listener)
+            if names:
+                listener.on_l2_keys_stored([key_of(name) for name in names], sizes)
+
+        if self._catalog:
+            self._catalog.replay(join)
+
+    def set_backend_identity(self, name: str, shared: bool = False) -> None:
+        super().set_backend_identity(name, shared)
+        self._event_bus = self._bus
+        if self._total_bytes_used and self._bus.enabled:
+            threading.Thread(target=self._announce, name="kvflash-announce", daemon=True).start()
+
+    def get_usage(self) -> AdapterUsage:
+        stats = self._backend.exporter.stats
+        if not self._catalog:
+            return AdapterUsage(stats.stored_bytes, stats.capacity_bytes)
+        return dataclasses.replace(super().get_usage(), total_capacity_bytes=stats.capacity_bytes)
+
+    def list_l2_keys(
+        self, model_name: str | None = None, page_size: int = 500, cursor: str | None = None
+    ) -> KeyListPage:
+        if not self._catalog:
+            raise NotImplementedError("a kvflash cluster keeps no list of its objects")
+        if page_size <= 0:
+            raise ValueError(f"page_size must be positive, not {page_size}")
+        try:
+            last = bytes.fromhex(cursor or "")
+        except ValueError:
+            raise ValueError(f"{cursor!r} is not the token of an earlier page") from None
+        rest = [entry for entry in self._catalog.entries() if entry[0] > last]
+        heapq.heapify(rest)
+        page: list[KeyEntry] = []
+        while rest and len(page) < page_size:
+            last, size = heapq.heappop(rest)
+            if model_name in (None, (key := key_of(last)).model_name):
+                page.append(KeyEntry(key.to_encoded_object_key(), size))
+        return KeyListPage(tuple(page), last.hex() if rest else None)
+
+    def report_status(self) -> dict[str, Any]:
+        stats = self._backend.exporter.stats
+        healthy = not stats.failed_drives and not self._closing.is_set()
+        return {"is_healthy": healthy, "type": type(self).__name__, **dataclasses.asdict(stats)}
+
+    def close(self) -> None:
+        """Waits for the tasks under way, since they use LMCache's memory."""
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        try:
+            self._backend.readers.shutdown()
+            self._objects.locks.unlock_all()  # A cluster outlives this process.
+        finally:
+            self._backend.close()
+            for tasks in (self._stores, self._lookups, self._loads):
+                tasks.close()
+
+    def _changed(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
+        keys = [key_of(name) for name in names]
+        if stored:
+            self._layouts.learn(keys, names)
+            self._notify_keys_stored(keys, sizes)
+            return
+        self._notify_keys_deleted(keys, sizes)
+        positions, twins = self._layouts.candidates(keys, {})
+        if len(twins) > len(keys):  # To LMCache, an object in another layout is the same object.
+            found = zip(positions, self._backend.store.sizes(self._scope.keys(twins)), strict=True)
+            if left := {keys[i]: size for i, size in found if size}:
+                for listener in self._listeners:
+                    listener.on_l2_keys_stored(list(left), list(left.values()))
+                self._publish(list(left), list(left.values()))
+
+    def _announce(self) -> None:
+        """Tells the event bus of an earlier run's objects, once it has someone to tell.
+
+        LMCache subscribes its coordinator's reporter only after it has made the adapters.
+        """
+        while not self._bus.has_subscribers(EventType.L2_KEYS_STORED):
+            if self._closing.wait(_AUDIENCE_INTERVAL_S):
+                return
+        assert self._catalog
+        self._catalog.replay(lambda names, sizes: self._publish(list(map(key_of, names)), sizes))
+
+    def _publish(self, keys: list[ObjectKey], sizes: list[int]) -> None:
+        """Tells the event bus of objects that usage already counts."""
+        origin = {"backend": self._backend_name, "shared": self._shared}
+        for start in range(0, len(keys), _KEYS_PER_EVENT):
+            part = slice(start, start + _KEYS_PER_EVENT)
+            metadata = {"keys": keys[part], "sizes": sizes[part], **origin}
+            self._event_bus.publish(Event(event_type=EventType.L2_KEYS_STORED, metadata=metadata))
+
+
+def _bitmap(length: int, positions: Collection[int]) -> Bitmap:
+    bitmap = Bitmap(length)
+    bitmap.batched_set(list(positions))
+    return bitmap

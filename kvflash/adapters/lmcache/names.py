@@ -1,0 +1,88 @@
+"""An object's name in the store: LMCache's key, and the layout that the key leaves out.
+
+Stored objects are found by these names, so they are part of the on-disk format:
+
+    name = layout, kv_rank as i64, group as u32, the hash's length as u16, hash, model, "@", salt
+    layout = 1 if it is one flat tensor of bytes, else 0, as u8,
+             then the first 8 bytes of the SHA-256 of text such as "bfloat16[2, 256];uint8[64]"
+
+Integers are little-endian. LMCache allows no "@" in a model's name.
+"""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
+from lmcache.v1.memory_management import MemoryObj
+
+_LAYOUT_BYTES = 9
+_HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sqIH")
+
+
+def name_of(key: ObjectKey, layout: bytes) -> bytes:
+    digest: bytes = key.chunk_hash
+    head = _HEAD.pack(layout, key.kv_rank, key.object_group_id, len(digest))
+    return head + digest + f"{key.model_name}@{key.cache_salt}".encode()
+
+
+def key_of(name: bytes) -> ObjectKey:
+    _, rank, group, length = _HEAD.unpack_from(name)
+    end = _HEAD.size + length
+    model, _, salt = name[end:].decode().partition("@")
+    return ObjectKey(name[_HEAD.size : end], model, rank, group, salt)
+
+
+def layout_of(memory: MemoryObj) -> bytes:
+    meta = memory.meta
+    return _layout(*(meta.shapes or (meta.shape,)), *(meta.dtypes or (meta.dtype,)))
+
+
+def is_flat(name: bytes) -> bool:
+    """Whether the object is plain bytes, as a serde makes them."""
+    return bool(name[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(*shapes_then_dtypes: Any) -> bytes:
+    count = len(shapes_then_dtypes) // 2
+    shapes = [list(shape) for shape in shapes_then_dtypes[:count]]
+    dtypes = [str(dtype).removeprefix("torch.") for dtype in shapes_then_dtypes[count:]]
+    text = ";".join(f"{dtype}{shape}" for dtype, shape in zip(dtypes, shapes, strict=True))
+    flat = dtypes == ["uint8"] and len(shapes[0]) == 1
+    return bytes([flat]) + hashlib.sha256(text.encode()).digest()[:8]
+
+
+class Layouts:
+    """The layouts met so far for each model and group, for calls that do not tell the right one.
+
+    Any thread may call.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int], set[bytes]] = {}
+
+    def learn(self, keys: Iterable[ObjectKey], names: Iterable[bytes]) -> None:
+        pairs = zip(keys, names, strict=True)
+        met = {(key.model_name, key.object_group_id, name[:_LAYOUT_BYTES]) for key, name in pairs}
+        for model, group, layout in met:
+            self._known.setdefault((model, group), set()).add(layout)
+
+    def candidates(
+        self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
+    ) -> tuple[list[int], list[bytes]]:
+        """The names that the keys' objects may have, and for each the position of its key."""
+        kinds = [(key.model_name, key.object_group_id) for key in keys]
+        layouts = {kind: self._fitting(kind, hints.get(kind[1])) for kind in set(kinds)}
+        pairs = [(i, layout) for i, kind in enumerate(kinds) for layout in layouts[kind]]
+        return [i for i, _ in pairs], [name_of(keys[i], layout) for i, layout in pairs]
+
+    def _fitting(self, kind: tuple[str, int], hint: MemoryLayoutDesc | None) -> list[bytes]:
+        known = self._known.setdefault(kind, set())
+        if hint is None or not hint.shapes:
+            return sorted(known)
+        known.add(wanted := _layout(*hint.shapes, *hint.dtypes))
+        # Under a serde, a lookup tells the layout of the KV, but what is stored is flat.
+        return [wanted, *(each for each in sorted(known) if is_flat(each) and each != wanted)]

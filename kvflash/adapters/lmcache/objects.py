@@ -1,0 +1,107 @@
+"""LMCache's objects in the store: what its tasks do, as calls that block."""
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
+from lmcache.v1.memory_management import MemoryObj
+
+from kvflash.adapters.backend import Backend, Catalog, Scope
+from kvflash.adapters.lmcache.chains import Chains, depths
+from kvflash.adapters.lmcache.locks import Locks
+from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of
+from kvflash.core.stats import PutStatus
+
+
+class Objects:
+    """Any thread may call. Positions count in the keys of the call."""
+
+    def __init__(
+        self, backend: Backend, scope: Scope, layouts: Layouts, catalog: Catalog | None
+    ) -> None:
+        self.locks = Locks(backend.store)
+        self._backend = backend
+        self._store = backend.store
+        self._scope = scope
+        self._layouts = layouts
+        self._catalog = catalog
+        self._chains = Chains()
+
+    def look_up(self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]) -> set[int]:
+        """Locks the objects that are present, and gives their positions."""
+        positions, names = self._layouts.candidates(keys, hints)
+        depth = depths(keys)
+        order = sorted(range(len(names)), key=lambda i: depth[positions[i]])
+        chain = self._scope.keys(names[i] for i in order)
+        self._chains.remember(chain)
+        found: set[int] = set()
+        self.locks.lock(keys, chain)  # First, or an object could go between the two steps.
+        try:
+            sizes = self._store.sizes(chain)
+            self._store.touch(chain)  # What L1 has too is never loaded, but is in use.
+            found = {positions[i] for i, size in zip(order, sizes, strict=True) if size}
+        finally:
+            self.locks.unlock(key for i, key in enumerate(keys) if i not in found)
+        return found
+
+    def save(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
+        """Gives the bytes written, or None if an object found no place."""
+        names, run = self._identify(keys, memory)
+        blocks = [_bytes_of(each) for each in memory]
+        if not self._catalog:
+            self._layouts.learn(keys, names)
+        chains = self._chains.leading_to(run)
+        if len(chains) == 1 and chains[0][-len(run) :] == run:
+            statuses = self._backend.write(chains[0], blocks, len(chains[0]) - len(run))
+        else:
+            statuses = self._backend.write(run, blocks)
+            for chain in chains:  # Or the new tail would outlive the head that it needs.
+                self._store.touch(chain)
+        if self._catalog:
+            self._catalog.add(run, names)
+        if PutStatus.DROPPED in statuses:
+            return None
+        pairs = zip(blocks, statuses, strict=True)
+        return sum(len(block) for block, status in pairs if status is PutStatus.STORED)
+
+    def load(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> list[int]:
+        """Gives the positions of the objects that were read whole."""
+        names, run = self._identify(keys, memory)
+        if any(map(is_flat, names)):  # A serde may have used only a part of its buffer.
+            for each, size in zip(memory, self._store.sizes(run), strict=True):
+                if size and size < each.get_size():
+                    each.set_used_size(size)
+        hits = self._store.get_into(run, [_bytes_of(each) for each in memory])
+        for chain in self._chains.leading_to(run):
+            if chain != run:
+                self._store.touch(chain)
+        if self._catalog:
+            self._catalog.add(run, names)  # A crash may have lost their names.
+            if not all(hits):
+                self._catalog.sweep()
+        return [i for i, hit in enumerate(hits) if hit]
+
+    def delete(self, keys: Sequence[ObjectKey]) -> None:
+        """Removes the objects that are not locked, in any layout."""
+        with self.locks.unlocked(keys) as free:
+            self._store.delete(self._scope.keys(self._layouts.candidates(free, {})[1]))
+        if self._catalog:
+            self._catalog.sweep()
+
+    def _identify(
+        self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]
+    ) -> tuple[list[bytes], list[bytes]]:
+        names = [name_of(key, layout_of(each)) for key, each in zip(keys, memory, strict=True)]
+        return names, self._scope.keys(names)
+
+
+def _bytes_of(memory: MemoryObj) -> Any:
+    """Like `memory.byte_array`, which takes several times as long."""
+    return _array_type(memory.get_size()).from_address(memory.data_ptr)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_type(nbytes: int) -> Any:
+    return ctypes.c_ubyte * nbytes
