@@ -1,7 +1,8 @@
-# Sourced by tools/demo and tools/test, from the repository's root. Leaves .venv up to date and
+# Sourced by the other tools, from the repository's root. Leaves .venv up to date and
 # first on PATH. Each step is skipped when there is nothing to do.
 
 export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+export VLLM_NO_USAGE_STATS=1 LMCACHE_TRACK_USAGE=false RAY_USAGE_STATS_ENABLED=0
 TORCH=torch==2.13.0
 TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 
@@ -28,6 +29,7 @@ system_packages() {
     have_liburing || apt_install liburing-dev ||
         say "no liburing, so I/O will run on threads; install liburing-dev for io_uring"
     have fio || apt_install fio || say "no fio; only the drive benchmark needs it"
+    have ip || apt_install iproute2 || say "no iproute2; tests use it to keep engines on loopback"
     have fusermount3 || apt_install fuse3 || say "no fuse3; the tests of failing drives need it"
 }
 
