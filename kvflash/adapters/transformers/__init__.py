@@ -2,6 +2,7 @@
 
 try:
     from kvflash.adapters.transformers.model import CachedModel, Report, UncachedWarning
+    from kvflash.adapters.transformers.paged import PagedModel
 except ModuleNotFoundError as error:
     if error.name not in ("torch", "transformers"):
         raise
@@ -10,4 +11,4 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["CachedModel", "Report", "UncachedWarning"]
+__all__ = ["CachedModel", "PagedModel", "Report", "UncachedWarning"]

@@ -1,0 +1,127 @@
+"""The wrapper that lets a decode loop run a model from a page pool."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+import kvflash
+from kvflash.adapters.transformers.identity import Identity
+from kvflash.adapters.transformers.paged_cache import PagedCache
+from kvflash.adapters.transformers.prefill import forward_arguments, settle_allocator
+from kvflash.adapters.transformers.support import Unsupported, _check_length
+from kvflash.paged.codecs import Codec
+from kvflash.paged.layout import Layout
+from kvflash.paged.pool import PagedSequence, PagePool, Policy
+from kvflash.paged.step import Step
+
+_PROBE = [3, 4, 5, 6, 7]
+
+
+class PagedModel:
+    """A causal language model whose KV lies in a `PagePool` of `capacity` bytes, as `pool`.
+
+    What the pool evicts sinks to `store`, under the keys that a `CachedModel` would use, or with
+    `None` is dropped. Only one thread at a time may use this, or the model inside it. Raises
+    `ValueError` for a model that pages cannot serve exactly.
+
+        with paged.open(prompt) as sequence:
+            logits = paged.step([sequence], [prompt[sequence.tokens :]])
+            logits = paged.step([sequence], logits.argmax(-1, keepdim=True))
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        store: kvflash.SyncStore | None,
+        *,
+        capacity: int | str,
+        policy: Policy = "lru",
+        block_tokens: int = 32,
+        salt: str = "",
+        codec: Codec | str | None = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+            raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
+        self._model: Any = model
+        self._identity = Identity(model, block_tokens, salt, codec)
+        settle_allocator()
+        with _explained():
+            namespace, layout = self._identity.current()
+            _probe(model, layout)
+        self._keeps_logits = "logits_to_keep" in forward_arguments(model)
+        self._vocabulary = len(model.get_input_embeddings().weight)
+        self.pool = PagePool(layout, namespace, store, capacity=capacity, policy=policy)
+
+    def open(self, token_ids: Any = ()) -> PagedSequence:
+        """`pool.open`, after a check that the model is still the one whose KV the pool has."""
+        with _explained():
+            if self._identity.current()[0] != self.pool.namespace:
+                raise Unsupported("its weights or settings have changed; make a new PagedModel")
+        return self.pool.open(token_ids)
+
+    @torch.no_grad()
+    def step(
+        self,
+        sequences: Iterable[PagedSequence],
+        token_ids: Iterable[Any],
+        *,
+        all_logits: bool = False,
+    ) -> torch.Tensor:
+        """Extends each sequence by its own list of tokens, long or short, in one forward pass.
+
+        Gives the logits after each sequence's last token, `[sequence, vocabulary]`, or with
+        `all_logits` after every token, end to end. Never waits for the store. After an error, such
+        as `PoolFullError`, the sequences are as they were.
+        """
+        step = Step(sequences, token_ids)
+        with _explained():
+            self._check(step)
+            last = torch.tensor(step.ends, device=step.token_ids.device) - 1
+            with step:
+                if self._keeps_logits and not all_logits:
+                    return PagedCache(step).run(self._model, logits_to_keep=last)
+                logits = PagedCache(step).run(self._model)
+        return logits if all_logits else logits[last]
+
+    def _check(self, step: Step) -> None:
+        if step.pool is not self.pool:
+            raise ValueError("the sequences are of another pool; open them with this PagedModel")
+        if torch.is_autocast_enabled(self.pool.layout.device.type):
+            raise Unsupported("autocast is on")
+        # On CUDA, a token or a position out of range would end the process.
+        for token in (int(step.token_ids.min()), int(step.token_ids.max())):
+            if not 0 <= token < self._vocabulary:
+                raise ValueError(f"tokens must be from 0 to {self._vocabulary - 1}, not {token}")
+        longest = torch.empty(1, int(step.positions.max()) + 1, device="meta")
+        _check_length(self._model.config, longest)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as unsupported:
+        raise ValueError(f"this model cannot run from pages: {unsupported}") from None
+
+
+@torch.no_grad()
+def _probe(model: Any, layout: Layout) -> None:
+    """Raises `Unsupported` unless a ragged batch, run from pages, gives the model's own logits."""
+    layout = Layout(layout.planes, 2, layout.device)
+    pool = PagePool(layout, layout.namespace("probe"), None, capacity=8 * layout.block_bytes)
+    own = model(input_ids=torch.tensor([_PROBE], device=layout.device)).logits[0].float()
+    expected = torch.cat([own[:2], own[3:]])
+    tolerance = 0.01 if layout.planes[0].dtype.itemsize > 2 else 0.1
+    for claimed_tokens in (0, 1 << 20):
+        with pool.open() as new, pool.open() as old:
+            try:
+                with Step([old], [_PROBE[:3]]) as step:
+                    PagedCache(step).run(model)
+                with Step([new, old], [_PROBE[:2], _PROBE[3:]]) as step:
+                    logits = PagedCache(step, claimed_tokens).run(model).float()
+            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+                raise Unsupported(f"it fails on a batch without padding: {error}") from error
+        if not torch.dist(logits, expected) <= tolerance * torch.linalg.vector_norm(expected):
+            raise Unsupported("its attention needs more than positions and a causal mask")

@@ -1,0 +1,16 @@
+"""KV in pages on any torch device, above a store. May import torch and `store`, but no engine."""
+
+try:
+    from kvflash.paged.allocator import PoolFullError
+    from kvflash.paged.compression import compress
+    from kvflash.paged.pool import PagedSequence, PagePool, PoolStats
+    from kvflash.paged.step import Step
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        'torch is not installed; run pip install ".[transformers]" in kvflash\'s source',
+        name=error.name,
+    ) from error
+
+__all__ = ["PagePool", "PagedSequence", "PoolFullError", "PoolStats", "Step", "compress"]

@@ -1,0 +1,171 @@
+"""Keeps the books of a pool's pages. It touches no KV and does no I/O.
+
+A page is in one of three states:
+
+    held    some sequence refers to it; it may also be part of a findable block
+    idle    no sequence does, but it is part of a findable block
+    free    neither, and so on the free stack
+
+Only a page with one reference, and in no findable block, may be written.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from kvflash.core.errors import Error
+from kvflash.core.units import format_size
+from kvflash.policy import EvictionDestination, EvictionPolicy
+
+Numbers: TypeAlias = npt.NDArray[np.int64]
+
+
+class PoolFullError(Error):
+    """Open sequences hold so much of the pool that a call has no room. It changed no sequence."""
+
+
+@dataclass
+class Block:
+    """The exact KV of `chain[number]`, in one page for each layer and head."""
+
+    chain: list[bytes]
+    number: int
+    pages: Numbers
+
+    @property
+    def key(self) -> bytes:
+        return self.chain[self.number]
+
+
+class Allocator:
+    """Hands out pages, and evicts blocks for them. It is also the `TierView` of its policy.
+
+    `sink` is shown each block before it is evicted, and those that fill the next `ahead_pages`.
+    """
+
+    now = staticmethod(time.time)
+
+    def __init__(
+        self,
+        pages: int,
+        page_bytes: int,
+        policy: EvictionPolicy,
+        sink: Callable[[list[Block]], None] | None,
+        ahead_pages: int,
+    ) -> None:
+        self.capacity_bytes = pages * page_bytes
+        self.blocks: dict[bytes, Block] = {}
+        self.references = np.zeros(pages, np.int32)
+        self.findable = np.zeros(pages, np.bool_)
+        self.free_pages = self.unheld_pages = pages
+        self.evicted_blocks = 0
+        self._free = np.arange(pages)[::-1].copy()
+        self._page_bytes = page_bytes
+        self._policy = policy
+        self._sink = sink
+        self._ahead_pages = ahead_pages if sink else 0
+        if hasattr(policy, "attach"):
+            policy.attach(self)
+        below = EvictionDestination.FLASH if sink else EvictionDestination.DISCARD
+        policy.register_eviction_destination(below)
+
+    def size(self, key: bytes) -> int:
+        return self.blocks[key].pages.size * self._page_bytes if key in self.blocks else 0
+
+    def is_shared(self, pages: Numbers) -> npt.NDArray[np.bool_]:
+        shared: npt.NDArray[np.bool_] = (self.references[pages] > 1) | self.findable[pages]
+        return shared
+
+    def hold(self, pages: Numbers) -> None:
+        """Adds a reference to each of these pages, which are held or idle."""
+        self.unheld_pages -= len(self._unheld(pages))
+        np.add.at(self.references, pages, np.int32(1))
+
+    def release(self, pages: Numbers) -> None:
+        np.subtract.at(self.references, pages, np.int32(1))
+        unheld = self._unheld(pages)
+        self.unheld_pages += len(unheld)
+        self._push(unheld[~self.findable[unheld]])
+
+    def exchange(self, old: Numbers, count: int) -> Numbers:
+        """Releases `old` and gives `count` held pages, or raises and does neither.
+
+        The new pages may be among the old, whose KV is still there for the caller to read.
+        """
+        free_pages = self.free_pages
+        self.release(old)
+        try:
+            victims = self._choose(count)
+        except BaseException:
+            self.free_pages = free_pages
+            self.hold(old)
+            raise
+        evicted = []
+        for block in victims:
+            if self.free_pages >= count:
+                break
+            del self.blocks[block.key]
+            self.findable[block.pages] = False
+            self._push(self._unheld(block.pages))
+            evicted.append(block.key)
+        self.free_pages -= count
+        pages = self._free[self.free_pages : self.free_pages + count][::-1].copy()
+        self.hold(pages)
+        if evicted:
+            self.evicted_blocks += len(evicted)
+            self._policy.on_keys_removed(evicted)
+        return pages
+
+    def publish(self, chain: list[bytes], new: Sequence[Block]) -> None:
+        """Makes the `new` blocks findable. The whole chain counts as used."""
+        for block in new:
+            self.blocks[block.key] = block
+            self.findable[block.pages] = True
+        if new:
+            self._policy.on_keys_created([block.key for block in new])
+        if chain:
+            self._policy.on_keys_touched(chain.copy())
+
+    def _choose(self, count: int) -> list[Block]:
+        """Victims that make room for `count` pages and some more, all of them sunk."""
+        if count > self.unheld_pages:
+            needed, left, capacity = (
+                format_size(pages * self._page_bytes)
+                for pages in (count, self.unheld_pages, len(self._free))
+            )
+            raise PoolFullError(
+                f"{needed} of pages are needed, but open sequences leave {left} of the pool's "
+                f"{capacity}; close or compress a sequence, or make the pool larger"
+            )
+        wanted = min(count + self._ahead_pages, self.unheld_pages) - self.free_pages
+        victims: dict[bytes, Block] = {}
+        if not count or wanted <= 0:
+            return []
+        for key in self._offers(wanted / len(self._free)):
+            block = self.blocks.get(key)
+            if block and key not in victims and (gain := (self.references[block.pages] == 0).sum()):
+                victims[key] = block
+                if (wanted := wanted - gain) <= 0:
+                    break
+        if self._sink:
+            self._sink(list(victims.values()))
+        return list(victims.values())
+
+    def _offers(self, ratio: float) -> Iterator[bytes]:
+        """Ever longer lists of the policy's victims, since it offers held blocks too."""
+        while ratio < 2:
+            for action in self._policy.get_eviction_actions(min(ratio, 1.0)):
+                yield from action.keys
+            ratio *= 2
+        yield from self.blocks  # A policy that keeps some back must not stall the pool.
+
+    def _unheld(self, pages: Numbers) -> Numbers:
+        return np.unique(pages[self.references[pages] == 0])
+
+    def _push(self, pages: Numbers) -> None:
+        self._free[self.free_pages : self.free_pages + len(pages)] = pages[::-1]
+        self.free_pages += len(pages)

@@ -1,0 +1,156 @@
+"""Evicts the KVs that recent queries attend to least, after KV-Compress (arXiv 2410.00161).
+
+`score` ranks a sequence's KVs; then `select`, `plan`, `free` and `move` run in that order. A head's
+KVs keep their order, so a *slot* is a KV's rank by position among those that its head still has.
+"""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kvflash.paged.allocator import Numbers
+from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, pages_of
+from kvflash.paged.step import QUERY_TOKENS
+
+__all__ = ["compress"]
+
+FIRST_TOKENS = 4
+LATEST_SHARE = 0.5
+POOLED_TOKENS = 7
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A reordering that puts each head's survivors first, so that the rest fill whole pages."""
+
+    sources: Numbers
+    """`[layer, head, slot]`: the old slot of each new one, or -1 past the head's end."""
+    lengths: Numbers
+    intact: Numbers
+    """`[layer, head]`: how many leading pages lose nothing, and stay as they are."""
+
+
+def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) -> None:
+    """Shrinks a sequence to `1 / ratio` of the pages that all its tokens would take.
+
+    The protected KVs stay even if they take more. With `uniform`, every layer and head gets as many
+    pages. Raises `PoolFullError`, and changes nothing, if the survivors of pages that other
+    sequences hold have no room.
+    """
+    if not isinstance(sequence, PagedSequence):
+        raise TypeError(f"sequence must come from open or fork, not {type(sequence).__name__}")
+    if isinstance(ratio, bool) or not isinstance(ratio, numbers.Real):
+        raise TypeError(f"ratio must be a number, not {ratio!r}")
+    if not 1 <= ratio < math.inf:
+        raise ValueError(f"ratio must be 1 or more, such as 4 to keep a quarter, not {ratio!r}")
+    sequence.check()
+    pool, size = sequence.pool, sequence.pool.block_tokens
+    pages = int(pool.block_pages * -(-sequence.tokens // size) / ratio)
+    if pages_of(sequence.table).size <= pages:
+        return
+    latest = max(QUERY_TOKENS, int(LATEST_SHARE * pages * size / pool.block_pages))
+    lengths = torch.from_numpy(sequence.lengths)
+    evict(sequence, select(score(sequence), lengths, pages, size, latest, uniform))
+
+
+@torch.no_grad()
+def score(sequence: PagedSequence) -> torch.Tensor:
+    """`[layer, head, slot]`, on the CPU: squared attention, summed over the recent queries of a
+    head's group, then the largest among the slots around."""
+    pool, queries = sequence.pool, sequence.queries
+    if queries is None:
+        raise ValueError("the sequence has no queries to score its KVs with; run a step first")
+    table, device, count = pool.on_device(sequence.table), queries.device, queries.shape[2]
+    # The latest KVs are never evicted, so each query's own is where it was written.
+    own = torch.from_numpy(sequence.lengths[..., None] - count + np.arange(count)).to(device)
+    slots = torch.arange(table.shape[2] * pool.block_tokens, device=device)
+    scores = []
+    for layer, pages in enumerate(table):
+        grouped = queries[layer].float().view(len(pages), -1, *queries.shape[2:])
+        logits = grouped @ pool.read(0, pages).float()[:, None].mT
+        logits.masked_fill_(slots > own[layer, :, None, :, None], -math.inf)
+        scores.append(logits.softmax(-1).square_().sum((1, 2)))
+    # The first tokens draw most attention whatever they say, which their neighbours must not share.
+    squared = torch.stack(scores).nan_to_num_(0).where(slots >= FIRST_TOKENS, 0)
+    return torch.max_pool1d(squared, POOLED_TOKENS, 1, POOLED_TOKENS // 2).cpu()
+
+
+def select(
+    scores: torch.Tensor, lengths: torch.Tensor, pages: int, size: int, latest: int, uniform: bool
+) -> torch.Tensor:
+    """Which slots to keep in `pages` pages of `size`: the first, the `latest`, and the best.
+
+    Each head's KVs are ranked and cut into pages, and the pages with the most score stay.
+    """
+    slots, ends = torch.arange(scores.shape[2], device=scores.device), lengths[..., None]
+    protected = (slots < FIRST_TOKENS) | (slots >= ends - latest)
+    scores = scores.masked_fill(protected, math.inf).masked_fill(slots >= ends, -1)
+    ranked, order = scores.sort(dim=2, descending=True, stable=True)
+    worth = ranked.clamp(min=0).view(*lengths.shape, -1, size).sum(3)
+    worth[ranked[..., ::size] < 0] = -1
+    if uniform:
+        counts = torch.full_like(lengths, pages // lengths.numel())
+    else:
+        best = worth.flatten().argsort(descending=True, stable=True)[:pages]
+        counts = (best // worth.shape[2]).bincount(minlength=lengths.numel()).view_as(lengths)
+    counts = counts.maximum(worth.isinf().sum(2))
+    kept = slots < (counts * size).minimum(lengths)[..., None]
+    return torch.zeros_like(kept).scatter_(2, order, kept)
+
+
+def evict(sequence: PagedSequence, keep: torch.Tensor) -> None:
+    """Leaves a sequence only the slots in `keep`, which must include those of its queries."""
+    reordering = plan(keep, sequence.lengths, sequence.pool.block_tokens)
+    if (reordering.lengths == sequence.lengths).all():
+        return
+    old = free(sequence, reordering)
+    try:
+        move(sequence.pool, reordering, old, sequence.table)
+    except BaseException:
+        sequence.close()  # Its pages hold anything, and would give wrong logits.
+        raise
+
+
+def plan(keep: torch.Tensor, lengths: Numbers, size: int) -> Plan:
+    kept = keep.numpy()
+    counts = kept.sum(2)
+    sources = np.argsort(~kept, 2, kind="stable")[..., : -(-counts.max() // size) * size]
+    sources[np.arange(sources.shape[2]) >= counts[..., None]] = -1
+    intact = np.where(counts == lengths, -(-lengths // size), kept.argmin(2) // size)
+    return Plan(sources, counts, intact)
+
+
+def free(sequence: PagedSequence, reordering: Plan) -> Numbers:
+    """Gives up the pages that change, takes fewer for their survivors, and gives the old table.
+
+    The old pages stay as they are for whoever else holds or finds them. Nothing may write to the
+    pool between this and `move`.
+    """
+    pool, old = sequence.pool, sequence.table
+    ends = -(-reordering.lengths // pool.block_tokens)
+    columns = np.arange(old.shape[2])
+    changed = columns >= reordering.intact[..., None]
+    needed = changed & (columns < ends[..., None])
+    table = np.where(changed, NO_PAGE, old)
+    table[needed] = pool.allocator.exchange(pages_of(old[changed]), int(needed.sum()))
+    sequence.table, sequence.lengths = table[:, :, : ends.max()], reordering.lengths
+    sequence.chain = None
+    return old
+
+
+def move(pool: PagePool, reordering: Plan, old: Numbers, new: Numbers) -> None:
+    """Copies the survivors from the pages of the `old` table to those of the `new`."""
+    size, sources = pool.block_tokens, reordering.sources
+    written = (np.arange(new.shape[2]) >= reordering.intact[..., None]) & (new != NO_PAGE)
+    pages = np.where(sources < 0, NO_PAGE, np.take_along_axis(old, sources // size, 2))
+    by_page = (each.reshape(*new.shape, size)[written] for each in (pages, sources % size))
+    source_pages, offsets = next(by_page), torch.from_numpy(next(by_page))
+    slots = pool.on_device(source_pages) * size + offsets.to(pool.layout.device)
+    targets = pool.on_device(new[written])
+    for half in pool.kv:
+        # All are read before any is written, since a new page may be another head's old one.
+        survivors = half.flatten(0, 1).index_select(0, slots.flatten())
+        half.index_copy_(0, targets, survivors.view(len(targets), *half.shape[1:]))

@@ -1,0 +1,293 @@
+"""The page pool, and the sequences whose KV lies in it.
+
+A page is the keys and values of `block_tokens` tokens, for one head of one layer. So each head can
+have its own length, and a block of the store is one page from each.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from kvflash.core.keys import Namespace
+from kvflash.core.units import MIB, format_size, parse_size, whole_pages
+from kvflash.paged.allocator import Allocator, Block, Numbers
+from kvflash.paged.ferry import Ferry
+from kvflash.paged.layout import Layout
+from kvflash.policy import EvictionPolicy
+from kvflash.policy.names import POLICIES
+from kvflash.store.fronts import SyncStore
+
+__all__ = ["PagePool", "PagedSequence", "PoolStats"]
+
+NO_PAGE = -1
+"""Pads a block table."""
+Policy = str | EvictionPolicy | Callable[[], EvictionPolicy]
+_MOST_AHEAD_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    capacity_bytes: int
+    held_bytes: int
+    """Of the pages that open sequences refer to. A shared page counts once."""
+    idle_bytes: int
+    """Of the pages that are only findable, and give way to any new KV."""
+    pool_hits: int
+    """Blocks that `open` found in the pool."""
+    store_hits: int
+    evicted_blocks: int
+
+
+class PagePool:
+    """KV in pages on `layout.device`, all allocated at once. For one thread at a time.
+
+    Each full block is findable under its key in `namespace` until its pages are reused. Before
+    that it sinks to `store`, if there is one, which stays the caller's to close.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        namespace: Namespace,
+        store: SyncStore | None,
+        *,
+        capacity: int | str,
+        policy: Policy = "lru",
+    ) -> None:
+        _check(layout, namespace, store)
+        self.layout, self.namespace = layout, namespace
+        self.block_tokens = layout.block_tokens
+        self.grid = len(layout.planes) // 2, layout.planes[0].heads
+        """Layers and KV heads."""
+        self.block_pages = self.grid[0] * self.grid[1]
+        halves = layout.planes[:2]
+        self.page_bytes = self.block_tokens * sum(p.channels * p.dtype.itemsize for p in halves)
+        pages = parse_size(capacity, "capacity") // self.page_bytes
+        if pages < self.block_pages:
+            least = self.block_pages * self.page_bytes
+            raise ValueError(f"capacity must hold a block of {least} bytes, not {capacity!r}")
+        made = _make_policy(policy)
+        # Tensors made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            self.kv = [
+                torch.zeros(
+                    pages + 1, self.block_tokens, p.channels, dtype=p.dtype, device=layout.device
+                )
+                for p in halves
+            ]
+            """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
+            self._ferry = None if store is None else Ferry(store, layout, self.kv)
+        ahead_pages = min(pages // 8, _MOST_AHEAD_BYTES // self.page_bytes)
+        sink = self._ferry.sink if self._ferry else None
+        self.allocator = Allocator(pages, self.page_bytes, made, sink, ahead_pages)
+        self._pool_hits = self._store_hits = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        """Whether this block is findable in the pool itself. It does not count as use."""
+        return key in self.allocator.blocks
+
+    @property
+    def available_blocks(self) -> int:
+        """How many more blocks sequences can hold, whether that takes evictions or not."""
+        return self.allocator.unheld_pages // self.block_pages
+
+    def open(self, token_ids: Any = ()) -> "PagedSequence":
+        """A sequence with the longest prefix of this prompt that the pool and the store have.
+
+        It ends on a block, and leaves at least one token to compute. Waits for the store's reads,
+        and raises `PoolFullError` if they have no room.
+        """
+        tokens = as_tokens(token_ids)
+        chain = self.namespace.keys(tokens[:-1])
+        ferry = self._ferry
+        # The evictions that make room here must not push the prefix out of the store.
+        with ferry.store.pin(chain) if ferry else contextlib.nullcontext():
+            stored = ferry.has(chain) if ferry else [False] * len(chain)
+            found = (has or key in self for key, has in zip(chain, stored, strict=True))
+            del chain[sum(takewhile(bool, found)) :]
+            table, restored = self._fetch(chain)
+        del chain[table.shape[2] :]
+        sequence = PagedSequence(self, tokens[: len(chain) * self.block_tokens], chain, table)
+        self.allocator.publish(chain, restored)
+        if ferry:
+            ferry.store.touch(chain)  # Read in batches, the head would look older than the tail.
+        self._store_hits += len(restored)
+        self._pool_hits += len(chain) - len(restored)
+        return sequence
+
+    def flush(self) -> None:
+        """Sinks every findable block, waiting for room, and flushes the store. Evicts nothing."""
+        if self._ferry:
+            self._ferry.sink(list(self.allocator.blocks.values()), wait=True)
+            self._ferry.store.flush()
+
+    def stats(self) -> PoolStats:
+        books = self.allocator
+        return PoolStats(
+            books.capacity_bytes,
+            books.capacity_bytes - books.unheld_pages * self.page_bytes,
+            (books.unheld_pages - books.free_pages) * self.page_bytes,
+            self._pool_hits,
+            self._store_hits,
+            books.evicted_blocks,
+        )
+
+    def on_device(self, table: Numbers) -> torch.Tensor:
+        """Page numbers to index `kv` with, the page of zeros for each `NO_PAGE`."""
+        return torch.from_numpy(table % len(self.kv[0])).to(self.layout.device)
+
+    def read(self, half: int, pages: torch.Tensor) -> torch.Tensor:
+        """The keys (0) or values (1) of `[..., page]`, as a copy `[..., token, channel]`."""
+        copied = self.kv[half].index_select(0, pages.flatten())
+        return copied.view(*pages.shape[:-1], pages.shape[-1] * self.block_tokens, copied.shape[2])
+
+    def _fetch(self, chain: list[bytes]) -> tuple[Numbers, list[Block]]:
+        """Holds the leading blocks that can be had. Gives their table, and those that were read."""
+        books = self.allocator
+        table = np.full((*self.grid, len(chain)), NO_PAGE)
+        for number, key in enumerate(chain):
+            if key in self:
+                table[:, :, number] = books.blocks[key].pages
+        books.hold(pages_of(table))
+        absent, end = [n for n, key in enumerate(chain) if key not in self], 0
+        try:
+            fresh = books.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
+            table[:, :, absent] = fresh.reshape(*self.grid, len(absent))
+            blocks = [Block(chain, number, table[:, :, number].copy()) for number in absent]
+            count = self._ferry.restore(blocks) if self._ferry else 0
+            end = [*absent, len(chain)][count]
+        finally:
+            books.release(pages_of(table[:, :, end:]))
+        return table[:, :, :end], blocks[:count]
+
+
+class PagedSequence:
+    """One request's KV: a block table, which holds its pages until `close`.
+
+    `PagePool.open` and `fork` make one, and a `Step` extends it.
+    """
+
+    def __init__(
+        self, pool: PagePool, token_ids: list[int], chain: list[bytes], table: Numbers
+    ) -> None:
+        self.pool = pool
+        self.token_ids = token_ids
+        self.chain: list[bytes] | None = chain
+        """The keys of its full blocks; None once its KV is no longer exact."""
+        self.table = table
+        """`[layer, head, page]`."""
+        self.lengths = np.full(pool.grid, len(token_ids))
+        """The KVs of each layer and head. They lie in order of position, with no gaps."""
+        self.queries: torch.Tensor | None = None
+        """The latest that were computed, `[layer, query head, token, channel]`, scaled."""
+        self.stepping = self.closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def tokens(self) -> int:
+        """How many it has been through, evicted or not: the position of the next."""
+        return len(self.token_ids)
+
+    @property
+    def held_bytes(self) -> int:
+        """Of its pages, shared or not."""
+        return pages_of(self.table).size * self.pool.page_bytes
+
+    def fork(self) -> "PagedSequence":
+        """A copy that shares every page, until one of the two would write to it."""
+        self.check()
+        twin = copy.copy(self)  # The arrays are only ever replaced, not changed.
+        twin.token_ids, twin.chain = self.token_ids.copy(), copy.copy(self.chain)
+        self.pool.allocator.hold(pages_of(self.table))
+        return twin
+
+    def close(self) -> None:
+        """Gives its pages up; its full, exact blocks stay findable. Closing again does nothing."""
+        if not self.closed:
+            self.check()
+            self.pool.allocator.release(pages_of(self.table))
+            self.table, self.queries, self.closed = self.table[:, :, :0], None, True
+
+    def check(self) -> None:
+        if self.closed:
+            raise ValueError("the sequence is closed; open its tokens again")
+        if self.stepping:
+            raise ValueError("the sequence is in a step; leave the step's `with` block first")
+
+    def publish(self) -> None:
+        """Makes its newly filled blocks findable, or shares those that another got in first."""
+        pool, chain = self.pool, self.chain
+        if chain is None or len(chain) == self.tokens // pool.block_tokens:
+            return
+        start, new, table = len(chain), [], self.table.copy()
+        chain += pool.namespace.keys(self.token_ids)[start:]
+        for number in range(start, len(chain)):
+            if first := pool.allocator.blocks.get(chain[number]):
+                pool.allocator.hold(first.pages)
+                pool.allocator.release(table[:, :, number])
+                table[:, :, number] = first.pages
+            else:
+                new.append(Block(chain, number, table[:, :, number].copy()))
+        self.table = table
+        pool.allocator.publish(chain, new)
+
+
+def pages_of(table: Numbers) -> Numbers:
+    pages: Numbers = table[table != NO_PAGE]
+    return pages
+
+
+def as_tokens(token_ids: Any) -> list[int]:
+    """From a list, an array or a tensor, of one dimension or of one row."""
+    if isinstance(token_ids, str | bytes):
+        raise TypeError("token_ids must be integers, not text; tokenize it first")
+    tokens = np.asarray(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
+    if tokens.size and tokens.dtype.kind not in "iu":
+        raise TypeError(f"token_ids must be integers, not {tokens.dtype}")
+    if tokens.ndim != 1 and not (tokens.ndim == 2 and len(tokens) == 1):
+        raise ValueError(f"token_ids must be a list of tokens, not of shape {list(tokens.shape)}")
+    return list(tokens.ravel().tolist())
+
+
+def _check(layout: Layout, namespace: Namespace, store: SyncStore | None) -> None:
+    if not isinstance(layout, Layout) or not isinstance(namespace, Namespace):
+        raise TypeError("a pool needs a Layout, and a Namespace such as layout.namespace(model)")
+    if store is not None and not isinstance(store, SyncStore):
+        raise TypeError(f"store must come from kvflash.open_sync, not {type(store).__name__}")
+    keys, values = layout.planes[:2]
+    if layout.planes != (keys, values) * (len(layout.planes) // 2) or keys.heads != values.heads:
+        raise ValueError("pages have one size, so all layers need the same heads and channels")
+    if layout.layers is not None or layout.heads is not None:
+        raise ValueError("a pool cannot decode from some of the layers or heads; store them all")
+    own = layout.namespace(namespace.model)
+    if (own.layout, own.block_tokens) != (namespace.layout, namespace.block_tokens):
+        raise ValueError("the namespace is not this layout's; make it with layout.namespace(model)")
+    if store is not None:
+        largest = min(256 * MIB, store.stats().capacity_bytes // 8)
+        if whole_pages(layout.block_bytes) > largest:
+            raise ValueError(
+                f"a block has {format_size(layout.block_bytes)}, and the largest that this store "
+                f"takes is {format_size(largest)}; lower block_tokens, or use a larger store"
+            )
+
+
+def _make_policy(policy: Any) -> EvictionPolicy:
+    if isinstance(policy, str):
+        if policy not in POLICIES:
+            raise ValueError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}")
+        policy = POLICIES[policy]
+    made: EvictionPolicy = policy() if callable(policy) else policy
+    if not hasattr(made, "get_eviction_actions"):
+        raise TypeError(f"policy must be a name, a policy or its class, not {policy!r}")
+    return made

@@ -1,0 +1,269 @@
+"""One forward pass over a batch of sequences: room for its KV, and attention from pages."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvflash.paged.allocator import Numbers
+from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, as_tokens, pages_of
+
+__all__ = ["Step"]
+
+QUERY_TOKENS = 32
+"""How many of its latest queries a sequence keeps, to score its KVs with."""
+_CHUNK_TOKENS = 256  # Bounds the mask of a long prompt that follows a prefix.
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Neighbours in the batch that take equally many tokens, and so attend in one call."""
+
+    rows: slice
+    count: int
+    pages: torch.Tensor
+    """`[layer, sequence and head, page]`."""
+    past: torch.Tensor
+    """`[layer, sequence and head]`: the KVs from before the step."""
+    widths: list[int]
+    """For each layer, the most pages that a head has."""
+    is_first: bool
+
+
+class Step:
+    """Extends each sequence by its own tokens, of any number, with no padding.
+
+    The tokens lie end to end in `token_ids` and `positions`. Inside `with`, call `attend` once for
+    each layer. Entering raises `PoolFullError` if there is no room; after that or any other error,
+    the sequences are as they were.
+    """
+
+    def __init__(self, sequences: Iterable[PagedSequence], token_ids: Iterable[Any]) -> None:
+        self._sequences, self._tokens = _checked(sequences, token_ids)
+        self.pool = pool = self._sequences[0].pool
+        self.ends = list(accumulate(map(len, self._tokens)))
+        """Where each sequence's tokens end."""
+        flat = [token for tokens in self._tokens for token in tokens]
+        self.token_ids = torch.tensor(flat, device=pool.layout.device)
+        pairs = zip(self._sequences, self._tokens, strict=True)
+        positions = np.concatenate([s.tokens + np.arange(len(tokens)) for s, tokens in pairs])
+        self.positions = torch.from_numpy(positions).to(pool.layout.device)
+        self._starts = [sequence.tokens for sequence in self._sequences]
+        self._queries: dict[int, torch.Tensor] = {}
+        self._groups: list[_Group] = []
+
+    def __enter__(self) -> Self:
+        for sequence, start in zip(self._sequences, self._starts, strict=True):
+            sequence.check()
+            if sequence.tokens != start:
+                raise ValueError("a sequence has grown since this step was made; make a new step")
+        try:
+            self._reserve()
+            self._index()
+        except BaseException:
+            self._end()
+            raise
+        for sequence in self._sequences:
+            sequence.stepping = True
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        try:
+            if kind is None:
+                self._commit()
+        finally:
+            self._end()
+
+    @torch.no_grad()
+    def attend(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float | None = None,
+    ) -> torch.Tensor:
+        """Writes a layer's new KV and gives its causal attention. All are `[head, token, channel]`.
+
+        Positions must be in the queries and keys already. Neighbouring query heads share a KV head.
+        """
+        self._check(layer, queries, keys, values)
+        for half, new in zip(self.pool.kv, (keys, values), strict=True):
+            half.flatten(0, 1).index_copy_(0, self._slots[layer], new.flatten(0, 1))
+        scale = queries.shape[2] ** -0.5 if scale is None else scale
+        outputs = []
+        for group in self._groups:
+            new_kv = (_by_sequence(part, group) for part in (queries, keys, values))
+            outputs.append(self._attend(group, layer, scale, *new_kv).transpose(1, 2).flatten(0, 1))
+        self._queries[layer] = queries.index_select(1, self._latest) * scale
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).transpose(0, 1)
+
+    def _attend(self, group: _Group, layer: int, scale: float, *new: torch.Tensor) -> torch.Tensor:
+        """All are `[sequence, head, token, channel]`."""
+        if group.is_first:
+            shares = len(new[0][0]) != len(new[1][0])
+            return scaled_dot_product_attention(
+                *new, is_causal=True, scale=scale, enable_gqa=shares
+            )
+        pages, past = group.pages[layer, :, : group.widths[layer]], group.past[layer]
+        # Each KV head is a batch entry, so that it can have a mask of its own.
+        queries = new[0].reshape(len(pages), -1, *new[0].shape[2:])
+        keys, values = (self.pool.read(half, pages)[:, None] for half in (0, 1))
+        if group.count == 1:  # As tokens of one head, the queries that share it read it once.
+            mask = torch.arange(keys.shape[2], device=past.device) <= past[:, None, None, None]
+            output = scaled_dot_product_attention(
+                queries.transpose(1, 2), keys, values, mask, scale=scale
+            )
+            return output.reshape(*new[0].shape[:3], -1)
+        chunks = []
+        for start in range(0, group.count, _CHUNK_TOKENS):
+            stop = min(start + _CHUNK_TOKENS, group.count)
+            seen = keys.shape[2] - (group.count - stop)
+            own = past[:, None, None, None] + torch.arange(start, stop, device=past.device)[:, None]
+            mask = torch.arange(seen, device=past.device) <= own
+            kv = (half[:, :, :seen].expand(-1, queries.shape[1], -1, -1) for half in (keys, values))
+            chunks.append(
+                scaled_dot_product_attention(queries[:, :, start:stop], *kv, mask, scale=scale)
+            )
+        return torch.cat(chunks, 2).reshape(*new[0].shape[:3], -1)
+
+    def _reserve(self) -> None:
+        """Gives each head the pages that it will write: new ones, and a copy of a shared one."""
+        pool, size = self.pool, self.pool.block_tokens
+        tables, masks = [], []
+        for sequence, tokens in zip(self._sequences, self._tokens, strict=True):
+            ends = -(-(sequence.lengths + len(tokens)) // size)
+            table = _widened(sequence.table, ends.max())
+            numbers = np.arange(table.shape[2])
+            mask = (numbers >= sequence.lengths[..., None] // size) & (numbers < ends[..., None])
+            mask[mask] = (table[mask] == NO_PAGE) | pool.allocator.is_shared(table[mask])
+            tables.append(table)
+            masks.append(mask)
+        old = np.concatenate([table[mask] for table, mask in zip(tables, masks, strict=True)])
+        if not len(old):
+            return
+        shared = [half.index_select(0, pool.on_device(pages_of(old))) for half in pool.kv]
+        fresh = pool.allocator.exchange(pages_of(old), len(old))
+        parts = np.split(fresh, np.cumsum([mask.sum() for mask in masks]))
+        for sequence, table, mask, part in zip(self._sequences, tables, masks, parts, strict=False):
+            table[mask] = part
+            sequence.table = table
+        for half, content in zip(pool.kv, shared, strict=True):
+            half.index_fill_(0, pool.on_device(fresh), 0)  # No mask hides an old owner's NaN.
+            half.index_copy_(0, pool.on_device(fresh[old != NO_PAGE]), content)
+
+    def _index(self) -> None:
+        """Puts on the device, once, all that the layers need to find their KV."""
+        pool, size, device = self.pool, self.pool.block_tokens, self.pool.layout.device
+        slots, latest, row = [], [], 0
+        for sequence, tokens, end in zip(self._sequences, self._tokens, self.ends, strict=True):
+            places = sequence.lengths[..., None] + np.arange(len(tokens))
+            pages = np.take_along_axis(sequence.table, places // size, 2)
+            slots.append(pages * size + places % size)
+            latest += range(end - min(len(tokens), QUERY_TOKENS), end)
+        self._slots = torch.from_numpy(np.concatenate(slots, 2)).to(device).flatten(1)
+        self._latest = torch.tensor(latest, device=device)
+        pairs = zip(self._sequences, self._tokens, strict=True)
+        for count, run in groupby(pairs, lambda pair: len(pair[1])):
+            members = [sequence for sequence, _ in run]
+            self._groups.append(_group(pool, members, count, row))
+            row += count * len(members)
+
+    def _check(self, layer: int, queries: torch.Tensor, *kv: torch.Tensor) -> None:
+        if not self._groups:
+            raise ValueError("attend must be called inside the step's `with` block")
+        if layer not in range(self.pool.grid[0]):
+            raise ValueError(f"layer must be from 0 to {self.pool.grid[0] - 1}, not {layer!r}")
+        for name, given, plane in zip(
+            ("keys", "values"), kv, self.pool.layout.planes, strict=False
+        ):
+            shape = (plane.heads, self.ends[-1], plane.channels)
+            if given.shape != shape or given.dtype != plane.dtype:
+                raise ValueError(
+                    f"{name} must be {plane.dtype} {list(shape)}, not {given.dtype} "
+                    f"{list(given.shape)}"
+                )
+        if queries.shape[1:] != kv[0].shape[1:] or len(queries) % len(kv[0]):
+            raise ValueError(
+                f"queries must be shaped as the keys, {list(kv[0].shape)}, or have a multiple of "
+                f"their heads, not {list(queries.shape)}"
+            )
+
+    def _commit(self) -> None:
+        layers = range(self.pool.grid[0])
+        if missed := [layer for layer in layers if layer not in self._queries]:
+            raise ValueError(f"the step never attended in layer {missed[0]}, so it is undone")
+        counts = [min(len(tokens), QUERY_TOKENS) for tokens in self._tokens]
+        parts = torch.stack([self._queries[layer] for layer in layers]).split_with_sizes(counts, 2)
+        queries = [_latest(s.queries, new) for s, new in zip(self._sequences, parts, strict=True)]
+        for sequence, tokens, latest in zip(self._sequences, self._tokens, queries, strict=True):
+            sequence.token_ids += tokens
+            sequence.lengths, sequence.queries = sequence.lengths + len(tokens), latest
+        for sequence in self._sequences:
+            sequence.publish()
+
+    def _end(self) -> None:
+        """Gives back the pages that an unfinished step took."""
+        self._groups, self._queries = [], {}
+        for sequence, start in zip(self._sequences, self._starts, strict=True):
+            sequence.stepping = False
+            if sequence.tokens == start:
+                ends = -(-sequence.lengths // self.pool.block_tokens)
+                spare = np.arange(sequence.table.shape[2]) >= ends[..., None]
+                self.pool.allocator.release(pages_of(sequence.table[spare]))
+                sequence.table = np.where(spare, NO_PAGE, sequence.table)[:, :, : ends.max()]
+
+
+def _checked(
+    sequences: Iterable[PagedSequence], token_ids: Iterable[Any]
+) -> tuple[list[PagedSequence], list[list[int]]]:
+    batch = list(sequences) if isinstance(sequences, Iterable) else [None]
+    checked = [sequence for sequence in batch if isinstance(sequence, PagedSequence)]
+    if len(checked) < len(batch):
+        raise TypeError("sequences must be a list of what open or fork gave, even if of one")
+    tokens = [as_tokens(each) for each in token_ids]
+    if not checked or len(tokens) != len(checked) or not all(tokens):
+        raise ValueError(
+            f"a step needs one or more sequences, and one or more tokens for each; got "
+            f"{len(checked)} sequences, and lists of {[len(each) for each in tokens]} tokens"
+        )
+    if len(set(checked)) < len(checked):
+        raise ValueError("a sequence can be in a step only once; fork it")
+    if any(sequence.pool is not checked[0].pool for sequence in checked):
+        raise ValueError("the sequences of a step must be of one pool")
+    return checked, tokens
+
+
+def _group(pool: PagePool, members: Sequence[PagedSequence], count: int, row: int) -> _Group:
+    width = max(sequence.table.shape[2] for sequence in members)
+    table = np.concatenate([_widened(sequence.table, width) for sequence in members], 1)
+    past = np.concatenate([sequence.lengths for sequence in members], 1)
+    return _Group(
+        slice(row, row + count * len(members)),
+        count,
+        pool.on_device(table),
+        torch.from_numpy(past).to(pool.layout.device),
+        (-(-(past.max(1) + count) // pool.block_tokens)).tolist(),
+        is_first=not past.any(),
+    )
+
+
+def _by_sequence(packed: torch.Tensor, group: _Group) -> torch.Tensor:
+    heads, _, channels = packed.shape
+    return packed[:, group.rows].view(heads, -1, group.count, channels).transpose(0, 1)
+
+
+def _widened(table: Numbers, width: int) -> Numbers:
+    wide = np.full((*table.shape[:2], width), NO_PAGE)
+    wide[:, :, : table.shape[2]] = table
+    return wide
+
+
+def _latest(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
+    if old is None:
+        return new.clone()  # A view would keep the whole batch's queries alive.
+    return torch.cat([old[:, :, max(0, old.shape[2] + new.shape[2] - QUERY_TOKENS) :], new], 2)
