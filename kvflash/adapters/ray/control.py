@@ -12,7 +12,7 @@ import ray
 
 from kvflash.adapters.ray import membership
 from kvflash.adapters.ray.links import Link, block
-from kvflash.adapters.ray.supervisor import Member, Supervisor, spawn
+from kvflash.adapters.ray.supervisor import Member, spawn_supervisor
 from kvflash.core.errors import DriveError, Error
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import run_blocking
@@ -44,13 +44,11 @@ def start(
     check_name(name)
     options = Options.parse(paths, capacity, store_options)
     membership.join(or_start=True)
-    if running := membership.find_actor(name):
-        supervisor = running
-    else:
-        supervisor = spawn(Supervisor, name, _head_id(), name, options)
+    running = membership.find_actor(name)
+    supervisor = running or spawn_supervisor(name, options)
     try:
         _check_same(name, _ask(supervisor.settings.remote()), options)
-    except ray.exceptions.RayError as error:
+    except ray.exceptions.ActorDiedError as error:
         ray.kill(supervisor)
         membership.leave_if_idle()
         cause = str(error).strip().rpartition("\n")[2]
@@ -68,7 +66,7 @@ def start(
 def stop(name: str = "kvflash") -> None:
     """Flushes and closes the stores. Their blocks stay on the drives for the next `start`.
 
-    Raises `DriveError`, with all stopped, if a store could not be flushed.
+    Raises `DriveError`, with all stopped, if a drive failed. A silent node is only logged.
     """
     try:
         supervisor = find_supervisor(name)
@@ -150,12 +148,6 @@ def _ask(reference: Any) -> Any:
     with contextlib.suppress(ray.exceptions.GetTimeoutError):
         return ray.get(reference, timeout=_SUPERVISOR_PATIENCE_S)
     raise Error("the cluster's supervisor does not answer; check Ray's head with `ray status`")
-
-
-def _head_id() -> str:
-    """The cluster ends with its head anyway, while other nodes come and go."""
-    heads = (n for n in membership.live_nodes() if "node:__internal_head__" in n["Resources"])
-    return next((head["NodeID"] for head in heads), membership.own_node_id())
 
 
 def _check_same(name: str, running: Options, wanted: Options) -> None:

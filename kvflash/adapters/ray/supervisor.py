@@ -36,21 +36,17 @@ class Member:
     error: Exception | None = None
 
 
-def spawn(kind: type, name: str, node_id: str, *arguments: Any, **options: Any) -> Any:
+def spawn_supervisor(name: str, options: Options) -> Any:
+    """On the head, since other nodes come and go."""
+    return _spawn(Supervisor, name, name, options, resources={"node:__internal_head__": 0.001})
+
+
+def _spawn(kind: type, name: str, *arguments: Any, **options: Any) -> Any:
     """The actor of that name, made if need be. It outlives its maker, and Ray restarts it."""
     options |= {"num_cpus": 0, "max_restarts": -1, "enable_task_events": False}
     remote: Any = ray.remote(**options)
-    return (
-        remote(kind)
-        .options(
-            name=name,
-            namespace=NAMESPACE,
-            lifetime="detached",
-            get_if_exists=True,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=kind is Supervisor),
-        )
-        .remote(*arguments)
-    )
+    naming = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+    return remote(kind).options(**naming).remote(*arguments)
 
 
 class Supervisor:
@@ -107,9 +103,13 @@ class Supervisor:
                 self._published = secrets.token_hex(8), members
 
     def _spawn(self, node_id: str) -> Any:
-        name = f"{self._name}/{node_id}"
-        return spawn(
-            NodeStore, name, node_id, self._name, self._options, concurrency_groups=THREADS
+        return _spawn(
+            NodeStore,
+            f"{self._name}/{node_id}",
+            self._name,
+            self._options,
+            concurrency_groups=THREADS,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )
 
     def _check(self, member: Member) -> Member:

@@ -40,14 +40,14 @@ class Writer:
         self, keys: list[bytes], blocks: Iterable[Block], start: int, wait: Wait
     ) -> list[PutStatus]:
         parcels, start = self._check(keys, blocks, start)
-        return self._statuses(keys, start, await self._store(keys, parcels, wait))
+        return self._statuses(keys, start, parcels, await self._store(keys, parcels, wait))
 
     def put_nowait(self, keys: list[bytes], blocks: Iterable[Block], start: int) -> list[PutStatus]:
         parcels, start = self._check(keys, blocks, start)
         known = self.outbox.add(keys, parcels) if self._roster.usable_own() else {}
         self._tally.add("duplicate_blocks", operator.countOf(known.values(), PutStatus.DUPLICATE))
         self._tally.add("dropped_blocks", len(parcels) - len(known))
-        return self._statuses(keys, start, known)
+        return self._statuses(keys, start, parcels, known)
 
     async def delete(self, keys: list[bytes], wait: Wait) -> list[str]:
         if not keys:
@@ -111,13 +111,16 @@ class Writer:
         return {position: parcels[position - start] for position in firsts.values()}, start
 
     def _statuses(
-        self, keys: list[bytes], start: int, known: dict[int, PutStatus]
+        self, keys: list[bytes], start: int, parcels: dict[int, Parcel], known: dict[int, PutStatus]
     ) -> list[PutStatus]:
+        """A key's repeats share the fate of its first block."""
         kept = {keys[i] for i, status in known.items() if status is not PutStatus.DROPPED}
-        return [
-            known.get(i) or (PutStatus.DUPLICATE if keys[i] in kept else PutStatus.DROPPED)
-            for i in range(start, len(keys))
-        ]
+        statuses = []
+        for position in range(start, len(keys)):
+            otherwise = PutStatus.DUPLICATE if keys[position] in kept else PutStatus.DROPPED
+            statuses.append(known.get(position, otherwise))
+            self._tally.add(f"{otherwise.value}_blocks", position not in parcels)
+        return statuses
 
     def _deliver(self, keys: list[bytes], parcels: dict[int, Parcel]) -> None:
         if len(run_blocking(self._store(keys, parcels, block))) < len(parcels):
