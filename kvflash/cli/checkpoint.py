@@ -94,13 +94,14 @@ class Checkpoint:
         max_new_tokens: int,
         temperature: float,
         stream: bool,
+        codec: str | None = None,
     ) -> Answer:
         # The last new token is never run, so it needs no place in the context.
         room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
         sampling = {"temperature": temperature} if temperature >= _COLDEST else {}
-        model = CachedModel(self.model, store)
+        model = CachedModel(self.model, store, codec=codec)
         streamer = _Streamer(self.tokenizer, stream)
 
         started = time.perf_counter()

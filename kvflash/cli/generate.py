@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import json
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import kvflash
 from kvflash.cli import arguments
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="NAME_OR_DIR", help="a Hugging Face model, or its folder")
-    add("--store", metavar="DIR", help="the store, made if missing; required without --no-cache")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--store", metavar="DIR", help="the store, made if missing")
+    where("--cluster", metavar="NAME", help="in place of --store: a store that runs on Ray")
     add("--prompt-file", required=True, metavar="FILE", help="raw text; - reads standard input")
     add("--chat", action="store_true", help="send the text as a user's turn of the chat template")
     add(
@@ -53,13 +55,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="of the store, such as 50GiB (default: the store's own, or 10GiB for a new one)",
     )
+    add(
+        "--codec",
+        choices=("fp8", "int8", "int4"),
+        help="store smaller, lossy blocks, apart from the exact ones (default: exact)",
+    )
     add("--no-cache", action="store_true", help="compute everything, and leave the store alone")
     add("--json", action="store_true", help="print one JSON object in place of the text")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.store and not args.no_cache:
-        raise CommandError("generate needs --store DIR, or --no-cache")
+    if not (args.store or args.cluster or args.no_cache):
+        raise CommandError("generate needs --store DIR, --cluster NAME or --no-cache")
+    if args.cluster and args.capacity is not None:
+        raise CommandError("a cluster has its own capacity; leave out --capacity")
     prompt = read_prompt(args.prompt_file)
 
     from kvflash.cli.checkpoint import Checkpoint
@@ -68,17 +77,25 @@ def run(args: argparse.Namespace) -> int:
     token_ids = checkpoint.encode(prompt, chat=args.chat)
     checkpoint.load_weights(args.dtype, args.device)
     # Opened last, so that no other bad input leaves a new store behind.
-    with (
-        contextlib.nullcontext() if args.no_cache else kvflash.open_sync(args.store, args.capacity)
-    ) as store:
+    with _open(args) as store:
         answer = checkpoint.answer(
-            token_ids, store, args.max_new_tokens, args.temperature, stream=not args.json
+            token_ids, store, args.max_new_tokens, args.temperature, not args.json, args.codec
         )
     if args.json:
         print(json.dumps(_fields(len(token_ids), answer)))
     else:
         print(_summary(len(token_ids), answer), file=sys.stderr)
     return 0
+
+
+def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+    if args.no_cache:
+        return contextlib.nullcontext()
+    if args.cluster:
+        from kvflash.adapters.ray import connect_sync
+
+        return connect_sync(args.cluster)
+    return kvflash.open_sync(args.store, args.capacity)
 
 
 def _fields(prompt_tokens: int, answer: "Answer") -> dict[str, object]:

@@ -58,6 +58,19 @@ def test_text_goes_to_stdout_and_the_summary_to_stderr(generate):
     assert f"restored 96 of {miss['prompt_tokens']} prompt tokens" in err
 
 
+def test_codec_hits_only_on_blocks_of_its_own(generate):
+    assert "restored 0 of 80" in generate("--codec=int4")[2]
+    assert "restored 64 of 80 prompt tokens (427.5 KiB" in generate("--codec=int4")[2]
+    assert "restored 0 of 80" in generate()[2]
+
+
+def test_capacity_does_not_go_with_a_cluster(arguments, generate):
+    arguments.remove("--store=kv")
+    status, out, err = generate("--cluster=kv")
+    assert (status, out) == (1, "")
+    assert "leave out --capacity" in err
+
+
 def test_answer_stops_at_the_end_of_the_context(generate, tmp_path):
     (tmp_path / "prompt.txt").write_text(" lamp" * 1023)
     status, out, err = generate(f"--model={GPT2}", "--json")
@@ -88,6 +101,8 @@ def snapshot(folder):
         (["--capacity=0"], "capacity"),
         (["--capacity=900TiB"], "capacity"),
         (["--store="], "needs --store"),
+        (["--codec=int2"], "invalid choice"),
+        (["--cluster=kv"], "not allowed with argument --store"),
         (["--store=long.txt"], "long.txt"),
     ],
 )

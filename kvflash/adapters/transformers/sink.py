@@ -1,5 +1,6 @@
 """Hands each block to the store as it fills, on a thread beside the decode loop."""
 
+import ctypes
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +13,16 @@ from kvflash.adapters.transformers.shuttle import Shuttle, batches, make_shuttle
 from kvflash.paged.layout import Layout
 
 _DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
+
+
+def _work_alone() -> None:
+    """Keeps a codec from starting a second OpenMP team, which would slow every step of decoding.
+
+    `torch.set_num_threads` would also reach every thread that starts later.
+    """
+    torch.get_num_threads()  # torch sets a thread's count at its first use, so that comes first.
+    if set_threads := getattr(ctypes.CDLL(None), "omp_set_num_threads", None):
+        set_threads(1)
 
 
 class Sink(StoppingCriteria):
@@ -33,7 +44,7 @@ class Sink(StoppingCriteria):
         self._namespace = namespace
         self._layout = layout
         self._cache = cache
-        self._thread = ThreadPoolExecutor(1, "kvflash-sink")
+        self._thread = ThreadPoolExecutor(1, "kvflash-sink", _work_alone)
         self._job: Future[None] | None = None
         self._token_ids: torch.Tensor | None = None
         self._next_block = first_block

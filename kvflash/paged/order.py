@@ -1,0 +1,162 @@
+"""Chooses which waiting requests join a batch. It changes nothing and does no I/O."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+__all__ = ["Order", "Request", "order_requests"]
+
+
+@dataclass(frozen=True)
+class Request:
+    keys: Sequence[bytes]
+    """The chain of the blocks that it can take from elsewhere, and will not write to."""
+    pages: int
+    """All that it will have by the end of its answer, those of `keys` included."""
+    arrived_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.pages < max(1, len(self.keys)):
+            raise ValueError(
+                f"a request has a page or more, and one for each of its {len(self.keys)} keys, "
+                f"not {self.pages}"
+            )
+
+
+@dataclass(frozen=True)
+class Order:
+    admitted: list[int]
+    """Places in `waiting`. Prefill them in this order: each may share pages of those before."""
+    prefetch: list[bytes]
+    """Blocks that only the store has, in the order in which they will be needed."""
+
+
+def order_requests(
+    waiting: Sequence[Request],
+    *,
+    total_pages: int,
+    free_pages: int,
+    running: Sequence[Request] = (),
+    pooled: Container[bytes] = (),
+    stored: Container[bytes] = (),
+    now_s: float,
+    patience_s: float = 10.0,
+    max_requests: int | None = None,
+    prefetch_blocks: int = 0,
+) -> Order:
+    """Admits requests that fit `free_pages`, which no running request holds or will need.
+
+    Requests that have waited `patience_s` go oldest first, and nothing passes one that does not
+    fit. Of the others, the longest prefix that needs no computing goes first; then the one that
+    reads the fewest blocks, the length nearest the batch's mean, and the oldest.
+    """
+    _check(waiting, total_pages, free_pages, patience_s, max_requests, prefetch_blocks)
+    batch = _Batch(running, pooled, stored)
+    line = [
+        _Candidate(place, request, overdue=now_s - request.arrived_s >= patience_s)
+        for place, request in enumerate(waiting)
+    ]
+    admitted: list[_Candidate] = []
+    batch.sort(line)
+    while line and (max_requests is None or batch.requests < max_requests):
+        chosen = next((c for c in line if c.overdue or c.new_pages <= free_pages), None)
+        if chosen is None or chosen.new_pages > free_pages:
+            break
+        free_pages -= chosen.new_pages
+        line.remove(chosen)
+        admitted.append(chosen)
+        batch.add(chosen.request)
+        batch.sort(line)
+    prefetch = islice(_to_read(admitted + line, pooled), prefetch_blocks)
+    return Order([candidate.place for candidate in admitted], list(prefetch))
+
+
+@dataclass(eq=False)
+class _Candidate:
+    """A waiting request. Its counts are of leading keys, and only grow as the batch does."""
+
+    place: int
+    request: Request
+    overdue: bool
+    shared: int = 0
+    """In pages that the batch holds."""
+    on_device: int = 0
+    """In those, or elsewhere in the pool."""
+    cached: int = 0
+    """In the pool or the store."""
+
+    @property
+    def new_pages(self) -> int:
+        return self.request.pages - self.shared
+
+
+class _Batch:
+    """The running requests, and those admitted so far."""
+
+    def __init__(
+        self, running: Sequence[Request], pooled: Container[bytes], stored: Container[bytes]
+    ) -> None:
+        self._pooled, self._stored = pooled, stored
+        self._held: set[bytes] = set()
+        self._pages = self.requests = 0
+        for request in running:
+            self.add(request)
+
+    def add(self, request: Request) -> None:
+        self._held.update(request.keys)
+        self._pages += request.pages
+        self.requests += 1
+
+    def sort(self, line: list[_Candidate]) -> None:
+        for c in line:
+            keys = c.request.keys
+            c.shared = _reach(keys, c.shared, self._held)
+            c.on_device = _reach(keys, max(c.shared, c.on_device), self._pooled)
+            c.cached = _reach(keys, max(c.on_device, c.cached), self._pooled, self._stored)
+        line.sort(key=self._rank)
+
+    def _rank(self, c: _Candidate) -> tuple[float, ...]:
+        if c.overdue:
+            return 0, c.request.arrived_s, c.place
+        distance = abs(c.request.pages * self.requests - self._pages)
+        return 1, -c.cached, -c.on_device, -c.shared, distance, c.request.arrived_s, c.place
+
+
+def _reach(keys: Sequence[bytes], start: int, *tiers: Container[bytes]) -> int:
+    while start < len(keys) and any(keys[start] in tier for tier in tiers):
+        start += 1
+    return start
+
+
+def _to_read(line: list[_Candidate], pooled: Container[bytes]) -> Iterator[bytes]:
+    named: set[bytes] = set()
+    for candidate in line:
+        for key in candidate.request.keys[candidate.on_device : candidate.cached]:
+            if key not in pooled and key not in named:
+                named.add(key)
+                yield key
+
+
+def _check(
+    waiting: Sequence[Request],
+    total_pages: int,
+    free_pages: int,
+    patience_s: float,
+    max_requests: int | None,
+    prefetch_blocks: int,
+) -> None:
+    if not 0 <= free_pages <= total_pages:
+        raise ValueError(f"free_pages must be from 0 to {total_pages}, got {free_pages}")
+    if not patience_s >= 0:
+        raise ValueError(f"patience_s must be 0 or more, got {patience_s}")
+    if max_requests is not None and max_requests < 1:
+        raise ValueError(f"max_requests must be at least 1, got {max_requests}")
+    if prefetch_blocks < 0:
+        raise ValueError(f"prefetch_blocks cannot be negative, got {prefetch_blocks}")
+    for place, request in enumerate(waiting):
+        # Left in line, it would one day hold up all the others for good.
+        if request.pages > total_pages:
+            raise ValueError(
+                f"request {place} needs {request.pages} pages but the pool has {total_pages}; "
+                "refuse it, or use a larger pool"
+            )
