@@ -1,0 +1,96 @@
+"""A host pool's pages as the store's blocks."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import l3_page_span
+
+from kvflash.adapters.sglang.identity import describe
+from kvflash.core.buffers import Block
+
+_POOL_FIELDS = (
+    "layout",
+    "storage_format_tag",
+    "dtype",
+    "temporal_dtype",
+    "start_layer",
+    "end_layer",
+    "layer_num",
+    "head_num",
+    "head_dim",
+)
+
+
+class Pages:
+    """Pages that the store reads and writes in place, by the addresses that the pool gives."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self.slots: int = l3_page_span(pool)
+        """Of the pool, for each page."""
+        (first,) = self.sources(torch.arange(self.slots))
+        self.nbytes = sum(piece.nbytes for piece in first)
+        self.facts = {
+            **describe(pool, _POOL_FIELDS),
+            "slots": self.slots,
+            "pieces": [piece.nbytes for piece in first],
+        }
+
+    def sources(self, indices: torch.Tensor) -> list[Block]:
+        """A list of pieces for each page."""
+        addresses, sizes = map(_flatten, self._pool.get_page_buffer_meta(indices) or ((), ()))
+        pieces = [
+            memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+            for address, size in zip(addresses, sizes, strict=True)
+            if size
+        ]
+        count = len(indices) // self.slots
+        if not pieces:  # DeepSeek V4's main pool has no bytes, yet its pages mark the prefix.
+            return [[memoryview(bytearray(1))] for _ in range(count)]
+        each = len(pieces) // count
+        return [pieces[start : start + each] for start in range(0, len(pieces), each)]
+
+    def targets(self, indices: torch.Tensor) -> list[Block]:
+        return self.sources(indices)
+
+    def deliver(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
+        """Completes a read into `targets`."""
+
+
+class CopiedPages(Pages):
+    """Those of a pool that gives no addresses."""
+
+    def sources(self, indices: torch.Tensor) -> list[Block]:
+        starts = indices[:: self.slots].tolist()
+        return [[self._pool.get_data_page(start, flat=True).contiguous()] for start in starts]
+
+    def targets(self, indices: torch.Tensor) -> list[Block]:
+        return [self._pool.get_dummy_flat_data_page() for _ in range(len(indices) // self.slots)]
+
+    def deliver(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
+        for start, page, hit in zip(indices[:: self.slots].tolist(), targets, hits, strict=True):
+            if hit:
+                self._pool.set_from_flat_data_page(start, page)
+
+
+def pages_of(pool: Any, name: str) -> Pages:
+    """Raises `ValueError` for a pool that does not hand over whole pages."""
+    refusal = f"kvflash: cannot store SGLang's {name} pool ({type(pool).__name__}, {pool.layout})"
+    if type(pool).__name__ == "NPUModelSlimMXFP8KDynamicVPerChannelHost":
+        raise ValueError(f"{refusal}: its pages leave out their scales; use another KV dtype")
+    try:
+        return Pages(pool)
+    except (NotImplementedError, ValueError) as error:
+        try:
+            return CopiedPages(pool)
+        except (NotImplementedError, ValueError):
+            raise ValueError(f"{refusal}: {error}; try another --hicache-mem-layout") from None
+
+
+def _flatten(values: Sequence[Any]) -> list[int]:
+    """A pool with scales gives a list in the place of each number."""
+    if values and isinstance(values[0], list | tuple):
+        return [value for group in values for value in group]
+    return list(values)

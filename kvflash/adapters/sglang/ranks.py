@@ -1,0 +1,81 @@
+"""One store for each of a server's ranks, within the budgets of all.
+
+A lone rank's store is the path itself. Of several, each has `rank-R-of-N` in it.
+"""
+
+import contextlib
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sglang.srt.runtime_context import get_parallel
+
+from kvflash.adapters.backend import Backend, Settings
+from kvflash.core.errors import CapacityError, Error, NotAStoreError
+from kvflash.core.units import format_size
+from kvflash.log.files import LOG_NAME
+from kvflash.log.layout import LEAST_CAPACITY_BYTES
+from kvflash.store.shares import DEFAULT_CAPACITY_BYTES
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    count: int
+
+    @classmethod
+    def of_this_process(cls) -> "Rank":
+        """The back end's own configuration tells neither the replica nor how many there are."""
+        parallel = get_parallel()
+        # With attention DP, `dp_rank` numbers parts of the TP group, which `tp_rank` covers.
+        replica = parallel.dp_rank if parallel.dp_size > 1 else 0
+        stage = replica * parallel.pp_size + parallel.pp_rank
+        count = parallel.dp_size * parallel.pp_size * parallel.tp_size
+        number = stage * parallel.tp_size + parallel.tp_rank
+        return cls(number, count)
+
+    def share(self, settings: Settings) -> Settings:
+        """This rank's part of the settings. Raises if the paths were laid out for other ranks."""
+        if (options := settings.options) is None:
+            return settings
+        for path in options.paths:
+            self._check(path)
+        if self.count == 1:
+            return settings
+        paths = [path / f"rank-{self.number}-of-{self.count}" for path in options.paths]
+        if options.capacity_bytes is None:
+            if not any(os.path.exists(path / LOG_NAME) for path in paths):
+                options = dataclasses.replace(options, capacity_bytes=DEFAULT_CAPACITY_BYTES)
+        elif options.capacity_bytes < (least := LEAST_CAPACITY_BYTES * self.count):
+            raise CapacityError(
+                f"kvflash: capacity must be at least {format_size(least)} for {self.count} ranks"
+            )
+        return dataclasses.replace(settings, options=options).share(paths, self.count)
+
+    def open(self, share: Settings) -> Backend:
+        try:
+            return Backend(share)
+        except Error as error:  # An engine's log does not say whose it is.
+            split = isinstance(error, CapacityError) and self.count > 1
+            note = f" (these sizes are of one of {self.count} ranks; capacity is for all)"
+            raise type(error)(f"kvflash: {error}{note if split else ''}") from None
+
+    def _check(self, path: Path) -> None:
+        others = []
+        with contextlib.suppress(OSError):  # What a failed drive costs is for the store to say.
+            if self.count > 1 and path.is_block_device():
+                raise ValueError(
+                    f"kvflash: {self.count} ranks cannot share the raw device {path}; "
+                    "give a directory, or a cluster"
+                )
+            if self.count > 1 and (path / LOG_NAME).exists():
+                others.append(path / LOG_NAME)
+            stores = (log.parent for log in sorted(path.glob(f"rank-*-of-*/{LOG_NAME}")))
+            others += [each for each in stores if not each.name.endswith(f"-of-{self.count}")]
+        if others:
+            raise NotAStoreError(
+                f"kvflash: {path} holds the cache of a server with another number of ranks than "
+                f"{self.count}, which would not count toward the capacity; use another path, or "
+                f"remove {' '.join(map(str, others))}"
+            )

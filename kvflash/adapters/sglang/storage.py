@@ -1,0 +1,228 @@
+"""SGLang's storage calls on a store: a page of a host pool is a block."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+    PoolName,
+    PoolTransfer,
+    PoolTransferResult,
+)
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+
+from kvflash.adapters.backend import Settings
+from kvflash.adapters.sglang.identity import Keyer, describe_server
+from kvflash.adapters.sglang.pages import Pages, pages_of
+from kvflash.adapters.sglang.prefixes import restorable_lengths
+from kvflash.adapters.sglang.ranks import Rank
+from kvflash.core.errors import CapacityError, Error
+from kvflash.core.stats import PutStatus
+from kvflash.core.units import MIB, format_size
+from kvflash.log.files import LOG_NAME
+
+logger = logging.getLogger("kvflash")
+
+# SGLang takes some of its keys out of the configuration, but not on every way here.
+_SGLANG_KEYS = (
+    "backend_name",
+    "module_path",
+    "class_name",
+    "interface_v1",
+    "hicache_storage_pass_prefix_keys",
+    "prefetch_threshold",
+    "prefetch_timeout_base",
+    "prefetch_timeout_per_ki_token",
+    "allocator",
+    "file_storage_path",
+    "tp_lcm_size",
+)
+_NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-config'
+_LARGEST_BLOCK_BYTES = 256 * MIB
+_KV: str = PoolName.KV.value
+
+
+class _Pool(NamedTuple):
+    pages: Pages
+    keyer: Keyer
+
+
+class KVFlashStorage(HiCacheStorage):
+    """SGLang makes one for each rank, and calls it from its storage threads, which may wait."""
+
+    rank_keyed_mha_drafts = True
+
+    def __init__(
+        self, storage_config: HiCacheStorageConfig, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self._config = config = storage_config
+        given = config.extra_config or {}
+        settings = Settings.parse(given, _SGLANG_KEYS)
+        if not given.get("interface_v1"):
+            raise ValueError(_NEEDS_V1)
+        # Where ranks have the same KV, SGLang lets one write for all. That takes a store that all
+        # can read, and context-parallel ranks would be left without a writer.
+        self.requires_rank_local_backup = not (
+            settings.cluster and config.is_rank_replicated and config.attn_cp_size == 1
+        )
+        self._server = describe_server(config)
+        self._pools: dict[str, _Pool] = {}
+        self._warned_of_order = False
+        self._rank = Rank.of_this_process()
+        self._settings = self._rank.share(settings)
+        self._backend = self._rank.open(self._settings)
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        super().register_mem_pool_host(mem_pool_host)
+        self._register(mem_pool_host, _KV)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        self._register(host_pool, str(host_pool_name))
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def batch_exists(
+        self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> int:
+        return self._backend.store.match(self._pools[_KV].keyer.keys(keys))
+
+    def batch_exists_v2(
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> PoolTransferResult:
+        count = self.batch_exists(keys)
+        longest, lengths = {_KV: count}, set(range(1, count + 1))
+        for transfer in pool_transfers or ():
+            sizes = self._backend.store.sizes(self._pools[transfer.name].keyer.keys(keys[:count]))
+            own = restorable_lengths(transfer, [size is not None for size in sizes])
+            longest[transfer.name] = max(own, default=0)
+            lengths.intersection_update(own)
+        return PoolTransferResult(max(lengths, default=0), longest, sorted(lengths))
+
+    def batch_get_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._read(_KV, keys, host_indices, _prefix(extra_info))
+
+    def batch_set_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        if extra_info and extra_info.prefix_keys is None and not self._warned_of_order:
+            self._warned_of_order = True
+            logger.warning(
+                "kvflash: SGLang gives no prefixes, so a prompt's head may be evicted before its "
+                'tail; add "hicache_storage_pass_prefix_keys": true to its extra config'
+            )
+        return self._write(_KV, keys, host_indices, _prefix(extra_info))
+
+    def batch_get_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        results: dict[str, list[bool]] = {}
+        for each in transfers:
+            hits = self._read(each.name, each.keys or [], each.host_indices, _prefix(extra_info))
+            results.setdefault(each.name, []).extend(hits)
+        return results
+
+    def batch_set_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        results: dict[str, list[bool]] = {}
+        for each in transfers:
+            kept = self._write(each.name, each.keys or [], each.host_indices, _prefix(extra_info))
+            results.setdefault(each.name, []).extend(kept)
+        return results
+
+    def clear(self) -> None:
+        """Replaces this rank's store with an empty one. Calls that fail meanwhile are misses."""
+        options = self._settings.options
+        if options is None or any(path.is_block_device() for path in options.paths):
+            raise Error(
+                'kvflash: nothing was cleared: on a cluster or a raw device, change "namespace"'
+            )
+        capacity_bytes = self._backend.store.stats().capacity_bytes
+        self._backend.close()
+        options = dataclasses.replace(options, capacity_bytes=capacity_bytes)
+        for path in options.paths:
+            (path / LOG_NAME).unlink(missing_ok=True)
+        self._backend = self._rank.open(dataclasses.replace(self._settings, options=options))
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError(_NEEDS_V1)
+
+    # Abstract in SGLang, which calls them only without `interface_v1`.
+    get = set = batch_get = batch_set = _refuse
+
+    def _register(self, pool: Any, name: str) -> None:
+        pages, config = pages_of(pool, name), self._config
+        largest = min(_LARGEST_BLOCK_BYTES, self._backend.exporter.stats.capacity_bytes // 8)
+        if pages.nbytes > largest:
+            raise CapacityError(
+                f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
+                f"the largest block that this rank's store takes is {format_size(largest)}; "
+                "lower --page-size, or raise capacity"
+            )
+        shared = not self.requires_rank_local_backup and not _differs_by_rank(pool, name)
+        tp = None if shared else [config.tp_rank, config.tp_size]
+        facts = {**self._server, "pool": name, "page": pages.facts, "tp": tp}
+        self._pools[name] = _Pool(pages, Keyer(self._settings.namespace, facts))
+
+    def _read(
+        self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
+    ) -> list[bool]:
+        pages, keyer = self._pools[name]
+        if not _fit(name, hashes, indices, pages):
+            return [False] * len(hashes)
+        targets = pages.targets(indices)
+        # The prefix is not read, only marked as used after its tail.
+        buffers = [None] * len(prefix) + targets
+        hits = self._backend.store.get_into(keyer.keys([*prefix, *hashes]), buffers)[len(prefix) :]
+        pages.deliver(indices, targets, hits)
+        return hits
+
+    def _write(
+        self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
+    ) -> list[bool]:
+        pages, keyer = self._pools[name]
+        if not _fit(name, hashes, indices, pages):
+            return [False] * len(hashes)
+        chain = keyer.keys([*prefix, *hashes])
+        statuses = self._backend.store.put(chain, pages.sources(indices), len(prefix))
+        return [status is not PutStatus.DROPPED for status in statuses]
+
+
+def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
+    return (extra_info and extra_info.prefix_keys) or ()
+
+
+def _fit(name: str, hashes: Sequence[str], indices: torch.Tensor | None, pages: Pages) -> bool:
+    """Whether there is something to move, and a whole page of the pool for each hash."""
+    slots = 0 if indices is None else len(indices)
+    if hashes and slots != len(hashes) * pages.slots:
+        logger.error("kvflash: got %d slots for %d pages of pool %s", slots, len(hashes), name)
+        return False
+    return bool(hashes)
+
+
+def _differs_by_rank(pool: Any, name: str) -> bool:
+    """The pools that SGLang has every rank write, even where the main KV is the same on all."""
+    is_draft = name in (PoolName.DRAFT, PoolName.DRAFT_SWA)
+    return name == PoolName.MAMBA or (is_draft and isinstance(pool, MHATokenToKVPoolHost))
