@@ -69,6 +69,8 @@ class Queue:
     """The I/O of one file, which it takes over. With `fd` -1, it only copies memory."""
 
     failure: int
+    read_lately: bool
+    unsynced_bytes: int
     def __init__(self, fd: int, deadline_s: float, /) -> None: ...
     def start_rings(self, count: int, /) -> int:
         """0, or the errno with which io_uring was refused."""

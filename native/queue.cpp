@@ -14,10 +14,12 @@ namespace {
 // Bytes in flight. They also bound the bounce buffers.
 constexpr size_t kUrgentBytes = 32 << 20;
 
+constexpr std::chrono::seconds kLately{1};
+
 // A reader tends to come back, and it should not find the drive's queue full of writes.
 size_t most_bulk_bytes(std::chrono::steady_clock::duration since_read) {
   using namespace std::chrono_literals;
-  return (since_read < 20ms ? 2 : since_read < 1s ? 8 : 64) << 20;
+  return (since_read < 20ms ? 2 : since_read < kLately ? 8 : 64) << 20;
 }
 
 constexpr int kTicksPerDeadline = 20;
@@ -128,6 +130,16 @@ void Queue::take_down(int error) {
   fail_waiting(error);
 }
 
+bool Queue::read_lately() {
+  std::lock_guard lock(mutex_);
+  return Clock::now() - last_read_ < kLately;
+}
+
+size_t Queue::unsynced_bytes() {
+  std::lock_guard lock(mutex_);
+  return unsynced_bytes_;
+}
+
 void Queue::fail_waiting(int error) {
   if (!failure_) failure_ = error;
   for (auto* jobs : {&urgent_, &bulk_}) {
@@ -151,12 +163,15 @@ void Queue::board(Flight& flight, std::deque<Job>& from) {
   flights_.push_back(&flight);
   const Operation& operation = *flight.job.operation;
   (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
+  if (operation.action == Action::kSync) unsynced_bytes_ = 0;
   if (is_hit(flight.job)) last_read_ = Clock::now();
 }
 
 // The caller lets go of the job outside the mutex: it may be the last to hold much memory.
 Job Queue::disembark(Flight& flight) {
-  (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) -= flight.job.operation->size;
+  const Operation& operation = *flight.job.operation;
+  (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) -= operation.size;
+  if (operation.action == Action::kWrite) unsynced_bytes_ += operation.size;
   if (is_hit(flight.job)) last_read_ = Clock::now();
   *std::find(flights_.begin(), flights_.end(), &flight) = flights_.back();
   flights_.pop_back();

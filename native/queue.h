@@ -34,6 +34,11 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // The errno that took the queue down, or 0.
   int failure() const { return failure_; }
 
+  // Whether a caller's read was in flight within the last second.
+  bool read_lately();
+  // Of the writes that have ended since the last sync began.
+  size_t unsynced_bytes();
+
   static const bool kHasRings;
 
  private:
@@ -70,6 +75,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::deque<Job> urgent_, bulk_;
   std::vector<Flight*> flights_;
   size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
+  size_t unsynced_bytes_ = 0;
   Clock::time_point last_read_{};
   std::deque<Lane> lanes_;
   std::vector<std::thread> threads_;

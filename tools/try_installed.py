@@ -1,4 +1,4 @@
-"""Uses an installed kvflash and its three commands. The argument is the I/O that it was built for."""
+"""Uses an installed kvflash and its commands. The argument is the I/O that it was built for."""
 
 import json
 import os

@@ -14,7 +14,7 @@ from kvflash.log.drive import Drive
 from kvflash.log.superblock import Copies, read_copies, write_copies
 
 _READ_BYTES = 8 * MIB
-_READS_IN_FLIGHT = 4
+_READS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)

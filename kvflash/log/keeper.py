@@ -9,12 +9,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvflash import _native
+from kvflash.core.units import MIB
 from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Headroom, Reclaimer, Retainer
 
 logger = logging.getLogger("kvflash")
 
 _COMMIT_INTERVAL_S = 0.5
+_SYNC_STEP_S = 0.01
+_SYNC_STEP_BYTES = 2 * MIB
 _RECENCY_INTERVAL_S = 10.0
 _RECENCY_STEP_PAGES = 2048
 
@@ -84,8 +87,8 @@ class Keeper:
 
     def _run(self) -> None:
         while not self._stopping:
-            # What a waiter lacks may come from a read or write that ends without telling us.
-            self._wake.wait(0.002 if self._waiters else _COMMIT_INTERVAL_S)
+            with self.drive.failing_on_error():
+                self._rest()
             self._wake.clear()
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
             try:
@@ -102,6 +105,21 @@ class Keeper:
             if self.drive.failure:
                 while self._waiters:
                     self._waiters.popleft()[1].set_result(False)
+
+    def _rest(self) -> None:
+        """Waits for the next round. Beside readers, it syncs in small steps meanwhile.
+
+        Some drives serve no read while they empty their write cache, which would otherwise hold
+        all the writes since the last commit.
+        """
+        # What a waiter lacks may come from a read or write that ends without telling us.
+        due = time.monotonic() + (0.002 if self._waiters else _COMMIT_INTERVAL_S)
+        queue = self.drive.device.queue
+        while (left_s := due - time.monotonic()) > 0:
+            if self._wake.wait(min(left_s, _SYNC_STEP_S) if queue.read_lately else left_s):
+                return
+            if queue.read_lately and queue.unsynced_bytes >= _SYNC_STEP_BYTES:
+                self.drive.device.sync()
 
     def _serve(self, tasks: list[Callable[[], None] | None]) -> None:
         new_bytes = self.new_bytes

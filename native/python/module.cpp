@@ -85,6 +85,8 @@ void bind_io(nb::module_& module) {
       .def("forsake", &Queue::forsake)
       .def("take_down", &Queue::take_down)
       .def_prop_ro("failure", &Queue::failure)
+      .def_prop_ro("read_lately", &Queue::read_lately)
+      .def_prop_ro("unsynced_bytes", &Queue::unsynced_bytes)
       .def("read",
            [](QueueRef self, const std::vector<uint64_t>& offsets, size_t size) {
              return new RawIo(self, Action::kRead, offsets, size);
