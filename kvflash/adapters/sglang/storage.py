@@ -173,7 +173,9 @@ class KVFlashStorage(HiCacheStorage):
 
     def _register(self, pool: Any, name: str) -> None:
         pages, config = pages_of(pool, name), self._config
-        largest = min(_LARGEST_BLOCK_BYTES, self._backend.exporter.stats.capacity_bytes // 8)
+        largest = _LARGEST_BLOCK_BYTES
+        if self._backend.local:
+            largest = min(largest, self._backend.store.stats().capacity_bytes // 8)
         if pages.nbytes > largest:
             raise CapacityError(
                 f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
@@ -192,9 +194,9 @@ class KVFlashStorage(HiCacheStorage):
         if not _fit(name, hashes, indices, pages):
             return [False] * len(hashes)
         targets = pages.targets(indices)
-        # The prefix is not read, only marked as used after its tail.
-        buffers = [None] * len(prefix) + targets
-        hits = self._backend.store.get_into(keyer.keys([*prefix, *hashes]), buffers)[len(prefix) :]
+        hits = self._backend.store.get_into(keyer.keys(hashes), targets)
+        if prefix:  # Last, so that the head outlives the tail.
+            self._backend.store.touch(keyer.keys(prefix))
         pages.deliver(indices, targets, hits)
         return hits
 

@@ -1,0 +1,32 @@
+import functools
+
+import pytest
+
+from kvflash import Error
+from kvflash.adapters import ray
+from tests.engines.sglang import pools
+
+
+@pytest.fixture
+def cluster(path):
+    ray.start(path, "16MiB", name="sglang")
+    yield {"cluster": "sglang", "path": None, "capacity": None}
+    ray.stop("sglang")
+
+
+def test_cluster_keeps_one_copy_of_mla_kv_and_each_ranks_state_for_all_replicas(cluster, start):
+    def replica(number):
+        model = functools.partial(pools.mamba, attention=pools.mla)
+        flags = ("--tp-size", "2", "--dp-size", "2")
+        both = [start(*flags, options=cluster, model=model, rank=n, replica=number) for n in (0, 1)]
+        both[1].seeds["kv"] = both[0].seed
+        return both
+
+    writers, readers = replica(0), replica(1)
+    prompt = writers[0].prompt(4)
+    assert [rank.write(prompt) for rank in writers] == [4, 4]
+    assert [rank.read(prompt) for rank in readers] == [4, 4]
+    with ray.connect_sync("sglang") as client:
+        assert len(client) == 4 + 2
+    with pytest.raises(Error, match=r"nothing was cleared.*namespace"):
+        writers[0].storage.clear()
