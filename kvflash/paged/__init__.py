@@ -2,7 +2,10 @@
 
 try:
     from kvflash.paged.allocator import PoolFullError
+    from kvflash.paged.codecs import Codec
     from kvflash.paged.compression import compress
+    from kvflash.paged.layout import Layout, Plane
+    from kvflash.paged.order import Order, Request, order_requests
     from kvflash.paged.pool import PagedSequence, PagePool, PoolStats
     from kvflash.paged.step import Step
 except ModuleNotFoundError as error:
@@ -13,4 +16,17 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["PagePool", "PagedSequence", "PoolFullError", "PoolStats", "Step", "compress"]
+__all__ = [
+    "Codec",
+    "Layout",
+    "Order",
+    "PagePool",
+    "PagedSequence",
+    "Plane",
+    "PoolFullError",
+    "PoolStats",
+    "Request",
+    "Step",
+    "compress",
+    "order_requests",
+]

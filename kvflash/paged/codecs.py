@@ -95,7 +95,10 @@ class Quantizer:
         scales = scales.float().unsqueeze(self._axis)
         codes = part[..., self._scale_bytes :]
         if self._name == "fp8":
-            return codes.view(_FP8).float().unflatten(2, self._shape).mul_(scales / _FP8_MAX)
+            # Moved into a float16, the bits mean 1/256 of their value. A CPU converts that faster.
+            halves = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+            units: torch.Tensor = halves.view(torch.float16).float().unflatten(2, self._shape)
+            return units.mul_(scales / (_FP8_MAX / 256))
         if self._name == "int4":
             codes = torch.cat([codes & 15, codes >> 4], 2)[..., : self._shape[0] * self._shape[1]]
         radius, centre = scales.chunk(2, -1 if self._axis == -2 else -2)

@@ -7,6 +7,7 @@ A block is its *planes* end to end, with no header:
 Layers and heads that are not stored are left out, and a codec packs each head of its layers.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -38,8 +39,17 @@ class _Part:
     """Where a stored plane lies in a block."""
 
     start: int
-    stop: int
+    shape: tuple[int, ...]
+    """`[head, token, channel, byte]`, or `[head, byte]` for a quantizer."""
     quantizer: Quantizer | None
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
 @dataclass(frozen=True)
@@ -122,14 +132,21 @@ class Layout:
 
     def in_plane(self, plane: torch.Tensor, blocks: range) -> torch.Tensor:
         """Those blocks of a `[1, head, token, channel]` plane, as a view for `encode`/`decode`."""
-        size = self.block_tokens
-        if plane.ndim != 4 or len(plane) != 1 or plane.shape[2] < blocks.stop * size:
+        size, shape = self.block_tokens, plane.shape
+        if blocks.start < 0 or blocks.step != 1:
+            raise ValueError(f"blocks must be neighbours, such as range(4), not {blocks}")
+        if len(shape) != 4 or shape[0] != 1 or shape[2] < blocks.stop * size:
             raise ValueError(
                 f"a plane must be [1, head, token, channel], with {blocks.stop * size} tokens or "
-                f"more, not {list(plane.shape)}"
+                f"more, not {list(shape)}"
             )
-        tokens = plane[0, :, blocks.start * size : blocks.stop * size]
-        return tokens.view(len(tokens), len(blocks), size, plane.shape[3]).transpose(0, 1)
+        # One call in place of four views: for a small plane, those cost as much as its copy.
+        _, head, token, channel = plane.stride()
+        return plane.as_strided(
+            (len(blocks), shape[1], size, shape[3]),
+            (size * token, head, token, channel),
+            plane.storage_offset() + blocks.start * size * token,
+        )
 
     def encode(self, planes: Iterable[torch.Tensor], rows: torch.Tensor) -> None:
         """Writes a run of blocks to `rows`, a uint8 tensor on the planes' device.
@@ -147,9 +164,9 @@ class Layout:
             if rows.is_cpu and source.is_cpu:
                 # A torch copy off the model's thread would start a second OpenMP team, and more
                 # OpenMP threads than cores slow every later step of decoding.
-                np.copyto(part.view(source.shape).numpy(), source.numpy())
+                np.copyto(part.numpy(), source.numpy())
             else:
-                part.view(source.shape).copy_(source)
+                part.copy_(source)
 
     def decode(self, rows: torch.Tensor, planes: Iterable[torch.Tensor]) -> None:
         """The reverse of `encode`. Layers and heads that are not stored are left as they are."""
@@ -159,21 +176,22 @@ class Layout:
                 largest = min(torch.finfo(plane.dtype).max, torch.finfo(torch.float32).max)
                 stored.copy_(quantizer.decode(part).clamp_(-largest, largest))
             else:
-                target = _as_bytes(stored)
-                target.copy_(part.view(target.shape))
+                _as_bytes(stored).copy_(part)
             if self.heads is not None:
                 plane[:, list(self.heads)] = stored
 
     def _pairs(
         self, planes: Iterable[torch.Tensor], rows: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, Quantizer | None]]:
-        """Each stored plane, with its part of `rows` as `[block, head, byte]`."""
+        """Each stored plane, with its part of `rows`."""
         if rows.dtype != torch.uint8 or rows.ndim != 2 or rows.shape[1] < self.block_bytes:
             raise ValueError(
                 f"rows must be a uint8 tensor with {self.block_bytes} bytes for each block, not "
                 f"{rows.dtype} {list(rows.shape)}"
             )
-        given, count = iter(planes), len(rows)
+        if rows.stride(1) != 1:
+            raise ValueError("the bytes of a row must be contiguous")
+        given, count, row, at = iter(planes), len(rows), rows.stride(0), rows.storage_offset()
         for number, (kind, part) in enumerate(zip(self.planes, self._parts, strict=True)):
             if (plane := next(given, None)) is None:
                 raise ValueError(f"the layout has {len(self.planes)} planes, not {number}")
@@ -184,8 +202,8 @@ class Layout:
                     f"{plane.dtype} {list(plane.shape)}"
                 )
             if part and count:
-                heads = kind.heads if self.heads is None else len(self.heads)
-                yield plane, rows[:, part.start : part.stop].view(count, heads, -1), part.quantizer
+                view = rows.as_strided((count, *part.shape), (row, *part.strides), at + part.start)
+                yield plane, view, part.quantizer
         if next(given, None) is not None:
             raise ValueError(f"the layout has only {len(self.planes)} planes")
 
@@ -197,14 +215,16 @@ class Layout:
             if self.layers is not None and number // 2 not in self.layers:
                 parts.append(None)
                 continue
-            quantizer, head_bytes = None, self.block_tokens * plane.channels * plane.dtype.itemsize
+            heads = plane.heads if self.heads is None else len(self.heads)
             if codec and (codec.layers is None or number // 2 in codec.layers):
                 is_keys = number % 2 == 0
                 quantizer = Quantizer(codec.name, self.block_tokens, plane.channels, is_keys)
-                head_bytes = quantizer.head_bytes
-            stop = start + head_bytes * (plane.heads if self.heads is None else len(self.heads))
-            parts.append(_Part(start, stop, quantizer))
-            start = stop
+                part = _Part(start, (heads, quantizer.head_bytes), quantizer)
+            else:
+                shape = (heads, self.block_tokens, plane.channels, plane.dtype.itemsize)
+                part = _Part(start, shape, None)
+            parts.append(part)
+            start = part.stop
         return parts
 
 

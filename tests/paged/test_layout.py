@@ -89,6 +89,13 @@ def test_exact_block_is_its_planes_end_to_end_whatever_their_strides():
     assert all(map(torch.equal, back, planes))
 
 
+def test_blocks_of_a_plane_are_a_view_whatever_its_strides():
+    plane = torch.randn(1, 9, 2, 8).transpose(1, 2)[:, :, 1:, 4:]
+    blocks = SMALL.in_plane(plane, range(1, 3))
+    plane.neg_()
+    assert torch.equal(blocks, torch.cat([plane[:, :, 2:4], plane[:, :, 4:6]]))
+
+
 def key(**changes):
     return replace(SMALL, **changes).namespace("model").keys([1, 2])[0]
 
@@ -142,8 +149,11 @@ def test_planes_or_rows_of_another_kind_are_refused():
         ([plane] * 5, rows, "6 planes"),
         ([plane] * 7, rows, "6 planes"),
         ([plane] * 6, rows[:, 1:], "192 bytes"),
+        ([plane] * 6, rows.repeat(1, 2)[:, ::2], "contiguous"),
     ]:
         with pytest.raises(ValueError, match=message):
             SMALL.encode(planes, given)
     with pytest.raises(ValueError, match="4 tokens or more"):
         SMALL.in_plane(plane, range(2))
+    with pytest.raises(ValueError, match="neighbours"):
+        SMALL.in_plane(plane, range(-1, 1))
