@@ -33,6 +33,16 @@ class Scenario:
         """A hit still computes its last token."""
         return self.conversations * ((self.prompt_tokens - 1) // BLOCK_TOKENS)
 
+    @property
+    def conversation_blocks(self) -> int:
+        """The last new token is never run."""
+        return -(-(self.prompt_tokens + self.new_tokens - 1) // BLOCK_TOKENS)
+
+    @property
+    def pool_blocks(self) -> int:
+        """Room for half of the conversations."""
+        return max(1, self.conversations // 2) * self.conversation_blocks
+
 
 def drive_read_bytes() -> int:
     """What the kernel has fetched from drives for this process. The page cache does not count."""
@@ -61,7 +71,7 @@ def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:
                 drop_page_cache(file)  # For where O_DIRECT is refused.
             work = functools.partial(_come_back, scenario, *tiers[mode])
             returns[mode].append(in_new_process(work, bar.update))
-    return Measured(first, returns, scenario.restorable_blocks)
+    return Measured(first, returns, scenario.restorable_blocks, scenario.pool_blocks)
 
 
 def _check_drive(path: Path, directory: Path) -> None:

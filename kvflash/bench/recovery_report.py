@@ -49,6 +49,8 @@ class Return:
     ram_hits: int
     flash_hits: int
     drive_read_bytes: int
+    evicted_blocks: int
+    """From the page pool."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Measured:
     returns: dict[str, list[Return]]
     """The rounds of each mode."""
     restorable_blocks: int
+    pool_blocks: int
 
 
 def describe(measured: Measured) -> dict[str, Any]:
@@ -70,6 +73,7 @@ def describe(measured: Measured) -> dict[str, Any]:
             "restore_s": run.served.restore_s,
             "open_s": run.open_s,
             "drive_read_bytes": run.drive_read_bytes,
+            "evicted_blocks": run.evicted_blocks,
         }
         for mode, run in runs.items()
     }
@@ -85,6 +89,7 @@ def describe(measured: Measured) -> dict[str, Any]:
         "threads": first.threads,
         "ioengine": first.stats.ioengine,
         "direct_io": first.stats.direct_io,
+        "pool_bytes": measured.pool_blocks * first.block_bytes,
         "written_bytes": first.stats.written_bytes,
         "sink_s": sum(first.sink_s),
         "modes": modes,
@@ -100,9 +105,12 @@ def _median(runs: list[Return]) -> Return:
     return sorted(runs, key=lambda run: float(np.median(run.served.ttft_s)))[len(runs) // 2]
 
 
-def _speed(served: Served, sink_s: Sequence[float] = (0.0,)) -> dict[str, Any]:
-    # A conversation waits for its own sinking, and for that of all those ahead of it.
-    ttft_s = np.add(served.ttft_s, np.cumsum(sink_s))
+def _speed(served: Served, sink_s: Sequence[float] = ()) -> dict[str, Any]:
+    # A conversation waits for its own sinking, and for that of all those served ahead of it.
+    turns = np.argsort(served.ttft_s)
+    ttft_s = np.array(served.ttft_s, float)[turns]
+    if sink_s:
+        ttft_s += np.cumsum(np.take(sink_s, turns))
     return {
         "ttft_s": {name: float(np.percentile(ttft_s, p)) for name, p in _PERCENTILES.items()},
         "tokens_per_s": sum(map(len, served.answers)) / (served.elapsed_s + sum(sink_s)),
@@ -138,6 +146,7 @@ def as_text(result: dict[str, Any]) -> Iterator[str]:
         f"{result['prompt_tokens']:,} tokens, {result['max_new_tokens']} new tokens each"
     )
     yield f"prefill ran on {result['device']} (torch threads: {result['threads']})"
+    yield f"the page pool holds {format_size(result['pool_bytes'])}"
     yield f"sinking {format_size(result['written_bytes'])} took {result['sink_s']:.2f} s"
     yield f"\n{'':20}{'TTFT p50':>12}{'TTFT p99':>12}{'tokens/s':>12}"
     for name, mode in result["modes"].items():

@@ -1,45 +1,43 @@
 """What each process of the recovery benchmark does. Imports torch."""
 
 import contextlib
-import ctypes
+import operator
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
 import kvflash
 
 # Before torch: if that is missing, the adapter says how to install it.
-from kvflash.adapters.transformers import CachedModel, UncachedWarning
+from kvflash.adapters.transformers import PagedModel
 from kvflash.adapters.transformers.support import Unsupported, probe_layout
 from kvflash.bench.document import QUESTION, logbook
 from kvflash.bench.isolation import Tick
 from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, drive_read_bytes
 from kvflash.bench.recovery_report import FirstVisit, Return
-from kvflash.bench.serving import Clock, generate, serve
+from kvflash.bench.serving import first_token, serve
 from kvflash.core.units import MIB, whole_pages
 
 # isort: split
 import torch
 
 _FEWEST_TOKENS_A_DAY = 25
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
-_CHUNK_BYTES = 16 * MIB
 
 
 def first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
     """Prefills each conversation and sinks it, with no decoding to hide the sinking behind."""
-    model, prompts = _prepare(scenario)
-    block_bytes = probe_layout(model, BLOCK_TOKENS).block_bytes
-    blocks = scenario.conversations * (scenario.prompt_tokens // BLOCK_TOKENS)
+    model, prompts, block_bytes = _prepare(scenario)
+    blocks = scenario.conversations * scenario.conversation_blocks
     capacity = 64 * MIB + max(blocks * 5 // 4, 8) * whole_pages(block_bytes)
-    clock, sink_s = Clock(), []
+    sink_s = []
     with kvflash.open_sync(path, capacity) as store:
-        cached = CachedModel(model, store, block_tokens=BLOCK_TOKENS)
+        paged = _paged(model, store, scenario.conversation_blocks * block_bytes)
         for prompt in prompts:
-            generate(cached, prompt, 1, streamer=clock)
-            store.flush()
-            sink_s.append(time.perf_counter() - clock.last_token_at)
+            with paged.open(prompt) as sequence:
+                first_token(paged, sequence, prompt)
+                started = time.perf_counter()
+                paged.pool.flush()
+                sink_s.append(time.perf_counter() - started)
             tick()
         stats = store.stats()
     return FirstVisit(sink_s, block_bytes, str(model.device), torch.get_num_threads(), stats)
@@ -47,35 +45,24 @@ def first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
 
 def come_back(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick) -> Return:
     """Serves all the conversations: with no store, from flash, or from a RAM tier, warmed first."""
-    model, prompts = _prepare(scenario)
+    model, prompts, block_bytes = _prepare(scenario)
     started = time.perf_counter()
     with kvflash.open_sync(path, ram=ram_bytes) if path else contextlib.nullcontext() as store:
-        cached = CachedModel(model, store, block_tokens=BLOCK_TOKENS)
+        paged = _paged(model, store, scenario.pool_blocks * block_bytes)
         open_s = time.perf_counter() - started
-        for prompt in prompts if ram_bytes else ():
-            generate(cached, prompt, 1)
-        if model.device.type == "cpu":
-            kv_bytes = scenario.restorable_blocks * probe_layout(model, BLOCK_TOKENS).block_bytes
-            _reserve_heap(kv_bytes * 5 // 4)
+        if store is not None and ram_bytes:
+            for prompt in prompts:
+                store.prefetch(paged.pool.namespace.keys(prompt))
         before = _counters(store)
-        served = serve(model, cached, prompts, scenario.new_tokens, tick)
-        counts = [now - then for now, then in zip(_counters(store), before, strict=True)]
-    return Return(served, open_s, *counts)
+        served = serve(paged, () if store is None else store, prompts, scenario.new_tokens, tick)
+        ram_hits, flash_hits, read_bytes = map(operator.sub, _counters(store), before)
+    return Return(
+        served, open_s, ram_hits, flash_hits, read_bytes, paged.pool.stats().evicted_blocks
+    )
 
 
-def _reserve_heap(nbytes: int) -> None:
-    """Faults in memory for the KV and leaves it with malloc, as a server reserves its own.
-
-    A virtual machine's first touch of a page can cost several times more than reading it from
-    flash. That would fall hardest on the RAM mode, whose tier has taken the pages that were warm.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2 * _CHUNK_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        chunks = [
-            torch.ones(_CHUNK_BYTES, dtype=torch.uint8) for _ in range(nbytes // _CHUNK_BYTES)
-        ]
-        chunks.clear()
+def _paged(model: Any, store: kvflash.SyncStore | None, pool_bytes: int) -> PagedModel:
+    return PagedModel(model, store, capacity=pool_bytes, block_tokens=BLOCK_TOKENS)
 
 
 def _counters(store: kvflash.SyncStore | None) -> tuple[int, int, int]:
@@ -85,9 +72,8 @@ def _counters(store: kvflash.SyncStore | None) -> tuple[int, int, int]:
     return stats.ram_hits, stats.flash_hits, drive_read_bytes()
 
 
-def _prepare(scenario: Scenario) -> tuple[Any, list[torch.Tensor]]:
-    """The model, warmed up on a prompt that touches no store, and the conversations."""
-    warnings.simplefilter("error", UncachedWarning)
+def _prepare(scenario: Scenario) -> tuple[Any, list[list[int]], int]:
+    """The model, warmed up with no store; the conversations; and the bytes of a block."""
     model, tokenizer = scenario.load()
     context = getattr(model.config, "max_position_embeddings", None)
     if context and scenario.prompt_tokens + scenario.new_tokens - 1 > context:
@@ -96,15 +82,15 @@ def _prepare(scenario: Scenario) -> tuple[Any, list[torch.Tensor]]:
             f"the model's context of {context}; lower --prompt-tokens"
         )
     try:
-        probe_layout(model, BLOCK_TOKENS)
+        block_bytes = probe_layout(model, BLOCK_TOKENS).block_bytes
     except Unsupported as unsupported:
         raise ValueError(f"this model's KV cannot be stored: {unsupported}") from None
     prompts = [
-        torch.tensor([conversation(tokenizer, number, scenario.prompt_tokens)], device=model.device)
+        conversation(tokenizer, number, scenario.prompt_tokens)
         for number in range(scenario.conversations)
     ]
-    generate(CachedModel(model, None), prompts[0][:, : BLOCK_TOKENS + 8], 2)
-    return model, prompts
+    serve(_paged(model, None, 2 * block_bytes), (), [prompts[0][: BLOCK_TOKENS + 8]], 2, lambda: 0)
+    return model, prompts, block_bytes
 
 
 def conversation(tokenizer: Any, number: int, tokens: int) -> list[int]:

@@ -1,64 +1,102 @@
-"""The serving loop of the recovery benchmark: first tokens first, then the rest of each answer."""
+"""The serving loop of the recovery benchmark: continuous batching on a page pool."""
 
 import time
-from collections import deque
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, field
 
 import torch
 
-from kvflash.adapters.transformers import CachedModel
+from kvflash.adapters.transformers import PagedModel
 from kvflash.bench.isolation import Tick
 from kvflash.bench.recovery_report import Served
+from kvflash.paged import PagedSequence, Request, order_requests
 
 
-class Clock:
-    """A streamer that notes when the newest token came."""
-
-    last_token_at = 0.0
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.last_token_at = time.perf_counter()
-
-    def end(self) -> None:
-        pass
+@dataclass(eq=False)
+class _Conversation:
+    prompt: list[int]
+    request: Request
+    answer: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    restore_s: float = 0.0
+    ttft_s: float = 0.0
 
 
-def generate(model: Any, token_ids: torch.Tensor, new_tokens: int, **options: Any) -> Any:
-    """Exactly `new_tokens` greedy tokens. The output has the `sequences` and the `cache`."""
-    return model.generate(
-        token_ids,
-        attention_mask=torch.ones_like(token_ids),
-        min_new_tokens=new_tokens,
-        max_new_tokens=new_tokens,
-        do_sample=False,
-        num_beams=1,
-        use_cache=True,
-        return_dict_in_generate=True,
-        **options,
-    )
+def first_token(paged: PagedModel, sequence: PagedSequence, prompt: list[int]) -> int:
+    """Computes what the sequence lacks of the prompt."""
+    # Rounding depends on where prefill is split, so a miss splits where a hit must.
+    split = (len(prompt) - 1) // paged.pool.block_tokens * paged.pool.block_tokens
+    if sequence.tokens < split:
+        paged.step([sequence], [prompt[sequence.tokens : split]])
+    return _greedy(paged.step([sequence], [prompt[split:]]))[0]
 
 
 def serve(
-    model: Any, cached: CachedModel, prompts: list[torch.Tensor], new_tokens: int, tick: Tick
+    paged: PagedModel,
+    stored: Container[bytes],
+    prompts: list[list[int]],
+    new_tokens: int,
+    tick: Tick,
 ) -> Served:
-    """Answers prompts that all arrive now, one at a time. `cached` wraps `model`.
+    """Gives exactly `new_tokens` greedy tokens to prompts that all arrive now.
 
     Ticks twice for each prompt.
     """
-    arrival = time.perf_counter()
-    clock, ttft_s, cached_tokens, restore_s = Clock(), [], 0, 0.0
-    running: deque[Any] = deque()
-    for prompt in prompts:
-        running.append(generate(cached, prompt, 1, streamer=clock))
-        ttft_s.append(clock.last_token_at - arrival)
-        cached_tokens += cached.report.cached_tokens
-        restore_s += cached.report.restore_s
-        tick()
-    answers = []
-    while running:
-        output = running.popleft()
-        if new_tokens > 1:
-            output = generate(model, output.sequences, new_tokens - 1, cache=output.cache)
-        answers.append(output.sequences[0, -new_tokens:].tolist())
-        tick()
-    return Served(ttft_s, time.perf_counter() - arrival, answers, cached_tokens, restore_s)
+    arrival, pool = time.perf_counter(), paged.pool
+    total_pages = pool.available_blocks
+    everyone = [_arrive(paged, prompt, new_tokens, arrival) for prompt in prompts]
+    waiting, running = everyone.copy(), dict[_Conversation, PagedSequence]()
+    while waiting or running:
+        order = order_requests(
+            [conversation.request for conversation in waiting],
+            total_pages=total_pages,
+            free_pages=total_pages - sum(conversation.request.pages for conversation in running),
+            running=[conversation.request for conversation in running],
+            pooled=pool,
+            stored=stored,
+            now_s=time.perf_counter(),
+        )
+        for conversation in [waiting[place] for place in order.admitted]:
+            waiting.remove(conversation)
+            running[conversation] = _start(paged, conversation)
+            tick()
+        for conversation in _decode_until_one_ends(paged, running, new_tokens):
+            running.pop(conversation).close()
+            tick()
+    return Served(
+        [conversation.ttft_s for conversation in everyone],
+        time.perf_counter() - arrival,
+        [conversation.answer for conversation in everyone],
+        sum(conversation.cached_tokens for conversation in everyone),
+        sum(conversation.restore_s for conversation in everyone),
+    )
+
+
+def _arrive(paged: PagedModel, prompt: list[int], new_tokens: int, now_s: float) -> _Conversation:
+    # The last new token is never run.
+    pages = -(-(len(prompt) + new_tokens - 1) // paged.pool.block_tokens)
+    return _Conversation(prompt, Request(paged.pool.namespace.keys(prompt[:-1]), pages, now_s))
+
+
+def _start(paged: PagedModel, conversation: _Conversation) -> PagedSequence:
+    started = time.perf_counter()
+    sequence = paged.open(conversation.prompt)
+    conversation.cached_tokens = sequence.tokens
+    conversation.restore_s = time.perf_counter() - started if sequence.tokens else 0.0
+    conversation.answer.append(first_token(paged, sequence, conversation.prompt))
+    conversation.ttft_s = time.perf_counter() - conversation.request.arrived_s
+    return sequence
+
+
+def _decode_until_one_ends(
+    paged: PagedModel, running: dict[_Conversation, PagedSequence], new_tokens: int
+) -> list[_Conversation]:
+    while not (ended := [c for c in running if len(c.answer) == new_tokens]):
+        logits = paged.step(running.values(), [c.answer[-1:] for c in running])
+        for conversation, token in zip(running, _greedy(logits), strict=True):
+            conversation.answer.append(token)
+    return ended
+
+
+def _greedy(logits: torch.Tensor) -> list[int]:
+    return logits.argmax(-1).tolist()

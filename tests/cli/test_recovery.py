@@ -9,11 +9,15 @@ import pytest
 import torch
 import transformers
 
+import kvflash
+from kvflash.adapters.transformers import CachedModel, PagedModel
 from kvflash.bench import recovery
 from kvflash.bench.isolation import in_new_process
 from kvflash.bench.recovery_report import FirstVisit, Measured, Return, Served, describe
 from kvflash.bench.recovery_visits import conversation
+from kvflash.bench.serving import serve
 from kvflash.cli.bench import main
+from tests.adapters.models import tiny, tokens
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +72,24 @@ def test_each_mode_gets_its_kv_from_where_it_should(bench, model, on_a_drive):
     assert result["written_bytes"] == 3 * 128 * token_bytes
     assert modes["flash"]["drive_read_bytes"] >= 288 * token_bytes
     assert result["device"] == "cpu"
+    # The pool has room for one conversation: four full blocks, and one for the answer.
+    assert result["pool_bytes"] == 5 * 32 * token_bytes
+    assert [modes[m]["evicted_blocks"] for m in ("recompute", "flash", "ram")] == [8, 8, 8]
+
+
+@pytest.mark.parametrize("new_tokens", [1, 5])
+def test_loop_serves_the_stored_prompt_first_and_answers_as_the_model_does(tmp_path, new_tokens):
+    model, prompts = tiny(), [tokens(n, seed=n) for n in (40, 45, 70, 50, 62)]
+    with kvflash.open_sync(tmp_path / "kv", "64MiB") as store:
+        CachedModel(model, store).generate(prompts[2], max_new_tokens=1)
+        paged = PagedModel(model, store, capacity=5 * 32 * 256)
+        served = serve(paged, store, [p[0].tolist() for p in prompts], new_tokens, lambda: None)
+    assert (served.cached_tokens, min(served.ttft_s)) == (64, served.ttft_s[2])
+    assert served.answers == [
+        model.generate(prompt, max_new_tokens=new_tokens)[0, -new_tokens:].tolist()
+        for prompt in prompts
+    ]
+    assert paged.pool.stats().held_bytes == 0
 
 
 def test_failure_in_the_new_process_is_one_line(bench, model, on_a_drive):
@@ -121,7 +143,7 @@ def measured(sink_s=1.0, answer=2, **flash):
 
     def run(step_s, last_token, *counts):
         served = Served([step_s, 2 * step_s], 4 * step_s, [[0, 1], [1, last_token]], 0, 0.0)
-        return Return(served, 0.0, *counts)
+        return Return(served, 0.0, *counts, evicted_blocks=5)
 
     stats = SimpleNamespace(ioengine="threads", direct_io=True, written_bytes=1000)
     returns = {
@@ -129,7 +151,7 @@ def measured(sink_s=1.0, answer=2, **flash):
         "flash": [replace(run(2, answer, 0, 10, 1000), **flash)],
         "ram": [run(step_s, 2, 10, 0, 0) for step_s in (3, 0.5, 1)],
     }
-    return Measured(FirstVisit([sink_s] * 2, 100, "cpu", 1, stats), returns, 10)
+    return Measured(FirstVisit([sink_s] * 2, 100, "cpu", 1, stats), returns, 10, 5)
 
 
 def test_sinking_is_charged_to_the_whole_queue():
@@ -141,6 +163,13 @@ def test_sinking_is_charged_to_the_whole_queue():
     assert result["ttft_saved"] == pytest.approx({"p50": 0.7, "p99": 0.7})
     assert result["recompute_over_flash"] == pytest.approx({"p50": 5, "p99": 5})
     assert result["flash_over_ram"] == pytest.approx({"p50": 2, "p99": 2})
+
+
+def test_sinking_is_charged_in_the_order_of_serving():
+    found = measured(served=Served([4.0, 2.0], 8.0, [[0, 1], [1, 2]], 0, 0.0))
+    found.first.sink_s[:] = 3.0, 1.0
+    ttft_s = describe(found)["modes"]["flash_with_sinking"]["ttft_s"]
+    assert ttft_s == pytest.approx({"p50": 5.5, "p99": 7.95})
 
 
 @pytest.mark.parametrize(
