@@ -1,0 +1,83 @@
+"""The events that tell routers which chunks are on flash."""
+
+import collections
+import threading
+
+from vllm.v1.kv_offload.base import (
+    Locality,
+    Medium,
+    OffloadingEvent,
+    OffloadingKVEventsConfig,
+    ReqContext,
+)
+
+from kvflash.adapters.backend import Backend, Scope
+
+# A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
+_MOST_NAMES_PER_STEP = 2048
+
+
+class Announcer:
+    """Any thread may call. It is silent if vLLM's events are off, and on a cluster.
+
+    Each chunk's events alternate between stored and removed. So their queue is bounded by the
+    store's size, given that vLLM empties it whenever it submits jobs.
+    """
+
+    def __init__(
+        self, backend: Backend, scope: Scope, config: OffloadingKVEventsConfig, locality: Locality
+    ) -> None:
+        self._locality = locality
+        self._describes = config.self_describing_kv_events
+        self._events: collections.deque[OffloadingEvent] = collections.deque()
+        self._bare: set[bytes] = set()
+        """Chunks of an earlier run, which were announced without their tokens."""
+        self._context: ReqContext | None = None
+        self._adding = threading.Lock()
+        self._queueing = threading.RLock()
+        enabled = config.enable_kv_cache_events
+        self._catalog = backend.open_catalog(scope, self._queue) if enabled else None
+
+    def add(self, chunks: dict[bytes, bytes], context: ReqContext) -> None:
+        """Announces those of a request's chunks that routers do not know, or know by hash only."""
+        if self._catalog is None:
+            return
+        with self._adding:
+            self._context = context
+            self._catalog.sweep()
+            self._catalog.add(list(chunks.values()), list(chunks))
+            with self._queueing:
+                bare = [name for name in chunks if name in self._bare]
+                self._queue(False, bare, [])
+                self._queue(True, bare, [])
+            self._context = None
+
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def take(self) -> list[OffloadingEvent]:
+        events: list[OffloadingEvent] = []
+        names = 0
+        while self._events and names < _MOST_NAMES_PER_STEP:
+            events.append(self._events.popleft())
+            names += len(events[-1].keys)
+        return events
+
+    def _queue(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
+        context = self._context if stored else None
+        with self._queueing:
+            if not stored:
+                self._bare.difference_update(names)
+            elif context is None and self._describes:
+                self._bare.update(names)
+            self._events.extend(
+                OffloadingEvent(
+                    keys=names[start : start + _MOST_NAMES_PER_STEP],
+                    medium=Medium.STORAGE,
+                    removed=not stored,
+                    locality=self._locality,
+                    removal_expected=stored,
+                    req_context=context,
+                )
+                for start in range(0, len(names), _MOST_NAMES_PER_STEP)
+            )

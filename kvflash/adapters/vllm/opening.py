@@ -1,0 +1,100 @@
+"""From vLLM's configuration to an open store, and to the scope of its keys."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import vllm
+from vllm.platforms import current_platform
+from vllm.v1.kv_offload.config import OffloadingConfig
+
+from kvflash.adapters.backend import Backend, Scope, Settings
+from kvflash.core.units import MIB, format_size
+
+_OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
+_LARGEST_CHUNK_BYTES = 256 * MIB
+_LEAST_CHUNKS = 8
+
+
+def parse_settings(options: Mapping[str, Any], config: OffloadingConfig) -> Settings:
+    """The settings of this engine's own store, which under data parallelism is one of several."""
+    settings = Settings.parse(options, _OWN_OPTIONS)
+    if settings.options is None:
+        return settings
+    replicas = _count_replicas(options, config)
+    if replicas == 1:
+        return settings
+    paths = settings.options.paths
+    if devices := [path for path in paths if path.is_block_device()]:
+        raise ValueError(
+            f"kvflash: {replicas} replicas cannot share the raw device {devices[0]}; "
+            "give them directories, or a cluster"
+        )
+    folder = f"replica-{config.parallel.data_parallel_index % replicas}"
+    return settings.share([path / folder for path in paths], replicas)
+
+
+def parse_count(options: Mapping[str, Any], name: str, least: int) -> int:
+    count = options.get(name, least)
+    if not isinstance(count, int) or isinstance(count, bool) or count < least:
+        raise ValueError(f"kvflash: {name} must be a whole number from {least} up, not {count!r}")
+    return count
+
+
+def open_backend(settings: Settings, chunk_bytes: int) -> Backend:
+    """Refuses a store that would refuse every chunk, if possible before it is made."""
+    _check_fit(chunk_bytes, settings.options.capacity_bytes if settings.options else None)
+    backend = Backend(settings)
+    try:
+        _check_fit(chunk_bytes, backend.exporter.stats.capacity_bytes)
+    except ValueError:
+        backend.close()
+        raise
+    return backend
+
+
+def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str) -> Scope:
+    """A name covers tokens, salt, LoRA adapter, images and cache group. This covers the rest."""
+    parallel = config.parallel
+    return Scope(
+        "vllm",
+        namespace,
+        # The order of bytes within a page is the attention kernels' own, and no field tells it.
+        release=vllm.__version__.split(".")[:2],
+        platform=type(current_platform).__module__.rpartition(".")[2],
+        model=config.model.name,
+        dtype=config.model.dtype,
+        max_model_len=config.model.max_model_len,  # It picks LongRoPE's factors.
+        groups=[[g.group_id, g.tokens_per_block, g.layer_names] for g in config.groups],
+        tokens_per_hash=config.cache.tokens_per_hash,
+        blocks_per_chunk=config.cache.blocks_per_chunk,
+        chunk_bytes=chunk_bytes,
+        layout=[config.kv_cache_layout, config.canonical_layout, config.replicated_layout],
+        parallel=[parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size],
+    )
+
+
+def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int:
+    if "replicas" in options:
+        return parse_count(options, "replicas", 1)
+    replicas: int = config.parallel.data_parallel_size
+    # A replica of a dense model is told that it is alone. Only its id gives it away.
+    if replicas == 1 and re.search(r"_dp\d+$", config.engine_id):
+        raise ValueError(
+            "kvflash: vLLM does not tell a tier how many data-parallel engines share path and "
+            'capacity; add their number on this host, such as "replicas": 4'
+        )
+    return replicas
+
+
+def _check_fit(chunk_bytes: int, capacity_bytes: int | None) -> None:
+    if chunk_bytes > _LARGEST_CHUNK_BYTES:
+        raise ValueError(
+            f"kvflash: a chunk has {format_size(chunk_bytes)}, and a block at most "
+            f"{format_size(_LARGEST_CHUNK_BYTES)}; lower block_size in kv_connector_extra_config"
+        )
+    if capacity_bytes is not None and capacity_bytes < _LEAST_CHUNKS * chunk_bytes:
+        raise ValueError(
+            f"kvflash: a store of {format_size(capacity_bytes)} is too small for chunks of "
+            f"{format_size(chunk_bytes)}; raise capacity to hold at least {_LEAST_CHUNKS}"
+        )

@@ -1,0 +1,124 @@
+"""The class that vLLM loads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import (
+    OffloadingConnectorStats,
+)
+from vllm.v1.kv_offload.base import (
+    Locality,
+    LookupResult,
+    Medium,
+    OffloadingEvent,
+    OffloadingMetricMetadata,
+    OffloadingSpec,
+    ReqContext,
+    ScheduleEndContext,
+)
+from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
+from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
+
+from kvflash.adapters.vllm import opening
+from kvflash.adapters.vllm.announcer import Announcer
+from kvflash.adapters.vllm.finder import Finder
+from kvflash.adapters.vllm.mover import Mover
+from kvflash.adapters.vllm.reporter import Reporter, define_metrics
+from kvflash.adapters.vllm.request import Request
+
+
+class KVFlashTier(SecondaryTierManager):
+    """A secondary tier of `TieringOffloadingSpec`. docs/vllm.md has its options.
+
+    vLLM makes it in the scheduler's process, and never calls it from two threads at once. After
+    start-up only `drain_jobs` and `shutdown` wait, and trouble gives misses and failed jobs.
+    """
+
+    medium = Medium.STORAGE
+
+    def __init__(
+        self,
+        offloading_spec: OffloadingSpec,
+        primary_kv_view: memoryview,
+        tier_type: str,
+        backpressure_detector: BackpressureDetector | None = None,
+        **options: Any,
+    ) -> None:
+        config, access_mode = offloading_spec.config, options.get("access_mode")
+        super().__init__(
+            offloading_spec, primary_kv_view, tier_type, backpressure_detector, access_mode
+        )
+        settings = opening.parse_settings(options, config)
+        min_tokens = opening.parse_count(options, "min_tokens", 0)
+        local = settings.options
+        self.locality = _parse_locality(options, "LOCAL" if local else "REMOTE")
+        self._scope = opening.make_scope(config, self.block_size_bytes, settings.namespace)
+        self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
+        self._finder = Finder(backend, config, len(primary_kv_view), min_tokens)
+        self._announcer = Announcer(
+            backend, self._scope, offloading_spec.kv_events_config, self.locality
+        )
+        deadline_s = local.deadline_s if local else None
+        self._mover = Mover(backend, self._announcer, primary_kv_view, deadline_s)
+        self._reporter = Reporter(backend, str(local.paths[0] if local else settings.cluster))
+        self._requests: dict[str, Request] = {}
+
+    def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
+        return self._finder.find(key, self._request(req_context))
+
+    def submit_load(self, job_metadata: TransferJob) -> None:
+        self._mover.submit_load(job_metadata, self._request(job_metadata.req_context))
+
+    def submit_store(self, job_metadata: TransferJob) -> None:
+        self._mover.submit_store(job_metadata, self._request(job_metadata.req_context))
+
+    def get_finished_jobs(self) -> list[JobResult]:
+        return self._mover.take_results()
+
+    def on_schedule_end(self, context: ScheduleEndContext) -> None:
+        self._finder.end_step()
+        for req_id in context.preempted_req_ids:  # It has to load its prefix again.
+            self._requests.pop(req_id, None)
+
+    def on_request_finished(self, req_context: ReqContext) -> None:
+        request = self._request(req_context)
+        del self._requests[req_context.req_id]
+        if not request.has_jobs:  # Or the prefixes that the GPU keeps would look the coldest.
+            self._mover.submit_touch(request)
+
+    def has_pending_work(self) -> bool:
+        return self._announcer.has_events()
+
+    def take_events(self) -> list[OffloadingEvent]:
+        return self._announcer.take()
+
+    def drain_jobs(self) -> None:
+        self._mover.drain()
+        self._requests.clear()  # vLLM is about to empty its buffer, so each starts over.
+
+    def shutdown(self) -> None:
+        self._finder.end_step()
+        self._backend.close()
+        self._mover.close()
+
+    @classmethod
+    def build_metric_definitions(
+        cls, extra_config: dict[str, Any]
+    ) -> dict[str, OffloadingMetricMetadata]:
+        return define_metrics()
+
+    def get_stats(self) -> OffloadingConnectorStats | None:
+        return self._reporter.take()
+
+    def _request(self, context: ReqContext) -> Request:
+        request = self._requests.get(context.req_id)
+        if request is None or request.context is not context:
+            request = self._requests[context.req_id] = Request(context, self._scope)
+        return request
+
+
+def _parse_locality(options: Mapping[str, Any], default: str) -> Locality:
+    given = options.get("locality", default)
+    if given not in ("LOCAL", "REMOTE"):
+        raise ValueError(f'kvflash: locality must be "LOCAL" or "REMOTE", not {given!r}')
+    return Locality(given)

@@ -1,0 +1,261 @@
+"""vLLM's own scheduler, connector and tiering manager, with an array in place of a GPU.
+
+The array's pages are made from their blocks' hashes, so every page that a request is given instead
+of computing it can be checked.
+"""
+
+import itertools
+import json
+import re
+import time
+import types
+
+import numpy as np
+import torch
+from vllm.config import (
+    CacheConfig,
+    DeviceConfig,
+    KVEventsConfig,
+    KVTransferConfig,
+    ModelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.model_executor.models import ModelRegistry
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
+from vllm.v1.kv_offload.base import make_offload_key
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from tests.support import KIB, ROOT, block
+
+BLOCK_TOKENS = 16
+PAGE_BYTES = 16 * KIB
+GPU_BLOCKS = 600
+
+
+def documented_config():
+    page = (ROOT / "docs/vllm.md").read_text()
+    return json.loads(re.search(r"--kv-transfer-config '(.*?)'", page, re.DOTALL)[1])
+
+
+CHUNK_TOKENS = documented_config()["kv_connector_extra_config"]["block_size"]
+CHUNK_BYTES = CHUNK_TOKENS // BLOCK_TOKENS * PAGE_BYTES
+
+
+def prompt(seed, chunks):
+    """One token past whole chunks. A longer prompt of a seed goes on from a shorter one."""
+    return np.random.default_rng(seed).integers(1, 1000, chunks * CHUNK_TOKENS + 1).tolist()
+
+
+class Weightless:
+    """What vLLM inspects to accept a model. Importing one of its own takes many seconds."""
+
+    def __init__(self, vllm_config): ...
+    def embed_input_ids(self, input_ids): ...
+    def forward(self, input_ids, positions): ...
+    def compute_logits(self, hidden_states): ...
+
+
+def make_model(folder):
+    ModelRegistry.register_model("WeightlessForCausalLM", _MODEL)
+    folder.mkdir(exist_ok=True)
+    config = {
+        "architectures": ["WeightlessForCausalLM"],
+        "model_type": "llama",
+        "max_position_embeddings": 8192,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+_MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module), {})
+
+
+def configure(model, tier, extra, buffer_chunks, dtype, events, step_tokens, max_model_len):
+    transfer = documented_config()
+    connector = transfer["kv_connector_extra_config"]
+    (documented,) = connector["secondary_tiers"]
+    connector["secondary_tiers"] = [{k: documented[k] for k in ("type", "module_path")} | tier]
+    connector |= {"cpu_bytes_to_use": buffer_chunks * CHUNK_BYTES, **extra}
+    return VllmConfig(
+        model_config=ModelConfig(
+            model, dtype=dtype, skip_tokenizer_init=True, max_model_len=max_model_len
+        ),
+        device_config=DeviceConfig("cpu"),
+        cache_config=CacheConfig(block_size=BLOCK_TOKENS, enable_prefix_caching=True),
+        scheduler_config=SchedulerConfig(
+            max_model_len=max_model_len,
+            is_encoder_decoder=False,
+            max_num_batched_tokens=step_tokens,
+            max_num_seqs=16,
+            async_scheduling=False,
+        ),
+        kv_transfer_config=KVTransferConfig(**transfer),
+        kv_events_config=KVEventsConfig(enable_kv_cache_events=events, publisher="null"),
+    )
+
+
+def plan_cache(config, window):
+    spec = AttentionSpec(
+        block_size=BLOCK_TOKENS, num_kv_heads=4, head_size=64, dtype=config.model_config.dtype
+    )
+    layers = {"full": KVCacheLayerConfig(FullAttentionManager.config(), spec)}
+    if window:
+        manager = SlidingWindowManager.config(sliding_window=window)
+        layers["window"] = KVCacheLayerConfig(manager, spec)
+    groups = planning.get_global_kv_cache_groups(config, [layers])
+    (plan,) = planning.get_kv_cache_configs(config, [layers], [GPU_BLOCKS * PAGE_BYTES], groups)
+    config.cache_config.num_gpu_blocks = plan.num_blocks
+    return plan
+
+
+class Engine:
+    """`adjust` may change the configuration as vLLM's own start-up would."""
+
+    def __init__(
+        self,
+        model,
+        tier,
+        *,
+        extra=(),
+        buffer_chunks=64,
+        dtype="bfloat16",
+        events=False,
+        step_tokens=8192,
+        max_model_len=4096,
+        window=None,
+        adjust=lambda config: None,
+    ):
+        self.config = config = configure(
+            model, tier, dict(extra), buffer_chunks, dtype, events, step_tokens, max_model_len
+        )
+        config.cache_config.kv_cache_layout = "LBHNC"
+        config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As on a GPU.
+        plan = plan_cache(config, window)
+        adjust(config)
+        self.scheduler = Scheduler(
+            config, plan, StructuredOutputManager(config), BLOCK_TOKENS, collect_stats=True
+        )
+        self.events, self.reports, self.cached_tokens = [], [], {}
+        self.scheduler.kv_event_publisher = types.SimpleNamespace(
+            publish=lambda batch: self.events.append(batch.events), shutdown=lambda: None
+        )
+        self.manager = self.scheduler.connector.scheduler.manager
+        (self.tier,) = self.manager.secondary_tiers
+        self.store = self.tier._backend.store
+        self._gpu = np.zeros((GPU_BLOCKS, PAGE_BYTES), np.uint8)
+        hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+        kv_cache_utils.init_none_hash(hash_function)
+        self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK_TOKENS, hash_function)
+        self._ids = map(str, itertools.count())
+        self._running = True
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self._running:
+            self._running = False
+            self.scheduler.shutdown()
+
+    def request(self, tokens, **arguments):
+        sampling = SamplingParams(max_tokens=1)
+        return Request(
+            next(self._ids), tokens, sampling, None, block_hasher=self._hasher, **arguments
+        )
+
+    def add(self, tokens, **arguments):
+        self.scheduler.add_request(request := self.request(tokens, **arguments))
+        return request
+
+    def serve(self, tokens, **arguments):
+        """Gives how many chunks of the prompt were not computed."""
+        request = self.add(tokens, **arguments)
+        self.settle()
+        return self.cached_chunks(request)
+
+    def cached_chunks(self, request):
+        assert request.num_output_tokens == 1
+        return self.cached_tokens[request.request_id] / CHUNK_TOKENS
+
+    def run_until(self, condition):
+        give_up = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < give_up, "the engine is stuck"
+            self.step()
+            time.sleep(0.001)
+
+    def settle(self):
+        self.run_until(lambda: not self.scheduler.has_requests())
+        self.tier.drain_jobs()
+
+    def forget(self):
+        """Empties the GPU and vLLM's buffer."""
+        assert self.scheduler.reset_prefix_cache(reset_connector=True)
+
+    def hashes(self, tokens):
+        return self.request(tokens).block_hashes
+
+    def keys(self, tokens):
+        per_chunk = CHUNK_TOKENS // BLOCK_TOKENS
+        last_hashes = self.hashes(tokens)[per_chunk - 1 :: per_chunk]
+        return self.tier._scope.keys(make_offload_key(last, 0) for last in last_hashes)
+
+    def page(self, block_hash, group=0):
+        return np.frombuffer(block(bytes([group]) + block_hash, PAGE_BYTES), np.uint8)
+
+    def step(self):
+        scheduled = self.scheduler.schedule()
+        counts, jobs = scheduled.num_scheduled_tokens, scheduled.kv_connector_metadata
+        for new in scheduled.scheduled_new_reqs:
+            self.cached_tokens[new.req_id] = new.num_computed_tokens
+        sampled = [self._compute(self.scheduler.requests[i], n) for i, n in counts.items()]
+        for job in jobs.store_jobs.values():
+            for page, slot in self._pairs(job.src_spec, job.dst_spec):
+                slot[:] = page
+        for job in jobs.load_jobs.values():
+            for page, slot in self._pairs(job.dst_spec, job.src_spec):
+                page[:] = slot
+        done = dict.fromkeys([*jobs.store_jobs, *jobs.load_jobs], 1)
+        output = ModelRunnerOutput(
+            req_ids=list(counts),
+            sampled_token_ids=sampled,
+            kv_connector_output=KVConnectorOutput(
+                finished_recving={job.req_id for job in jobs.load_jobs.values()},
+                kv_connector_worker_meta=OffloadingWorkerMetadata(done),
+            ),
+        )
+        for outputs in self.scheduler.update_from_output(scheduled, output).values():
+            if outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:
+                self.reports.append(outputs.scheduler_stats.kv_connector_stats)
+
+    def _compute(self, request, count):
+        end = request.num_computed_tokens
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        for group, table in enumerate(tables):
+            for number, block_id in enumerate(table[: end // BLOCK_TOKENS]):
+                page = self.page(request.block_hashes[number], group)
+                if number >= (end - count) // BLOCK_TOKENS:
+                    self._gpu[block_id] = page
+                elif block_id:  # Block 0 stands for those that a window has left behind.
+                    assert np.array_equal(self._gpu[block_id], page), f"block {number} is wrong"
+        return [7] if end >= request.num_tokens else []
+
+    def _pairs(self, gpu, cpu):
+        buffer = np.asarray(self.manager.primary_tier.get_kv_memoryview()).view(np.uint8)
+        per_chunk = self.scheduler.connector.scheduler.config.blocks_per_chunk
+        block_ids, chunk_ids = iter(gpu.block_ids), iter(cpu.chunk_ids)
+        for size, first in zip(gpu.group_sizes, gpu.block_indices, strict=True):
+            for number in range(first, first + size):
+                if number == first or number % per_chunk == 0:
+                    row = buffer[next(chunk_ids)].reshape(-1, PAGE_BYTES)
+                yield self._gpu[next(block_ids)], row[number % per_chunk]

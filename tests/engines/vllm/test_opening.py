@@ -1,0 +1,145 @@
+"""Options, keys and data parallelism."""
+
+import dataclasses
+import uuid
+
+import pytest
+from vllm.v1.kv_offload.base import make_offload_key
+from vllm.v1.kv_offload.config import (
+    OffloadingCacheConfig,
+    OffloadingConfig,
+    OffloadingGroupConfig,
+    OffloadingModelConfig,
+    OffloadingParallelConfig,
+)
+
+import kvflash
+from kvflash.adapters.vllm.opening import make_scope
+from tests.engines.vllm.rig import CHUNK_BYTES, make_model, prompt
+from tests.engines.vllm.test_tier import fill
+from tests.support import MIB, disk_bytes
+
+CONFIG = OffloadingConfig(
+    groups=(OffloadingGroupConfig(16, ("layers.0", "layers.1"), 0),),
+    worker_kv_bytes_per_block=4096,
+    enable_kv_cache_events=False,
+    extra_config={},
+    engine_id="one",
+    model=OffloadingModelConfig("org/name", "bfloat16", 8192),
+    cache=OffloadingCacheConfig(16, 4),
+    parallel=OffloadingParallelConfig(0, 1, 1, 1, 1, 1, 1, 0, 1, None, False),
+    kv_cache_layout="LBHNC",
+)
+
+
+def root(part=None, **changes):
+    if part:
+        changes = {part: dataclasses.replace(getattr(CONFIG, part), **changes)}
+    return make_scope(dataclasses.replace(CONFIG, **changes), 16384, "").root
+
+
+def test_key_derivation_is_fixed():
+    key = make_scope(CONFIG, 16384, "tenant").key(make_offload_key(bytes(range(32)), 0))
+    assert key.hex() == "1978a5104ba126bd9f1619055462f860a248c8569efc41f8e68ce486e0918304"
+
+
+def test_all_that_changes_a_chunks_bytes_changes_its_key(monkeypatch):
+    roots = [
+        root(),
+        make_scope(CONFIG, 32768, "").root,
+        root(kv_cache_layout="LBNHC"),
+        root(canonical_layout=True),
+        root(replicated_layout=True),
+        root(groups=(OffloadingGroupConfig(32, ("layers.0", "layers.1"), 0),)),
+        root(groups=(OffloadingGroupConfig(16, ("layers.1", "layers.0"), 0),)),
+        root("model", dtype="fp8"),
+        root("cache", tokens_per_hash=8),
+        root("cache", blocks_per_chunk=2),
+        *(root("parallel", **{f"{kind}_size": 2}) for kind in ("tp", "pp", "pcp", "dcp")),
+    ]
+    monkeypatch.setattr("vllm.__version__", "0.36.0")
+    assert len({*roots, root()}) == len(roots) + 1
+
+
+def test_replicas_and_patch_releases_share_keys(monkeypatch):
+    before = root()
+    monkeypatch.setattr("vllm.__version__", "0.35.9")
+    assert root(engine_id="two") == root("parallel", data_parallel_index=3) == before
+
+
+def test_engines_that_differ_share_a_store_and_no_chunk(start, tmp_path):
+    variants = [
+        {},
+        {"dtype": "float16"},
+        {"model": make_model(tmp_path / "other")},
+        {"max_model_len": 2048},
+        {"tier": {"namespace": "revision-2"}},
+    ]
+    for expected in (0, 2):
+        for variant in variants:
+            with start(**variant) as engine:
+                assert engine.serve(prompt(1, 2)) == expected, variant
+
+
+@pytest.mark.parametrize(
+    ("tier", "message"),
+    [
+        ({"capacty": "1GiB"}, "unknown option 'capacty'; did you mean capacity?"),
+        ({"min_token": 5}, "did you mean min_tokens?"),
+        ({"path": None}, "path is required"),
+        ({"capacity": "lots"}, "capacity"),
+        ({"min_tokens": "512"}, "min_tokens must be a whole number from 0 up, not '512'"),
+        ({"min_tokens": -1}, "min_tokens must be"),
+        ({"replicas": 0}, "replicas must be a whole number from 1 up"),
+        ({"locality": "near"}, 'locality must be "LOCAL" or "REMOTE"'),
+        ({"access_mode": "append"}, "Invalid access_mode"),
+        ({"capacity": 8 * CHUNK_BYTES - 1}, "too small for chunks"),
+        ({"cluster": "kvflash"}, "cannot go with cluster"),
+    ],
+)
+def test_bad_option_stops_start_up_and_leaves_no_store(start, path, tier, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        start(tier)
+    assert not path.exists()
+
+
+def test_existing_store_that_is_too_small_is_refused_and_released(start, path):
+    kvflash.open_sync(path, MIB).close()
+    with pytest.raises(ValueError, match="raise capacity"):
+        start({"capacity": None})
+    kvflash.open_sync(path).close()
+
+
+def replica(index, size):
+    """As vLLM starts one: it gives the size only to the replicas of a mixture of experts."""
+
+    def adjust(config):
+        config.kv_transfer_config.engine_id = f"{uuid.uuid4()}_dp{index}"
+        config.parallel_config.data_parallel_index = index
+        config.parallel_config.data_parallel_size = size
+
+    return adjust
+
+
+@pytest.mark.parametrize(
+    ("tier", "indexes", "size"), [({}, (0, 1), 2), ({"replicas": 2}, (2, 3), 1)]
+)
+def test_capacity_holds_for_all_replicas_together(start, path, tier, indexes, size):
+    for expected in (0, 2):
+        with (
+            start(tier, adjust=replica(indexes[0], size)) as first,
+            start(tier, adjust=replica(indexes[1], size)) as second,
+        ):
+            assert first.serve(prompt(1, 2)) == second.serve(prompt(2, 2)) == expected
+    assert sorted(folder.name for folder in path.iterdir()) == ["replica-0", "replica-1"]
+    assert 30 * MIB < sum(map(disk_bytes, path.iterdir())) <= 32 * MIB
+
+
+def test_replica_that_is_not_told_of_the_others_asks_for_their_number(start):
+    with pytest.raises(ValueError, match='"replicas": 4'):
+        start(adjust=replica(0, 1))
+
+
+def test_lone_replica_of_a_host_takes_the_path_itself(start):
+    fill(start, prompt(1, 2))
+    assert start({"replicas": 1}, adjust=replica(3, 1)).serve(prompt(1, 2)) == 2
