@@ -18,7 +18,6 @@ from kvflash.paged.step import QUERY_TOKENS
 __all__ = ["compress"]
 
 FIRST_TOKENS = 4
-LATEST_SHARE = 0.5
 POOLED_TOKENS = 7
 
 
@@ -51,9 +50,8 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
     pages = int(pool.block_pages * -(-sequence.tokens // size) / ratio)
     if pages_of(sequence.table).size <= pages:
         return
-    latest = max(QUERY_TOKENS, int(LATEST_SHARE * pages * size / pool.block_pages))
     lengths = torch.from_numpy(sequence.lengths)
-    evict(sequence, select(score(sequence), lengths, pages, size, latest, uniform))
+    evict(sequence, select(score(sequence), lengths, pages, size, QUERY_TOKENS, uniform))
 
 
 @torch.no_grad()

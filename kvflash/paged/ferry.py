@@ -63,7 +63,7 @@ class Ferry:
     def _encode(self, blocks: Sequence[Block]) -> None:
         host, pages = self._host[: len(blocks)], self._pages(blocks)
         rows = host if pages.is_cpu else torch.zeros_like(host, device=pages.device)
-        kv = [half.index_select(0, pages.flatten()).unflatten(0, pages.shape) for half in self._kv]
+        kv = [torch.unflatten(h.index_select(0, pages.flatten()), 0, pages.shape) for h in self._kv]
         self._layout.encode(_planes(kv), rows)
         host.copy_(rows)
 

@@ -103,33 +103,18 @@ class Step:
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).transpose(0, 1)
 
     def _attend(self, group: _Group, layer: int, scale: float, *new: torch.Tensor) -> torch.Tensor:
-        """All are `[sequence, head, token, channel]`."""
+        """The step's queries, keys, values and result are `[sequence, head, token, channel]`."""
+        queries, keys, values = new
         if group.is_first:
-            shares = len(new[0][0]) != len(new[1][0])
+            shares = queries.shape[1] != keys.shape[1]
             return scaled_dot_product_attention(
-                *new, is_causal=True, scale=scale, enable_gqa=shares
+                queries, keys, values, is_causal=True, scale=scale, enable_gqa=shares
             )
-        pages, past = group.pages[layer, :, : group.widths[layer]], group.past[layer]
-        # Each KV head is a batch entry, so that it can have a mask of its own.
-        queries = new[0].reshape(len(pages), -1, *new[0].shape[2:])
+        pages = group.pages[layer, :, : group.widths[layer]]
         keys, values = (self.pool.read(half, pages)[:, None] for half in (0, 1))
-        if group.count == 1:  # As tokens of one head, the queries that share it read it once.
-            mask = torch.arange(keys.shape[2], device=past.device) <= past[:, None, None, None]
-            output = scaled_dot_product_attention(
-                queries.transpose(1, 2), keys, values, mask, scale=scale
-            )
-            return output.reshape(*new[0].shape[:3], -1)
-        chunks = []
-        for start in range(0, group.count, _CHUNK_TOKENS):
-            stop = min(start + _CHUNK_TOKENS, group.count)
-            seen = keys.shape[2] - (group.count - stop)
-            own = past[:, None, None, None] + torch.arange(start, stop, device=past.device)[:, None]
-            mask = torch.arange(seen, device=past.device) <= own
-            kv = (half[:, :, :seen].expand(-1, queries.shape[1], -1, -1) for half in (keys, values))
-            chunks.append(
-                scaled_dot_product_attention(queries[:, :, start:stop], *kv, mask, scale=scale)
-            )
-        return torch.cat(chunks, 2).reshape(*new[0].shape[:3], -1)
+        grouped = queries.reshape(len(pages), -1, *queries.shape[2:])
+        output = _attend_ragged(grouped, keys, values, group.past[layer], scale)
+        return output.reshape(*queries.shape[:3], -1)
 
     def _reserve(self) -> None:
         """Gives each head the pages that it will write: new ones, and a copy of a shared one."""
@@ -159,7 +144,8 @@ class Step:
     def _index(self) -> None:
         """Puts on the device, once, all that the layers need to find their KV."""
         pool, size, device = self.pool, self.pool.block_tokens, self.pool.layout.device
-        slots, latest, row = [], [], 0
+        latest: list[int] = []
+        slots, row = [], 0
         for sequence, tokens, end in zip(self._sequences, self._tokens, self.ends, strict=True):
             places = sequence.lengths[..., None] + np.arange(len(tokens))
             pages = np.take_along_axis(sequence.table, places // size, 2)
@@ -250,6 +236,33 @@ def _group(pool: PagePool, members: Sequence[PagedSequence], count: int, row: in
         (-(-(past.max(1) + count) // pool.block_tokens)).tolist(),
         is_first=not past.any(),
     )
+
+
+def _attend_ragged(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    past: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """Causal attention with each KV head as a batch entry, since their `past` KVs differ."""
+    _, shared, count, _ = queries.shape
+    slots, past = torch.arange(keys.shape[2], device=past.device), past[:, None, None, None]
+    if count == 1:  # As tokens of one head, the queries that share it read it once.
+        tokens = queries.transpose(1, 2)
+        return scaled_dot_product_attention(tokens, keys, values, slots <= past, scale=scale)
+    keys, values = keys.expand(-1, shared, -1, -1), values.expand(-1, shared, -1, -1)
+    outputs = []
+    for start in range(0, count, _CHUNK_TOKENS):
+        rows = slice(start, min(start + _CHUNK_TOKENS, count))
+        seen = slice(len(slots) - (count - rows.stop))
+        mask = slots[seen] <= past + slots[rows, None]
+        outputs.append(
+            scaled_dot_product_attention(
+                queries[:, :, rows], keys[:, :, seen], values[:, :, seen], mask, scale=scale
+            )
+        )
+    return torch.cat(outputs, 2)
 
 
 def _by_sequence(packed: torch.Tensor, group: _Group) -> torch.Tensor:

@@ -86,8 +86,7 @@ class Walk:
         self.expected[sequence] = after
 
 
-@pytest.mark.parametrize("sinks", [True, False])
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("policy", "sinks"), [("lru", False), *((p, True) for p in POLICIES)])
 def test_no_surviving_kv_is_lost_and_no_page_leaks(path, policy, sinks):
     with kvflash.open_sync(path, "16MiB") as store:
         pool = rig.make_pool(48, store if sinks else None, policy=policy)

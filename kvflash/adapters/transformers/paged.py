@@ -51,7 +51,7 @@ class PagedModel:
             namespace, layout = self._identity.current()
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
-        self._vocabulary = len(model.get_input_embeddings().weight)
+        self._vocabulary = len(self._model.get_input_embeddings().weight)
         self.pool = PagePool(layout, namespace, store, capacity=capacity, policy=policy)
 
     def open(self, token_ids: Any = ()) -> PagedSequence:
