@@ -54,13 +54,16 @@ def checksum(key: bytes, block: Any) -> int:
 
 
 def batches(
-    positions: Iterable[int], sizes: Sequence[int] | Mapping[int, int]
+    positions: Iterable[int], sizes: Sequence[int] | Mapping[int, int], between_nodes: bool = False
 ) -> Iterator[list[int]]:
-    """Runs of at most `BATCH_BYTES`, or of one block if that is larger."""
+    """Runs that fit one request. A larger block travels alone."""
+    # Within a node, small batches let the drive and the copies overlap. Between nodes, Ray's cost
+    # for each object weighs more.
+    limit_bytes = 2 * BATCH_BYTES if between_nodes else BATCH_BYTES
     batch: list[int] = []
     nbytes = 0
     for position in positions:
-        if batch and (nbytes + sizes[position] > BATCH_BYTES or len(batch) == _BATCH_BLOCKS):
+        if batch and (nbytes + sizes[position] > limit_bytes or len(batch) == _BATCH_BLOCKS):
             yield batch
             batch, nbytes = [], 0
         batch.append(position)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -10,10 +10,11 @@ from kvflash.adapters.ray.links import Link, Request, Wait
 from kvflash.adapters.ray.outbox import Outbox
 from kvflash.adapters.ray.parcels import Piece, batches, checksum, flat
 from kvflash.adapters.ray.roster import Roster
+from kvflash.core.units import MIB
 
 logger = logging.getLogger("kvflash")
 
-_BATCHES_IN_FLIGHT = 4
+_IN_FLIGHT_BYTES = 64 * MIB
 
 
 @dataclass
@@ -29,6 +30,15 @@ class Found:
     @property
     def leading(self) -> int:
         return leading(self.sizes)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    link: Link
+    positions: list[int]
+    nbytes: int
+    summed: bool
+    """Within a node the bytes cross no wire, and the store has just checked them."""
 
 
 def leading(flags: Iterable[object]) -> int:
@@ -75,23 +85,25 @@ class Reader:
                 take(position, found.unsent[position])
             elif holder := found.holders.get(position):
                 shares[holder].append(position)
-        cut = {link: list(batches(share, found.sizes)) for link, share in shares.items()}
-        plan = sorted(((batch, link) for link in cut for batch in cut[link]), key=lambda p: p[0][0])
-        flying: deque[tuple[list[int], bool, Request]] = deque()
-        for batch, link in plan:
-            if len(flying) == _BATCHES_IN_FLIGHT:
+        own = self._roster.own
+        plan = [
+            _Batch(link, positions, sum(found.sizes[i] for i in positions), link is not own)
+            for link, share in shares.items()
+            for positions in batches(share, found.sizes, link is not own)
+        ]
+        flying: deque[tuple[_Batch, Request]] = deque()
+        for batch in sorted(plan, key=lambda batch: batch.positions[0]):
+            while flying and batch.nbytes + sum(b.nbytes for b, _ in flying) > _IN_FLIGHT_BYTES:
                 await self._land(found, *flying.popleft(), take, wait)
-            if link.usable:
-                # Within a node the bytes cross no wire, and the store has just checked them.
-                summed = link is not self._roster.own
-                request = link.send("read", [found.keys[i] for i in batch], summed)
-                flying.append((batch, summed, request))
+            if batch.link.usable:
+                keys = [found.keys[position] for position in batch.positions]
+                flying.append((batch, batch.link.send("read", keys, batch.summed)))
         while flying:
             await self._land(found, *flying.popleft(), take, wait)
-        for link, share in shares.items():
+        for link, count in Counter(batch.link for batch in plan).items():
             # Read batch by batch, the chain's head would look older than its tail.
-            if len(cut[link]) > 1 and link.usable:
-                link.send("touch", [found.keys[i] for i in share])
+            if count > 1 and link.usable:
+                link.send("touch", [found.keys[position] for position in shares[link]])
 
     async def _ask(self, links: list[Link], found: Found, wait: Wait) -> None:
         lacking = [position for position, size in enumerate(found.sizes) if not size]
@@ -106,16 +118,15 @@ class Reader:
     async def _land(
         self,
         found: Found,
-        batch: list[int],
-        summed: bool,
+        batch: _Batch,
         request: Request,
         take: Callable[[int, Piece], None],
         wait: Wait,
     ) -> None:
-        for position, sent in zip(batch, await request.answer(wait) or (), strict=False):
+        for position, sent in zip(batch.positions, await request.answer(wait) or (), strict=False):
             if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
                 continue
-            if summed and checksum(found.keys[position], block) != sent[1]:
+            if batch.summed and checksum(found.keys[position], block) != sent[1]:
                 logger.warning(
                     "kvflash: a block from %s was damaged on its way", request.link.label
                 )

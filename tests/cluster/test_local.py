@@ -1,0 +1,54 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import eventually, run_python
+
+pytest.importorskip("ray")
+psutil = pytest.importorskip("psutil")
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "kvflash", "cluster", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=120)
+
+
+def listening_addresses():
+    found = psutil.net_connections("inet")
+    return {each.laddr.ip.removeprefix("::ffff:") for each in found if each.status == "LISTEN"}
+
+
+@pytest.mark.skipif(not os.getenv("KVFLASH_TEST_ISOLATED"), reason="it would join any Ray here")
+def test_default_cluster_keeps_to_loopback_and_ends_with_its_stores(path):
+    started = command("start", path, "--capacity", "8MiB", "--json")
+    assert started.returncode == 0, started.stderr
+    (node,) = json.loads(started.stdout)["nodes"]
+    assert (node["state"], node["stats"]["capacity_bytes"]) == ("serving", 8 << 20)
+    assert listening_addresses() == {"127.0.0.1"}
+    programs = [each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"])]
+    assert not any(word.endswith("dashboard.py") for words in programs for word in words[:2])
+    source = """
+        import signal
+        from kvflash.adapters import ray
+        signal.signal(signal.SIGTERM, print)
+        with ray.connect_sync(deadline_s=30) as client:
+            client.put(keys(2), blocks(keys(2), 1000))
+        assert signal.getsignal(signal.SIGTERM) is print
+        ray.stop()
+        with pytest.raises(kvflash.Error, match="no Ray cluster is running"):
+            ray.connect_sync()
+        with kvflash.open_sync(sys.argv[1]) as store:
+            assert store.get(keys(2)) == blocks(keys(2), 1000)
+    """
+    run_python(source, *node["paths"])
+    eventually(lambda: not listening_addresses())
+
+
+def test_missing_ray_names_the_extra():
+    hide = "import sys, kvflash.cli.main as m; sys.modules['ray'] = None; sys.exit(m.main())"
+    line = [sys.executable, "-c", hide, "cluster", "status"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n"), "[ray]" in done.stderr) == (1, 1, True)

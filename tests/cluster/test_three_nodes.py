@@ -1,0 +1,479 @@
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kvflash
+from kvflash.cli.main import main
+from tests.cluster.rig import PATIENT_S, Rig, adapter, control, fresh, ray
+from tests.support import KIB, MIB, block, blocks, eventually, run_python
+
+STORED, DUPLICATE, DROPPED = kvflash.PutStatus
+NAME, CAPACITY, SIZE = "three", 64 * MIB, 20_000
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("cluster") / "kv"
+
+
+@pytest.fixture(scope="module")
+def rig(home):
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(Rig(patch)) as rig:
+        adapter.start(home, CAPACITY, name=NAME, staging="1MiB")
+        yield rig
+
+
+@pytest.fixture
+def client(rig):
+    with adapter.connect_sync(NAME, deadline_s=PATIENT_S) as client:
+        yield client
+
+
+@pytest.fixture
+def hasty(rig):
+    with adapter.connect_sync(NAME, deadline_s=1) as client:
+        yield client
+
+
+def put(client, chain, start=0, size=SIZE):
+    return client.put(chain, blocks(chain[start:], size), start)
+
+
+def put_on(rig, number, chain, start=0, size=SIZE):
+    def there(client):
+        return client.put(chain, blocks(chain[start:], size), start)
+
+    return rig.on(number, NAME, there)
+
+
+def spread(rig, client):
+    """A chain with 2 blocks on node 1, then 1 here, then 3 on node 2."""
+    chain = fresh(6)
+    statuses = put_on(rig, 1, chain[:2]) + put(client, chain[:3], 2) + put_on(rig, 2, chain, 3)
+    assert statuses == [STORED] * 6
+    return chain
+
+
+@contextlib.contextmanager
+def store_patched(rig, number, method, wrap):
+    """A fault: that node's store has `wrap(the method)` in the method's place."""
+    rig.in_store(number, NAME, lambda n: setattr(n._store, method, wrap(getattr(n._store, method))))
+    try:
+        yield
+    finally:
+        rig.in_store(number, NAME, lambda node: delattr(node._store, method))
+
+
+def gated(path):
+    """Holds calls, and counts them in `path`'s length, until `path` is removed."""
+    path.touch()
+
+    def wrap(call):
+        def held(*arguments):
+            with contextlib.suppress(FileNotFoundError):
+                os.truncate(path, path.stat().st_size + 1)
+            while path.exists():
+                time.sleep(0.01)
+            return call(*arguments)
+
+        return held
+
+    return wrap
+
+
+def test_nodes_of_one_machine_get_a_directory_each(rig, home, capsys):
+    assert main(["cluster", "status", "--name", NAME, "--json"]) == 0
+    nodes = json.loads(capsys.readouterr().out)["nodes"]
+    assert {node["node_id"] for node in nodes} == {rig.id(n) for n in range(3)}
+    assert sorted(node["paths"] for node in nodes) == [[f"{home}/node-{n}"] for n in range(3)]
+    assert {(n["state"], n["stats"]["capacity_bytes"]) for n in nodes} == {("serving", CAPACITY)}
+
+
+def test_chain_spread_over_nodes_reads_as_one(rig, client):
+    before = len(client)
+    chain, (absent,) = spread(rig, client), fresh(1)
+    expected = blocks(chain, SIZE)
+    assert len(client) == before + 6
+    assert (chain[0] in client, absent in client) == (True, False)
+    assert client.match([*chain, absent, chain[0]]) == 6
+    assert client.sizes([absent, *chain]) == [None] + [SIZE] * 6
+    assert client.get([absent, *chain]) == [None, *expected]
+    assert client.get_prefix([*chain[:4], absent, chain[5]]) == expected[:4]
+    assert not any(view.readonly for view in client.get(chain))
+    buffers = [bytearray(SIZE) for _ in range(6)]
+    hits = client.get_into([*chain, absent], [None, *buffers[1:], bytearray(1)])
+    assert hits == [False, *[True] * 5, False]
+    assert buffers == [bytes(SIZE), *expected[1:]]
+
+
+def test_locate_ranks_nodes_by_their_share_of_the_prefix(rig, client):
+    chain = spread(rig, client)
+    assert list(client.locate(chain).items()) == [(rig.id(2), 3), (rig.id(1), 2), (rig.id(0), 1)]
+    assert client.locate([chain[0], *fresh(1), *chain[2:]]) == {rig.id(1): 1}
+    assert client.locate(fresh(2)) == client.locate([]) == {}
+
+
+def test_put_stays_on_the_node_and_leaves_out_what_a_peer_has(rig, client):
+    chain, before = fresh(5), client.stats()
+    put_on(rig, 1, chain[1:3])
+    statuses = put(client, [*chain, chain[0]])
+    assert statuses == [STORED, DUPLICATE, DUPLICATE, STORED, STORED, DUPLICATE]
+    assert client.locate(chain) == {rig.id(0): 3, rig.id(1): 2}
+    assert client.get([*chain, *fresh(2)]) == [*blocks(chain, SIZE), None, None]
+    after = client.stats()
+    assert (after.blocks - before.blocks, after.misses - before.misses) == (3, 2)
+    assert after.duplicate_blocks - before.duplicate_blocks == 3
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_blocks_and_buffers_may_be_pieces_and_tensors(rig, client, number):
+    torch = pytest.importorskip("torch")
+    chain, tensor = fresh(2), torch.randn(3, 50).bfloat16()
+    odd = memoryview(block(chain[0], 1001))[1:]
+    given = [[odd, b"", np.arange(6.0).reshape(2, 3)], tensor]
+    assert client.put(iter(chain), iter(given)) == [STORED] * 2
+    expected = [bytes(odd) + given[0][2].tobytes(), tensor.view(torch.uint8).numpy().tobytes()]
+    assert rig.on(number, NAME, lambda there: list(map(bytes, there.get(chain)))) == expected
+    pieces, into = (bytearray(7), np.zeros(1041, np.uint8)), torch.zeros_like(tensor)
+    assert client.get_into(chain, [pieces, into]) == [True] * 2
+    assert (b"".join(pieces), torch.equal(into, tensor)) == (expected[0], True)
+
+
+def test_misuse_raises_what_a_store_raises(client, tmp_path):
+    present, absent = fresh(2)
+    shared = bytearray(SIZE)
+    calls = [
+        lambda s: s.match(present),
+        lambda s: s.get([b"short"]),
+        lambda s: "text" in s,
+        lambda s: s.touch([None]),
+        lambda s: s.pin([1]).__enter__(),
+        lambda s: s.delete({present}),
+        lambda s: s.get_into([present], [bytes(SIZE)]),
+        lambda s: s.get_into([absent, present], [None, bytearray(SIZE + 1)]),
+        lambda s: s.get_into([present, absent], [shared, shared]),
+        lambda s: s.get_into([present], []),
+    ]
+    for arguments in [
+        ([b""],),
+        (b"block",),
+        (["text"],),
+        ([b"a", b"b"],),
+        ([], 2),
+        ([b"a"], 0.0),
+        ([np.zeros(8)[::2]],),
+        ([bytes(CAPACITY // 8 + 1)],),
+    ]:
+        calls.append(lambda s, arguments=arguments: s.put([absent], *arguments))
+        calls.append(lambda s, arguments=arguments: s.put_nowait([absent], *arguments))
+
+    def errors(store):
+        put(store, [present])
+        for call in calls:
+            with pytest.raises((TypeError, ValueError)) as caught:
+                call(store)
+            yield repr(caught.value)
+
+    with kvflash.open_sync(tmp_path / "kv", CAPACITY) as store:
+        assert list(errors(client)) == list(errors(store))
+    assert absent not in client
+
+
+async def test_async_client_has_the_same_calls(rig):
+    chain, buffer = fresh(3), bytearray(SIZE)
+    put_on(rig, 1, chain[:1])
+    async with adapter.connect(NAME, deadline_s=PATIENT_S) as client:
+        assert await put(client, chain[:2], 1) == [STORED]
+        assert client.put_nowait(chain, blocks(chain[2:], SIZE), 2) == [STORED]
+        await client.flush()
+        reads = await asyncio.gather(client.get(chain), client.get_prefix(chain))
+        assert reads == [blocks(chain, SIZE)] * 2
+        assert await client.get_into(chain[:1], [buffer]) == [True]
+        assert await client.locate(chain) == {rig.id(0): 2, rig.id(1): 1}
+        assert await client.delete(chain[1:]) == []
+        assert (await client.match(chain), buffer) == (1, block(chain[0], SIZE))
+    await client.close()
+    with pytest.raises(kvflash.StoreClosedError):
+        await client.match(chain)
+    assert client.stats().capacity_bytes == CAPACITY
+
+
+def test_put_nowait_is_bounded_and_readable_while_the_store_is_held_up(rig, tmp_path):
+    chain, gate = fresh(6), tmp_path / "gate"
+    given = [bytearray(each) for each in blocks(chain, 256 * KIB)]
+    client = adapter.connect_sync(NAME, deadline_s=PATIENT_S, staging="1100KiB")
+    with client, store_patched(rig, 0, "put", gated(gate)):
+        assert client.put_nowait(chain, given) == [STORED] * 4 + [DROPPED] * 2
+        given[0][:] = bytes(256 * KIB)
+        assert client.put_nowait(chain, given) == [DUPLICATE] * 4 + [DROPPED] * 2
+        assert client.get_prefix(chain) == blocks(chain[:4], 256 * KIB)
+        assert rig.on(1, NAME, lambda there: there.match(chain)) == 0
+        gate.unlink()
+        client.flush()
+        assert client.put_nowait(chain, given[4:], 4) == [STORED] * 2
+    seen = rig.on(1, NAME, lambda there: list(map(bytes, there.get(chain))))
+    assert seen == blocks(chain, 256 * KIB)
+
+
+def test_delete_removes_from_every_node_and_from_unsent_puts(rig, client):
+    chain = [*spread(rig, client), *fresh(1)]
+    client.put_nowait(chain, [b"late"], 6)
+    assert client.delete(chain) == []
+    client.flush()
+    assert client.sizes(chain) == [None] * 7
+
+
+@pytest.mark.parametrize("use", ["get", "touch", "put"])
+def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, monkeypatch):
+    monkeypatch.setattr("kvflash.adapters.ray.parcels.BATCH_BYTES", 1)
+    chain, other = fresh(3), fresh(1)
+    put_on(rig, 1, chain)
+    put_on(rig, 1, other)
+    put(client, [*chain, *fresh(1)], 3) if use == "put" else getattr(client, use)(chain)
+
+    def oldest_first(node):
+        index = node._store._engine._index
+        return index.coldest(len(index))
+
+    eventually(lambda: rig.in_store(1, NAME, oldest_first)[-4:] == [*other, *chain[::-1]])
+
+
+def test_pins_outlast_their_lease_but_not_their_client(rig, client):
+    chain = spread(rig, client)
+
+    def pinned_blocks():
+        return [rig.stats(number, NAME).pinned_bytes // (20 * KIB) for number in range(3)]
+
+    with client.pin(chain), client.pin(chain[:1]):
+        assert pinned_blocks() == [1, 2, 3]
+    assert pinned_blocks() == [0, 0, 0]
+
+    def pin_briefly(there):
+        from kvflash.adapters.ray import pins
+
+        pins.LEASE_S = 2
+        (held := there.pin(chain)).__enter__()
+        return held
+
+    visitor = rig.new_visitor(1)
+    ray.get(visitor.hold.remote(NAME, pin_briefly))
+    time.sleep(3)
+    eventually(lambda: pinned_blocks() == [1, 2, 3])
+    ray.kill(visitor)
+    eventually(lambda: pinned_blocks() == [0, 0, 0])
+
+
+def test_block_damaged_between_nodes_is_a_miss(rig, client, monkeypatch, caplog):
+    from kvflash.adapters.ray import reader
+
+    chain = fresh(3)
+    put_on(rig, 1, chain)
+
+    def flipping(buffer):
+        arrived = np.frombuffer(buffer, np.uint8).copy()
+        arrived[77] ^= arrived.tobytes() == block(chain[1], SIZE)
+        return arrived
+
+    monkeypatch.setattr(reader, "flat", flipping)
+    assert client.get(chain) == [block(chain[0], SIZE), None, block(chain[2], SIZE)]
+    assert client.get_prefix(chain) == blocks(chain[:1], SIZE)
+    assert "damaged on its way" in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["deadline", "cancellation"])
+async def test_late_answer_does_not_land_in_the_callers_buffer(rig, tmp_path, ending):
+    chain, gate, buffer = fresh(1), tmp_path / "gate", bytearray(SIZE)
+    put_on(rig, 1, chain)
+    async with adapter.connect(NAME, deadline_s=1) as client:
+        with store_patched(rig, 1, "get", gated(gate)):
+            read = asyncio.create_task(client.get_into(chain, [buffer]))
+            while not gate.stat().st_size:  # The loop runs while the call waits.
+                assert not read.done()
+                await asyncio.sleep(0.01)
+            if ending == "deadline":
+                assert await read == [False]
+            else:
+                read.cancel()
+                await asyncio.wait([read])
+            gate.unlink()
+        while await client.get(chain) == [None]:
+            await asyncio.sleep(0.05)
+    assert buffer == bytes(SIZE)
+
+
+def test_frozen_node_is_asked_once_loses_only_its_blocks_and_returns(
+    rig, client, hasty, monkeypatch, caplog
+):
+    from kvflash.adapters.ray.links import Link
+
+    chain, asked, send = spread(rig, client), [], Link.send
+    expected = blocks(chain, SIZE)
+
+    def counting(link, *arguments, **options):
+        asked.append(link.label)
+        return send(link, *arguments, **options)
+
+    with rig.frozen(2, NAME), monkeypatch.context() as patch:
+        patch.setattr(Link, "send", counting)
+        for _ in range(10):
+            assert hasty.get(chain) == expected[:3] + [None] * 3
+            assert put(hasty, fresh(1)) == [STORED]
+        assert hasty.delete(chain[2:]) == [rig.id(2)]
+    assert sum(rig.id(2)[:8] in label for label in asked) == 1
+    assert caplog.text.count("has not answered") == 1
+    eventually(lambda: hasty.get(chain) == [*expected[:2], None, *expected[3:]])
+
+
+def test_frozen_own_store_drops_puts_and_peers_still_serve(rig, client, hasty):
+    chain = spread(rig, client)
+    with rig.frozen(0, NAME):
+        assert put(hasty, fresh(2)) == [DROPPED] * 2
+        assert hasty.put_nowait(fresh(1), [b"block"]) == [DROPPED]
+        assert hasty.get_prefix(chain) == blocks(chain[:2], SIZE)
+        assert hasty.stats().failed_drives == 1
+    eventually(lambda: hasty.match(chain) == 6)
+
+
+def test_killed_store_restarts_with_its_blocks_and_pins_and_flush_tells(rig, client):
+    flushed, unflushed = fresh(2), fresh(1)
+    put(client, flushed)
+    client.flush()
+    put(client, unflushed)
+    with client.pin(flushed):
+        os.kill(rig.store_pid(0, NAME), signal.SIGKILL)
+        eventually(lambda: client.get(flushed) == blocks(flushed, SIZE))
+        eventually(lambda: client.stats().pinned_bytes == 2 * 20 * KIB)
+    with pytest.raises(kvflash.DriveError, match="may not be durable"):
+        client.flush()
+    client.flush()
+
+
+def test_prefix_computed_on_one_node_is_restored_on_another(rig, client):
+    pytest.importorskip("transformers")
+
+    def generate(store):
+        import transformers
+
+        from kvflash.adapters.transformers import CachedModel
+
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        text = "The quick brown fox jumps over the lazy dog. " * 7
+        inputs = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
+        model = CachedModel(transformers.AutoModelForCausalLM.from_pretrained(name), store)
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        output = model.generate(**inputs, max_new_tokens=4, **options)
+        logits = [each.float().numpy().tobytes() for each in output.logits]
+        return model.report.cached_tokens, output.sequences.tolist(), logits
+
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(rig.on, 1, NAME, generate)
+        import kvflash.adapters.transformers  # noqa: F401  (It takes seconds, so do it meanwhile.)
+    cached, *computed = first.result()
+    hits = rig.stats(1, NAME).flash_hits
+    assert (cached, generate(client)) == (0, (64, *computed))
+    assert rig.stats(1, NAME).flash_hits == hits + 2
+
+
+def test_process_joins_by_itself_from_a_thread_and_its_exit_flushes(rig, client):
+    chain = fresh(2)
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        from kvflash.adapters.ray import connect_sync
+        client = ThreadPoolExecutor().submit(connect_sync, sys.argv[1], deadline_s=30).result()
+        chain = list(map(bytes.fromhex, sys.argv[2:]))
+        if not os.fork():
+            with pytest.raises(kvflash.StoreClosedError, match="fork"):
+                client.match(chain)
+            with pytest.raises(kvflash.Error, match="fork"):
+                connect_sync(sys.argv[1])
+            os._exit(0)
+        assert os.wait()[1] == 0
+        client.put_nowait(chain, blocks(chain, 1000))
+    """
+    run_python(source, NAME, *(key.hex() for key in chain))
+    assert client.get(chain) == blocks(chain, 1000)
+
+
+def test_mistakes_in_starting_name_their_cause_and_harm_nothing(rig, client, home, capsys):
+    adapter.start(home, name=NAME, staging="1MiB")
+    with pytest.raises(kvflash.Error, match="another value of capacity; stop it first"):
+        adapter.start(home, 2 * CAPACITY, name=NAME, staging="1MiB")
+    with pytest.raises(TypeError, match="did you mean ram"):
+        adapter.start(home, rams="1GiB")
+    with pytest.raises(ValueError, match="letters"):
+        adapter.connect("a/b")
+    with pytest.raises(kvflash.Error, match="no cluster named 'other'"):
+        adapter.connect_sync("other")
+    assert main(["cluster", "stop", "--name", "other"]) == 1
+    assert "no cluster named 'other'" in capsys.readouterr().err
+    with pytest.raises(kvflash.CapacityError):
+        adapter.start(home.with_name("huge"), "900TiB", name="other")
+    with pytest.raises(control.NotRunningError):
+        control.survey("other")
+    assert put(client, fresh(1)) == [STORED]
+
+
+def test_node_killed_under_load_costs_its_blocks_until_it_returns(rig, client, hasty, home):
+    size, ending, dead_id = 128 * KIB, threading.Event(), rig.id(2)
+    chains = [fresh(8) for _ in range(3)]
+    put(client, chains[0], size=size)
+    put_on(rig, 1, chains[1], size=size)
+    put_on(rig, 2, chains[2], size=size)
+    expected = [blocks(chain, size) for chain in chains]
+    rounds = [0] * 3
+
+    def load(number):
+        choices = random.Random(number)
+        while not ending.is_set():
+            which, buffers = choices.randrange(3), [bytearray(size) for _ in range(8)]
+            with hasty.pin(chains[which]):
+                hits = hasty.get_into(chains[which], buffers)
+            for hit, buffer, right in zip(hits, buffers, expected[which], strict=True):
+                assert buffer == (right if hit else bytes(size))
+            hasty.put_nowait(fresh(1), [b"block"])
+            hasty.locate(chains[which])
+            rounds[number] += 1
+
+    def more_rounds():
+        goals = [count + 5 for count in rounds]
+        eventually(lambda: any(w.done() for w in workers) or all(map(int.__ge__, rounds, goals)))
+
+    with ThreadPoolExecutor(3) as threads:
+        workers = [threads.submit(load, number) for number in range(3)]
+        try:
+            more_rounds()
+            rig.kill_node(2, NAME)
+            more_rounds()
+            eventually(lambda: list(map(hasty.get, chains)) == [*expected[:2], [None] * 8])
+            eventually(lambda: "away" in {member.state for member, _ in control.survey(NAME)})
+            assert client.delete(fresh(1)) == [dead_id]
+            rig.add_node()
+            eventually(lambda: list(map(hasty.get, chains)) == expected, 60)
+            more_rounds()
+        finally:
+            ending.set()
+    assert [worker.exception() for worker in workers] == [None] * 3
+    assert client.delete(fresh(1)) == []
+    assert client.locate(chains[2]) == {rig.id(2): 8}
+    assert sorted(path.name for path in home.glob("*/")) == ["node-0", "node-1", "node-2"]
+
+
+def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):
+    chain = spread(rig, client)
+    client.flush()
+    adapter.stop(NAME)
+    assert client.get(chain) == [None] * 6
+    assert put(client, fresh(1)) == [DROPPED]
+    with kvflash.open_sync(home / "node-0") as store:
+        assert any(store.sizes(chain))
+    adapter.start(home, name=NAME, staging="1MiB")
+    eventually(lambda: client.get(chain) == blocks(chain, SIZE))
