@@ -35,7 +35,8 @@ Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
     const Record* upper = options.upper ? options.upper->find(keys[i]) : nullptr;
     const Record* record = upper ? upper : index.find(keys[i]);
     size_t room = borrowed ? borrowed->sizes.at(i) : 0;
-    if (!record || (borrowed && !room)) continue;
+    parts_[i].skipped = record && borrowed && !room;
+    if (!record || parts_[i].skipped) continue;
     if (borrowed && room != record->size)
       throw std::invalid_argument("buffers[" + std::to_string(i) + "] has " + std::to_string(room) +
                                   " bytes but its block has " + std::to_string(record->size) +
@@ -91,7 +92,7 @@ void Read::finish() {
       ++(error ? counters.read_errors : counters.corrupt_blocks);
       if (Id id = still_there(part); id != kNone) part.from->leave(id);
     }
-    if (!background_ && error != ECANCELED) ++index_.counters.misses;
+    if (!background_ && !part.skipped && error != ECANCELED) ++index_.counters.misses;
     part.transfer = nullptr;
   }
   for (auto [space, segment] : held_) space->end_read(*segment);

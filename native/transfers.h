@@ -53,6 +53,7 @@ class Read : public Pending {
     Index* from = nullptr;
     Record record{};
     Transfer* transfer = nullptr;
+    bool skipped = false;  // Present, but the caller gave no buffer for it.
   };
 
   void plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position);

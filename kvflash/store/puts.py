@@ -15,10 +15,13 @@ from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash, Put
 from kvflash.store.ram import Ram
 from kvflash.store.wear import WriteBudget
 
-_LARGEST_BLOCK_BYTES = 256 * MIB
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
 _STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
+
+
+def largest_block_bytes(capacity_bytes: int) -> int:
+    return min(256 * MIB, capacity_bytes // 8)
 
 
 class Putter:
@@ -33,7 +36,7 @@ class Putter:
         self._ram = ram
         self._budget = budget
         self._write_back = write_back
-        self._largest_bytes = min(_LARGEST_BLOCK_BYTES, flash.capacity_bytes // 8)
+        self._largest_bytes = largest_block_bytes(flash.capacity_bytes)
         self._lock = threading.Lock()
 
     def put_nowait(

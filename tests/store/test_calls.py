@@ -284,3 +284,9 @@ def test_interrupt_at_any_line_of_a_put_leaves_the_store_whole(open_sync, call):
         store.flush()
         assert store.stats().staged_bytes == 0
         assert store.put(keys(500, 512), [bytes(MIB)] * 12) == [STORED] * 12
+
+
+async def test_skipping_a_present_block_is_no_miss(store):
+    await store.put(keys(1), [b"a"])
+    assert await store.get_into(keys(2), [None, None]) == [False, False]
+    assert store.stats().misses == 1

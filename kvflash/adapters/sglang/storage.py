@@ -23,8 +23,9 @@ from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.ranks import Rank
 from kvflash.core.errors import CapacityError, Error
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import MIB, format_size
+from kvflash.core.units import format_size
 from kvflash.log.files import LOG_NAME
+from kvflash.store.puts import largest_block_bytes
 
 logger = logging.getLogger("kvflash")
 
@@ -43,7 +44,6 @@ _SGLANG_KEYS = (
     "tp_lcm_size",
 )
 _NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-config'
-_LARGEST_BLOCK_BYTES = 256 * MIB
 _KV: str = PoolName.KV.value
 
 
@@ -173,9 +173,7 @@ class KVFlashStorage(HiCacheStorage):
 
     def _register(self, pool: Any, name: str) -> None:
         pages, config = pages_of(pool, name), self._config
-        largest = _LARGEST_BLOCK_BYTES
-        if self._backend.local:
-            largest = min(largest, self._backend.store.stats().capacity_bytes // 8)
+        largest = largest_block_bytes(self._backend.store.stats().capacity_bytes)
         if pages.nbytes > largest:
             raise CapacityError(
                 f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
