@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -126,6 +127,12 @@ def run_aiofiles(job: Job) -> Result:
 
     with scratch(job.directories) as paths:
         return asyncio.run(run(FileForEachBlock(paths)))
+
+
+def liburing_runs() -> bool:
+    """On some CPUs its wheel has illegal instructions, and kills the process."""
+    trial = "import liburing as u; u.Ring(), u.Cqe(), u.Iovec([memoryview(bytearray(1))])"
+    return subprocess.run([sys.executable, "-c", trial], capture_output=True).returncode >= 0
 
 
 def run_liburing(job: Job) -> Result:

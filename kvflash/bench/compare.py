@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tqdm import tqdm
 
 from kvflash import _native
-from kvflash.bench.baselines import run_aiofiles, run_fio, run_liburing
+from kvflash.bench.baselines import liburing_runs, run_aiofiles, run_fio, run_liburing
 from kvflash.bench.job import Job, Result
 from kvflash.bench.store import run_store
 from kvflash.core.errors import Error
@@ -86,10 +86,12 @@ def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
         ("aiofiles", "a file for each block", functools.partial(run_aiofiles, files)),
         ("liburing", "the Python binding", functools.partial(run_liburing, job)),
     ]:
-        if importlib.util.find_spec(name):
-            contenders[name, settings] = run
-        else:
+        if not importlib.util.find_spec(name):
             skipped[name] = "it comes with the extra `bench`"
+        elif name == "liburing" and not liburing_runs():
+            skipped[name] = "its wheel crashes on this CPU"
+        else:
+            contenders[name, settings] = run
     return contenders, skipped
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import kvflash
+from kvflash.bench.baselines import liburing_runs
 from kvflash.bench.store import StoreTarget
 from kvflash.cli import bench
 from tests.support import MIB, corrupt_block, eventually, keys, log_file
@@ -108,7 +109,8 @@ def test_compare_gives_the_ratio_to_each_baseline(run, tmp_path, ioengine, rw, m
         pytest.skip("the baselines are the same")
     report, _ = run(f"--rw={rw} --bs=256k --size=4m --compare --rounds=1")
     ours = report["jobs"][0][rw.removeprefix("rand")]["bw_bytes"]
-    assert {row["name"] for row in report["baselines"]} == {"fio", "aiofiles", "liburing", *more}
+    more = more | ({"liburing"} if liburing_runs() else set())
+    assert {row["name"] for row in report["baselines"]} == {"fio", "aiofiles", *more}
     for row in report["baselines"]:
         assert row["ratio"] == pytest.approx(ours / row["bw_bytes"], rel=1e-3)
     assert not list(tmp_path.iterdir())
@@ -119,6 +121,12 @@ def test_missing_baseline_is_named_and_the_rest_go_on(run, monkeypatch):
     report, errors = run("--size=2m --compare --rounds=1")
     assert "no fio baseline" in errors
     assert "serial" in [row["name"] for row in report["baselines"]]
+
+
+def test_baseline_that_would_kill_the_process_is_left_out(run, tmp_path, monkeypatch):
+    (tmp_path / "liburing.py").write_text("import os; os.kill(os.getpid(), 4)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "no liburing baseline: its wheel crashes" in run("--size=2m --compare --rounds=1")[1]
 
 
 def test_plot_is_drawn(run, tmp_path):
