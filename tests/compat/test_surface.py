@@ -1,0 +1,72 @@
+"""Programs keep working: all that is public is listed in surface.txt, and stays.
+
+The commands that need a model, a cluster or a device have their JSON checked in their own tests.
+"""
+
+import json
+
+import pytest
+
+import kvflash
+from kvflash.adapters.prometheus import METRICS
+from kvflash.cli import bench, fsck
+from kvflash.cli.main import main
+from kvflash.policy.names import POLICIES
+from kvflash.store.options import OpenOptions
+from tests.compat.surface import MODULES, assert_json_pinned, assert_pinned, flags, names
+from tests.support import ROOT, block, corrupt_block, key
+
+
+@pytest.fixture
+def output(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trace").write_text('{"hash_ids": [1, 2]}\n' * 2)
+
+    def run(command, line):
+        command(line.split())
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_names_and_arguments_stay(module):
+    assert_pinned(module, names(module))
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_docs_name_all_that_is_exported(module):
+    docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    exported = __import__(module, fromlist=["__all__"]).__all__
+    assert [name for name in exported if name not in docs] == []
+
+
+def test_options_policies_and_metrics_stay():
+    assert_pinned("option", OpenOptions.__annotations__)
+    assert_pinned("policy", POLICIES)
+    assert_pinned("metric", [metric.name for metric in METRICS])
+
+
+def test_flags_stay():
+    assert_pinned("command kvflash", flags(main))
+    assert_pinned("command kvflash-fsck", flags(fsck.main))
+    assert_pinned("command kvflash-bench", flags(bench.main))
+    assert_pinned("command kvflash-bench recovery", flags(bench.main, "recovery"))
+
+
+def test_json_about_a_store_stays(output, path):
+    with kvflash.open_sync(path, "1MiB") as store:
+        store.put([key(0)], [block(key(0), 100)])
+    corrupt_block(path, block(key(0), 100))
+    assert_json_pinned("kvflash stat", output(main, "stat kv --json"))
+    assert_json_pinned("kvflash-fsck", output(fsck.main, "kv --json"))
+
+
+def test_json_of_the_sizing_tools_stays(output):
+    assert_json_pinned("kvflash plan", output(main, "plan --kv-bytes=128KiB --json"))
+    assert_json_pinned("kvflash replay", output(main, "replay trace --blocks=64 --store=. --json"))
+
+
+def test_json_of_the_benchmark_stays(output):
+    line = "--size=4m --compare --rounds=1 --output-format=json"
+    assert_json_pinned("kvflash-bench", output(bench.main, line))
