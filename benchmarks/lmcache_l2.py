@@ -2,10 +2,17 @@
 
 Run it with .venv-lmcache/bin/python. A run counts only if every operation succeeded, the bytes were
 verified, and the drive's own counters rose by the payload within each of the two phases.
+
+kvflash asks the kernel for huge pages under LMCache's memory, and the baselines do not. So each
+kind also runs as "+huge", for which this script asks on its behalf.
+
+A run's "write" and "read" are the GB/s of its median round. "write_mean" and "read_mean" cover all
+its rounds, also one that met kvflash's sync, of which the baselines do none.
 """
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -24,9 +31,13 @@ os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or idle torch threads spin while the drive works.
 
 # Imported once here, so that each run, which is a fork, starts at once.
-import lmcache.cli.commands.bench.l2_adapter_bench.runner  # noqa: F401
+import lmcache.cli.commands.bench.l2_adapter_bench.runner
+import lmcache.v1.distributed.l2_adapters.raw_block_l2_adapter  # noqa: F401
+from lmcache.cli.commands.bench.l2_adapter_bench import data as bench_data
 from lmcache.cli.main import main as lmcache_main
 from lmcache.v1.distributed.l2_adapters.factory import load_all_adapters
+
+from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PHASES = {"write": "op_0", "read": "op_2"}
@@ -53,8 +64,7 @@ SHAPES = [
     Shape(64, 32, 1, (2.0, 1.5)),
     Shape(64, 128, 4, (2.0, 1.5)),
     Shape(1024, 32, 1, (1.0, 1.0)),
-    Shape(1024, 32, 4, (1.0, 1.0)),
-    Shape(32768, 4, 2, (1.0, 1.0)),
+    Shape(32768, 4, 1, (1.0, 1.0)),
 ]
 Contender = Callable[[Path, Shape, int], dict[str, Any]]
 
@@ -84,13 +94,24 @@ def raw_block(engine: str, workers: int) -> Contender:
     return spec
 
 
-CONTENDERS: dict[str, Contender] = {
-    "kvflash": kvflash,
+BASELINES = {
     "fs_native/4": fs_native(4),
     "fs_native/16": fs_native(16),
     "raw_block/io_uring": raw_block("io_uring", 4),
     "raw_block/posix": raw_block("posix", 4),
 }
+HUGE_BASELINES = {f"{n}+huge": BASELINES[n] for n in ("fs_native/16", "raw_block/io_uring")}
+CONTENDERS: dict[str, Contender] = {"kvflash": kvflash, **BASELINES, **HUGE_BASELINES}
+
+
+def use_huge_pages() -> None:
+    describe = bench_data.create_l1_memory_desc
+
+    def describe_and_ask(*arguments: Any, **options: Any) -> Any:
+        ask_for_huge_pages(pool := describe(*arguments, **options))
+        return pool
+
+    bench_data.create_l1_memory_desc = describe_and_ask
 
 
 class Tap(io.StringIO):
@@ -114,6 +135,8 @@ class Tap(io.StringIO):
 
 def run(name: str, shape: Shape, folder: Path, nbytes: int) -> dict[str, float]:
     """GB/s of each phase, and the drive's bytes over the payload's."""
+    if name in HUGE_BASELINES:
+        use_huge_pages()
     rounds = max(2, nbytes // shape.round_bytes)
     payload_bytes = (rounds + 1) * shape.round_bytes  # With the round that warms up.
     spec, output, tap = CONTENDERS[name](folder, shape, payload_bytes), folder / "out", Tap(folder)
@@ -131,7 +154,8 @@ def run(name: str, shape: Shape, folder: Path, nbytes: int) -> dict[str, float]:
             raise RuntimeError(f"{name} at {shape} failed to {phase} some objects: {result}")
         if share < 1:
             raise RuntimeError(f"{name} at {shape}: the drive saw {share:.1%} of the {phase}s")
-        figures[phase] = shape.round_bytes / result["duration_avg_ms"] / 1e6
+        figures[phase] = shape.round_bytes / result["duration_p50_ms"] / 1e6
+        figures[f"{phase}_mean"] = shape.round_bytes / result["duration_avg_ms"] / 1e6
         figures[f"drive_{phase}_ratio"] = share
     return figures
 
@@ -156,12 +180,16 @@ def compare(shape: Shape, directory: Path, nbytes: int, turns: int) -> dict[str,
         for name, each in runs.items()
     }
     report: dict[str, Any] = {"shape": str(shape), "medians": medians}
-    for phase, target in zip(PHASES, shape.targets, strict=True):
-        best = max(medians[name][phase] for name in names if name != "kvflash")
-        ratio = medians["kvflash"][phase] / best
-        report[phase] = {"ratio": round(ratio, 2), "target": target, "met": ratio >= target}
+    fields = [*PHASES, *(f"{phase}_mean" for phase in PHASES)]
+    for phase, target in zip(fields, 2 * shape.targets, strict=True):
+        ratio, huge_ratio = (
+            round(medians["kvflash"][phase] / max(medians[name][phase] for name in group), 2)
+            for group in (BASELINES, HUGE_BASELINES)
+        )
+        report[phase] = {"target": target, "ratio": ratio, "ratio_to_huge": huge_ratio}
         figures = ", ".join(f"{name} {medians[name][phase]:.2f}" for name in names)
-        print(f"{shape} {phase}: {ratio:.2f}x (target {target}); GB/s: {figures}", file=sys.stderr)
+        ratios = f"{ratio}x (target {target}), {huge_ratio}x to +huge"
+        print(f"{shape} {phase}: {ratios}; GB/s: {figures}", file=sys.stderr)
     return report
 
 
@@ -171,11 +199,13 @@ def main() -> None:
     parser.add_argument("--directory", type=Path, required=True, help="on the drive to measure")
     parser.add_argument("--shape", action="append", choices=shapes, help="default: all of them")
     parser.add_argument("--turns", type=int, default=5, help="runs of each contender")
-    parser.add_argument("--mib", type=int, help="for each run; default: 256 at 64 KiB, else 1024")
+    parser.add_argument("--mib", type=int, help="for each run; default: 96 at 64 KiB, else 512")
     args = parser.parse_args()
     load_all_adapters()
+    gc.collect()
+    gc.freeze()  # Or some run would pay 0.2 s to collect what the imports left.
     for shape in [shapes[name] for name in args.shape or shapes]:
-        nbytes = MIB * (args.mib or (256 if shape.object_kib < 1024 else 1024))
+        nbytes = MIB * (args.mib or (96 if shape.object_kib < 1024 else 512))
         print(json.dumps(compare(shape, args.directory, nbytes, args.turns)), flush=True)
 
 

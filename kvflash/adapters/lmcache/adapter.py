@@ -16,6 +16,7 @@ from lmcache.v1.mp_observability.event import Event, EventType
 from lmcache.v1.mp_observability.event_bus import get_event_bus
 
 from kvflash.adapters.backend import Backend, Scope, Settings
+from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.tasks import Tasks
@@ -41,6 +42,8 @@ class KVFlashAdapter(L2AdapterInterface):
                 '"adapter_params": {"path": "/mnt/nvme/kv"}'
             )
         settings = Settings.parse(params)
+        if l1_memory_desc is not None:
+            ask_for_huge_pages(l1_memory_desc)
         self._scope = scope = Scope("lmcache", settings.namespace)
         self._layouts = Layouts()
         # An event must name its back end, which LMCache tells only once the adapter is made.

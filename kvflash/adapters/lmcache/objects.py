@@ -1,9 +1,6 @@
 """LMCache's objects in the store: what its tasks do, as calls that block."""
 
-import ctypes
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
 from lmcache.v1.memory_management import MemoryObj
@@ -11,6 +8,7 @@ from lmcache.v1.memory_management import MemoryObj
 from kvflash.adapters.backend import Backend, Catalog, Scope
 from kvflash.adapters.lmcache.chains import Chains, depths
 from kvflash.adapters.lmcache.locks import Locks
+from kvflash.adapters.lmcache.memory import bytes_of
 from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of
 from kvflash.core.stats import PutStatus
 
@@ -49,7 +47,7 @@ class Objects:
     def save(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
         """Gives the bytes written, or None if an object found no place."""
         names, run = self._identify(keys, memory)
-        blocks = [_bytes_of(each) for each in memory]
+        blocks = [bytes_of(each) for each in memory]
         if not self._catalog:
             self._layouts.learn(keys, names)
         chains = self._chains.leading_to(run)
@@ -63,8 +61,8 @@ class Objects:
             self._catalog.add(run, names)
         if PutStatus.DROPPED in statuses:
             return None
-        pairs = zip(blocks, statuses, strict=True)
-        return sum(len(block) for block, status in pairs if status is PutStatus.STORED)
+        pairs = zip(memory, statuses, strict=True)
+        return sum(each.get_size() for each, status in pairs if status is PutStatus.STORED)
 
     def load(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> list[int]:
         """Gives the positions of the objects that were read whole."""
@@ -73,7 +71,7 @@ class Objects:
             for each, size in zip(memory, self._store.sizes(run), strict=True):
                 if size and size < each.get_size():
                     each.set_used_size(size)
-        hits = self._store.get_into(run, [_bytes_of(each) for each in memory])
+        hits = self._store.get_into(run, [bytes_of(each) for each in memory])
         for chain in self._chains.leading_to(run):
             if chain != run:
                 self._store.touch(chain)
@@ -95,13 +93,3 @@ class Objects:
     ) -> tuple[list[bytes], list[bytes]]:
         names = [name_of(key, layout_of(each)) for key, each in zip(keys, memory, strict=True)]
         return names, self._scope.keys(names)
-
-
-def _bytes_of(memory: MemoryObj) -> Any:
-    """Like `memory.byte_array`, which takes several times as long."""
-    return _array_type(memory.get_size()).from_address(memory.data_ptr)
-
-
-@functools.lru_cache(maxsize=1024)
-def _array_type(nbytes: int) -> Any:
-    return ctypes.c_ubyte * nbytes

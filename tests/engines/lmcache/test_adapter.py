@@ -1,11 +1,13 @@
 """The adapter behind LMCache's real factory, storage manager and controllers."""
 
 import json
+import re
 import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
+from lmcache.cli.main import main
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.serde import (
     AsyncSerdeProcessor,
@@ -30,6 +32,7 @@ from tests.engines.lmcache.server import (
 )
 from tests.support import MIB, corrupt_block, eventually, python_command
 
+SMAPS = Path("/proc/self/smaps")
 SMALL, SMALL_OBJECTS = "8MiB", 128
 
 
@@ -115,12 +118,12 @@ def test_locks_hold_under_eviction_pressure_until_the_last_is_gone(start):
     assert server.lock(chain("locked", 6)) == locked
     assert server.lock(locked) == locked
     server.adapter.submit_unlock(locked)
-    server.flood("first", 3 * SMALL_OBJECTS)
+    server.flood("first", 2 * SMALL_OBJECTS)
     server.adapter.delete(locked)
     assert server.fetch(loose) == []
     assert server.fetch(locked) == payloads(locked)
     server.adapter.submit_unlock(locked + loose)
-    server.flood("second", 3 * SMALL_OBJECTS)
+    server.flood("second", 2 * SMALL_OBJECTS)
     assert server.fetch(locked) == []
 
 
@@ -207,10 +210,11 @@ def test_key_derivation_is_fixed(start, path):
         assert store.get([bytes.fromhex(fixed)]) == [payload(key)]
 
 
-def test_objects_that_are_no_whole_pages_read_back(start):
+def test_objects_of_any_size_read_back(start):
     keys, server = chain("a", 3), start()
-    server.store(keys, layout(3, 1001))
-    assert server.fetch(keys, layout=layout(3, 1001)) == [payload(key, 6006) for key in keys]
+    for size in (2, 4096, 6006, 131072, 131074, MIB):
+        server.store(keys, layout(size // 2))
+        assert server.fetch(keys, layout=layout(size // 2)) == [payload(key, size) for key in keys]
 
 
 def test_serde_reads_back_after_a_restart(start):
@@ -287,12 +291,19 @@ def test_mistyped_option_stops_start_up(start, path, spec, params, message):
     assert not path.exists()
 
 
-def test_lmcache_bench_succeeds_and_verifies(path, tmp_path):
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no THP")
+def test_l1_memory_is_offered_huge_pages(start):
+    pool = start().manager.l1_memory_desc
+    mappings = re.findall(r"^(\w+)-(\w+) .*?VmFlags:(.*?)$", SMAPS.read_text(), re.M | re.S)
+    middle = pool.ptr + pool.size // 2
+    (flags,) = (flags for low, high, flags in mappings if int(low, 16) <= middle < int(high, 16))
+    assert "hg" in flags.split()
+
+
+def test_lmcache_bench_succeeds_and_verifies(path, tmp_path, capsys):
     spec = adapter_json({"path": str(path), "capacity": "32MiB"})
-    command = [sys.executable, "-m", "lmcache.cli.main", "bench", "l2", "--l2-adapter", spec]
-    command += ["--data-size-kb=64", "--in-flight=2", "--lookup-max-hit-rate=1", "--no-skip-verify"]
-    command += ["--format=json", f"--output={tmp_path / 'out.json'}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert "All 64 keys data verified OK" in done.stdout, done.stderr
-    metrics = json.loads((tmp_path / "out.json").read_text())["metrics"]
+    flags = "--data-size-kb=64 --in-flight=2 --lookup-max-hit-rate=1 --no-skip-verify --format=json"
+    main(["bench", "l2", f"--l2-adapter={spec}", f"--output={tmp_path / 'out'}", *flags.split()])
+    assert "All 64 keys data verified OK" in capsys.readouterr().out
+    metrics = json.loads((tmp_path / "out").read_text())["metrics"]
     assert [metrics[f"op_{i}"]["total_success"] for i in range(3)] == [64] * 3

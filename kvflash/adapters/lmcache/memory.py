@@ -1,0 +1,40 @@
+"""LMCache's L1 memory, as the store reads and writes it."""
+
+import ctypes
+import functools
+import mmap
+from typing import Any
+
+from lmcache.v1.distributed.internal_api import L1MemoryDesc
+from lmcache.v1.memory_management import MemoryObj
+
+from kvflash.core.buffers import Block
+from kvflash.core.units import KIB
+
+_GATHERED_BYTES = 128 * KIB
+
+
+def bytes_of(memory: MemoryObj) -> Block:
+    """The bytes of `memory.byte_array`, which takes several times as long."""
+    nbytes, address = memory.get_size(), memory.data_ptr
+    if not mmap.PAGESIZE <= nbytes <= _GATHERED_BYTES:
+        return _array_type(nbytes).from_address(address)
+    # Small objects go faster if the store gathers them in its own huge pages, as it does with a
+    # block whose pieces are not whole pages.
+    return [_array_type(1).from_address(address), _array_type(nbytes - 1).from_address(address + 1)]
+
+
+def ask_for_huge_pages(pool: L1MemoryDesc) -> None:
+    """A hint, for the part that is not touched yet; the kernel may refuse it.
+
+    A request to the drive takes one descriptor for each scattered page, and those run out first.
+    """
+    skipped = -pool.ptr % mmap.PAGESIZE
+    if (length := (pool.size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        start = ctypes.c_void_p(pool.ptr + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_type(nbytes: int) -> Any:
+    return ctypes.c_ubyte * nbytes
