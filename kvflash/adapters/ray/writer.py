@@ -3,6 +3,7 @@
 import itertools
 import logging
 import operator
+import sys
 import threading
 from collections.abc import Iterable
 from pickle import PickleBuffer
@@ -17,7 +18,7 @@ from kvflash.core.errors import DriveError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
 from kvflash.io.waiting import run_blocking
-from kvflash.store.puts import _LARGEST_BLOCK_BYTES
+from kvflash.store.puts import largest_block_bytes
 
 logger = logging.getLogger("kvflash")
 
@@ -97,9 +98,7 @@ class Writer:
             raise ValueError(
                 f"got {len(sizes)} blocks for the {len(keys) - start} keys of keys[{start}:]"
             )
-        limit_bytes = _LARGEST_BLOCK_BYTES
-        if capacity_bytes := self._roster.capacity_bytes:
-            limit_bytes = min(limit_bytes, capacity_bytes // 8)
+        limit_bytes = largest_block_bytes(self._roster.capacity_bytes or sys.maxsize)
         if sizes and (largest := max(sizes)) > limit_bytes:
             raise ValueError(
                 f"blocks[{sizes.index(largest)}] has {largest} bytes, and the largest block "
