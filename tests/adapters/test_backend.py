@@ -105,6 +105,17 @@ def test_catalog_stays_small_however_often_it_is_saved(path):
         assert router.sizes == router.present(names(300)) != {}
 
 
+def test_catalog_that_the_write_budget_cuts_short_leaves_no_pins(path):
+    with Router(path, capacity="1MiB", write_budget="160KiB") as router:
+        long_names = [name.ljust(60_000) for name in names(4)]
+        router.backend.write(SCOPE.keys(long_names), [b"bytes"] * 4)
+        router.catalog.add(SCOPE.keys(long_names), long_names)
+        router.backend.close()
+        stats = router.backend.store.stats()
+    assert stats.stored_blocks > 4 and stats.dropped_blocks
+    assert (stats.blocks, stats.pinned_bytes) == (4, 0)
+
+
 def test_another_scope_shares_neither_blocks_nor_names(path):
     with Router(path) as router:
         router.put(names(5))

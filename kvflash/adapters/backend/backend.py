@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,9 @@ from kvflash.store.fronts import SyncStore
 
 logger = logging.getLogger("kvflash")
 
-_THREADS = 8  # A call is parallel in itself; these only keep several in flight.
+# A call is parallel in itself; threads only keep several in flight, and start as they are needed.
+_WRITERS = 8
+_READERS = 64  # A hung drive keeps each one that was reading from it.
 _TEND_INTERVAL_S = 0.1
 
 
@@ -35,14 +38,16 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.store: SyncStore
         if settings.options is None:
-            self._engine, name = None, str(settings.cluster)
-            self.store = importlib.import_module("kvflash.adapters.ray").connect_sync(name)
+            # Each process reports its node's totals, which one series would add up.
+            self._engine, name = None, f"{settings.cluster}/{os.getpid()}"
+            cluster = importlib.import_module("kvflash.adapters.ray")
+            self.store = cluster.connect_sync(settings.cluster)
         else:
             self._engine, name = Engine(settings.options), str(settings.options.paths[0])
             self.store = SyncStore(self._engine)
         self.local = self._engine is not None
-        self.readers = ThreadPoolExecutor(_THREADS, "kvflash-load")
-        self.writers = ThreadPoolExecutor(_THREADS, "kvflash-save")
+        self.readers = ThreadPoolExecutor(_READERS, "kvflash-load")
+        self.writers = ThreadPoolExecutor(_WRITERS, "kvflash-save")
         self.exporter = Exporter(self.store, name)
         self._closing = threading.Event()
         self._tender: threading.Thread | None = None

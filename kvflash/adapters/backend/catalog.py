@@ -35,6 +35,7 @@ alternate. It must be quick, and may not call `add` or `tend`.
 _SLOTS = 4096
 _SLACK_BYTES = 32 * KIB
 _SAVE_INTERVAL_S = 1.0
+_RETRY_INTERVAL_S = 60.0
 
 
 class Catalog:
@@ -133,14 +134,25 @@ class Catalog:
             unsaved, self._unsaved = self._unsaved, {}
             entries = list(self._entries.values()) if rewrite else []
         names = (name for name, _ in entries) if rewrite else unsaved.values()
-        free = (key for key in self._slots if key not in pages)
-        for key, page in zip(free, _pack(names, self._page_bytes), strict=False):
-            if self._store.put([key], [page]) != [PutStatus.STORED]:
-                with self._lock:
-                    self._unsaved.update((k, n) for k, n in unsaved.items() if k in self._entries)
-                return
-        if rewrite:
-            self._store.delete(pages)
+        if self._write(names, (key for key in self._slots if key not in pages)):
+            if rewrite:
+                self._store.delete(pages)
+            return
+        with self._lock:
+            self._unsaved.update((k, name) for k, name in unsaved.items() if k in self._entries)
+        if rewrite:  # Each try spends write budget that blocks need more.
+            self._save_due = time.monotonic() + _RETRY_INTERVAL_S
+
+    def _write(self, names: Iterable[bytes], free_slots: Iterator[bytes]) -> bool:
+        """All of the names, or none."""
+        written: list[bytes] = []
+        for page in _pack(names, self._page_bytes):
+            key = next(free_slots, None)
+            if key is None or self._store.put([key], [page]) != [PutStatus.STORED]:
+                self._store.delete(written)
+                return False
+            written.append(key)
+        return True
 
 
 def _packed_bytes(names: list[bytes]) -> int:

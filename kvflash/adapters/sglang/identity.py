@@ -20,12 +20,17 @@ _MODEL_FIELDS = (
     "qsa_indexer_dtype",
     "json_model_override_args",
     "training_free_loop",
+    "inkling2_loop_num_passes",
+    "inkling2_loop_share_cache",
+    "decrypted_config_file",
+    "modelopt_checkpoint_restore_path",
 )
 _DRAFT_FIELDS = (
     "speculative_algorithm",
     "speculative_draft_model_path",
     "speculative_draft_model_revision",
     "speculative_draft_model_quantization",
+    "speculative_draft_kv_cache_dtype",
 )
 _REMEMBERED_KEYS = 1 << 15
 

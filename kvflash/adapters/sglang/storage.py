@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -173,7 +174,8 @@ class KVFlashStorage(HiCacheStorage):
 
     def _register(self, pool: Any, name: str) -> None:
         pages, config = pages_of(pool, name), self._config
-        largest = largest_block_bytes(self._backend.store.stats().capacity_bytes)
+        # A cluster's node may have no store, and then reads from its peers.
+        largest = largest_block_bytes(self._backend.exporter.stats.capacity_bytes or sys.maxsize)
         if pages.nbytes > largest:
             raise CapacityError(
                 f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
