@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support import eventually, run_python
+from tests.docs.test_examples import examples
+from tests.support import ROOT, eventually, run_python
 
 pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")
@@ -22,11 +23,12 @@ def listening_addresses():
 
 
 @pytest.mark.skipif(not os.getenv("KVFLASH_TEST_ISOLATED"), reason="it would join any Ray here")
-def test_default_cluster_keeps_to_loopback_and_ends_with_its_stores(path):
-    started = command("start", path, "--capacity", "8MiB", "--json")
+def test_default_cluster_keeps_to_loopback_and_ends_with_its_stores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    started = command("start", "kv", "--capacity", "1GiB", "--json")
     assert started.returncode == 0, started.stderr
     (node,) = json.loads(started.stdout)["nodes"]
-    assert (node["state"], node["stats"]["capacity_bytes"]) == ("serving", 8 << 20)
+    assert (node["state"], node["stats"]["capacity_bytes"]) == ("serving", 1 << 30)
     assert listening_addresses() == {"127.0.0.1"}
     programs = [each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"])]
     assert not any(word.endswith("dashboard.py") for words in programs for word in words[:2])
@@ -37,13 +39,14 @@ def test_default_cluster_keeps_to_loopback_and_ends_with_its_stores(path):
         with ray.connect_sync(deadline_s=30) as client:
             client.put(keys(2), blocks(keys(2), 1000))
         assert signal.getsignal(signal.SIGTERM) is print
-        ray.stop()
+        exec(sys.argv[2], {})  # The docs' example, which stops the cluster.
         with pytest.raises(kvflash.Error, match="no Ray cluster is running"):
             ray.connect_sync()
         with kvflash.open_sync(sys.argv[1]) as store:
             assert store.get(keys(2)) == blocks(keys(2), 1000)
     """
-    run_python(source, *node["paths"])
+    done = run_python(source, *node["paths"], "\n".join(examples(ROOT / "docs/cluster.md")))
+    assert f"0 hits; the blocks are on {{'{node['node_id']}': 3}}" in done.stdout
     eventually(lambda: not listening_addresses())
 
 
