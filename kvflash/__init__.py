@@ -1,4 +1,4 @@
-"""kvflash keeps an LLM's KV cache on flash. docs/api.md describes all that is public."""
+"""kvflash keeps an LLM's KV cache on flash. Only what docs/ names is public."""
 
 from kvflash.core.buffers import allocate
 from kvflash.core.errors import (

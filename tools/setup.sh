@@ -29,7 +29,6 @@ system_packages() {
     have_liburing || apt_install liburing-dev ||
         say "no liburing, so I/O will run on threads; install liburing-dev for io_uring"
     have fio || apt_install fio || say "no fio; only the drive benchmark needs it"
-    have ip || apt_install iproute2 || say "no iproute2; tests use it to keep engines on loopback"
     have fusermount3 || apt_install fuse3 || say "no fuse3; the tests of failing drives need it"
 }
 
@@ -54,6 +53,8 @@ virtual_environment() {
         "$python" -m venv --clear .venv
     fi
     export PATH="$PWD/.venv/bin:$PATH"
+    [[ -e $(python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+        apt_install python3-dev || fail "kvflash needs Python's headers; install python3-dev"
 }
 
 install_torch() {

@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
-
+from kvflash.core.errors import naming_extra
 from kvflash.core.stats import Stats
+
+with naming_extra("prometheus", "prometheus_client"):
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
 
 __all__ = ["Exporter"]
 

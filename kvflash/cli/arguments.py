@@ -4,13 +4,20 @@ import argparse
 import math
 from pathlib import Path
 
-from kvflash.core.units import parse_size
+from kvflash.core.units import parse_duration, parse_size
 from kvflash.store.options import parse_paths
 
 
 def size(text: str) -> int:
     try:
         return parse_size(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def duration(text: str) -> float:
+    try:
+        return parse_duration(text, "it")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -25,7 +25,7 @@ from kvflash.bench.store import run_store
 from kvflash.cli import arguments, recovery
 from kvflash.cli.failures import CommandError, Parser, run_guarded
 from kvflash.cli.plots import check_plot, plot
-from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size, parse_duration
+from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size
 from kvflash.io.device import IOENGINES
 
 _PLOT_BLOCK_BYTES = (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB)
@@ -64,7 +64,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         help="blocks in flight for each job (128 MiB of them, from 4 to 2048)",
     )
     add("--numjobs", type=count, default=1, metavar="N", help="jobs, all on one store (1)")
-    add("--runtime", type=_seconds, metavar="TIME", help="stop after this long, such as 10 or 2m")
+    add(
+        "--runtime",
+        type=arguments.duration,
+        metavar="TIME",
+        help="stop after this long, such as 10 or 2m",
+    )
     add("--time_based", action="store_true", help="go round again until --runtime is over")
     add("--directory", default=".", metavar="DIR[:DIR...]", help="one on each drive (.)")
     add("--ioengine", choices=IOENGINES, default="auto", help="how kvflash does its I/O (auto)")
@@ -82,13 +87,6 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _fio_size(text: str) -> int:
     """As in fio, 4k and 4KB are both 4096."""
     return arguments.size(re.sub(r"(?i)(?<=[kmgtp])b\s*$", "", text))
-
-
-def _seconds(text: str) -> float:
-    try:
-        return parse_duration(text, "it")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _default_depth(block_bytes: int) -> int:

@@ -16,7 +16,6 @@ from tqdm import tqdm
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.cli.plan_report import render
-from kvflash.core.units import parse_duration
 from kvflash.sizing import costs
 from kvflash.sizing.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
 from kvflash.sizing.trace import read_trace
@@ -63,19 +62,17 @@ def _bandwidth(text: str) -> int:
     return _size(text.strip().removesuffix("/s"))
 
 
-def _duration(text: str) -> float:
-    try:
-        return parse_duration(text, "it")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 # Flag: type, metavar, default, help. They are filled in late, so that the report can mark defaults.
 _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
     "--block-tokens": (arguments.positive_int, "N", "512", "tokens for each id of the trace"),
     "--prompt-tokens": (arguments.positive_int, "N", "8192", "without a trace: the mean prompt"),
     "--reuse": (_share, "SHARE", "0.5", "without a trace: the share of tokens seen before"),
-    "--reuse-gap": (_duration, "TIME", "10m", "without a trace: the mean time until they return"),
+    "--reuse-gap": (
+        arguments.duration,
+        "TIME",
+        "10m",
+        "without a trace: the mean time until they return",
+    ),
     "--capacity": (_sizes, "SIZE[,SIZE]", _CAPACITIES, "the stores to compare"),
     "--ram": (arguments.size, "SIZE", "0", "the prefix cache in GPU or host memory, without flash"),
     "--prefill-speed": (_positive, "N", "10000", "tokens a second that one request is computed at"),

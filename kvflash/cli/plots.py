@@ -18,7 +18,9 @@ def check_plot(path: str) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise CommandError("--plot needs matplotlib: pip install 'kvflash[plot]'") from None
+        raise CommandError(
+            '--plot needs matplotlib; run pip install ".[plot]" in kvflash\'s source'
+        ) from None
     file = Path(path)
     if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise CommandError(f"cannot tell a plot's format from {path}; end it in .png, .svg or .pdf")

@@ -12,7 +12,7 @@ from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.core.units import format_size
 from kvflash.io.device import Opener
 from kvflash.log.layout import FORMAT_VERSION
-from kvflash.store.members import absent_members
+from kvflash.store import members
 from kvflash.store.survey import Survey, survey
 
 
@@ -44,14 +44,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _describe(found: Survey) -> dict[str, Any]:
     superblocks = [drive.superblock for drive in found.drives]
-    latest = max(superblocks, key=lambda superblock: superblock.epoch)
+    latest = members.latest(superblocks)
     return {
         "store_id": latest.store_id.hex(),
         "format_version": FORMAT_VERSION,
         "capacity_bytes": latest.store_capacity_bytes,
         "blocks": len(found.index),
         "stored_bytes": found.index.stored_bytes,
-        "missing_drives": sum(m.capacity_bytes > 0 for m in absent_members(superblocks)),
+        "missing_drives": sum(m.capacity_bytes > 0 for m in members.absent_members(superblocks)),
         "drives": [
             {
                 "path": drive.name,

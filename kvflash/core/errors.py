@@ -1,5 +1,8 @@
 """The store's errors. Bad arguments are a plain `ValueError` or `TypeError` instead."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """Base of the store's errors."""
@@ -27,3 +30,17 @@ class CapacityError(Error, ValueError):
 
 class DriveError(Error):
     """A drive failed, so some writes or deletions are not durable."""
+
+
+@contextlib.contextmanager
+def naming_extra(extra: str, *modules: str) -> Iterator[None]:
+    """Tells which extra to install if an import misses one of `modules`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in modules:
+            raise
+        raise ModuleNotFoundError(
+            f'{error.name} is not installed; run pip install ".[{extra}]" in kvflash\'s source',
+            name=error.name,
+        ) from error

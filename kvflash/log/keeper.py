@@ -1,11 +1,12 @@
 """The thread that looks after one drive: it reclaims space, commits, and notices failure."""
 
+import contextlib
 import errno
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from kvflash import _native
@@ -87,17 +88,13 @@ class Keeper:
 
     def _run(self) -> None:
         while not self._stopping:
-            with self.drive.failing_on_error():
+            with self._failing_on_any_error():
                 self._rest()
             self._wake.clear()
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
-            try:
-                with self.drive.failing_on_error():
-                    if not self.drive.failure:
-                        self._serve([then for then, _ in tasks])
-            except Exception:
-                logger.exception("kvflash: cannot look after %s", self.drive.name)
-                self.drive.device.queue.take_down(errno.EIO)
+            with self._failing_on_any_error():
+                if not self.drive.failure:
+                    self._serve([then for then, _ in tasks])
             if self.drive.failure:
                 self._clear()
             for _, future in tasks:
@@ -105,6 +102,15 @@ class Keeper:
             if self.drive.failure:
                 while self._waiters:
                     self._waiters.popleft()[1].set_result(False)
+
+    @contextlib.contextmanager
+    def _failing_on_any_error(self) -> Iterator[None]:
+        try:
+            with self.drive.failing_on_error():
+                yield
+        except Exception:
+            logger.exception("kvflash: cannot look after %s", self.drive.name)
+            self.drive.device.queue.take_down(errno.EIO)
 
     def _rest(self) -> None:
         """Waits for the next round. Beside readers, it syncs in small steps meanwhile.

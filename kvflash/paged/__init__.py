@@ -1,6 +1,8 @@
 """KV in pages on any torch device, above a store. May import torch and `store`, but no engine."""
 
-try:
+from kvflash.core.errors import naming_extra
+
+with naming_extra("paged", "torch"):
     from kvflash.paged.allocator import PoolFullError
     from kvflash.paged.codecs import Codec
     from kvflash.paged.compression import compress
@@ -8,13 +10,6 @@ try:
     from kvflash.paged.order import Order, Request, order_requests
     from kvflash.paged.pool import PagedSequence, PagePool, PoolStats
     from kvflash.paged.step import Step
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError(
-        'torch is not installed; run pip install ".[transformers]" in kvflash\'s source',
-        name=error.name,
-    ) from error
 
 __all__ = [
     "Codec",

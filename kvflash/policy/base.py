@@ -8,7 +8,6 @@ from typing import Protocol
 
 
 class EvictionDestination(enum.Enum):
-    RAM = "ram"
     FLASH = "flash"
     DISCARD = "discard"
 

@@ -29,7 +29,6 @@ class Request:
     """Since the trace's first timestamp. It never goes back."""
     keys: list[bytes]
     input_tokens: int | None = None
-    output_tokens: int | None = None
     timed: bool = True
     """False if the line had no timestamp, so that `time_s` is made up."""
 
@@ -48,16 +47,16 @@ def read_trace(path: str | os.PathLike[str]) -> list[Request]:
     name = "standard input" if path == "-" else os.fspath(path)
     shared_key = functools.cache(key_of)  # Most blocks recur, and can share one object.
     stamps_ms: list[float | None] = []
-    rows: list[tuple[list[bytes], int | None, int | None]] = []
+    rows: list[tuple[list[bytes], int | None]] = []
     for number, line in _lines(path, name):
         try:
             fields = _object(line)
             keys = _keys(fields, shared_key)
-            rows.append((keys, _count(fields, "input_length"), _count(fields, "output_length")))
+            rows.append((keys, _count(fields, "input_length")))
             stamps_ms.append(_number(fields, "timestamp"))
         except ValueError as error:
             raise ValueError(f"{name}, line {number}: {error}") from None
-    if not any(keys for keys, _, _ in rows):
+    if not any(keys for keys, _ in rows):
         raise ValueError(f"{name} holds no request with a block")
     return [
         Request(time_s, *row, timed=stamp is not None)

@@ -4,20 +4,27 @@ import asyncio
 import threading
 from collections.abc import Coroutine, Generator, Sequence
 from concurrent.futures import Future
-from typing import Any, Unpack
+from typing import Any, Protocol, TypeVar, Unpack
 
 from kvflash.store.engine import Engine
 from kvflash.store.fronts import Store, SyncStore
 from kvflash.store.options import OpenOptions, Options, PathArgument
 
 
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+Opened = TypeVar("Opened", bound=_Closable)
+
+
 def open(
     paths: PathArgument | Sequence[PathArgument],
     capacity: int | str | None = None,
     **options: Unpack[OpenOptions],
-) -> "Opening":
+) -> "Opening[Store]":
     """Opens the store at `paths`, or makes one. Await the result, or use it in `async with`."""
-    return Opening(Options.parse(paths, capacity, options))
+    return Opening(_open_on_thread(Options.parse(paths, capacity, options)))
 
 
 def open_sync(
@@ -29,13 +36,13 @@ def open_sync(
     return SyncStore(Engine(Options.parse(paths, capacity, options)))
 
 
-class Opening(Coroutine[Any, Any, Store]):
+class Opening(Coroutine[Any, Any, Opened]):
     """A coroutine, so that `asyncio.run` and `create_task` take it, and a context manager."""
 
-    def __init__(self, options: Options) -> None:
-        self._coroutine = _open_on_thread(options)
+    def __init__(self, coroutine: Coroutine[Any, Any, Opened]) -> None:
+        self._coroutine = coroutine
 
-    def __await__(self) -> Generator[Any, Any, Store]:
+    def __await__(self) -> Generator[Any, Any, Opened]:
         return self._coroutine.__await__()
 
     def send(self, value: Any, /) -> Any:
@@ -47,7 +54,7 @@ class Opening(Coroutine[Any, Any, Store]):
     def close(self) -> None:
         self._coroutine.close()
 
-    async def __aenter__(self) -> Store:
+    async def __aenter__(self) -> Opened:
         self._store = await self._coroutine
         return self._store
 

@@ -24,6 +24,20 @@ def largest_block_bytes(capacity_bytes: int) -> int:
     return min(256 * MIB, capacity_bytes // 8)
 
 
+def check_put(key_count: int, sizes: list[int], start: int, largest_bytes: int) -> None:
+    if not 0 <= start <= key_count:
+        raise ValueError(f"start must be from 0 to {key_count}, the number of keys, not {start}")
+    if len(sizes) != key_count - start:
+        raise ValueError(
+            f"got {len(sizes)} blocks for the {key_count - start} keys of keys[{start}:]"
+        )
+    if sizes and (largest := max(sizes)) > largest_bytes:
+        raise ValueError(
+            f"blocks[{sizes.index(largest)}] has {largest} bytes, and the largest block "
+            f"that this store takes is {format_size(largest_bytes)}"
+        )
+
+
 class Putter:
     """Any thread may call."""
 
@@ -85,19 +99,7 @@ class Putter:
     def _begin(self, keys: Iterable[bytes], blocks: Iterable[Block], start: int) -> Put:
         chain, borrowed = _native.Chain(keys), borrow(blocks, writable=False)
         sizes, start = borrowed.sizes, operator.index(start)
-        if not 0 <= start <= len(chain):
-            raise ValueError(
-                f"start must be from 0 to {len(chain)}, the number of keys, not {start}"
-            )
-        if len(sizes) != len(chain) - start:
-            raise ValueError(
-                f"got {len(sizes)} blocks for the {len(chain) - start} keys of keys[{start}:]"
-            )
-        if sizes and (largest := max(sizes)) > self._largest_bytes:
-            raise ValueError(
-                f"blocks[{sizes.index(largest)}] has {largest} bytes, and the largest block "
-                f"that this store takes is {format_size(self._largest_bytes)}"
-            )
+        check_put(len(chain), sizes, start, self._largest_bytes)
         absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
         outcomes = bytearray([DUPLICATE]) * len(sizes)
         put = Put(chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)

@@ -81,7 +81,7 @@ def test_plot_without_matplotlib_names_the_extra(replay, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     status, _, err = replay("trace.jsonl --blocks 4 --plot out.png")
     assert status == 1
-    assert "kvflash[plot]" in err
+    assert ".[plot]" in err
 
 
 def test_terminated_replay_removes_its_store(tmp_path):

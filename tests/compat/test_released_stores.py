@@ -20,7 +20,8 @@ STORES = ["closed", "killed", "two drives"]
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def released(request, tmp_path):
     with tarfile.open(Path(__file__).parent / f"stores-v{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # New in 3.11.4.
+        archive.extractall(tmp_path)
     return tmp_path
 
 

@@ -10,8 +10,8 @@ TEXT = (
     '{"timestamp": 3500, "hash_ids": [1, 3]}\n'
 )
 EXPECTED = [
-    Request(0.0, [key_of(1), key_of(2)], 900, 7),
-    Request(2.5, [key_of(1), key_of(3)], None, None),
+    Request(0.0, [key_of(1), key_of(2)], 900),
+    Request(2.5, [key_of(1), key_of(3)], None),
 ]
 FORMS = {
     "plain": TEXT.encode(),
