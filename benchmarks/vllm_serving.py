@@ -1,0 +1,178 @@
+"""Time to first token of a restarted `vllm serve`: recompute, vLLM's `fs` tier, and kvflash.
+
+For each tier, one server answers the prompts and is stopped, and a second answers them from the
+drive. The script fails unless those were loaded, read from the drive by the kernel's count, and
+gave the same tokens. Arguments after `--` go to `vllm serve`. Prints one JSON object.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoTokenizer
+
+from kvflash.bench.document import QUESTION, logbook
+
+CHUNK_TOKENS = 256
+TAIL_TOKENS = 16
+NEW_TOKENS = 16
+START_PATIENCE_S = 600
+SETTLE_S = 2  # For the writes to become durable, in case vLLM kills its engine.
+
+
+def transfer_config(tier, folder, arguments):
+    tiers = {
+        "fs": {"type": "fs", "root_dir": str(folder)},
+        "kvflash": {
+            "type": "KVFlashTier",
+            "module_path": "kvflash.adapters.vllm",
+            "path": str(folder),
+            "capacity": arguments.capacity,
+        },
+    }
+    spec = {"spec_name": "TieringOffloadingSpec"}
+    if arguments.cpu:
+        spec = {"spec_name": "CopyingSpec", "spec_module_path": "vllm_cpu_worker"}
+    extra = {"cpu_bytes_to_use": arguments.cpu_bytes, "block_size": CHUNK_TOKENS}
+    return {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": spec | extra | {"secondary_tiers": [tiers[tier]]},
+    }
+
+
+class Server:
+    def __init__(self, process, url):
+        self._process, self._url = process, url
+
+    def complete(self, prompt):
+        """Gives the seconds to the first token, and the tokens."""
+        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+        request = urllib.request.Request(
+            f"{self._url}/v1/completions",
+            json.dumps(body | {"stream": True, "return_token_ids": True}).encode(),
+            {"Content-Type": "application/json"},
+        )
+        started, times_s, tokens = time.perf_counter(), [], []
+        with urllib.request.urlopen(request) as stream:
+            for line in stream:
+                if line.startswith(b"data: {"):
+                    times_s.append(time.perf_counter() - started)
+                    tokens += json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
+        assert len(tokens) == NEW_TOKENS
+        return times_s[0], tokens
+
+    def metric(self, name):
+        with urllib.request.urlopen(f"{self._url}/metrics") as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return sum(s.value for family in families for s in family.samples if s.name == name)
+
+    def drive_bytes(self):
+        family = psutil.Process(self._process.pid).children(recursive=True)
+        return sum(process.io_counters().read_bytes for process in family)
+
+    def wait_until_up(self):
+        give_up = time.monotonic() + START_PATIENCE_S
+        while self._process.poll() is None and time.monotonic() < give_up:
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self._url}/health"):
+                return
+            time.sleep(0.2)
+        sys.exit("vllm serve did not start; its log is above")
+
+
+@contextlib.contextmanager
+def serving(tier, folder, arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", arguments.model]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--shutdown-timeout", "20"]
+    # In bfloat16 the tokens depend on where a prompt is split, so both servers split it alike.
+    command += ["--max-num-batched-tokens", str(CHUNK_TOKENS), *arguments.serve]
+    command += ["--kv-transfer-config", json.dumps(transfer_config(tier, folder, arguments))]
+    search = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(search),
+        "DO_NOT_TRACK": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
+        try:
+            server = Server(process, f"http://127.0.0.1:{port}")
+            server.wait_until_up()
+            yield server
+        finally:
+            process.terminate()
+
+
+def make_prompts(arguments):
+    """They share no chunk. The first only warms the server up, and is short."""
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tail = tokenizer(f"\n\n{QUESTION}\n\nThe logbook records")["input_ids"][-TAIL_TOKENS:]
+    lengths = [CHUNK_TOKENS] + [arguments.chunks * CHUNK_TOKENS] * arguments.prompts
+    return [
+        tokenizer(f"Volume {seed}. {logbook(length // 30, seed)}")["input_ids"][:length] + tail
+        for seed, length in enumerate(lengths)
+    ]
+
+
+def measure(tier, folder, prompts, arguments):
+    with serving(tier, folder, arguments) as server:
+        computed = [server.complete(prompt) for prompt in prompts]
+        while server.metric("vllm:kv_offload_tiering_active_cascade_jobs"):
+            time.sleep(0.1)
+        written_bytes = server.metric("vllm:kv_offload_tiering_write_bytes_total")
+        time.sleep(SETTLE_S)
+    with serving(tier, folder, arguments) as server:
+        before = server.drive_bytes()
+        loaded = [server.complete(prompt) for prompt in prompts]
+        drive_bytes = server.drive_bytes() - before
+        hit_tokens = server.metric("vllm:external_prefix_cache_hits_total")
+        read_s = server.metric("vllm:kv_offload_tiering_read_time_total")
+    assert hit_tokens == sum(len(prompt) - TAIL_TOKENS for prompt in prompts), hit_tokens
+    assert drive_bytes >= written_bytes > 0, (drive_bytes, written_bytes)
+    assert [tokens for _, tokens in loaded] == [tokens for _, tokens in computed]
+    times_s = [ttft_s for ttft_s, _ in loaded[1:]]
+    return {
+        "recompute_ttft_s": statistics.median(ttft_s for ttft_s, _ in computed[1:]),
+        "ttft_s": statistics.median(times_s),
+        "each_ttft_s": times_s,
+        "read_bytes_per_s": written_bytes / read_s,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", required=True, help="a folder on the drive to measure")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tiers", nargs="+", choices=["fs", "kvflash"], default=["fs", "kvflash"])
+    parser.add_argument("--chunks", type=int, default=4, help="of 256 tokens, in each prompt")
+    parser.add_argument("--prompts", type=int, default=3)
+    parser.add_argument("--capacity", default="2GiB")
+    parser.add_argument("--cpu-bytes", type=int, default=1 << 30, help="of vLLM's buffer")
+    parser.add_argument("--cpu", action="store_true", help="no GPU: use vllm_cpu_worker.py")
+    parser.add_argument("serve", nargs="*", help="arguments for vllm serve")
+    arguments = parser.parse_args()
+    prompts = make_prompts(arguments)
+    results = {"prompt_tokens": len(prompts[-1])}
+    for tier in arguments.tiers:
+        with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
+            results[tier] = measure(tier, folder, prompts, arguments)
+        print(f"{tier}: {results[tier]}", file=sys.stderr)
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
