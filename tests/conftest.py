@@ -5,6 +5,8 @@ import pytest
 import kvflash
 from kvflash import _native
 
+pytest_plugins = ["tests.ray_isolation"]
+
 
 @functools.cache
 def _rings_work():

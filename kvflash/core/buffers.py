@@ -18,10 +18,10 @@ def allocate(nbytes: int) -> memoryview:
 
 def borrow(blocks: Iterable[Block], *, writable: bool) -> _native.Blocks:
     """Checks the blocks and holds their memory for as long as the result lives."""
-    return _native.Blocks(blocks, writable, _to_buffer)
+    return _native.Blocks(blocks, writable, to_buffer)
 
 
-def _to_buffer(piece: Any, name: str) -> Any:
+def to_buffer(piece: Any, name: str) -> Any:
     torch = sys.modules.get("torch")  # Whoever passes a tensor has imported it.
     if torch is None or not isinstance(piece, torch.Tensor):
         raise TypeError(

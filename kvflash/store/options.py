@@ -84,7 +84,7 @@ class Options:
             capacity_bytes=None if capacity is None else parse_capacity(capacity),
             ram_bytes=parse_size(values["ram"], "ram"),
             staging_bytes=parse_size(values["staging"], "staging"),
-            deadline_s=min(parse_duration(values["deadline_s"], "deadline_s"), _LONGEST_DEADLINE_S),
+            deadline_s=parse_deadline(values["deadline_s"]),
             resize=_flag(values["resize"], "resize"),
             ioengine=values["ioengine"],
             policy=values["policy"],
@@ -128,6 +128,10 @@ def parse_capacity(capacity: int | str) -> int:
             f"capacity must be at least {format_size(LEAST_CAPACITY_BYTES)}, not {capacity!r}"
         )
     return nbytes
+
+
+def parse_deadline(deadline_s: float) -> float:
+    return min(parse_duration(deadline_s, "deadline_s"), _LONGEST_DEADLINE_S)
 
 
 def parse_paths(paths: Any) -> tuple[Path, ...]:

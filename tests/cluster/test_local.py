@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.compat.surface import assert_json_pinned
 from tests.docs.test_examples import examples
 from tests.support import ROOT, eventually, run_python
 
@@ -27,6 +28,7 @@ def test_default_cluster_keeps_to_loopback_and_ends_with_its_stores(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     started = command("start", "kv", "--capacity", "1GiB", "--json")
     assert started.returncode == 0, started.stderr
+    assert_json_pinned("kvflash cluster", json.loads(started.stdout))
     (node,) = json.loads(started.stdout)["nodes"]
     assert (node["state"], node["stats"]["capacity_bytes"]) == ("serving", 1 << 30)
     assert listening_addresses() == {"127.0.0.1"}

@@ -266,7 +266,8 @@ def test_pins_outlast_their_lease_but_not_their_client(rig, client):
 
     visitor = rig.new_visitor(1)
     ray.get(visitor.hold.remote(NAME, pin_briefly))
-    time.sleep(3)
+    rig.in_store(1, NAME, lambda n: setattr(n, "seen", [(x, x.ends_s) for x in n._leases.values()]))
+    eventually(lambda: rig.in_store(1, NAME, lambda n: any(x.ends_s > t + 2 for x, t in n.seen)))
     eventually(lambda: pinned_blocks() == [1, 2, 3])
     ray.kill(visitor)
     eventually(lambda: pinned_blocks() == [0, 0, 0])

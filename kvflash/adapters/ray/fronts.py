@@ -4,27 +4,27 @@ They have the calls of `Store` and `SyncStore`. docs/cluster.md says where they 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from kvflash.adapters.ray.control import check_name
 from kvflash.adapters.ray.links import block, suspend
 from kvflash.adapters.ray.session import Keys, Session
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.core.units import parse_duration, parse_size
+from kvflash.core.units import parse_size
 from kvflash.io.waiting import run_blocking
-
-_LONGEST_DEADLINE_S = 1e6
+from kvflash.store.opening import Opening
+from kvflash.store.options import parse_deadline
 
 
 def connect(
     name: str = "kvflash", *, deadline_s: float = 2, staging: int | str = "256MiB"
-) -> "Connecting":
+) -> "Opening[Client]":
     """A client of the stores that `start` made. Await the result, or use it in `async with`."""
-    return Connecting(_session_maker(name, deadline_s, staging))
+    return Opening(_connect_on_thread(_session_maker(name, deadline_s, staging)))
 
 
 def connect_sync(
@@ -153,32 +153,6 @@ class SyncClient(_Front):
         self._session.close()
 
 
-class Connecting(Coroutine[Any, Any, Client]):
-    """A coroutine, so that `asyncio.run` and `create_task` take it, and a context manager."""
-
-    def __init__(self, make_session: Callable[[], Session]) -> None:
-        self._coroutine = _connect_on_thread(make_session)
-
-    def __await__(self) -> Generator[Any, Any, Client]:
-        return self._coroutine.__await__()
-
-    def send(self, value: Any, /) -> Any:
-        return self._coroutine.send(value)
-
-    def throw(self, *exception: Any) -> Any:
-        return self._coroutine.throw(*exception)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    async def __aenter__(self) -> Client:
-        self._client = await self._coroutine
-        return self._client
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._client.close()
-
-
 async def _connect_on_thread(make_session: Callable[[], Session]) -> Client:
     loop = asyncio.get_running_loop()
     made = loop.run_in_executor(None, make_session)
@@ -193,5 +167,5 @@ async def _connect_on_thread(make_session: Callable[[], Session]) -> Client:
 
 def _session_maker(name: str, deadline_s: float, staging: int | str) -> Callable[[], Session]:
     check_name(name)
-    deadline_s = min(parse_duration(deadline_s, "deadline_s"), _LONGEST_DEADLINE_S)
+    deadline_s = parse_deadline(deadline_s)
     return partial(Session, name, deadline_s, parse_size(staging, "staging"))

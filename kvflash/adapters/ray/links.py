@@ -32,6 +32,7 @@ async def block(future: Future[Any], timeout_s: float | None) -> None:
 
 async def suspend(future: Future[Any], timeout_s: float | None) -> None:
     if future.done():
+        await asyncio.sleep(0)  # Or a long read would keep the loop to itself.
         return
     loop, done = asyncio.get_running_loop(), asyncio.Event()
 
@@ -84,12 +85,14 @@ class Link:
         except Exception as error:
             future = Future()
             future.set_exception(error.with_traceback(None))
-        due_s = time.monotonic() + self._deadline_s
-        if not patient:
-            with self._lock:
-                self._due_s[future] = due_s
-            future.add_done_callback(self._settle)
-        return Request(self, future, None if patient else due_s)
+        return Request(self, future, None if patient else self.watch(future))
+
+    def watch(self, future: Future[Any]) -> float:
+        """Gives the time from which the link is stuck, unless the answer has come."""
+        with self._lock:
+            self._due_s[future] = due_s = time.monotonic() + self._deadline_s
+        future.add_done_callback(self._settle)
+        return due_s
 
     def note_answer(self) -> None:
         self._reported = False
@@ -130,11 +133,7 @@ class Request:
         if self.due_s is not None:
             await wait(self.future, max(0.0, self.due_s - time.monotonic()))
         else:
-            await wait(self.future, _PING_AFTER_S)
-            while not self.future.done() and not self.link.stuck:
-                if not await self.link.send("ping").answer(wait):
-                    break
-                await wait(self.future, _PING_AFTER_S)
+            await self._wait_while_alive(wait)
         if not self.future.done():
             self.link.note_timeout()
         elif error := self.future.exception():
@@ -143,3 +142,14 @@ class Request:
             self.link.note_answer()
             return self.future.result()
         return None
+
+    async def _wait_while_alive(self, wait: Wait) -> None:
+        try:
+            await wait(self.future, _PING_AFTER_S)
+            while not self.future.done() and not self.link.stuck:
+                if not await self.link.send("ping").answer(wait):
+                    break
+                await wait(self.future, _PING_AFTER_S)
+        except asyncio.CancelledError:
+            self.link.watch(self.future)  # Or cancelled puts would pile up in Ray's memory.
+            raise

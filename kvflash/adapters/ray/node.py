@@ -49,6 +49,7 @@ class NodeStore:
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
         self._open: tuple[SyncStore, Opened] | None = None
+        self._flushing = threading.Lock()
         self._leasing = threading.Lock()
         self._leases: dict[str, _Lease] = {}
         self._counts = Counter[str]()
@@ -108,22 +109,20 @@ class NodeStore:
 
     @ray.method(concurrency_group="writes")
     def flush(self) -> str | DriveError:
-        """Gives this process's mark: puts that another one took may have died with it."""
-        try:
-            self._store.flush()
-        except DriveError as error:
-            return error
-        return self._life
+        """Gives the store's mark: puts that it took under another one may be lost."""
+        with self._flushing:
+            try:
+                self._store.flush()
+            except DriveError as error:
+                self._life = secrets.token_hex(8)  # The store tells once; all clients must hear.
+                return error
+            return self._life
 
     @ray.method(concurrency_group="writes")
     def delete(self, keys: list[bytes]) -> bool:
         """True once the blocks cannot come back, even if the node dies at once."""
         self._store.delete(keys)
-        try:
-            self._store.flush()
-        except DriveError:
-            return False
-        return True
+        return not isinstance(self.flush(), DriveError)
 
     def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> bool:
         with self._leasing:

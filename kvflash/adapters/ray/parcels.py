@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvflash import _native
-from kvflash.core.buffers import Block, _to_buffer, borrow
+from kvflash.core.buffers import Block, borrow, to_buffer
 from kvflash.core.units import MIB
 
 Piece: TypeAlias = NDArray[np.uint8]
@@ -46,7 +46,7 @@ def flat(buffer: Any) -> Piece:
     try:
         return np.frombuffer(buffer, np.uint8)
     except TypeError:
-        return np.frombuffer(_to_buffer(buffer, "a block"), np.uint8)
+        return np.frombuffer(to_buffer(buffer, "a block"), np.uint8)
 
 
 def checksum(key: bytes, block: Any) -> int:

@@ -16,9 +16,8 @@ from kvflash.adapters.ray.tally import Tally
 from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import format_size
 from kvflash.io.waiting import run_blocking
-from kvflash.store.puts import largest_block_bytes
+from kvflash.store.puts import check_put, largest_block_bytes
 
 logger = logging.getLogger("kvflash")
 
@@ -77,11 +76,11 @@ class Writer:
         life = None
         if (own := self._roster.own) and not own.stuck:
             life = await own.send("flush", patient=True).answer(wait)
-        if isinstance(life, DriveError):
-            raise life
         if life is not None:
             with self._lock:
                 self._unflushed = dict(self._unflushed.items() - owed.items())
+        if isinstance(life, DriveError):
+            raise life
         return owed.keys() <= {life}
 
     def _check(
@@ -89,21 +88,8 @@ class Writer:
     ) -> tuple[dict[int, Parcel], int]:
         """The blocks by position, each key's first only. Refuses what a store refuses."""
         parcels, start = parcels_of(blocks, writable=False), operator.index(start)
-        sizes = [parcel.size for parcel in parcels]
-        if not 0 <= start <= len(keys):
-            raise ValueError(
-                f"start must be from 0 to {len(keys)}, the number of keys, not {start}"
-            )
-        if len(sizes) != len(keys) - start:
-            raise ValueError(
-                f"got {len(sizes)} blocks for the {len(keys) - start} keys of keys[{start}:]"
-            )
         limit_bytes = largest_block_bytes(self._roster.capacity_bytes or sys.maxsize)
-        if sizes and (largest := max(sizes)) > limit_bytes:
-            raise ValueError(
-                f"blocks[{sizes.index(largest)}] has {largest} bytes, and the largest block "
-                f"that this store takes is {format_size(limit_bytes)}"
-            )
+        check_put(len(keys), [parcel.size for parcel in parcels], start, limit_bytes)
         firsts: dict[bytes, int] = {}
         for position in range(start, len(keys)):
             firsts.setdefault(keys[position], position)

@@ -1,22 +1,12 @@
-"""The adapter on a cluster, in namespaces that have only loopback and end Ray's processes."""
+"""The adapter on a cluster."""
 
-import os
-import subprocess
-import tempfile
+from kvflash.adapters import ray
+from tests.engines.lmcache.server import OBJECT_BYTES, Server, chain, payload
+from tests.support import eventually
 
-import pytest
 
-from tests.support import python_command
-
-UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", "--map-root-user"]
-SOURCE = """
-    import fcntl, socket, struct
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH22x", b"lo", 1))  # Loopback up.
-    from kvflash.adapters import ray
-    from tests.engines.lmcache.server import *
-
-    ray.start(sys.argv[1], "32MiB", name="shared")
+def test_servers_share_objects_and_locks_pin_on_a_cluster(path):
+    ray.start(path, "32MiB", name="shared")
     keys = chain("a", 4)
     first = Server({"cluster": "shared"}, {})
     assert first.fetch(keys) == [] and first.store(keys)
@@ -32,17 +22,3 @@ SOURCE = """
         second.close()
         assert client.stats().pinned_bytes == 0
     ray.stop("shared")
-"""
-
-
-def test_servers_share_objects_and_locks_pin_on_a_cluster(path):
-    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
-        pytest.skip("needs namespaces, to keep clear of any other Ray here")
-    with tempfile.TemporaryDirectory(prefix="kv") as scratch:  # Short, for Ray's sockets.
-        environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-        reaper = ["sh", "-c", '"$@"; exit', "sh"]
-        command = [*UNSHARE, *reaper, *python_command(SOURCE, path)]
-        done = subprocess.run(
-            command, env=environment | {"RAY_TMPDIR": scratch}, capture_output=True, text=True
-        )
-    assert done.returncode == 0, done.stderr[-4000:]

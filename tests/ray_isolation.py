@@ -1,4 +1,4 @@
-"""Runs this folder's tests in a pytest of their own, in new namespaces where that is allowed.
+"""A plug-in that runs the tests which start Ray in a pytest of their own, in new namespaces.
 
 Ray leaves threads and signal handlers in its process, and ends it if its node dies. The
 namespaces have only loopback, hide any other Ray cluster, and take all of Ray's processes along.
@@ -27,7 +27,7 @@ _SET_FLAGS, _UP = 0x8914, 1
 
 
 def _ours(item):
-    return item.path.parent == Path(__file__).parent
+    return item.path.parent.name == "cluster" or item.path.name == "test_cluster.py"
 
 
 def _isolation():
@@ -37,9 +37,19 @@ def _isolation():
     return []
 
 
+def _download_model():
+    """There is no network inside."""
+    import transformers
+
+    for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        kind.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
 @functools.cache
 def _run_inside(session):
     isolation = _isolation()
+    if any(item.path.parent.name == "cluster" for item in session.items):
+        _download_model()
     with tempfile.TemporaryDirectory(prefix="kv") as scratch:  # Short, for Ray's sockets.
         reports = Path(scratch, "reports")
         reports.touch()
@@ -64,6 +74,25 @@ def _run_inside(session):
             text=True,
         )
         return [json.loads(line) for line in reports.read_text().splitlines()], done
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _ours(item) and not REPORTS:  # The first waits for all, and the inner run has timeouts.
+            item.add_marker(pytest.mark.timeout(0))
+
+
+def pytest_runtest_setup(item):
+    if _ours(item) and not os.environ.get("KVFLASH_TEST_ISOLATED"):
+        from kvflash.adapters.ray import membership
+
+        if _foreign_ray(membership):
+            pytest.skip("without namespaces, it would join the Ray that runs here")
+
+
+@functools.cache
+def _foreign_ray(membership):
+    return bool(membership._running_here())
 
 
 def pytest_runtest_protocol(item):
