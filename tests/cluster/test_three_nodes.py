@@ -358,6 +358,18 @@ def test_killed_store_restarts_with_its_blocks_and_pins_and_flush_tells(rig, cli
     client.flush()
 
 
+def test_loss_that_another_client_heard_of_first_still_fails_the_flush(rig, client, hasty):
+    def lose_a_block(node):
+        node._store._engine._flash.lanes[0].appender.lost_blocks += 1
+
+    put(client, fresh(1))
+    rig.in_store(0, NAME, lose_a_block)
+    assert hasty.delete(fresh(1))
+    with pytest.raises(kvflash.DriveError, match="may not be durable"):
+        client.flush()
+    client.flush()
+
+
 def test_prefix_computed_on_one_node_is_restored_on_another(rig, client):
     pytest.importorskip("transformers")
 

@@ -7,6 +7,7 @@ import pytest
 import kvflash
 from kvflash.cli import fsck
 from kvflash.cli.main import main
+from tests.compat.surface import assert_json_pinned
 from tests.faults.rig import SIZE, tool, truncate
 from tests.support import MIB, block, disk_bytes, fill, flip_bit, key, keys, readable
 
@@ -33,6 +34,7 @@ def formatted(rig, command):
         device = rig.loop(size, **options)
         result = {"drives": [{"path": str(device), "capacity_bytes": size}]}
         assert command("format", device) == (0, result)
+        assert_json_pinned("kvflash format", result)
         return device
 
     return make
