@@ -1,7 +1,6 @@
 """The serving loop of the recovery benchmark: continuous batching on a page pool."""
 
 import time
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +9,7 @@ from kvflash.adapters.transformers import PagedModel
 from kvflash.bench.isolation import Tick
 from kvflash.bench.recovery_report import Served
 from kvflash.paged import PagedSequence, Request, order_requests
+from kvflash.paged.order import Tier
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ def first_token(paged: PagedModel, sequence: PagedSequence, prompt: list[int]) -
 
 def serve(
     paged: PagedModel,
-    stored: Container[bytes],
+    stored: Tier,
     prompts: list[list[int]],
     new_tokens: int,
     tick: Tick,

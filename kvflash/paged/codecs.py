@@ -97,12 +97,12 @@ class Quantizer:
         if self._name == "fp8":
             # Moved into a float16, the bits mean 1/256 of their value. A CPU converts that faster.
             halves = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
-            units: torch.Tensor = halves.view(torch.float16).float().unflatten(2, self._shape)
+            units = torch.unflatten(halves.view(torch.float16).float(), 2, self._shape)
             return units.mul_(scales / (_FP8_MAX / 256))
         if self._name == "int4":
             codes = torch.cat([codes & 15, codes >> 4], 2)[..., : self._shape[0] * self._shape[1]]
         radius, centre = scales.chunk(2, -1 if self._axis == -2 else -2)
-        levels: torch.Tensor = codes.float().unflatten(2, self._shape)
+        levels = torch.unflatten(codes.float(), 2, self._shape)
         return levels.sub_(self._middle).mul_(radius / self._middle).add_(centre)
 
     def _pack(self, units: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,17 @@
 """Chooses which waiting requests join a batch. It changes nothing and does no I/O."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 __all__ = ["Order", "Request", "order_requests"]
+
+
+class Tier(Protocol):
+    """A pool, a store, or any collection of keys."""
+
+    def __contains__(self, key: bytes, /) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,8 @@ def order_requests(
     total_pages: int,
     free_pages: int,
     running: Sequence[Request] = (),
-    pooled: Container[bytes] = (),
-    stored: Container[bytes] = (),
+    pooled: Tier = (),
+    stored: Tier = (),
     now_s: float,
     patience_s: float = 10.0,
     max_requests: int | None = None,
@@ -93,9 +100,7 @@ class _Candidate:
 class _Batch:
     """The running requests, and those admitted so far."""
 
-    def __init__(
-        self, running: Sequence[Request], pooled: Container[bytes], stored: Container[bytes]
-    ) -> None:
+    def __init__(self, running: Sequence[Request], pooled: Tier, stored: Tier) -> None:
         self._pooled, self._stored = pooled, stored
         self._held: set[bytes] = set()
         self._pages = self.requests = 0
@@ -122,13 +127,13 @@ class _Batch:
         return 1, -c.cached, -c.on_device, -c.shared, distance, c.request.arrived_s, c.place
 
 
-def _reach(keys: Sequence[bytes], start: int, *tiers: Container[bytes]) -> int:
+def _reach(keys: Sequence[bytes], start: int, *tiers: Tier) -> int:
     while start < len(keys) and any(keys[start] in tier for tier in tiers):
         start += 1
     return start
 
 
-def _to_read(line: list[_Candidate], pooled: Container[bytes]) -> Iterator[bytes]:
+def _to_read(line: list[_Candidate], pooled: Tier) -> Iterator[bytes]:
     named: set[bytes] = set()
     for candidate in line:
         for key in candidate.request.keys[candidate.on_device : candidate.cached]:
