@@ -10,6 +10,7 @@ Only a page with one reference, and in no findable block, may be written.
 """
 
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -69,7 +70,8 @@ class Allocator:
         self._sink = sink
         self._ahead_pages = ahead_pages if sink else 0
         if hasattr(policy, "attach"):
-            policy.attach(self)
+            # A cycle would keep a dropped pool's device memory until the next collection.
+            policy.attach(weakref.proxy(self))
         below = EvictionDestination.FLASH if sink else EvictionDestination.DISCARD
         policy.register_eviction_destination(below)
 

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -224,6 +227,18 @@ def test_a_pool_made_in_inference_mode_works_outside_it(kv):
         fill(pool, A).close()
     fill(pool, B).close()
     assert_holds(fill(pool, A), exact(A))
+
+
+def test_a_dropped_pool_gives_its_memory_back_at_once(kv):
+    pool = make_pool(8, kv)
+    keys = weakref.ref(pool.kv[0])
+    gc.disable()
+    try:
+        fill(pool, A).close()
+        del pool
+        assert keys() is None
+    finally:
+        gc.enable()
 
 
 def test_misused_sequences_are_refused():

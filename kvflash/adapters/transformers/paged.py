@@ -51,7 +51,7 @@ class PagedModel:
             namespace, layout = self._identity.current()
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
-        self._vocabulary = len(self._model.get_input_embeddings().weight)
+        self._vocabulary = _vocabulary(model)
         self.pool = PagePool(layout, namespace, store, capacity=capacity, policy=policy)
 
     def open(self, token_ids: Any = ()) -> PagedSequence:
@@ -96,6 +96,10 @@ class PagedModel:
                 raise ValueError(f"tokens must be from 0 to {self._vocabulary - 1}, not {token}")
         longest = torch.empty(1, int(step.positions.max()) + 1, device="meta")
         _check_length(self._model.config, longest)
+
+
+def _vocabulary(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
 
 
 @contextlib.contextmanager
