@@ -28,12 +28,15 @@ BLOCK_TOKENS = 32
 class Run:
     """One pool's conversations. A script is a conversation's start, then each turn's input."""
 
-    def __init__(self, paged: PagedModel, scripts: torch.Tensor, args: argparse.Namespace) -> None:
+    def __init__(
+        self, paged: PagedModel, store: Any, scripts: torch.Tensor, args: argparse.Namespace
+    ) -> None:
         self.paged = paged
+        self._store = store
         self.chats: list[list[int]] = scripts[:, : args.start_tokens].tolist()
         self._inputs = scripts[:, args.start_tokens :].view(len(scripts), args.turns, -1).tolist()
         self._answer_tokens = args.turn_tokens
-        self._seconds = {"open_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0}
+        self._seconds = {"open_s": 0.0, "prefill_s": 0.0, "decode_s": 0.0, "flush_s": 0.0}
         self._answered = self._prefilled = 0
 
     def serve(self, turn: int, batch: range) -> None:
@@ -55,7 +58,10 @@ class Run:
             self.chats[number] += answer.tolist()
             self._answered += len(answer)
             sequence.close()
-        self._count("decode_s", started)
+        started = self._count("decode_s", started)
+        if self._store:  # Or its writes would go on in the next run's time.
+            self._store.flush()
+            self._count("flush_s", started)
 
     def result(self) -> dict[str, Any]:
         rate = self._answered / sum(self._seconds.values())
@@ -95,7 +101,10 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             "sinking": PagedModel(model, store, capacity=pool_bytes),
             "dropping": PagedModel(model, None, capacity=pool_bytes),
         }
-        runs = {name: Run(paged, scripts, args) for name, paged in pools.items()}
+        runs = {
+            name: Run(paged, store if name == "sinking" else None, scripts, args)
+            for name, paged in pools.items()
+        }
         everyone = range(args.conversations)
         batches = [everyone[first : first + args.batch] for first in everyone[:: args.batch]]
         visits = [(turn, batch) for turn in range(args.turns) for batch in batches]

@@ -95,7 +95,7 @@ def describe(measured: Measured) -> dict[str, Any]:
         "modes": modes,
         "recompute_over_flash": ratio("recompute", "flash"),
         "flash_over_ram": ratio("flash", "ram"),
-        "ttft_saved": saved,
+        "ttft_reduction": saved,
         "checks": checks,
         "passed": all(checks.values()),
     }
@@ -154,5 +154,5 @@ def as_text(result: dict[str, Any]) -> Iterator[str]:
         yield f"{name.replace('_', ' '):20}{times}{mode['tokens_per_s']:12.2f}"
     yield f"\nrecompute / flash: {both('recompute_over_flash', '.1f')}"
     yield f"flash / ram: {both('flash_over_ram', '.2f')}"
-    yield f"saved, with sinking: {both('ttft_saved', '.0%')}; the gate is {GATE:.0%}"
+    yield f"saved, with sinking: {both('ttft_reduction', '.0%')}; the gate is {GATE:.0%}"
     yield "PASS" if result["passed"] else "FAIL"

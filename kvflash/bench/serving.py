@@ -43,14 +43,14 @@ def serve(
     Ticks twice for each prompt.
     """
     arrival, pool = time.perf_counter(), paged.pool
-    total_pages = pool.available_blocks
+    total_blocks = pool.available_blocks
     everyone = [_arrive(paged, prompt, new_tokens, arrival) for prompt in prompts]
     waiting, running = everyone.copy(), dict[_Conversation, PagedSequence]()
     while waiting or running:
         order = order_requests(
             [conversation.request for conversation in waiting],
-            total_pages=total_pages,
-            free_pages=total_pages - sum(conversation.request.pages for conversation in running),
+            total_blocks=total_blocks,
+            free_blocks=total_blocks - _claimed_blocks([c.request for c in running]),
             running=[conversation.request for conversation in running],
             pooled=pool,
             stored=stored,
@@ -72,10 +72,16 @@ def serve(
     )
 
 
+def _claimed_blocks(running: list[Request]) -> int:
+    """A shared prefix counts once."""
+    shared = {key for request in running for key in request.keys}
+    return len(shared) + sum(request.blocks - len(request.keys) for request in running)
+
+
 def _arrive(paged: PagedModel, prompt: list[int], new_tokens: int, now_s: float) -> _Conversation:
     # The last new token is never run.
-    pages = -(-(len(prompt) + new_tokens - 1) // paged.pool.block_tokens)
-    return _Conversation(prompt, Request(paged.pool.namespace.keys(prompt[:-1]), pages, now_s))
+    blocks = -(-(len(prompt) + new_tokens - 1) // paged.pool.block_tokens)
+    return _Conversation(prompt, Request(paged.pool.namespace.keys(prompt[:-1]), blocks, now_s))
 
 
 def _start(paged: PagedModel, conversation: _Conversation) -> PagedSequence:

@@ -9,6 +9,7 @@ A page is in one of three states:
 Only a page with one reference, and in no findable block, may be written.
 """
 
+import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,8 @@ class Block:
     chain: list[bytes]
     number: int
     pages: Numbers
+    offered: bool = False
+    """To the store, ahead of its eviction."""
 
     @property
     def key(self) -> bytes:
@@ -119,7 +122,7 @@ class Allocator:
         self.hold(pages)
         if evicted:
             self.evicted_blocks += len(evicted)
-            self._policy.on_keys_removed(evicted)
+            _tell(self._policy.on_keys_removed, evicted)
         return pages
 
     def publish(self, chain: list[bytes], new: Sequence[Block]) -> None:
@@ -128,9 +131,9 @@ class Allocator:
             self.blocks[block.key] = block
             self.findable[block.pages] = True
         if new:
-            self._policy.on_keys_created([block.key for block in new])
+            _tell(self._policy.on_keys_created, [block.key for block in new])
         if chain:
-            self._policy.on_keys_touched(chain.copy())
+            _tell(self._policy.on_keys_touched, chain.copy())
 
     def _choose(self, count: int) -> list[Block]:
         """Victims that make room for `count` pages and some more, all of them sunk."""
@@ -147,14 +150,19 @@ class Allocator:
         victims: dict[bytes, Block] = {}
         if not count or wanted <= 0:
             return []
+        sinking, spare = [], wanted - (count - self.free_pages)
         for key in self._offers(wanted / len(self._free)):
             block = self.blocks.get(key)
             if block and key not in victims and (gain := (self.references[block.pages] == 0).sum()):
                 victims[key] = block
+                # One that the store has refused gets another try only when it is about to go.
+                if wanted > spare or not block.offered:
+                    sinking.append(block)
+                block.offered = True
                 if (wanted := wanted - gain) <= 0:
                     break
         if self._sink:
-            self._sink(list(victims.values()))
+            self._sink(sinking)
         return list(victims.values())
 
     def _offers(self, ratio: float) -> Iterator[bytes]:
@@ -171,3 +179,11 @@ class Allocator:
     def _push(self, pages: Numbers) -> None:
         self._free[self.free_pages : self.free_pages + len(pages)] = pages[::-1]
         self.free_pages += len(pages)
+
+
+def _tell(callback: Callable[[list[bytes]], None], keys: list[bytes]) -> None:
+    """The books have changed by now, so a policy's error cannot undo the call."""
+    try:
+        callback(keys)
+    except Exception:
+        logging.getLogger("kvflash").exception("kvflash: the pool's eviction policy failed")

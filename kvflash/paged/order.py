@@ -18,22 +18,22 @@ class Tier(Protocol):
 class Request:
     keys: Sequence[bytes]
     """The chain of the blocks that it can take from elsewhere, and will not write to."""
-    pages: int
+    blocks: int
     """All that it will have by the end of its answer, those of `keys` included."""
     arrived_s: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.pages < max(1, len(self.keys)):
+        if self.blocks < max(1, len(self.keys)):
             raise ValueError(
-                f"a request has a page or more, and one for each of its {len(self.keys)} keys, "
-                f"not {self.pages}"
+                f"a request has a block or more, and one for each of its {len(self.keys)} keys, "
+                f"not {self.blocks}"
             )
 
 
 @dataclass(frozen=True)
 class Order:
     admitted: list[int]
-    """Places in `waiting`. Prefill them in this order: each may share pages of those before."""
+    """Places in `waiting`. Prefill them in this order: each may share blocks of those before."""
     prefetch: list[bytes]
     """Blocks that only the store has, in the order in which they will be needed."""
 
@@ -41,8 +41,8 @@ class Order:
 def order_requests(
     waiting: Sequence[Request],
     *,
-    total_pages: int,
-    free_pages: int,
+    total_blocks: int,
+    free_blocks: int,
     running: Sequence[Request] = (),
     pooled: Tier = (),
     stored: Tier = (),
@@ -51,13 +51,13 @@ def order_requests(
     max_requests: int | None = None,
     prefetch_blocks: int = 0,
 ) -> Order:
-    """Admits requests that fit `free_pages`, which no running request holds or will need.
+    """Admits requests that fit `free_blocks`, which no running request holds or will need.
 
     Requests that have waited `patience_s` go oldest first, and nothing passes one that does not
     fit. Of the others, the longest prefix that needs no computing goes first; then the one that
     reads the fewest blocks, the length nearest the batch's mean, and the oldest.
     """
-    _check(waiting, total_pages, free_pages, patience_s, max_requests, prefetch_blocks)
+    _check(waiting, total_blocks, free_blocks, patience_s, max_requests, prefetch_blocks)
     batch = _Batch(running, pooled, stored)
     line = [
         _Candidate(place, request, overdue=now_s - request.arrived_s >= patience_s)
@@ -66,10 +66,10 @@ def order_requests(
     admitted: list[_Candidate] = []
     batch.sort(line)
     while line and (max_requests is None or batch.requests < max_requests):
-        chosen = next((c for c in line if c.overdue or c.new_pages <= free_pages), None)
-        if chosen is None or chosen.new_pages > free_pages:
+        chosen = next((c for c in line if c.overdue or c.new_blocks <= free_blocks), None)
+        if chosen is None or chosen.new_blocks > free_blocks:
             break
-        free_pages -= chosen.new_pages
+        free_blocks -= chosen.new_blocks
         line.remove(chosen)
         admitted.append(chosen)
         batch.add(chosen.request)
@@ -86,15 +86,15 @@ class _Candidate:
     request: Request
     overdue: bool
     shared: int = 0
-    """In pages that the batch holds."""
+    """In blocks that the batch holds."""
     on_device: int = 0
     """In those, or elsewhere in the pool."""
     cached: int = 0
     """In the pool or the store."""
 
     @property
-    def new_pages(self) -> int:
-        return self.request.pages - self.shared
+    def new_blocks(self) -> int:
+        return self.request.blocks - self.shared
 
 
 class _Batch:
@@ -103,13 +103,13 @@ class _Batch:
     def __init__(self, running: Sequence[Request], pooled: Tier, stored: Tier) -> None:
         self._pooled, self._stored = pooled, stored
         self._held: set[bytes] = set()
-        self._pages = self.requests = 0
+        self._blocks = self.requests = 0
         for request in running:
             self.add(request)
 
     def add(self, request: Request) -> None:
         self._held.update(request.keys)
-        self._pages += request.pages
+        self._blocks += request.blocks
         self.requests += 1
 
     def sort(self, line: list[_Candidate]) -> None:
@@ -123,7 +123,7 @@ class _Batch:
     def _rank(self, c: _Candidate) -> tuple[float, ...]:
         if c.overdue:
             return 0, c.request.arrived_s, c.place
-        distance = abs(c.request.pages * self.requests - self._pages)
+        distance = abs(c.request.blocks * self.requests - self._blocks)
         return 1, -c.cached, -c.on_device, -c.shared, distance, c.request.arrived_s, c.place
 
 
@@ -144,14 +144,14 @@ def _to_read(line: list[_Candidate], pooled: Tier) -> Iterator[bytes]:
 
 def _check(
     waiting: Sequence[Request],
-    total_pages: int,
-    free_pages: int,
+    total_blocks: int,
+    free_blocks: int,
     patience_s: float,
     max_requests: int | None,
     prefetch_blocks: int,
 ) -> None:
-    if not 0 <= free_pages <= total_pages:
-        raise ValueError(f"free_pages must be from 0 to {total_pages}, got {free_pages}")
+    if not 0 <= free_blocks <= total_blocks:
+        raise ValueError(f"free_blocks must be from 0 to {total_blocks}, got {free_blocks}")
     if not patience_s >= 0:
         raise ValueError(f"patience_s must be 0 or more, got {patience_s}")
     if max_requests is not None and max_requests < 1:
@@ -160,8 +160,8 @@ def _check(
         raise ValueError(f"prefetch_blocks cannot be negative, got {prefetch_blocks}")
     for place, request in enumerate(waiting):
         # Left in line, it would one day hold up all the others for good.
-        if request.pages > total_pages:
+        if request.blocks > total_blocks:
             raise ValueError(
-                f"request {place} needs {request.pages} pages but the pool has {total_pages}; "
+                f"request {place} needs {request.blocks} blocks but the pool has {total_blocks}; "
                 "refuse it, or use a larger pool"
             )

@@ -15,13 +15,14 @@ import numpy as np
 import torch
 
 from kvflash.core.keys import Namespace
-from kvflash.core.units import MIB, format_size, parse_size, whole_pages
+from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
 from kvflash.paged.ferry import Ferry
 from kvflash.paged.layout import Layout
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.store.fronts import SyncStore
+from kvflash.store.puts import largest_block_bytes
 
 __all__ = ["PagePool", "PagedSequence", "PoolStats"]
 
@@ -122,7 +123,7 @@ class PagePool:
         return sequence
 
     def flush(self) -> None:
-        """Sinks every findable block, waiting for room, and flushes the store. Evicts nothing."""
+        """Offers the store every findable block, waiting for room, and flushes it."""
         if self._ferry:
             self._ferry.sink(list(self.allocator.blocks.values()), wait=True)
             self._ferry.store.flush()
@@ -274,8 +275,8 @@ def _check(layout: Layout, namespace: Namespace, store: SyncStore | None) -> Non
     if (own.layout, own.block_tokens) != (namespace.layout, namespace.block_tokens):
         raise ValueError("the namespace is not this layout's; make it with layout.namespace(model)")
     if store is not None:
-        largest = min(256 * MIB, store.stats().capacity_bytes // 8)
-        if whole_pages(layout.block_bytes) > largest:
+        largest = largest_block_bytes(store.stats().capacity_bytes)
+        if layout.block_bytes > largest:
             raise ValueError(
                 f"a block has {format_size(layout.block_bytes)}, and the largest that this store "
                 f"takes is {format_size(largest)}; lower block_tokens, or use a larger store"

@@ -137,9 +137,14 @@ class Step:
         for sequence, table, mask, part in zip(self._sequences, tables, masks, parts, strict=False):
             table[mask] = part
             sequence.table = table
-        for half, content in zip(pool.kv, shared, strict=True):
-            half.index_fill_(0, pool.on_device(fresh), 0)  # No mask hides an old owner's NaN.
-            half.index_copy_(0, pool.on_device(fresh[old != NO_PAGE]), content)
+        try:
+            for half, content in zip(pool.kv, shared, strict=True):
+                half.index_fill_(0, pool.on_device(fresh), 0)  # No mask hides an old owner's NaN.
+                half.index_copy_(0, pool.on_device(fresh[old != NO_PAGE]), content)
+        except BaseException:
+            for sequence in self._sequences:  # Their last pages may not hold their KV.
+                sequence.close()
+            raise
 
     def _index(self) -> None:
         """Puts on the device, once, all that the layers need to find their KV."""
@@ -154,7 +159,8 @@ class Step:
         self._slots = torch.from_numpy(np.concatenate(slots, 2)).to(device).flatten(1)
         self._latest = torch.tensor(latest, device=device)
         pairs = zip(self._sequences, self._tokens, strict=True)
-        for count, run in groupby(pairs, lambda pair: len(pair[1])):
+        # A group is padded to its longest, so its lengths stay within a factor of two.
+        for (count, _), run in groupby(pairs, lambda p: (len(p[1]), p[0].tokens.bit_length())):
             members = [sequence for sequence, _ in run]
             self._groups.append(_group(pool, members, count, row))
             row += count * len(members)
@@ -197,7 +203,7 @@ class Step:
         self._groups, self._queries = [], {}
         for sequence, start in zip(self._sequences, self._starts, strict=True):
             sequence.stepping = False
-            if sequence.tokens == start:
+            if sequence.tokens == start and not sequence.closed:
                 ends = -(-sequence.lengths // self.pool.block_tokens)
                 spare = np.arange(sequence.table.shape[2]) >= ends[..., None]
                 self.pool.allocator.release(pages_of(sequence.table[spare]))

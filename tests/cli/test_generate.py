@@ -7,6 +7,7 @@ import transformers
 
 import kvflash
 from kvflash.cli.main import main
+from tests.compat.surface import assert_json_pinned
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -40,6 +41,7 @@ def test_new_process_restores_the_prompt_and_gives_the_same_answer(arguments, ge
     miss = json.loads(generate("--json")[1])
     command = [sys.executable, "-m", "kvflash", *arguments, "--json"]
     hit = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert_json_pinned("kvflash generate", hit)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     assert hit["prompt_tokens"] == len(tokenizer.encode(PROMPT)) == 80

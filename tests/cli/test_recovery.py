@@ -18,6 +18,7 @@ from kvflash.bench.recovery_visits import conversation
 from kvflash.bench.serving import serve
 from kvflash.cli.bench import main
 from tests.adapters.models import tiny, tokens
+from tests.compat.surface import assert_json_pinned
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,7 @@ def test_each_mode_gets_its_kv_from_where_it_should(bench, model, on_a_drive):
     sizes = ["--conversations=3", "--prompt-tokens=128", "--max-new-tokens=3"]
     status, out, _ = bench(f"--model={model}", "--device=cpu", "--output-format=json", *sizes)
     result = json.loads(out)
+    assert_json_pinned("kvflash-bench recovery", result)
     checks, modes = result["checks"], result["modes"]
     # So small a model may well recompute sooner than it reads.
     assert checks.pop("gate") == result["passed"] == (status == 0)
@@ -160,7 +162,7 @@ def test_sinking_is_charged_to_the_whole_queue():
         "ttft_s": pytest.approx({"p50": 4.5, "p99": 5.97}),
         "tokens_per_s": 0.4,
     }
-    assert result["ttft_saved"] == pytest.approx({"p50": 0.7, "p99": 0.7})
+    assert result["ttft_reduction"] == pytest.approx({"p50": 0.7, "p99": 0.7})
     assert result["recompute_over_flash"] == pytest.approx({"p50": 5, "p99": 5})
     assert result["flash_over_ram"] == pytest.approx({"p50": 2, "p99": 2})
 

@@ -17,6 +17,15 @@ MODULES = [
     "kvflash.adapters.transformers",
     "kvflash.paged",
 ]
+_MADE_BY_CALLS = {
+    *("Store", "SyncStore", "Stats", "Report", "Client", "SyncClient"),
+    *("PoolStats", "PagedSequence"),
+}
+# No doc names these. They have no underscore because their package's other modules call them.
+_INTERNAL = {
+    *("PagePool.on_device", "PagePool.read", "PagedSequence.check", "PagedSequence.publish"),
+    *("Layout.describe", "Plane.token_bytes"),
+}
 _PROTOCOL = {"__call__", "__len__", "__contains__", "__enter__", "__aenter__"}
 
 
@@ -63,11 +72,8 @@ def _class(name, kind):
         yield from (f"{name}.{f.name}" for f in dataclasses.fields(kind) if f.name[0] != "_")
     for base in kind.__mro__:
         for member, value in vars(base).items() if base.__module__.startswith("kvflash") else ():
-            if member[0] != "_" or member in _PROTOCOL:
+            if (member[0] != "_" or member in _PROTOCOL) and f"{name}.{member}" not in _INTERNAL:
                 yield f"{name}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
-
-
-_MADE_BY_CALLS = {"Store", "SyncStore", "Stats", "Report", "Client", "SyncClient", "PoolStats"}
 
 
 def _signature(function):

@@ -1,6 +1,7 @@
 """Programs keep working: all that is public is listed in surface.txt, and stays.
 
 The commands that need a model, a cluster or a device have their JSON checked in their own tests.
+The engines' tests load each adapter by its name, with its options.
 """
 
 import json
@@ -9,10 +10,13 @@ import pytest
 
 import kvflash
 from kvflash.adapters.prometheus import METRICS
+from kvflash.adapters.transformers import CachedModel, PagedModel
 from kvflash.cli import bench, fsck
 from kvflash.cli.main import main
+from kvflash.paged import Step
 from kvflash.policy.names import POLICIES
 from kvflash.store.options import OpenOptions
+from tests.adapters.models import tiny
 from tests.compat.surface import MODULES, assert_json_pinned, assert_pinned, flags, names
 from tests.support import ROOT, block, corrupt_block, key
 
@@ -39,6 +43,16 @@ def test_docs_name_all_that_is_exported(module):
     docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     exported = __import__(module, fromlist=["__all__"]).__all__
     assert [name for name in exported if name not in docs] == []
+
+
+def test_documented_attributes_stay():
+    paged = PagedModel(model := tiny(), None, capacity="1MiB")
+    assert CachedModel(model, None).report.cached_tokens == 0
+    assert paged.pool.namespace.block_tokens == paged.pool.layout.block_tokens == 32
+    assert paged.pool.block_tokens == 32
+    with paged.open() as sequence:
+        step = Step([sequence], [[5, 6]])
+    assert (step.token_ids.tolist(), step.positions.tolist(), step.ends) == ([5, 6], [0, 1], [2])
 
 
 def test_options_policies_and_metrics_stay():

@@ -23,12 +23,12 @@ def request(text, more=1, arrived_s=0.0):
 
 
 def order(waiting, **options):
-    return order_requests(waiting, **{"total_pages": 99, "free_pages": 99, "now_s": 0} | options)
+    return order_requests(waiting, **{"total_blocks": 99, "free_blocks": 99, "now_s": 0} | options)
 
 
 def pages_of(requests):
     shared = {key for r in requests for key in r.keys}
-    return len(shared) + sum(r.pages - len(r.keys) for r in requests)
+    return len(shared) + sum(r.blocks - len(r.keys) for r in requests)
 
 
 def leading(keys, present):
@@ -47,8 +47,8 @@ def scenes(draw):
     running = draw(st.lists(requests, max_size=2).filter(lambda r: pages_of(r) <= TOTAL))
     return {
         "waiting": draw(st.lists(requests, max_size=8)),
-        "total_pages": TOTAL,
-        "free_pages": TOTAL - pages_of(running),
+        "total_blocks": TOTAL,
+        "free_blocks": TOTAL - pages_of(running),
         "running": running,
         "pooled": draw(tiers),
         "stored": draw(tiers),
@@ -107,8 +107,8 @@ def test_none_starves_behind_an_endless_stream_of_small_cached_requests(first, d
         held = [r for _, r in running]
         admitted = order_requests(
             waiting,
-            total_pages=TOTAL,
-            free_pages=TOTAL - pages_of(held),
+            total_blocks=TOTAL,
+            free_blocks=TOTAL - pages_of(held),
             running=held,
             stored=chain("c" * 7),
             now_s=now_s + 0.5,
@@ -139,7 +139,7 @@ def test_prefetch_names_once_what_only_the_store_has_and_a_request_can_reach(sce
 def test_prefetch_follows_the_line_past_the_admitted():
     waiting = [request("cc"), request("aaaa"), request("bbb")]
     stored = {*chain("aaaa"), *chain("bbb"), *chain("cc")}
-    found = order(waiting, free_pages=5, pooled=chain("a"), stored=stored, prefetch_blocks=7)
+    found = order(waiting, free_blocks=5, pooled=chain("a"), stored=stored, prefetch_blocks=7)
     assert found.admitted == [1]
     assert found.prefetch == chain("aaaa")[1:] + chain("bbb") + chain("c")
 
@@ -152,20 +152,20 @@ def test_running_beats_pooled_beats_stored_beats_recompute():
 
 def test_requests_with_one_prefix_go_together_and_pay_for_it_once():
     waiting = [request("aaaax"), request("bbbbx"), request("aaaay"), request("aaaaz")]
-    assert order(waiting, free_pages=12).admitted == [0, 2, 3]
+    assert order(waiting, free_blocks=12).admitted == [0, 2, 3]
 
 
 @quick
 @given(st.integers(1, 30), st.lists(st.integers(1, 30), min_size=1, max_size=8))
-def test_with_nothing_cached_the_nearest_length_joins(pages, lengths):
+def test_with_nothing_cached_the_nearest_length_joins(blocks, lengths):
     waiting = [Request([], length) for length in lengths]
-    (chosen,) = order(waiting, running=[Request([], pages)], max_requests=2).admitted
-    assert abs(lengths[chosen] - pages) == min(abs(length - pages) for length in lengths)
+    (chosen,) = order(waiting, running=[Request([], blocks)], max_requests=2).admitted
+    assert abs(lengths[chosen] - blocks) == min(abs(length - blocks) for length in lengths)
 
 
 def test_nothing_passes_an_overdue_request():
     waiting = [request("a", arrived_s=5), request("bbbbb", arrived_s=0)]
-    options = {"free_pages": 4, "stored": chain("a")}
+    options = {"free_blocks": 4, "stored": chain("a")}
     assert order(waiting, now_s=9.9, **options).admitted == [0]
     assert order(waiting, now_s=10, **options).admitted == []
     assert order(waiting, now_s=10, stored=chain("a")).admitted == [1, 0]
@@ -174,9 +174,9 @@ def test_nothing_passes_an_overdue_request():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"total_pages": 3, "free_pages": 3}, "request 0 needs 4 pages but the pool has 3"),
-        ({"free_pages": 100}, "free_pages"),
-        ({"free_pages": -1}, "free_pages"),
+        ({"total_blocks": 3, "free_blocks": 3}, "request 0 needs 4 blocks but the pool has 3"),
+        ({"free_blocks": 100}, "free_blocks"),
+        ({"free_blocks": -1}, "free_blocks"),
         ({"patience_s": math.nan}, "patience_s"),
         ({"max_requests": 0}, "max_requests"),
         ({"prefetch_blocks": -1}, "prefetch_blocks"),

@@ -100,6 +100,19 @@ def test_a_policy_that_offers_nothing_does_not_stall_the_pool():
     assert_holds(fill(pool, B), exact(B))
 
 
+def test_a_policy_that_fails_to_take_note_costs_no_kv_and_no_page(caplog):
+    class Forgetful(LruPolicy):
+        def on_keys_removed(self, keys):
+            raise KeyError
+
+    pool = make_pool(5, policy=Forgetful())
+    fill(pool, A).close()
+    with fill(pool, B) as sequence:
+        assert_holds(sequence, exact(B))
+    assert pool.stats().held_bytes == 0
+    assert "eviction policy failed" in caplog.text
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_evicted_blocks_sink_and_come_back_bit_for_bit(kv, device):
     pool = make_pool(5, kv, device)

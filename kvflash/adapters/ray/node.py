@@ -110,19 +110,13 @@ class NodeStore:
     @ray.method(concurrency_group="writes")
     def flush(self) -> str | DriveError:
         """Gives the store's mark: puts that it took under another one may be lost."""
-        with self._flushing:
-            try:
-                self._store.flush()
-            except DriveError as error:
-                self._life = secrets.token_hex(8)  # The store tells once; all clients must hear.
-                return error
-            return self._life
+        return self._flush()
 
     @ray.method(concurrency_group="writes")
     def delete(self, keys: list[bytes]) -> bool:
         """True once the blocks cannot come back, even if the node dies at once."""
         self._store.delete(keys)
-        return not isinstance(self.flush(), DriveError)
+        return not isinstance(self._flush(), DriveError)
 
     def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> bool:
         with self._leasing:
@@ -150,6 +144,15 @@ class NodeStore:
         if self._open is None:
             raise StoreClosedError("its store is not open")
         return self._open[0]
+
+    def _flush(self) -> str | DriveError:
+        with self._flushing:
+            try:
+                self._store.flush()
+            except DriveError as error:
+                self._life = secrets.token_hex(8)  # The store tells once; all clients must hear.
+                return error
+            return self._life
 
     def _open_store(self) -> tuple[SyncStore, Opened]:
         def live_users() -> list[str]:

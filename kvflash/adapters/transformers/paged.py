@@ -10,7 +10,7 @@ import kvflash
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.paged_cache import PagedCache
 from kvflash.adapters.transformers.prefill import forward_arguments, settle_allocator
-from kvflash.adapters.transformers.support import Unsupported, _check_length
+from kvflash.adapters.transformers.support import Unsupported, check_length
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
 from kvflash.paged.pool import PagedSequence, PagePool, Policy
@@ -83,7 +83,7 @@ class PagedModel:
                 if self._keeps_logits and not all_logits:
                     return PagedCache(step).run(self._model, logits_to_keep=last)
                 logits = PagedCache(step).run(self._model)
-        return logits if all_logits else logits[last]
+                return logits if all_logits else logits[last]
 
     def _check(self, step: Step) -> None:
         if step.pool is not self.pool:
@@ -95,7 +95,7 @@ class PagedModel:
             if not 0 <= token < self._vocabulary:
                 raise ValueError(f"tokens must be from 0 to {self._vocabulary - 1}, not {token}")
         longest = torch.empty(1, int(step.positions.max()) + 1, device="meta")
-        _check_length(self._model.config, longest)
+        check_length(self._model.config, longest)
 
 
 def _vocabulary(model: Any) -> int:
@@ -118,6 +118,7 @@ def _probe(model: Any, layout: Layout) -> None:
     own = model(input_ids=torch.tensor([_PROBE], device=layout.device)).logits[0].float()
     expected = torch.cat([own[:2], own[3:]])
     tolerance = 0.01 if layout.planes[0].dtype.itemsize > 2 else 0.1
+    runs: list[torch.Tensor] = []
     for claimed_tokens in (0, 1 << 20):
         with pool.open() as new, pool.open() as old:
             try:
@@ -127,5 +128,9 @@ def _probe(model: Any, layout: Layout) -> None:
                     logits = PagedCache(step, claimed_tokens).run(model).float()
             except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
                 raise Unsupported(f"it fails on a batch without padding: {error}") from error
-        if not torch.dist(logits, expected) <= tolerance * torch.linalg.vector_norm(expected):
-            raise Unsupported("its attention needs more than positions and a causal mask")
+        runs.append(logits)
+    size = torch.linalg.vector_norm(expected)
+    # The two runs have the same shapes, so rounding does not set them apart.
+    same = torch.dist(runs[0], runs[1]) <= size / 1000
+    if not (same and torch.dist(runs[0], expected) <= tolerance * size):
+        raise Unsupported("its attention needs more than positions and a causal mask")

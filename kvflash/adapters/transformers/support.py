@@ -62,7 +62,7 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
         raise Unsupported("use_cache is off")
     if not isinstance(token_ids, torch.Tensor) or token_ids.ndim != 2:
         raise Unsupported("the prompt is not a tensor of shape [1, tokens]")
-    _check_length(model.config, token_ids)
+    check_length(model.config, token_ids)
     if len(token_ids) > 1 or config.num_return_sequences > 1:
         raise Unsupported("it generates a batch of sequences")
     if _is_padded(token_ids, kwargs.get("attention_mask"), config):
@@ -72,7 +72,7 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
     return config
 
 
-def _check_length(config: Any, token_ids: torch.Tensor) -> None:
+def check_length(config: Any, token_ids: torch.Tensor) -> None:
     if not token_ids.numel():
         raise ValueError("the prompt is empty")
     length, context = token_ids.shape[1], getattr(config, "max_position_embeddings", None)

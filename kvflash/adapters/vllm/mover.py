@@ -29,6 +29,7 @@ class _Transfer:
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
     pins: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    future: Future[None] | None = None
     done: set[bytes] = field(default_factory=set)
     moved_chunks: int = 0
     elapsed_s: float = 0.0
@@ -100,7 +101,7 @@ class Mover:
         self, pool: ThreadPoolExecutor, move: Callable[[_Transfer], None], transfer: _Transfer
     ) -> None:
         self._transfers.append(transfer)
-        pool.submit(self._run, move, transfer)
+        transfer.future = pool.submit(self._run, move, transfer)
 
     def _run(self, move: Callable[[_Transfer], None], transfer: _Transfer) -> None:
         started = time.monotonic()
@@ -164,6 +165,9 @@ class Mover:
 
     def _abandon(self, transfer: _Transfer) -> JobResult:
         """The request goes on, and vLLM sets the rows aside until the kernel lets go of them."""
+        if transfer.future and transfer.future.cancel():
+            transfer.pins.close()
+            transfer.ended.set()
         transfer.request.failed.update(transfer.rows)
         self._abandoned = [t for t in self._abandoned if not t.ended.is_set()] + [transfer]
         return JobResult(job_id=transfer.job.job_id, success=False, deferred_release=transfer.ended)

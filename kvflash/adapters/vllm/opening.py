@@ -1,6 +1,7 @@
 """From vLLM's configuration to an open store, and to the scope of its keys."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,10 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, Scope, Settings
-from kvflash.core.units import MIB, format_size
+from kvflash.core.units import format_size
+from kvflash.store.puts import largest_block_bytes
 
 _OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
-_LARGEST_CHUNK_BYTES = 256 * MIB
-_LEAST_CHUNKS = 8
 
 
 def parse_settings(options: Mapping[str, Any], config: OffloadingConfig) -> Settings:
@@ -46,7 +46,8 @@ def open_backend(settings: Settings, chunk_bytes: int) -> Backend:
     _check_fit(chunk_bytes, settings.options.capacity_bytes if settings.options else None)
     backend = Backend(settings)
     try:
-        _check_fit(chunk_bytes, backend.exporter.stats.capacity_bytes)
+        # A cluster's node may have no store, and then reads from its peers.
+        _check_fit(chunk_bytes, backend.exporter.stats.capacity_bytes or None)
     except ValueError:
         backend.close()
         raise
@@ -65,7 +66,10 @@ def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str) -> Sc
         model=config.model.name,
         dtype=config.model.dtype,
         max_model_len=config.model.max_model_len,  # It picks LongRoPE's factors.
-        groups=[[g.group_id, g.tokens_per_block, g.layer_names] for g in config.groups],
+        groups=[
+            [g.group_id, g.tokens_per_block, g.layer_names, g.sliding_window_size_in_chunks]
+            for g in config.groups
+        ],
         tokens_per_hash=config.cache.tokens_per_hash,
         blocks_per_chunk=config.cache.blocks_per_chunk,
         chunk_bytes=chunk_bytes,
@@ -88,13 +92,9 @@ def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int
 
 
 def _check_fit(chunk_bytes: int, capacity_bytes: int | None) -> None:
-    if chunk_bytes > _LARGEST_CHUNK_BYTES:
+    if chunk_bytes > (largest := largest_block_bytes(capacity_bytes or sys.maxsize)):
         raise ValueError(
-            f"kvflash: a chunk has {format_size(chunk_bytes)}, and a block at most "
-            f"{format_size(_LARGEST_CHUNK_BYTES)}; lower block_size in kv_connector_extra_config"
-        )
-    if capacity_bytes is not None and capacity_bytes < _LEAST_CHUNKS * chunk_bytes:
-        raise ValueError(
-            f"kvflash: a store of {format_size(capacity_bytes)} is too small for chunks of "
-            f"{format_size(chunk_bytes)}; raise capacity to hold at least {_LEAST_CHUNKS}"
+            f"kvflash: a chunk has {format_size(chunk_bytes)}, and the largest block that this "
+            f"store takes is {format_size(largest)}; raise capacity, or lower block_size in "
+            "kv_connector_extra_config"
         )

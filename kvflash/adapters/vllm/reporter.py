@@ -39,7 +39,9 @@ class Reporter:
         """What has changed. vLLM asks after each step, and logs all that it gets."""
         backend, before = self._backend, self._sent
         # An idle engine takes no steps, so a figure that is stale now would stay so.
-        self._sent = now = backend.store.stats() if backend.local else backend.exporter.stats
+        # But fresh stats cost a round trip on a cluster, and a walk through a RAM tier.
+        cheap = backend.local and not backend.exporter.stats.ram_bytes
+        self._sent = now = backend.store.stats() if cheap else backend.exporter.stats
         if now == before:
             return None
         report = OffloadingConnectorStats()

@@ -52,6 +52,7 @@ def test_all_that_changes_a_chunks_bytes_changes_its_key(monkeypatch):
         root(replicated_layout=True),
         root(groups=(OffloadingGroupConfig(32, ("layers.0", "layers.1"), 0),)),
         root(groups=(OffloadingGroupConfig(16, ("layers.1", "layers.0"), 0),)),
+        root(groups=(dataclasses.replace(CONFIG.groups[0], sliding_window_size_in_chunks=2),)),
         root("model", dtype="fp8"),
         root("cache", tokens_per_hash=8),
         root("cache", blocks_per_chunk=2),
@@ -93,7 +94,7 @@ def test_engines_that_differ_share_a_store_and_no_chunk(start, tmp_path):
         ({"replicas": 0}, "replicas must be a whole number from 1 up"),
         ({"locality": "near"}, 'locality must be "LOCAL" or "REMOTE"'),
         ({"access_mode": "append"}, "Invalid access_mode"),
-        ({"capacity": 8 * CHUNK_BYTES - 1}, "too small for chunks"),
+        ({"capacity": 8 * CHUNK_BYTES - 1}, "the largest block that this store takes"),
         ({"cluster": "kvflash"}, "cannot go with cluster"),
     ],
 )
