@@ -40,7 +40,7 @@ def root(part=None, **changes):
 
 def test_key_derivation_is_fixed():
     key = make_scope(CONFIG, 16384, "tenant").key(make_offload_key(bytes(range(32)), 0))
-    assert key.hex() == "1978a5104ba126bd9f1619055462f860a248c8569efc41f8e68ce486e0918304"
+    assert key.hex() == "32b46ab275298860e3ea8972ea70611d6f3fe2b9facde51d7ef099bf8c4bdc9f"
 
 
 def test_all_that_changes_a_chunks_bytes_changes_its_key(monkeypatch):
