@@ -1,4 +1,5 @@
 import functools
+import signal
 
 import pytest
 
@@ -6,6 +7,9 @@ import kvflash
 from kvflash import _native
 
 pytest_plugins = ["tests.ray_isolation"]
+
+# A shell ignores SIGINT in a background job, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
