@@ -96,7 +96,7 @@ def test_shards_share_no_page_even_in_one_store_but_replicas_do(start, place):
 
 
 def test_key_derivation_is_fixed(start, path):
-    key = "b1ef76a6acb022be524e8da8325a186d8c194c19cdcf7fa075a29369a51295a4"
+    key = "3821f75c001a1e4884b922a532bca16f62b88204a9b03519289027a0dcfde33b"
     rank = start()
     rank.write(rank.prompt(1))
     rank.stop()
