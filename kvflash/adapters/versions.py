@@ -1,0 +1,32 @@
+"""The releases of other projects that the adapters are tested with."""
+
+import functools
+import logging
+from importlib import metadata
+
+logger = logging.getLogger("kvflash")
+
+TESTED = {
+    "lmcache": ("0.5.6",),
+    "ray": ("2.60.1",),
+    "sglang": ("1.0.1",),
+    "transformers": ("5.27.1",),
+    "vllm": ("0.35.0",),
+}
+
+
+@functools.cache
+def warn_if_untested(distribution: str) -> None:
+    """Warns, once in a process, unless the installed release is one of the tested ones."""
+    try:
+        version = metadata.version(distribution)
+    except metadata.PackageNotFoundError:  # It runs from a source tree.
+        version = "of an unknown version"
+    # What follows a "+" names a build of the same release, such as "cu130".
+    if version.partition("+")[0] not in TESTED[distribution]:
+        logger.warning(
+            "kvflash: %s %s has not been tested with kvflash, and may not work. Tested: %s",
+            distribution,
+            version,
+            ", ".join(TESTED[distribution]),
+        )

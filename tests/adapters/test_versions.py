@@ -1,0 +1,41 @@
+import pytest
+
+from kvflash.adapters.versions import TESTED, warn_if_untested
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(name, version):
+        folder = tmp_path / f"{name}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    warn_if_untested.cache_clear()
+    yield install
+    warn_if_untested.cache_clear()
+
+
+@pytest.mark.parametrize("suffix", ["1", "rc1", ".post9", ".dev3+g1234567"])
+def test_each_untested_engine_gets_one_warning(install, caplog, suffix):
+    for name, versions in TESTED.items():
+        install(name, versions[0] + suffix)
+    for name in [*TESTED, *TESTED]:
+        warn_if_untested(name)
+    for record, (name, versions) in zip(caplog.records, TESTED.items(), strict=True):
+        assert (record.name, record.levelname) == ("kvflash", "WARNING")
+        assert f"{name} {versions[0]}{suffix} has not been tested" in record.message
+        assert record.message.endswith(", ".join(versions))
+
+
+@pytest.mark.parametrize("build", ["", "+cu130"])
+def test_a_tested_release_gets_no_warning_in_any_build(install, caplog, build):
+    for name, versions in TESTED.items():
+        install(name, versions[-1] + build)
+        warn_if_untested(name)
+    assert not caplog.records
+
+
+def test_an_engine_without_metadata_gets_a_warning_and_no_error(install, caplog):
+    warn_if_untested("vllm")
+    assert "vllm of an unknown version" in caplog.text
