@@ -1,12 +1,16 @@
 """What runs for each byte or each key. `native/` has the contracts in full.
 
 Every call on an `Index`, a `Space` or a transfer is atomic, because it holds the GIL throughout.
+The exceptions are the calls that restore an index, and `packed_keys`: they take long, and are for
+the thread that opens a store, before any other can reach it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from _typeshed import ReadableBuffer
+
+_R = TypeVar("_R", bound=Resource)
 
 HAS_URING: bool
 ENTRIES_PER_PAGE: int
@@ -18,6 +22,34 @@ def crc_kernels() -> list[str]: ...
 def crc32c(data: ReadableBuffer, kernel: int = 0) -> int: ...
 def page_checksums(pages: Any, skip: int, /) -> bytes:
     """A u32 for each page, over all but its first `skip` bytes."""
+
+def linked_size(fd: int, /) -> int | None:
+    """The size of a file, 0 if it has been removed, and None if the kernel does not say."""
+
+def direct_io_alignment(fd: int, /) -> int | None:
+    """What O_DIRECT needs of this file: 0 if it is unsupported, None if the kernel does not say."""
+
+class Resource:
+    """Held until it is released, its `with` block ends, or it is garbage."""
+
+    def release(self) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Call:
+    """A running call. Its end cancels and finishes its I/O, and releases all else that it holds."""
+
+    def hold(self, resource: _R, /) -> _R: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Calls:
+    closed: bool
+    def begin(self) -> Call | None:
+        """None once `closed` is set."""
+    def __len__(self) -> int: ...
+    def poll(self) -> bool:
+        """Finishes the calls' settled I/O. True if more is running on drives that answer."""
 
 class Chain:
     """Keys, checked once."""
@@ -49,7 +81,7 @@ class Notifier:
     def drain(self) -> list[int]:
         """The tokens of the batches that have settled."""
 
-class Pending:
+class Pending(Resource):
     """A batch of I/O. Once it has settled, nothing writes to memory that it borrowed."""
 
     settled: bool
@@ -60,6 +92,11 @@ class Pending:
     def wait(self, timeout_s: float, /) -> bool: ...
     def notify(self, notifier: Notifier, token: int, /) -> bool:
         """False, and nothing is posted, if it has settled already."""
+
+class Completion(Pending):
+    """Another thread's work. Unlike a future, it has no lock that Ctrl-C could leave held."""
+
+    def resolve(self, ok: bool, /) -> None: ...
 
 class RawIo(Pending):
     data: memoryview
@@ -104,7 +141,9 @@ class Index:
     kept_bytes: int
     memory_bytes: int
     pinned_bytes: int
+    pinned_above_bytes: int
     undoomed_count: int
+    shared_count: int
     def __len__(self) -> int: ...
     def size_of(self, key: bytes) -> int | None: ...
     def match(self, chain: Chain, upper: Index | None) -> int: ...
@@ -119,29 +158,34 @@ class Index:
     def unpinned_bytes(self, chain: Chain, /) -> int: ...
     def copies(self, chain: Chain, /) -> list[Copy]: ...
     def coldest(self, count: int, /) -> list[bytes]: ...
-    def count_absent_from(self, other: Index, /) -> int: ...
+    def packed_keys(self) -> memoryview:
+        """The keys back to back, the coldest first."""
+    def stack_on(self, lower: Index, /) -> None: ...
+    def advance(self, now_ns: int, /) -> None: ...
     def track(self, chain: Chain, now_ns: int, /) -> list[bytes]: ...
     def hold(self, copy: Copy, now_ns: int, /) -> bool: ...
-    def stage(self, copy: Copy, drive: int, stream: int, now_ns: int, /) -> bool: ...
+    def stage(self, copy: Copy, room: Reservation, drive: int, stream: int, now_ns: int, /) -> bool: ...
     def touch(self, chain: Chain, now_ns: int, quietly: bool = False) -> None: ...
-    def pin(self, chain: Chain, change: int, /) -> None: ...
     def doom(self, chain: Chain, /) -> list[bytes]: ...
-    def evict(self, chain: Chain, now_ns: int, /) -> list[bytes]: ...
+    def evict(self, chain: Chain, /) -> list[bytes]: ...
     def remove(self, chain: Chain, /) -> list[bytes]: ...
-    def expire(self, before_ns: int, now_ns: int, pins: Index, /) -> None: ...
-    def take_departures(self) -> list[bytes]:
+    def expire(self, chain: Chain, ttl_ns: int, pins: Index, /) -> None: ...
+    def expire_oldest(self, ttl_ns: int, pins: Index, most: int, /) -> bool: ...
+    def take_departures(self, most: int, /) -> list[bytes]:
         """The keys that have left since the last call. None are recorded before the first."""
     def start_journal(self) -> None: ...
     def stop_journal(self) -> None: ...
     def take_journal(self) -> list[tuple[int, list[bytes]]]: ...
     def finish_restore(self) -> None: ...
 
-class Reservation:
-    """Memory for the leading `count` blocks. It counts until released or garbage."""
+class Reservation(Resource):
+    """Memory for the leading `count` blocks."""
 
     count: int
     def __init__(self, index: Index, sizes: Sequence[int], limit_bytes: int, /) -> None: ...
-    def release(self) -> None: ...
+
+class Pin(Resource):
+    def __init__(self, index: Index, chain: Chain, /) -> None: ...
 
 class Space:
     """Adds a drive's segments to an index. Arrays have the dtypes of `kvflash.log.layout`."""
@@ -168,6 +212,7 @@ class Space:
         """The position of its page, for each entry that names no possible place."""
 
 class Read(Pending):
+    suspects: list[bytes]
     def __init__(
         self,
         index: Index,
@@ -199,7 +244,7 @@ class Write(Pending):
     ) -> None: ...
     def add_staged(self, most_bytes: int, give_up: bool = False) -> None: ...
     def add_moved(self, read: Read, streams: Sequence[int], /) -> None: ...
-    def finish(self, now_ns: int, /) -> bytes:
+    def finish(self) -> bytes:
         """For each block: 0 stored, 1 duplicate, 2 dropped."""
 
 class Copying(Pending):

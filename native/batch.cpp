@@ -109,6 +109,15 @@ void Batch::cancel() {
   for (auto& queue : queues_) queue->withdraw(this);
 }
 
+bool Batch::running() const {
+  return remaining_ && std::none_of(queues_.begin(), queues_.end(),
+                                    [](auto& queue) { return queue->failure(); });
+}
+
+void Batch::resolve(int error) {
+  if (!settled()) complete(Operation{}, error);
+}
+
 bool Batch::wait(double timeout_s) {
   std::unique_lock lock(mutex_);
   return settled_.wait_for(lock, std::chrono::duration<double>(timeout_s),

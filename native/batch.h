@@ -84,11 +84,17 @@ class Batch : public std::enable_shared_from_this<Batch> {
   void cancel();
 
   bool settled() const { return begun_ && remaining_.load() == 0; }
+  // Submitted and not settled, and none of its drives has failed.
+  bool running() const;
   bool wait(double timeout_s);
   // False, and nothing is posted, if the batch has settled already.
   bool notify(std::shared_ptr<Notifier> notifier, uint64_t token);
   // The errno of one of the operations that failed, or 0.
   int error() const { return error_.load(); }
+
+  // For a batch without I/O, which stands for another thread's work and settles at `resolve`.
+  void defer() { begun_ = true, remaining_ = 1; }
+  void resolve(int error);
 
   // Called once for each operation, from any thread.
   void complete(const Operation& operation, int error);

@@ -1,8 +1,27 @@
 #include "index.h"
 
 #include <stdexcept>
+#include <utility>
 
 namespace kvflash {
+
+// Threads read the clock a moment before they call. A larger step back means that it was set.
+constexpr uint64_t kClockSlackNs = 1'000'000'000;
+
+Index::~Index() {
+  if (other_tier_) other_tier_->other_tier_ = nullptr;
+}
+
+void Index::stack_on(Index& lower) {
+  if (size() || other_tier_ || lower.other_tier_) throw std::logic_error("cannot stack this index");
+  other_tier_ = &lower;
+  lower.other_tier_ = this;
+}
+
+void Index::advance(uint64_t now_ns) {
+  if (now_ns + kClockSlackNs < last_ns_) last_ns_ = set_back_ns_ = now_ns;
+  last_ns_ = std::max(last_ns_, now_ns);
+}
 
 const Record* Index::find(const Key& key) const {
   Id id = records_.find(key);
@@ -45,6 +64,7 @@ void Index::enter(Id id, uint64_t used_ns) {
   records_.insert(id);
   account(record, +1);
   note(Change::kAdded, record.key);
+  count_shared(record.key, +1);
 }
 
 void Index::leave(Id id) {
@@ -52,6 +72,7 @@ void Index::leave(Id id) {
   account(record, -1);
   records_.erase(id);
   note(record.doomed ? Change::kRemovedDoomed : Change::kRemoved, record.key);
+  count_shared(record.key, -1);
   if (departures) departures->push_back(record.key);
   if (!record.busy) discard(id);
 }
@@ -85,6 +106,10 @@ void Index::note(Change change, const Key& key) {
   if (journal) journal->emplace_back(change, key);
 }
 
+void Index::count_shared(const Key& key, int change) {
+  if (other_tier_ && other_tier_->find(key)) other_tier_->shared_count = shared_count += change;
+}
+
 void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
   size_t noted = journal ? journal->size() : 0;
   for (auto key = chain.rbegin(); key != chain.rend(); ++key) {
@@ -114,24 +139,35 @@ bool Index::remove(const Key& key) {
   return id != kNone;
 }
 
-bool Index::evict(const Key& key, uint64_t now_ns) {
+bool Index::evict(const Key& key) {
   Id id = records_.find(key);
   if (id == kNone || records_[id].pinned) return false;
   ++counters.evicted_blocks;
-  counters.evicted_age_s += (std::max(now_ns, records_[id].used_ns) - records_[id].used_ns) * 1e-9;
+  counters.evicted_age_s += (last_ns_ - std::min(last_ns_, records_[id].used_ns)) * 1e-9;
   leave(id);
   return true;
 }
 
-void Index::expire(uint64_t before_ns, uint64_t now_ns, const Index& pins) {
-  for (Id id; (id = records_.oldest()) != kNone && records_[id].used_ns < before_ns;) {
-    if (pins.is_pinned(records_[id].key)) {
-      touch({records_[id].key}, std::max(now_ns, before_ns), true);
-    } else {
-      ++counters.expired_blocks;
-      leave(id);
-    }
+bool Index::expire_oldest(uint64_t ttl_ns, const Index& pins, size_t most) {
+  for (; most; --most)
+    if (!size() || !expire(Key(records_[records_.oldest()].key), ttl_ns, pins)) return false;
+  return true;
+}
+
+// A time of use in the future counts as the time to which the clock was set back. It is not
+// overwritten, so the block survives if that setting was the wrong one and is corrected.
+bool Index::expire(const Key& key, uint64_t ttl_ns, const Index& pins) {
+  Id id = records_.find(key);
+  if (id == kNone) return false;
+  uint64_t used_ns = records_[id].used_ns > last_ns_ ? set_back_ns_ : records_[id].used_ns;
+  if (last_ns_ - used_ns <= ttl_ns) return false;
+  if (pins.is_pinned(key)) {
+    touch({key}, last_ns_, true);
+  } else {
+    ++counters.expired_blocks;
+    leave(id);
   }
+  return true;
 }
 
 bool Index::doom(const Key& key) {
@@ -155,11 +191,12 @@ void Index::pin(const Key& key, int change) {
   }
 }
 
-size_t Index::count_absent_from(const Index& other) const {
-  size_t count = 0;
-  for (Id id = records_.oldest(); id != kNone; id = records_[id].newer)
-    count += !other.find(records_[id].key);
-  return count;
+size_t Index::pages_pinned_above() const {
+  size_t pages = 0;
+  for (auto& [key, count] : pins_)
+    if (const Record* above = other_tier_ ? other_tier_->find(key) : nullptr; above && !find(key))
+      pages += pages_of(above->size);
+  return pages;
 }
 
 std::vector<Record> Index::residents(uint8_t drive, uint32_t number) {
@@ -251,9 +288,18 @@ Reservation::Reservation(Index& index, const std::vector<size_t>& sizes, size_t 
   }
 }
 
-void Reservation::release() {
-  index_.memory_pages -= pages_;
-  pages_ = 0;
+void Reservation::release(size_t pages) {
+  pages = std::min(pages, pages_);
+  index_.memory_pages -= pages;
+  pages_ -= pages;
+}
+
+Pin::Pin(Index& index, Keys keys) : index_(index), keys_(std::move(keys)) {
+  for (const Key& key : keys_) index_.pin(key, +1);
+}
+
+void Pin::release() {
+  for (const Key& key : std::exchange(keys_, {})) index_.pin(key, -1);
 }
 
 }  // namespace kvflash

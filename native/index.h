@@ -8,6 +8,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "resource.h"
 #include "space.h"
 
 namespace kvflash {
@@ -42,6 +43,12 @@ class Index {
  public:
   Index() = default;
   Index(const Index&) = delete;
+  ~Index();
+
+  // Makes this empty index the tier above `lower`, so that both count the keys that they share.
+  void stack_on(Index& lower);
+  // Tells the time, as do all calls that take `now_ns`.
+  void advance(uint64_t now_ns);
 
   const Record* find(const Key& key) const;
   size_t size() const { return records_.live_count(); }
@@ -58,9 +65,11 @@ class Index {
   void touch(const Keys& chain, uint64_t now_ns, bool quietly = false);
   bool remove(const Key& key);
   // Like `remove`, but counted as an eviction, and refused for a pinned block.
-  bool evict(const Key& key, uint64_t now_ns);
+  bool evict(const Key& key);
+  // Removes up to `most` blocks that were unused for `ttl_ns`, and says whether more may be due.
   // Blocks that are pinned in `pins` count as used instead.
-  void expire(uint64_t before_ns, uint64_t now_ns, const Index& pins);
+  bool expire_oldest(uint64_t ttl_ns, const Index& pins, size_t most);
+  bool expire(const Key& key, uint64_t ttl_ns, const Index& pins);
   bool doom(const Key& key);
   void pin(const Key& key, int change);
   bool is_pinned(const Key& key) const { return !pins_.empty() && pins_.count(key); }
@@ -71,7 +80,8 @@ class Index {
     for (Id id = records_.oldest_undoomed(); id != kNone; id = records_[id].newer)
       if (!records_[id].doomed && !visit(records_[id])) return;
   }
-  size_t count_absent_from(const Index& other) const;
+  // Of the keys that are pinned here, and whose blocks only the tier above has.
+  size_t pages_pinned_above() const;
   // The live records with bytes in a segment, in the order in which they lie there.
   std::vector<Record> residents(uint8_t drive, uint32_t segment);
 
@@ -88,15 +98,16 @@ class Index {
   std::deque<Space> drives;
   Counters counters;
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, undoomed_count = 0;
+  uint64_t shared_count = 0;  // Keys that the other tier has too.
   uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
-  std::optional<std::vector<Key>> departures;  // What has left, for whatever reason.
+  std::optional<std::deque<Key>> departures;  // What has left, for whatever reason.
 
  private:
   friend class Read;
   friend class Write;
 
-  uint64_t stamp(uint64_t now_ns) { return last_ns_ = std::max(last_ns_ + 1, now_ns); }
+  uint64_t stamp(uint64_t now_ns) { return advance(now_ns), ++last_ns_; }
   void enter(Id id, uint64_t used_ns);
   void leave(Id id);
   // Frees a record that is neither live nor busy, with its place and its copy.
@@ -105,28 +116,43 @@ class Index {
   // Brackets every change to a live record's state or place: -1 before, +1 after.
   void account(const Record& record, int sign);
   void note(Change change, const Key& key);
+  void count_shared(const Key& key, int change);
 
   Records records_;
   std::unordered_map<Id, Copy> copies_;
   std::unordered_map<Key, uint32_t, KeyHash> pins_;
   std::vector<Id> ghosts_;
+  Index* other_tier_ = nullptr;
   uint64_t last_ns_ = 0;
+  uint64_t set_back_ns_ = 0;  // What the clock was last set back to.
 };
 
-// Counts towards an index's memory until it is released or destroyed, whatever interrupts Python.
-class Reservation {
+// Counts towards an index's memory until it is released.
+class Reservation : public Resource {
  public:
   // For as many of the leading blocks as fit within `limit_bytes`.
   Reservation(Index& index, const std::vector<size_t>& sizes, size_t limit_bytes);
-  Reservation(const Reservation&) = delete;
   ~Reservation() { release(); }
-  void release();
+  void release() override { release(pages_); }
+  void release(size_t pages);
 
   size_t count = 0;
 
  private:
   Index& index_;
   size_t pages_ = 0;
+};
+
+// Keeps blocks from eviction until it is released.
+class Pin : public Resource {
+ public:
+  Pin(Index& index, Keys keys);
+  ~Pin() { release(); }
+  void release() override;
+
+ private:
+  Index& index_;
+  Keys keys_;
 };
 
 }  // namespace kvflash

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <system_error>
+#include <utility>
 
 namespace kvflash {
 namespace {
@@ -46,7 +47,6 @@ Queue::Queue(int fd, double deadline_s) : fd_(fd), deadline_s_(deadline_s) {}
 
 Queue::~Queue() {
   for (std::thread& thread : threads_) thread.detach();
-  for (Lane& lane : lanes_) ::close(lane.wake_fd);
   forsake();
 }
 
@@ -96,6 +96,8 @@ void Queue::close() {
 void Queue::forsake() {
   if (fd_ >= 0) ::close(fd_);
   fd_ = -1;
+  for (Lane& lane : lanes_)
+    if (lane.wake_fd >= 0) ::close(std::exchange(lane.wake_fd, -1));
 }
 
 void Queue::push(const std::shared_ptr<Batch>& batch) {

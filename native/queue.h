@@ -25,7 +25,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void start_threads(int most);
   // Fails what is waiting and ends the workers. The file closes when the last of them has ended.
   void close();
-  // In a forked child, which has none of the workers: lets go of the file, and so of its lock.
+  // Closes the descriptors, which ends the file's lock. No worker may run, as in a forked child.
   void forsake();
 
   void push(const std::shared_ptr<Batch>& batch);

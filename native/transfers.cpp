@@ -20,10 +20,15 @@ Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t n
 
 Pending::Pending() : pid_(getpid()) {}
 
-Pending::~Pending() {
-  if (batch->settled() || getpid() != pid_) return;
-  batch->cancel();
-  while (borrowed && !batch->wait(60)) continue;
+void Pending::cancel() {
+  if (!batch->settled() && getpid() == pid_) batch->cancel();  // A forked child has no workers.
+}
+
+bool Pending::must_be_awaited() const { return borrowed && !batch->settled() && getpid() == pid_; }
+
+void Pending::stop() {
+  cancel();
+  while (must_be_awaited()) batch->wait(60);
 }
 
 Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
@@ -88,14 +93,26 @@ void Read::finish() {
       if (!part.record.copied) counters.flash_bytes_read += part.record.size;
       continue;
     }
-    if (part.transfer && error != ECANCELED && error != ENOMEM) {
+    bool failed = part.transfer && error != ECANCELED && error != ENOMEM;
+    if (failed && borrowed) {
+      suspects.push_back(part.record.key);
+    } else if (failed) {
       ++(error ? counters.read_errors : counters.corrupt_blocks);
       if (Id id = still_there(part); id != kNone) part.from->leave(id);
     }
     if (!background_ && !part.skipped && error != ECANCELED) ++index_.counters.misses;
     part.transfer = nullptr;
   }
-  for (auto [space, segment] : held_) space->end_read(*segment);
+  for (auto [space, segment] : std::exchange(held_, {})) space->end_read(*segment);
+}
+
+// The segments of a read that is given up may be reused at once, since nobody sees its result.
+void Read::release() {
+  stop();
+  if (batch->settled()) return finish();
+  finished_ = true;
+  for (Part& part : parts_) part.transfer = nullptr;
+  for (auto [space, segment] : std::exchange(held_, {})) space->end_read(*segment);
 }
 
 const Transfer* Read::result(size_t position) const {
@@ -192,7 +209,7 @@ void Write::add_moved(const Read& read, const Streams& streams) {
   }
 }
 
-const std::vector<Write::Outcome>& Write::finish(uint64_t now_ns) {
+const std::vector<Write::Outcome>& Write::finish() {
   if (!batch->settled()) throw std::logic_error("a write is finished after it has settled");
   for (size_t i = outcomes_.size(); i < ids_.size(); ++i) {
     outcomes_.push_back(Outcome::kStored);
@@ -216,7 +233,7 @@ const std::vector<Write::Outcome>& Write::finish(uint64_t now_ns) {
     }
     if (borrowed && !index_.find(record.key)) {
       record.crc = transfer.crc();
-      index_.enter(id, index_.stamp(now_ns));
+      index_.enter(id, ++index_.last_ns_);
     }
     if (record.live) {
       index_.drop_copy(id);
@@ -229,6 +246,11 @@ const std::vector<Write::Outcome>& Write::finish(uint64_t now_ns) {
     }
   }
   return outcomes_;
+}
+
+void Write::release() {
+  stop();
+  if (batch->settled()) finish();
 }
 
 // The live record and the new one swap places, and the new one stays behind as the ghost.

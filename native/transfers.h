@@ -12,15 +12,23 @@ namespace kvflash {
 using Positions = std::vector<uint32_t>;
 using Streams = std::vector<uint8_t>;
 
-// Owns a batch. If that still runs when this goes, it is cancelled and waited for.
-class Pending {
+// Owns a batch. If that still runs when this goes, it is cancelled.
+class Pending : public Resource {
  public:
   Pending();
-  Pending(const Pending&) = delete;
-  virtual ~Pending();
+  ~Pending() { stop(); }
+
+  void cancel();
+  // Whether the kernel or a worker may still use the caller's memory.
+  bool must_be_awaited() const;
+  void release() override { stop(); }
 
   const std::shared_ptr<Batch> batch = std::make_shared<Batch>();
   std::shared_ptr<const Blocks> borrowed;
+
+ protected:
+  // Cancels, and waits until the caller's memory is free.
+  void stop();
 
  private:
   const int pid_;
@@ -38,13 +46,20 @@ class Read : public Pending {
   Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
        std::shared_ptr<const Blocks> buffers, const Options& options);
 
-  // Checks the blocks, and removes those that failed from their index.
+  ~Read() { release(); }
+
+  // Checks the blocks. Those that failed leave their index, or become `suspects`.
   void finish();
+  void release() override;
   // After `finish`: the transfer for each key, or null if it missed.
   const Transfer* result(size_t position) const;
   size_t size() const { return parts_.size(); }
   // Of the blocks in `keep`; in a background read, of all.
   std::vector<Copy> copies() const;
+
+  // Blocks that failed in the caller's memory, which may itself be at fault: unmapped, say, or
+  // written by another thread. Only a read into the store's own memory can tell.
+  Keys suspects;
 
  private:
   friend class Write;
@@ -73,6 +88,7 @@ class Write : public Pending {
 
   // It takes blocks for as long as `reserve` segments stay free.
   Write(Index& index, uint8_t drive, uint32_t reserve);
+  ~Write() { release(); }
 
   // One of these fills it. First, straight from the caller's memory:
   void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
@@ -83,7 +99,8 @@ class Write : public Pending {
   void add_moved(const Read& read, const Streams& streams);
 
   // Enters the blocks that were written in the index and the directory.
-  const std::vector<Outcome>& finish(uint64_t now_ns);
+  const std::vector<Outcome>& finish();
+  void release() override;
   size_t size() const { return ids_.size(); }
 
   size_t staged_pages = 0;  // Taken from staging, whether or not they were still wanted.

@@ -111,7 +111,7 @@ void BorrowedBlocks::add_piece(nb::handle object, nb::handle to_buffer) {
   if (view.size()) pieces.push_back({view.data(), view.size()});
 }
 
-// Two reads into the same bytes would fail their checks, and sound blocks would be forgotten.
+// Two reads into the same bytes would overwrite each other.
 void BorrowedBlocks::refuse_overlap() const {
   auto sorted = pieces;
   std::sort(sorted.begin(), sorted.end(), [](Piece a, Piece b) { return a.data < b.data; });

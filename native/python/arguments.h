@@ -78,6 +78,7 @@ nb::bytes to_bytes(const Key& key);
 nb::object to_memoryview(MemoryRef memory);
 
 void bind_arguments(nb::module_& module);
+void bind_calls(nb::module_& module);
 void bind_index(nb::module_& module);
 
 }  // namespace kvflash

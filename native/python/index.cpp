@@ -122,7 +122,19 @@ void bind_lookups(nb::class_<Index>& type) {
            })
       .def("is_pinned",
            [](const Index& index, nb::bytes key) { return index.is_pinned(parse_key(key)); })
-      .def("count_absent_from", &Index::count_absent_from)
+      .def("packed_keys",
+           [](Index& index) {
+             auto memory = std::make_shared<Memory>(index.undoomed_count * sizeof(Key));
+             {
+               ReleasedGil released;
+               Key* next = reinterpret_cast<Key*>(memory->data);
+               index.visit_undoomed([&](const Record& record) { return *next++ = record.key, true; });
+             }
+             return to_memoryview(std::move(memory));
+           })
+      .def_ro("shared_count", &Index::shared_count)
+      .def_prop_ro("pinned_above_bytes",
+                   [](const Index& index) { return index.pages_pinned_above() * kPage; })
       .def_ro("counters", &Index::counters)
       .def_ro("stored_bytes", &Index::stored_bytes)
       .def_ro("undoomed_count", &Index::undoomed_count)
@@ -137,23 +149,31 @@ void bind_changes(nb::class_<Index>& type) {
       .def("evict", for_each_key(&Index::evict))
       .def("doom", for_each_key(&Index::doom))
       .def("hold", &Index::hold)
-      .def("stage", &Index::stage)
-      .def("expire", &Index::expire)
+      .def("stage",
+           [](Index& index, const Copy& copy, Reservation& reservation, uint8_t drive,
+              uint8_t stream, uint64_t now_ns) {
+             reservation.release(pages_of(copy.memory->size));
+             return index.stage(copy, drive, stream, now_ns);
+           })
+      .def("stack_on", &Index::stack_on)
+      .def("advance", &Index::advance)
+      .def("expire_oldest", &Index::expire_oldest)
+      .def("expire",
+           [](Index& index, const Chain& chain, uint64_t ttl_ns, const Index& pins) {
+             for (const Key& key : chain.keys) index.expire(key, ttl_ns, pins);
+           })
       .def(
           "touch",
           [](Index& index, const Chain& chain, uint64_t now_ns, bool quietly) {
             index.touch(chain.keys, now_ns, quietly);
           },
           "chain"_a, "now_ns"_a, "quietly"_a = false)
-      .def("pin",
-           [](Index& index, const Chain& chain, int change) {
-             for (const Key& key : chain.keys) index.pin(key, change);
-           })
       .def("take_departures",
-           [](Index& index) {
+           [](Index& index, size_t most) {
+             if (!index.departures) index.departures.emplace();
              nb::list keys;
-             if (auto departures = std::exchange(index.departures, std::vector<Key>()))
-               for (const Key& key : *departures) keys.append(to_bytes(key));
+             for (auto& left = *index.departures; most-- && !left.empty(); left.pop_front())
+               keys.append(to_bytes(left.front()));
              return keys;
            })
       .def("start_journal", [](Index& index) { index.journal.emplace(); })
@@ -230,6 +250,7 @@ void bind_space(nb::module_& module) {
                self->restore(head->segment, head->generation, head->pages, head->next);
                full_pages += head->pages - 1;
              }
+             ReleasedGil released;
              self.index.expect(full_pages * kEntriesPerPage);
            })
       .def("restore_entries", [](DriveSpace& self, nb::handle pages, nb::handle rows) {
@@ -237,6 +258,7 @@ void bind_space(nb::module_& module) {
         auto [addresses, count] = items_in<PageAddress>(page_view);
         auto [entries, row_count] = items_in<Entry>(row_view, kEntriesPerPage);
         std::vector<size_t> rejected;
+        ReleasedGil released;
         for (size_t i = 0; i < std::min(count, row_count); ++i)
           rejected.insert(
               rejected.end(),
@@ -255,8 +277,15 @@ void bind_transfers(nb::module_& module) {
                             {upper, std::move(keep), background});
           },
           "index"_a, "copier"_a, "chain"_a, "buffers"_a = nb::none(), "upper"_a = nb::none(),
-          "keep"_a = Positions(), "background"_a = false)
+          "keep"_a = Positions(), "background"_a = false, nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 6>())
       .def("finish", &Read::finish)
+      .def_prop_ro("suspects",
+                   [](const Read& read) {
+                     nb::list keys;
+                     for (const Key& key : read.suspects) keys.append(to_bytes(key));
+                     return keys;
+                   })
       .def("copies", &Read::copies)
       .def("hits",
            [](const Read& read) {
@@ -277,7 +306,8 @@ void bind_transfers(nb::module_& module) {
       .def("__init__",
            [](Write* self, DriveSpace& space, uint32_t reserve) {
              new (self) Write(space.index, space.number, reserve);
-           })
+           },
+           nb::keep_alive<1, 2>())
       .def("add_borrowed",
            [](Write& write, const Chain& chain, BlocksRef blocks, size_t start,
               const Positions& positions, const Streams& streams) {
@@ -285,8 +315,7 @@ void bind_transfers(nb::module_& module) {
            })
       .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)
-      .def("finish",
-           [](Write& write, uint64_t now_ns) { return as_bytes(write.finish(now_ns)); })
+      .def("finish", [](Write& write) { return as_bytes(write.finish()); })
       .def("__len__", &Write::size)
       .def_ro("blocked_bytes", &Write::blocked_bytes)
       .def_prop_ro("staged_bytes", [](const Write& write) { return write.staged_pages * kPage; });
@@ -325,13 +354,18 @@ void bind_index(nb::module_& module) {
       .def_ro("evicted_age_s", &Counters::evicted_age_s);
 
   nb::class_<Index> index(module, "Index");
-  index.def(nb::init<>()).def("finish_restore", &Index::finish_restore);
+  index.def(nb::init<>()).def("finish_restore", &Index::finish_restore,
+                              nb::call_guard<ReleasedGil>());
   bind_lookups(index);
   bind_changes(index);
-  nb::class_<Reservation>(module, "Reservation")
+  nb::class_<Reservation, Resource>(module, "Reservation")
       .def(nb::init<Index&, const std::vector<size_t>&, size_t>(), nb::keep_alive<1, 2>())
-      .def_ro("count", &Reservation::count)
-      .def("release", &Reservation::release);
+      .def_ro("count", &Reservation::count);
+  nb::class_<Pin, Resource>(module, "Pin")
+      .def(
+          "__init__",
+          [](Pin* self, Index& index, const Chain& chain) { new (self) Pin(index, chain.keys); },
+          nb::keep_alive<1, 2>());
   bind_space(module);
   bind_transfers(module);
 }

@@ -1,4 +1,7 @@
 // The module, with the bindings of memory, checksums and queues. `kvflash/_native.pyi` documents it.
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <system_error>
 
 #include "arguments.h"
@@ -25,6 +28,35 @@ struct RawIo : Pending {
 
   const MemoryRef memory;
 };
+
+// Work of another Python thread, to be waited for like I/O.
+struct Completion : Pending {
+  Completion() { batch->defer(); }
+};
+
+// Asks no server, so it returns even if a network or FUSE file system hangs.
+struct statx cached_status(int fd, unsigned fields) {
+  struct statx status {};
+  if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, fields, &status)) status.stx_mask = 0;
+  return status;
+}
+
+void bind_files(nb::module_& module) {
+  module.def("linked_size", [](int fd) -> std::optional<uint64_t> {
+    constexpr unsigned fields = STATX_NLINK | STATX_SIZE;
+    struct statx status = cached_status(fd, fields);
+    if ((status.stx_mask & fields) != fields) return std::nullopt;
+    return status.stx_nlink ? status.stx_size : 0;
+  });
+  module.def("direct_io_alignment", []([[maybe_unused]] int fd) -> std::optional<uint32_t> {
+#ifdef STATX_DIOALIGN
+    struct statx status = cached_status(fd, STATX_DIOALIGN);
+    if (status.stx_mask & STATX_DIOALIGN)
+      return std::max(status.stx_dio_mem_align, status.stx_dio_offset_align);
+#endif
+    return std::nullopt;
+  });
+}
 
 void bind_checksums(nb::module_& module) {
   module.def("crc_kernels", [] {
@@ -54,9 +86,9 @@ void bind_io(nb::module_& module) {
       .def("fileno", &Notifier::fd)
       .def("drain", &Notifier::drain);
 
-  nb::class_<Pending>(module, "Pending")
+  nb::class_<Pending, Resource>(module, "Pending")
       .def("submit", [](Pending& self) { self.batch->submit(); })
-      .def("cancel", [](Pending& self) { self.batch->cancel(); })
+      .def("cancel", &Pending::cancel)
       .def("wait", [](Pending& self, double timeout_s) { return self.batch->wait(timeout_s); },
            WithoutGil())
       .def("notify",
@@ -66,6 +98,10 @@ void bind_io(nb::module_& module) {
       .def_prop_ro("settled", [](Pending& self) { return self.batch->settled(); })
       .def_prop_ro("error", [](Pending& self) { return self.batch->error(); })
       .def_prop_ro("nbytes", [](Pending& self) { return self.batch->bytes; });
+
+  nb::class_<Completion, Pending>(module, "Completion")
+      .def(nb::init<>())
+      .def("resolve", [](Completion& self, bool ok) { self.batch->resolve(ok ? 0 : EIO); });
 
   nb::class_<RawIo, Pending>(module, "RawIo")
       .def_prop_ro("data", [](RawIo& self) { return to_memoryview(self.memory); })
@@ -135,7 +171,9 @@ NB_MODULE(_native, module) {
   });
   module.def("trim_heap", trim_heap, WithoutGil());
   bind_arguments(module);
+  bind_calls(module);
   bind_checksums(module);
+  bind_files(module);
   bind_io(module);
   bind_index(module);
 }

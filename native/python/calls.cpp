@@ -1,0 +1,96 @@
+// The calls that are running on a store, and what each of them holds.
+//
+// Ctrl-C can raise between any two lines of Python, also inside a `finally` block or an `__exit__`
+// method. So the clean-up of a call is native, where nothing can interrupt it.
+#include <unordered_set>
+
+#include "arguments.h"
+#include "transfers.h"
+
+namespace kvflash {
+namespace {
+
+class Call;
+
+struct Calls {
+  std::unordered_set<Call*> running;
+  bool closed = false;
+};
+
+class Call {
+ public:
+  explicit Call(std::shared_ptr<Calls> calls) : calls_(std::move(calls)) {
+    calls_->running.insert(this);
+  }
+  Call(const Call&) = delete;
+  ~Call() { end(); }
+
+  Resource& hold(Resource& resource) {
+    held_.push_back({nb::find(resource), &resource, dynamic_cast<Pending*>(&resource)});
+    return resource;
+  }
+
+  void end() {
+    for (Held& each : held_)
+      if (each.io) each.io->cancel();
+    for (Held& each : held_) {
+      if (!each.io || !each.io->must_be_awaited()) continue;
+      ReleasedGil released;
+      while (!each.io->batch->wait(60)) continue;
+    }
+    calls_->running.erase(this);
+    for (Held& each : held_) each.resource->release();
+    held_.clear();
+  }
+
+  // Finishes the I/O that has settled. True if other I/O is running on drives that still answer.
+  bool poll() {
+    bool running = false;
+    for (Held& each : held_) {
+      if (!each.io) continue;
+      if (each.io->batch->settled())
+        each.io->release();
+      else
+        running |= each.io->batch->running();
+    }
+    return running;
+  }
+
+ private:
+  struct Held {
+    nb::object owner;
+    Resource* resource;
+    Pending* io;
+  };
+
+  const std::shared_ptr<Calls> calls_;
+  std::vector<Held> held_;
+};
+
+}  // namespace
+
+void bind_calls(nb::module_& module) {
+  nb::class_<Resource>(module, "Resource")
+      .def("release", &Resource::release)
+      .def("__enter__", [](Resource&) {})
+      .def("__exit__", [](Resource& self, nb::args) { self.release(); });
+
+  nb::class_<Call>(module, "Call")
+      .def("hold", &Call::hold, nb::rv_policy::reference)
+      .def("__enter__", [](nb::object self) { return self; })
+      .def("__exit__", [](Call& self, nb::args) { self.end(); });
+
+  nb::class_<Calls>(module, "Calls")
+      .def(nb::init<>())
+      .def("begin",
+           [](std::shared_ptr<Calls> self) { return self->closed ? nullptr : new Call(self); })
+      .def_rw("closed", &Calls::closed)
+      .def("__len__", [](const Calls& self) { return self.running.size(); })
+      .def("poll", [](Calls& self) {
+        bool running = false;
+        for (Call* call : self.running) running |= call->poll();
+        return running;
+      });
+}
+
+}  // namespace kvflash
