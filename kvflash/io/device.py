@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from kvflash import _native
 from kvflash.core.errors import Error, StoreInUseError
+from kvflash.core.units import PAGE_BYTES
 from kvflash.io.waiting import wait_for
 
 logger = logging.getLogger("kvflash")
@@ -42,6 +43,9 @@ class Device(Protocol):
     ioengine: str
 
     def size(self) -> int: ...
+
+    def linked_size(self) -> int | None:
+        """Without I/O: the size of the file, 0 once it is removed, or None if that is unknown."""
 
     def read(self, offsets: Sequence[int], size: int) -> tuple[memoryview, list[int]]:
         """`size` bytes from each offset, back to back, and an errno or 0 for each."""
@@ -81,16 +85,22 @@ class Opener:
             raise
 
     def _go_direct(self, fd: int, path: Path) -> bool:
-        try:
-            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
-        except OSError as error:
-            self._warn(
-                "direct",
-                f"the file system of {path} refuses O_DIRECT ({error.strerror}), so I/O goes "
-                "through the page cache; for full speed put the store on ext4 or XFS",
-            )
-            return False
-        return True
+        # A file system that reports no direct I/O may accept the flag and then ignore it.
+        alignment = _native.direct_io_alignment(fd)
+        if alignment is not None and not 0 < alignment <= PAGE_BYTES:
+            cause = f"it needs I/O aligned to {alignment} bytes" if alignment else "not supported"
+        else:
+            try:
+                fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
+                return True
+            except OSError as error:
+                cause = str(error.strerror)
+        self._warn(
+            "direct",
+            f"the file system of {path} refuses O_DIRECT ({cause}), so I/O goes "
+            "through the page cache; for full speed put the store on ext4 or XFS",
+        )
+        return False
 
     def _start(self, queue: _native.Queue) -> str:
         if self.ioengine != "threads":
@@ -121,13 +131,18 @@ class FileDevice:
     def __init__(self, path: Path, fd: int, queue: _native.Queue, direct: bool, ioengine: str):
         self.path = path
         self.queue = queue
-        self.raw = stat.S_ISBLK(os.fstat(fd).st_mode)
+        status = os.fstat(fd)
+        self.raw = stat.S_ISBLK(status.st_mode)
+        self._counts_links = status.st_nlink > 0  # Some FUSE file systems do not.
         self.direct = direct
         self.ioengine = ioengine
         self._fd = fd
 
     def size(self) -> int:
         return os.lseek(self._fd, 0, os.SEEK_END)
+
+    def linked_size(self) -> int | None:
+        return _native.linked_size(self._fd) if self._counts_links and not self.raw else None
 
     def read(self, offsets: Sequence[int], size: int) -> tuple[memoryview, list[int]]:
         batch = self.queue.read(offsets, size)
@@ -171,12 +186,14 @@ class FileDevice:
 def _open_locked(path: Path, flags: int) -> int:
     if path.is_block_device():
         flags |= os.O_EXCL  # Refused while the device is mounted or claimed.
+    # NFS refuses an exclusive lock on a file that is open only for reading.
+    lock = fcntl.LOCK_EX if flags & os.O_RDWR else fcntl.LOCK_SH
     give_up = time.monotonic() + _LOCK_PATIENCE_S
     while True:
         fd = -1
         try:
             fd = os.open(path, flags, 0o600)
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(fd, lock | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(fd), os.stat(path)):  # Else it was replaced meanwhile.
                 return fd
         except OSError as error:

@@ -7,8 +7,8 @@ The store's calls are written once, as coroutines that wait only through a `Wait
 import asyncio
 import contextlib
 import itertools
+import queue
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from kvflash import _native
@@ -20,12 +20,33 @@ class Waiter(Protocol):
     async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
         """Returns once the batches have settled.
 
-        If the wait is interrupted, they are cancelled. Where they `borrowed` the caller's
-        memory, they have still settled by the time that the exception comes out.
+        If the task is cancelled, so are they. Where they `borrowed` the caller's memory, it still
+        waits for them, or the end of the call that holds them would block the loop to do so.
         """
 
-    async def result(self, future: Future[T]) -> T:
-        """The result of another thread's work, which goes on even if the wait is interrupted."""
+
+class Wakeup:
+    """Wakes one thread. `threading.Event` would do, but Ctrl-C can leave its lock held."""
+
+    def __init__(self) -> None:
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        if self._signals.empty():
+            self._signals.put(None)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Whether `set` was called since the last wait."""
+        try:
+            self._signals.get(timeout=timeout_s)
+        except queue.Empty:
+            return False
+        return True
+
+
+async def succeeded(work: _native.Completion, waiter: Waiter) -> bool:
+    await waiter.settle([work], borrowed=False)
+    return not work.error
 
 
 def wait_for(batch: _native.Pending) -> None:
@@ -45,15 +66,8 @@ class BlockingWaiter:
     """Blocks the calling thread, without the GIL. Any thread may use it."""
 
     async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
-        try:
-            for batch in batches:
-                wait_for(batch)
-        except BaseException:
-            _cancel(batches, wait=borrowed)
-            raise
-
-    async def result(self, future: Future[T]) -> T:
-        return future.result()
+        for batch in batches:
+            wait_for(batch)
 
 
 class LoopWaiter:
@@ -78,18 +92,13 @@ class LoopWaiter:
             for batch in reversed(batches):  # The last is the likeliest to be the only wake-up.
                 await self._settle(batch)
         except asyncio.CancelledError:
-            _cancel(batches, wait=False)
+            for batch in batches:
+                batch.cancel()
             for batch in batches:
                 while borrowed and not batch.settled:
                     with contextlib.suppress(asyncio.CancelledError):
                         await self._settle(batch)
             raise
-        except BaseException:
-            _cancel(batches, wait=borrowed)
-            raise
-
-    async def result(self, future: Future[T]) -> T:
-        return await asyncio.shield(asyncio.wrap_future(future))
 
     async def _settle(self, batch: _native.Pending) -> None:
         token = next(self._tokens)
@@ -110,12 +119,3 @@ class LoopWaiter:
             future = self._futures.get(token)
             if future is not None and not future.done():
                 future.set_result(None)
-
-
-def _cancel(batches: Sequence[_native.Pending], *, wait: bool) -> None:
-    for batch in batches:
-        batch.cancel()
-    for batch in batches:
-        while wait and not batch.settled:
-            with contextlib.suppress(KeyboardInterrupt):
-                wait_for(batch)

@@ -3,13 +3,12 @@
 import errno
 import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
 
 from kvflash import _native
 from kvflash.core.units import MIB
-from kvflash.io.waiting import wait_for
+from kvflash.io.waiting import Wakeup, wait_for
 from kvflash.log.keeper import Keeper
 
 logger = logging.getLogger("kvflash")
@@ -22,45 +21,43 @@ _LINGER_S = 0.05  # How long a small run waits to grow.
 class Appender:
     """Any thread may call."""
 
-    def __init__(self, keeper: Keeper, staging_bytes: int, now_ns: Callable[[], int]) -> None:
+    def __init__(self, keeper: Keeper, staging_bytes: int) -> None:
         self.lost_blocks = 0
         self._keeper = keeper
         self._space = keeper.drive.space
-        self._now_ns = now_ns
         self._ripe_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
-        self._change = threading.Condition()
+        self._wake = Wakeup()
         # Running totals. Staged blocks leave in the order in which they came.
         self._taken_bytes = self._done_bytes = 0
-        self._marks: deque[tuple[int, Future[None]]] = deque()
-        self._stopping = False
+        self._marks: deque[tuple[int, _native.Completion]] = deque()
+        self._stopping = self._ended = False
         self._thread = threading.Thread(target=self._run, name="kvflash-appender", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def staged(self, nbytes: int) -> None:
         """Tells of blocks that have just been staged for this drive."""
         waiting = self.waiting_bytes()
         if waiting <= nbytes or waiting - nbytes < self._ripe_bytes <= waiting:
-            with self._change:
-                self._change.notify()
+            self._wake.set()
 
-    def drained(self) -> Future[None]:
+    def drained(self) -> _native.Completion:
         """Resolved when all that has been staged so far is written or dropped."""
-        future: Future[None] = Future()
-        with self._change:
-            staged_bytes = self._space.staged_total_bytes
-            if self._done_bytes == staged_bytes or self._stopping:
-                future.set_result(None)
-            else:
-                self._marks.append((staged_bytes, future))
-                self._change.notify()
-        return future
+        done, staged_bytes = _native.Completion(), self._space.staged_total_bytes
+        if self._done_bytes < staged_bytes:
+            self._marks.append((staged_bytes, done))
+            self._wake.set()
+        if self._done_bytes >= staged_bytes or self._ended:
+            done.resolve(True)
+        return done
 
     def stop(self) -> None:
         """Writes what is staged, and ends."""
-        with self._change:
-            self._stopping = True
-            self._change.notify()
-        self._thread.join()
+        self._stopping = True
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def _run(self) -> None:
         try:
@@ -68,10 +65,9 @@ class Appender:
         except Exception:
             logger.exception("kvflash: cannot write to %s", self._keeper.drive.name)
             self._keeper.drive.device.queue.take_down(errno.EIO)
-        with self._change:
-            self._stopping = True
-            while self._marks:
-                self._marks.popleft()[1].set_result(None)
+        self._ended = True
+        while self._marks:
+            self._marks.popleft()[1].resolve(True)
 
     def _write_until_stopped(self) -> None:
         flying: deque[_native.Write] = deque()
@@ -81,18 +77,22 @@ class Appender:
                 flying.append(write)
             while flying and (write.blocked_bytes or len(flying) >= _RUNS_IN_FLIGHT):
                 self._land(flying.popleft())
-            if write.blocked_bytes and not self._keeper.room(write.blocked_bytes).result():
+            if write.blocked_bytes and not self._wait_for_room(write.blocked_bytes):
                 self._land(self._take(give_up=True))
             while flying and not self._is_ripe():
                 self._land(flying.popleft())
 
+    def _wait_for_room(self, nbytes: int) -> bool:
+        wait_for(room := self._keeper.room(nbytes))
+        return not room.error
+
     def _wait_for_work(self) -> bool:
-        with self._change:
-            # A caller that is interrupted may stage blocks and never tell.
-            while not self.waiting_bytes() and not self._stopping:
-                self._change.wait(1.0)
-            self._change.wait_for(lambda: self._stopping or self._is_ripe(), _LINGER_S)
-            return self.waiting_bytes() > 0
+        while not self.waiting_bytes() and not self._stopping:
+            self._wake.wait(1.0)  # A caller that is interrupted may stage blocks and never tell.
+        due = time.monotonic() + _LINGER_S
+        while not (self._stopping or self._is_ripe()) and (left_s := due - time.monotonic()) > 0:
+            self._wake.wait(left_s)
+        return self.waiting_bytes() > 0
 
     def waiting_bytes(self) -> int:
         return self._space.staged_total_bytes - self._taken_bytes
@@ -112,8 +112,7 @@ class Appender:
 
     def _land(self, write: _native.Write) -> None:
         wait_for(write)
-        self.lost_blocks += write.finish(self._now_ns()).count(2)
-        with self._change:
-            self._done_bytes += write.staged_bytes
-            while self._marks and self._marks[0][0] <= self._done_bytes:
-                self._marks.popleft()[1].set_result(None)
+        self.lost_blocks += write.finish().count(2)
+        self._done_bytes += write.staged_bytes
+        while self._marks and self._marks[0][0] <= self._done_bytes:
+            self._marks.popleft()[1].resolve(True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvflash import _native
-from kvflash.core.units import MIB
+from kvflash.core.units import MIB, whole_pages
 from kvflash.io.device import Device
 from kvflash.io.waiting import wait_for
 from kvflash.log import files
@@ -14,7 +14,7 @@ from kvflash.log.drive import Drive
 from kvflash.log.superblock import Copies, read_copies, write_copies
 
 _READ_BYTES = 8 * MIB
-_READS_IN_FLIGHT = 8
+_IN_FLIGHT_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
 def check_payload(drive: Drive, progress: Callable[[int], object]) -> list[Finding]:
     """Reads every block, in the order of the drive. Those that fail leave the index."""
     findings = []
-    flying: deque[tuple[_native.Read, list[bytes]]] = deque()
+    flying: deque[tuple[_native.Read, list[bytes], int]] = deque()
 
     def land() -> None:
-        read, keys = flying.popleft()
+        read, keys, _ = flying.popleft()
         wait_for(read)
         read.finish()
         progress(read.nbytes)
@@ -70,11 +70,11 @@ def check_payload(drive: Drive, progress: Callable[[int], object]) -> list[Findi
                 message = f"block {key.hex()} cannot be read or fails its checksum"
                 findings.append(Finding(drive.name, "block", True, message, key))
 
-    for keys in _runs(drive):
+    for keys, nbytes in _runs(drive):
         read = _native.Read(drive.index, drive.device.queue, _native.Chain(keys))
         read.submit()
-        flying.append((read, keys))
-        if len(flying) >= _READS_IN_FLIGHT:
+        flying.append((read, keys, nbytes))
+        while sum(each for _, _, each in flying) >= _IN_FLIGHT_BYTES:
             land()
     while flying:
         land()
@@ -95,7 +95,8 @@ def repair(device: Device, findings: list[Finding]) -> None:
     drive.update(clean=True)
 
 
-def _runs(drive: Drive) -> Iterator[list[bytes]]:
+def _runs(drive: Drive) -> Iterator[tuple[list[bytes], int]]:
+    """Keys to read together, with the memory that takes: at least a page for each."""
     run: list[bytes] = []
     run_bytes = 0
     for segment in range(drive.geometry.segment_count):
@@ -104,8 +105,8 @@ def _runs(drive: Drive) -> Iterator[list[bytes]]:
         sizes = drive.index.sizes(chain, None)
         for key, size in zip(drive.index.doom(chain), sizes, strict=True):
             run.append(key)
-            if (run_bytes := run_bytes + (size or 0)) >= _READ_BYTES:
-                yield run
+            if (run_bytes := run_bytes + whole_pages(size or 0)) >= _READ_BYTES:
+                yield run, run_bytes
                 run, run_bytes = [], 0
     if run:
-        yield run
+        yield run, run_bytes

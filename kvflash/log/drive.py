@@ -18,6 +18,11 @@ from kvflash.log.layout import Superblock
 from kvflash.log.recovery import Recovery, Scan
 from kvflash.log.superblock import write_copies
 
+_FAILURES = {
+    errno.ETIMEDOUT: "its I/O passed the deadline",
+    errno.ENOENT: "its log file was removed",
+    errno.ENODATA: "its log file was truncated",
+}
 _DESCRIBE_STEP_PAGES = 64  # Small enough not to keep the GIL from an event loop for long.
 
 
@@ -39,9 +44,13 @@ class Drive:
     def failure(self) -> str | None:
         """Why the drive is out of service, if it is."""
         error = self.device.queue.failure
-        if error == errno.ETIMEDOUT:
-            return "its I/O passed the deadline"
-        return os.strerror(error) if error else None
+        return _FAILURES.get(error) or os.strerror(error) if error else None
+
+    def check_file(self) -> None:
+        """I/O on a file that was removed or truncated can succeed, but no open would find it."""
+        size = self.device.linked_size()
+        if size is not None and size < self.geometry.file_bytes:
+            raise OSError(errno.ENODATA if size else errno.ENOENT, self.name)
 
     @contextlib.contextmanager
     def failing_on_error(self) -> Iterator[None]:

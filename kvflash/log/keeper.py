@@ -7,10 +7,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 
 from kvflash import _native
 from kvflash.core.units import MIB
+from kvflash.io.waiting import Wakeup
 from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Headroom, Reclaimer, Retainer
 
@@ -24,7 +24,7 @@ _RECENCY_STEP_PAGES = 2048
 
 
 class Keeper:
-    """Any thread may call. Every future is resolved, also on a drive that has failed."""
+    """Any thread may call. Every completion is resolved, also on a drive that has failed."""
 
     def __init__(self, drive: Drive, retainer: Retainer, copier: _native.Queue) -> None:
         self.drive = drive
@@ -33,12 +33,14 @@ class Keeper:
         self._space = drive.space
         self._retainer = retainer
         self._reclaimer = Reclaimer(drive, retainer, copier, lambda: self.new_bytes)
-        self._wake = threading.Event()
-        self._tasks: deque[tuple[Callable[[], None] | None, Future[bool]]] = deque()
-        self._waiters: deque[tuple[int, Future[bool]]] = deque()
+        self._wake = Wakeup()
+        self._tasks: deque[tuple[Callable[[], None] | None, _native.Completion]] = deque()
+        self._waiters: deque[tuple[int, _native.Completion]] = deque()
         self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
         self._stopping = self._cleared = False
         self._thread = threading.Thread(target=self._run, name="kvflash-keeper", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property
@@ -52,25 +54,26 @@ class Keeper:
         if self._shortfall(0) > 0:
             self._wake.set()
 
-    def room(self, nbytes: int) -> Future[bool]:
-        """True when a block of this size is likely to fit, False if none can."""
-        future: Future[bool] = Future()
-        self._waiters.append((-(-nbytes // self.drive.geometry.payload_bytes), future))
+    def room(self, nbytes: int) -> _native.Completion:
+        """Succeeds when a block of this size is likely to fit, and fails if none can."""
+        done = _native.Completion()
+        self._waiters.append((-(-nbytes // self.drive.geometry.payload_bytes), done))
         self._notify()
-        return future
+        return done
 
-    def commit(self, then: Callable[[], None] | None = None) -> Future[bool]:
-        """Whether all that was written or removed so far became durable, and `then` succeeded."""
-        future: Future[bool] = Future()
-        self._tasks.append((then, future))
+    def commit(self, then: Callable[[], None] | None = None) -> _native.Completion:
+        """Succeeds once all that was written or removed so far is durable, and `then` has run."""
+        done = _native.Completion()
+        self._tasks.append((then, done))
         self._notify()
-        return future
+        return done
 
     def stop(self) -> None:
         """Leaves the drive to the calling thread."""
         self._stopping = True
         self._wake.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         self._refuse_all()
 
     def _notify(self) -> None:
@@ -82,7 +85,7 @@ class Keeper:
         for queue in (self._tasks, self._waiters):
             while True:
                 try:
-                    queue.popleft()[1].set_result(False)
+                    queue.popleft()[1].resolve(False)
                 except IndexError:
                     break
 
@@ -90,18 +93,18 @@ class Keeper:
         while not self._stopping:
             with self._failing_on_any_error():
                 self._rest()
-            self._wake.clear()
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
             with self._failing_on_any_error():
                 if not self.drive.failure:
                     self._serve([then for then, _ in tasks])
+                    self.drive.check_file()
             if self.drive.failure:
                 self._clear()
-            for _, future in tasks:
-                future.set_result(not self.drive.failure)
+            for _, done in tasks:
+                done.resolve(not self.drive.failure)
             if self.drive.failure:
                 while self._waiters:
-                    self._waiters.popleft()[1].set_result(False)
+                    self._waiters.popleft()[1].resolve(False)
 
     @contextlib.contextmanager
     def _failing_on_any_error(self) -> Iterator[None]:
@@ -128,6 +131,7 @@ class Keeper:
                 self.drive.device.sync()
 
     def _serve(self, tasks: list[Callable[[], None] | None]) -> None:
+        self.drive.check_file()
         new_bytes = self.new_bytes
         more = self._round(final=bool(tasks))
         # Unless writes go on, a flush leaves the drive at rest: nothing is evicted after it.
@@ -164,11 +168,11 @@ class Keeper:
         if spare < demand and not give_up:
             return
         for _ in range(len(self._waiters)):
-            segments, future = waiter = self._waiters.popleft()
+            segments, done = waiter = self._waiters.popleft()
             if segments > max(demand, spare):
                 self._waiters.append(waiter)  # It came during this round.
             else:
-                future.set_result(segments <= spare)
+                done.resolve(segments <= spare)
 
     def _shortfall(self, demand: int) -> int:
         wanted = self.headroom.reserve + max(self.headroom.ahead, demand)
@@ -192,3 +196,4 @@ class Keeper:
         for segment in range(self.drive.geometry.segment_count):
             kept, doomed = self._space.residents(segment)
             self.drive.index.remove(_native.Chain(kept + doomed))
+            self._retainer.notify()

@@ -39,7 +39,8 @@ class Retainer(Protocol):
     @property
     def predicts_lifetimes(self) -> bool: ...
 
-    def now_ns(self) -> int: ...
+    def notify(self) -> None:
+        """Tells the policy what has changed in the index."""
 
     def make_room(self, nbytes: int) -> None:
         """Has the policy give up blocks until `nbytes` more fit what it may keep."""
@@ -151,7 +152,7 @@ class Reclaimer:
             last_resort = not self._retainer.give_up(step)
 
     def drop(self, keys: list[bytes]) -> None:
-        self._drive.index.evict(_native.Chain(keys), self._retainer.now_ns())
+        self._drive.index.evict(_native.Chain(keys))
 
     def move(self, keys: list[bytes]) -> int:
         """Writes these blocks anew, as far as there is room, and says how many it did."""
@@ -165,4 +166,4 @@ class Reclaimer:
         write.add_moved(read, self._retainer.streams(keys, moved=True))
         write.submit()
         wait_for(write)
-        return write.finish(self._retainer.now_ns()).count(0)
+        return write.finish().count(0)

@@ -5,25 +5,23 @@ import errno
 import functools
 import logging
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from kvflash import _native
 from kvflash.core.errors import DriveError
-from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
+from kvflash.io.waiting import Waiter, succeeded
 from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
 from kvflash.store import members
 from kvflash.store.lanes import Lane, Spreader
+from kvflash.store.losses import Losses, LossReports
 from kvflash.store.mount import mount
 from kvflash.store.options import Options
-from kvflash.store.tier import Tier, predicts_lifetimes
-from kvflash.store.underway import Underway
+from kvflash.store.tier import Tier, predicts_lifetimes, to_ns
 from kvflash.store.wear import WriteBudget
 
 logger = logging.getLogger("kvflash")
@@ -36,6 +34,7 @@ _DEBT_INTERVAL_S = 60
 class Put:
     """A checked put on its way. Positions count from `start`, as `blocks` do."""
 
+    call: _native.Call
     chain: _native.Chain
     blocks: _native.Blocks
     start: int
@@ -59,35 +58,37 @@ class Put:
 class Flash:
     """Any thread may call."""
 
-    def __init__(self, options: Options, policy: EvictionPolicy | None) -> None:
-        """Opens the drives, which blocks."""
+    def __init__(
+        self, options: Options, policy: EvictionPolicy | None, undo: contextlib.ExitStack
+    ) -> None:
+        """Opens the drives, which blocks. `undo` gets what releases them if the open fails."""
         self.index = _native.Index()
-        self.drives = drives = mount(options, self.index)
+        self.drives = drives = mount(options, self.index, undo)
         self.path_count = len(options.paths)
         self.capacity_bytes = members.latest([d.superblock for d in drives]).store_capacity_bytes
         self.staging_bytes = options.staging_bytes
-        with contextlib.ExitStack() as undo:
-            for drive in drives:
-                undo.callback(drive.device.close)
-            plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
-            keep_bytes = sum(plan.keep_bytes for plan in plans)
-            self.tier = Tier(self.index, keep_bytes, options.clock, policy)
-            self.copier = _native.Queue(-1, options.deadline_s)
-            self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
-            undo.pop_all()
-        self.underway = Underway(self.tier.now_ns, drives, options.deadline_s)
+        plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
+        keep_bytes = sum(plan.keep_bytes for plan in plans)
+        self.tier = Tier(self.index, keep_bytes, options.clock, policy)
+        self.index.advance(self.tier.now_ns())
+        self.copier = _native.Queue(-1, options.deadline_s)
+        undo.callback(self.copier.close)
+        self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
         saved = max((drive.superblock for drive in drives), key=lambda each: each.debt_ns)
         self.budget = WriteBudget(
             *(options.write_budget_bytes, options.clock, self.overhead_bytes),
             *(saved.debt_bytes, saved.debt_ns / 1e9),
         )
         self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
-        self._lock = threading.Lock()
         self._deletions = self._flushed_deletions = 0
-        self._lost_blocks = 0  # As of the last flush.
-        self._failed: set[Lane] = set()  # Likewise.
+        self.lost_blocks = 0
+        """Accepted into RAM, and then taken by no drive."""
+        self.loss_reports = LossReports(self._losses)
         self.lanes = [Lane(drive, self.tier, self.copier, self.staging_bytes) for drive in drives]
         self._spread = Spreader(self.lanes).spread
+        for lane in self.lanes:
+            undo.callback(lane.stop)
+            lane.start()
 
     def overhead_bytes(self) -> int:
         """What compaction and commits have written."""
@@ -112,7 +113,9 @@ class Flash:
             for lane in serving:
                 lane.keeper.commit(functools.partial(lane.drive.update, **self._debt()))
 
-    def stage(self, copies: Sequence[_native.Copy], streams: Sequence[int]) -> bytearray:
+    def stage(
+        self, copies: Sequence[_native.Copy], streams: Sequence[int], room: _native.Reservation
+    ) -> bytearray:
         """Queues copies for the drives. They can be read from now on."""
         outcomes = bytearray([DROPPED]) * len(copies)
         now_ns = self.tier.now_ns()
@@ -120,7 +123,7 @@ class Flash:
             space = lane.drive.space
             number, before = space.number, space.staged_total_bytes
             for i in run:
-                stored = self.index.stage(copies[i], number, streams[i], now_ns)
+                stored = self.index.stage(copies[i], room, number, streams[i], now_ns)
                 outcomes[i] = STORED if stored else DUPLICATE
             lane.appender.staged(space.staged_total_bytes - before)
         return outcomes
@@ -128,50 +131,49 @@ class Flash:
     async def write(self, put: Put, waiter: Waiter) -> None:
         """Writes the wanted blocks straight from the caller's memory, waiting for room."""
         flying: list[tuple[_native.Write, list[int]]] = []
-        try:
-            await self._place(put, flying, waiter)
-            await self._land(put, flying, waiter)
-        finally:
-            for write, _ in flying:
-                self.underway.end(write)
+        self.index.advance(self.tier.now_ns())
+        await self._place(put, flying, waiter)
+        await self._land(put, flying, waiter)
 
     async def drain(self, waiter: Waiter) -> None:
         """Waits until all that is staged now has been written."""
-        for drained in [lane.appender.drained() for lane in self.lanes]:
-            await waiter.result(drained)
+        await waiter.settle([lane.appender.drained() for lane in self.lanes], borrowed=False)
 
-    async def flush(self, waiter: Waiter) -> None:
-        """Raises `DriveError` if something that was accepted since the last flush is lost."""
+    async def flush(self, known: Losses, waiter: Waiter) -> None:
+        """Raises `DriveError` if more has been lost than is `known`, or no drive is left."""
         deletions = self._deletions
         await self.drain(waiter)
         commits = [(lane, lane.keeper.commit()) for lane in self.lanes]
-        failed = {lane for lane, commit in commits if not await waiter.result(commit)}
+        failed = [lane for lane, commit in commits if not await succeeded(commit, waiter)]
         # A drive that fails here has recorded the deletions itself.
-        failed |= {lane for lane, bar in self._bar_absent() if not await waiter.result(bar)}
+        failed += [lane for lane, bar in self._bar_absent() if not await succeeded(bar, waiter)]
         self._flushed_deletions = max(self._flushed_deletions, deletions)
-        with self._lock:
-            fresh = failed if len(failed) == len(self.lanes) else failed - self._failed
-            self._failed |= failed
-            lost = sum(lane.appender.lost_blocks for lane in self.lanes) - self._lost_blocks
-            self._lost_blocks += lost
-        for lane in fresh:
+        losses = Losses(frozenset(map(self.lanes.index, failed)), self._losses().blocks)
+        self.loss_reports.note_flush(losses)
+        none_left = len(losses.drives) == len(self.lanes)
+        for number in losses.drives if none_left else losses.drives - known.drives:
+            drive = self.drives[number]
             raise DriveError(
-                f"{lane.drive.name} is out of service ({lane.drive.failure or 'closed'}), "
+                f"{drive.name} is out of service ({drive.failure or 'closed'}), "
                 "so what was last written to it may be lost"
             )
-        if lost:
-            raise DriveError(f"{lost} blocks were lost to write errors")
+        if losses.blocks > known.blocks:
+            raise DriveError(f"{losses.blocks - known.blocks} blocks were lost to write errors")
 
     def close(self) -> None:
-        """Flushes, and releases the drives even if that fails. Blocks."""
+        """Releases the drives. Blocks."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.copier.close)
             for lane in self.lanes:
                 cleanup.callback(lane.drive.device.close)
                 cleanup.callback(self._mark_clean, lane.drive)
-                cleanup.callback(lane.keeper.stop)
-                cleanup.callback(lane.appender.stop)
-            run_blocking(self.flush(BlockingWaiter()))
+                cleanup.callback(lane.stop)
+
+    def _losses(self) -> Losses:
+        return Losses(
+            frozenset(number for number, drive in enumerate(self.drives) if drive.failure),
+            self.lost_blocks + sum(lane.appender.lost_blocks for lane in self.lanes),
+        )
 
     async def _place(
         self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter
@@ -181,11 +183,11 @@ class Flash:
         had_to_wait = False
         while runs:
             lane, run = runs.popleft()
-            write = _native.Write(lane.drive.space, lane.keeper.headroom.reserve)
+            write = put.call.hold(_native.Write(lane.drive.space, lane.keeper.headroom.reserve))
             if had_to_wait or not lane.keeper.crowded:
                 flying.append((write, run))
                 write.add_borrowed(put.chain, put.blocks, put.start, run, put.streams_of(run))
-                self.underway.begin(write)
+                write.submit()
                 lane.keeper.placed(write.nbytes)
             had_to_wait = len(write) < len(run)
             if had_to_wait:
@@ -194,7 +196,7 @@ class Flash:
                 # Space that is being written cannot be reclaimed, so none is held while waiting.
                 await self._land(put, flying, waiter)
                 self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
-                if not await waiter.result(lane.keeper.room(put.sizes[rest[0]])):
+                if not await succeeded(lane.keeper.room(put.sizes[rest[0]]), waiter):
                     full.add(lane)  # Of pins, or it has failed; another may yet have room.
                     runs = deque(self._spread([i for _, run in runs for i in run], put.sizes, full))
 
@@ -203,12 +205,11 @@ class Flash:
     ) -> None:
         await waiter.settle([write for write, _ in flying])
         for write, run in flying:
-            for position, outcome in zip(run, write.finish(self.tier.now_ns()), strict=False):
+            for position, outcome in zip(run, write.finish(), strict=False):
                 put.outcomes[position] = outcome
-            self.underway.end(write)
         flying.clear()
 
-    def _bar_absent(self) -> list[tuple[Lane, Future[bool]]]:
+    def _bar_absent(self) -> list[tuple[Lane, _native.Completion]]:
         """After a deletion, has the drives in service record which others have missed it."""
         if self._deletions == self._flushed_deletions:
             return []
@@ -235,7 +236,7 @@ class Flash:
 
     def _debt(self) -> dict[str, int]:
         debt_bytes, since_s = self.budget.state() if self.budget.limited else (0, 0)
-        return {"debt_bytes": debt_bytes, "debt_ns": max(0, int(since_s * 1e9))}
+        return {"debt_bytes": debt_bytes, "debt_ns": to_ns(since_s)}
 
     def _mark_clean(self, drive: Drive) -> None:
         """Saves recency, and tells fsck that no page can be torn."""

@@ -5,7 +5,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Self
 
 from kvflash._native import Chain
@@ -45,15 +45,9 @@ class _Front:
         """Marks the blocks as used."""
         self._engine.touch(Chain(keys))
 
-    @contextlib.contextmanager
-    def pin(self, keys: Keys) -> Iterator[None]:
+    def pin(self, keys: Keys) -> contextlib.AbstractContextManager[None]:
         """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""
-        chain = Chain(keys)
-        self._engine.pin(chain)
-        try:
-            yield
-        finally:
-            self._engine.unpin(chain)
+        return self._engine.pin(Chain(keys))
 
     def stats(self) -> Stats:
         """Works on a closed store too."""
@@ -120,9 +114,13 @@ class Store(_Front):
 
     async def close(self) -> None:
         """Flushes, and releases everything even if that fails. Closing again does nothing."""
-        closed = self._engine.lifetime.close()
+        self._engine.begin_close()
         self._detach()
-        await asyncio.shield(asyncio.wrap_future(closed))
+        waiter = LoopWaiter(asyncio.get_running_loop())
+        try:
+            await self._engine.close(waiter)
+        finally:
+            waiter.detach()
 
     def _waiter(self) -> LoopWaiter:
         self._engine.lifetime.check()
@@ -175,4 +173,4 @@ class SyncStore(_Front):
         run_blocking(self._engine.flush(self._waiter))
 
     def close(self) -> None:
-        self._engine.lifetime.close().result()
+        run_blocking(self._engine.close(self._waiter))

@@ -21,8 +21,16 @@ class Lane:
     def __init__(self, drive: Drive, tier: Tier, copier: _native.Queue, staging_bytes: int) -> None:
         self.drive = drive
         self.keeper = Keeper(drive, tier, copier)
-        self.appender = Appender(self.keeper, staging_bytes, tier.now_ns)
+        self.appender = Appender(self.keeper, staging_bytes)
         self.keep_bytes = self.keeper.headroom.keep_bytes
+
+    def start(self) -> None:
+        self.keeper.start()
+        self.appender.start()
+
+    def stop(self) -> None:
+        self.appender.stop()
+        self.keeper.stop()
 
     def room_bytes(self) -> int:
         """What it can take before it has to evict."""

@@ -6,10 +6,13 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from typing import NoReturn
 
+from kvflash import _native
 from kvflash.core.errors import Error, StoreClosedError
+from kvflash.io.waiting import BlockingWaiter, Waiter, Wakeup, run_blocking
 
 logger = logging.getLogger("kvflash")
 
@@ -17,96 +20,106 @@ _TICK_S = 0.25
 
 
 class Lifetime:
-    """Owns the thread that calls `tick` now and then, and `release` in the end.
-
-    `tick` says whether I/O is under way. A call that closing must not cut short runs inside
-    `with lifetime:`.
-    """
+    """Owns the thread that calls `tick` now and then, and `release` in the end."""
 
     def __init__(
-        self, tick: Callable[[], bool], release: Callable[[], None], patience_s: float
+        self, tick: Callable[[], None], release: Callable[[], None], timeout_s: float
     ) -> None:
         self._tick = tick
         self._release = release
-        self._patience_s = patience_s
-        self._refusal: str | None = None
-        self._calls: list[None] = []  # A counter that needs no lock.
-        self._closing = threading.Event()
-        self._closed: Future[None] = Future()
-        _open.add(self)
+        self._timeout_s = timeout_s
+        self._calls = _native.Calls()
+        self._forked = self._ended = False
+        self._wake = Wakeup()
+        self._closers: deque[_native.Completion] = deque()
+        self._failure: Exception | None = None  # Of `release`, until a caller has been told.
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="kvflash-store", daemon=True).start()
+        _open.add(self)
 
     def check(self) -> None:
-        if self._refusal:
-            raise StoreClosedError(self._refusal)
+        if self._calls.closed:
+            self._refuse()
 
-    def __enter__(self) -> None:
-        self._calls.append(None)
-        if self._refusal:
-            self._calls.pop()
-            self.check()
+    def call(self) -> _native.Call:
+        """For a `with` block that closing waits for, and whose end releases what it holds."""
+        return self._calls.begin() or self._refuse()
 
-    def __exit__(self, *exception: object) -> None:
-        self._calls.pop()
+    def begin_close(self) -> None:
+        """Refuses new calls at once. The rest happens on the store's own thread."""
+        if self._forked:
+            self._refuse()
+        self._calls.closed = True
+        self._wake.set()
 
-    def close(self) -> Future[None]:
-        """Refuses new calls at once. Only the first to close hears of a failure."""
-        if self._refusal == _FORKED:
-            self.check()
-        if self._refusal is None:
-            self._refusal = "the store is closed"
-            self._closing.set()
-            return self._closed
-        quiet: Future[None] = Future()
-        self._closed.add_done_callback(lambda _: quiet.set_result(None))
-        return quiet
+    async def close(self, waiter: Waiter) -> None:
+        self.begin_close()
+        self._closers.append(ended := _native.Completion())
+        if self._ended:
+            self._wake_closers()
+        await waiter.settle([ended], borrowed=False)
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def _refuse(self) -> NoReturn:
+        if self._forked:
+            raise StoreClosedError(
+                "the store was opened before a fork, and only the parent can use it"
+            )
+        raise StoreClosedError("the store is closed")
 
     def _run(self) -> None:
-        while not self._closing.wait(_TICK_S):
-            self._keep_house()
+        while not self._calls.closed:
+            if not self._wake.wait(_TICK_S):
+                self._keep_house()
         # A call whose event loop has stopped would never end.
-        give_up = time.monotonic() + self._patience_s
+        give_up = time.monotonic() + self._timeout_s
         while True:
             if self._keep_house():
-                give_up = time.monotonic() + self._patience_s
-            elif not self._calls or time.monotonic() >= give_up:
+                give_up = time.monotonic() + self._timeout_s
+            elif not len(self._calls) or time.monotonic() >= give_up:
                 break
             time.sleep(0.001)
-        failure = None
         try:
             self._release()
         except Exception as error:
-            failure = error
+            self._failure = error
         _open.discard(self)
         del self._tick, self._release
-        if failure:
-            self._closed.set_exception(failure)
-        else:
-            self._closed.set_result(None)
+        self._ended = True
+        self._wake_closers()
 
     def _keep_house(self) -> bool:
+        """True while a call has I/O under way."""
         try:
-            return self._tick()
+            self._tick()
         except Exception:
             logger.exception("kvflash: housekeeping failed")
-            return False
+        # Finished I/O holds segments until its call goes on, which a stopped loop prevents.
+        return self._calls.poll()
+
+    def _wake_closers(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._closers.popleft().resolve(True)
 
 
-_FORKED = "the store was opened before a fork, and only the parent can use it"
 _open: set[Lifetime] = set()
 
 
 @atexit.register
 def _close_all() -> None:
     for lifetime in list(_open):
-        lifetime._patience_s = 0
+        lifetime._timeout_s = 0
         with contextlib.suppress(Error):  # The drive's failure is in the log already.
-            lifetime.close().result()
+            run_blocking(lifetime.close(BlockingWaiter()))
 
 
 def _disown_all() -> None:
     for lifetime in _open:
-        lifetime._refusal = _FORKED
+        lifetime._forked = lifetime._calls.closed = True
     _inherited.extend(_open)  # Their native parts may hold locks, so they are never destroyed.
     _open.clear()
 

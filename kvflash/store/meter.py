@@ -6,6 +6,7 @@ import operator
 from kvflash import _native
 from kvflash.core.stats import Stats
 from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash
+from kvflash.store.tier import STEP_KEYS
 
 logger = logging.getLogger("kvflash")
 
@@ -24,7 +25,7 @@ class Meter:
         self._eviction_age_s: float | None = None
 
     def blocks(self) -> int:
-        return len(self._flash.index) + self._ram.count_absent_from(self._flash.index)
+        return len(self._flash.index) + len(self._ram) - self._ram.shared_count
 
     def tick(self) -> None:
         counters = self._flash.index.counters
@@ -41,7 +42,8 @@ class Meter:
     def close(self) -> None:
         """Reports for the last time, and empties RAM."""
         self.tick()
-        self._ram.remove(_native.Chain(self._ram.coldest(len(self._ram))))
+        while keys := self._ram.coldest(STEP_KEYS):
+            self._ram.remove(_native.Chain(keys))
 
     def stats(self) -> Stats:
         self._measure_eviction_age()
@@ -53,7 +55,7 @@ class Meter:
             stored_bytes=index.stored_bytes,
             staged_bytes=index.memory_bytes,
             ram_bytes=self._ram.memory_bytes,
-            pinned_bytes=index.pinned_bytes,
+            pinned_bytes=index.pinned_bytes + index.pinned_above_bytes,
             ram_hits=self._ram.counters.memory_hits,
             flash_hits=counters.flash_hits + counters.memory_hits,
             misses=counters.misses + self.unmatched,

@@ -31,12 +31,9 @@ class _Found:
     superblock: Superblock
 
 
-def mount(options: Options, index: _native.Index) -> list[Drive]:
+def mount(options: Options, index: _native.Index, undo: contextlib.ExitStack) -> list[Drive]:
     """Opens or makes the drives and fills `index` from them. Blocks."""
-    with contextlib.ExitStack() as undo:
-        drives = _Mount(options, undo).run(index)
-        undo.pop_all()
-        return drives
+    return _Mount(options, undo).run(index)
 
 
 class _Mount:
@@ -79,7 +76,19 @@ class _Mount:
             self._failures
         ):
             logger.warning("kvflash: the store opens without %d of its drives", missing)
+        self._warn_of_replaced(claimed, shares.absent)
         return self._recover(index, shared)
+
+    def _warn_of_replaced(self, claimed: list[Superblock], absent: list[Member]) -> None:
+        before = {m.drive_id for m in members.absent_members(claimed) if m.capacity_bytes}
+        if count := len(before - {m.drive_id for m in absent if m.capacity_bytes}):
+            known = {drive.drive_id for drive in claimed}
+            empty = [str(f.path) for f in self._found if f.superblock.drive_id not in known]
+            logger.warning(
+                "kvflash: %d of the store's drives are gone, with their blocks%s",
+                count,
+                f"; it goes on with {', '.join(empty)}, which is empty" if empty else "",
+            )
 
     def _find(self, path: Path) -> None:
         if (log := files.find_log(path)) is None:

@@ -76,5 +76,5 @@ async def _open_on_thread(options: Options) -> Store:
     try:
         return Store(await asyncio.wrap_future(opened))
     except asyncio.CancelledError:
-        opened.add_done_callback(lambda _: opened.exception() or opened.result().lifetime.close())
+        opened.add_done_callback(lambda _: opened.exception() or opened.result().begin_close())
         raise

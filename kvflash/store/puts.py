@@ -54,9 +54,9 @@ class Putter:
         self._lock = threading.Lock()
 
     def put_nowait(
-        self, keys: Iterable[bytes], blocks: Iterable[Block], start: int
+        self, call: _native.Call, chain: _native.Chain, blocks: Iterable[Block], start: int
     ) -> list[PutStatus]:
-        put = self._begin(keys, blocks, start)
+        put = self._begin(call, chain, blocks, start)
         if self._ram and self._write_back:
             positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
             self._hold(self._ram, put, positions, self._copy(put, positions), reservation)
@@ -65,13 +65,14 @@ class Putter:
 
     async def put(
         self,
-        keys: Iterable[bytes],
+        call: _native.Call,
+        chain: _native.Chain,
         blocks: Iterable[Block],
         start: int,
         waiter: Waiter,
         unstaged: bool,
     ) -> list[PutStatus]:
-        put = self._begin(keys, blocks, start)
+        put = self._begin(call, chain, blocks, start)
         if self._ram and self._write_back:
             positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
             copies = await self._copy_aside(put, positions, waiter)
@@ -84,25 +85,24 @@ class Putter:
         if not put.wanted:
             return self._end(put)
         # Making room for a chain's tail must not cost it its head.
-        head = self._index.present(put.chain)
-        self._index.pin(head, +1)
-        try:
-            await self._flash.write(put, waiter)
-            if self._ram and not self._write_back:
-                written = [i for i in put.wanted if put.outcomes[i] == STORED]
-                positions, reservation = self._reserve_ram(self._ram, put, written)
-                self._ram.promote(await self._copy_aside(put, positions, waiter), reservation)
-            return self._end(put)
-        finally:
-            self._index.pin(head, -1)
+        call.hold(_native.Pin(self._index, self._index.present(put.chain)))
+        await self._flash.write(put, waiter)
+        if self._ram and not self._write_back:
+            written = [i for i in put.wanted if put.outcomes[i] == STORED]
+            positions, reservation = self._reserve_ram(self._ram, put, written)
+            self._ram.promote(await self._copy_aside(put, positions, waiter), reservation)
+        return self._end(put)
 
-    def _begin(self, keys: Iterable[bytes], blocks: Iterable[Block], start: int) -> Put:
-        chain, borrowed = _native.Chain(keys), borrow(blocks, writable=False)
+    def _begin(
+        self, call: _native.Call, chain: _native.Chain, blocks: Iterable[Block], start: int
+    ) -> Put:
+        borrowed = borrow(blocks, writable=False)
         sizes, start = borrowed.sizes, operator.index(start)
         check_put(len(chain), sizes, start, self._largest_bytes)
+        self._flash.loss_reports.note_put()
         absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
         outcomes = bytearray([DUPLICATE]) * len(sizes)
-        put = Put(chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
+        put = Put(call, chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
         for position in absent:
             outcomes[position] = DROPPED
         put.admitted = put.wanted = self._admit(put, absent)
@@ -116,8 +116,8 @@ class Putter:
         end = tier.admit(put.chain) - put.start
         taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
         room = tier.capacity_bytes - taken
-        if (ram := self._ram) and ram.pins and room < ram.index.memory_bytes + put.bytes_of(absent):
-            room -= ram.pinned_bytes()
+        if self._ram and room < self._ram.index.memory_bytes + put.bytes_of(absent):
+            room -= self._index.pinned_above_bytes
         totals = list(itertools.accumulate(map(put.padded_sizes.__getitem__, absent)))
         admitted = absent[: min(bisect.bisect_right(totals, room), bisect.bisect_left(absent, end))]
         if self._budget.limited and not self._budget.spend(put.bytes_of(admitted)):
@@ -127,7 +127,7 @@ class Putter:
     def _end(self, put: Put) -> list[PutStatus]:
         self._flash.tier.touch(put.chain)
         if self._ram:
-            self._ram.tier.touch(put.chain)
+            self._ram.touch(put.chain)
             if DUPLICATE in put.outcomes:
                 given = zip(put.chain.to_list()[put.start :], put.outcomes, strict=True)
                 again = [key for key, outcome in given if outcome == DUPLICATE]
@@ -144,11 +144,10 @@ class Putter:
     def _stage(self, put: Put) -> None:
         """Copies the leading wanted blocks that fit staging; the rest stay wanted."""
         sizes = [put.sizes[i] for i in put.wanted]
-        reservation = _native.Reservation(self._index, sizes, self._flash.staging_bytes)
-        positions, put.wanted = put.wanted[: reservation.count], put.wanted[reservation.count :]
+        room = put.call.hold(_native.Reservation(self._index, sizes, self._flash.staging_bytes))
+        positions, put.wanted = put.wanted[: room.count], put.wanted[room.count :]
         copies = self._copy(put, positions)
-        reservation.release()
-        outcomes = self._flash.stage(copies, put.streams_of(positions))
+        outcomes = self._flash.stage(copies, put.streams_of(positions), room)
         for position, outcome in zip(positions, outcomes, strict=True):
             put.outcomes[position] = outcome
         if self._ram and not self._write_back:  # The two tiers share the one copy.
@@ -163,7 +162,7 @@ class Putter:
         if self._write_back:  # What RAM evicts passes through staging.
             largest = min(largest, self._flash.staging_bytes)
         positions = [i for i in positions if put.padded_sizes[i] <= largest]
-        reservation = ram.reserve([put.sizes[i] for i in positions])
+        reservation = put.call.hold(ram.reserve([put.sizes[i] for i in positions]))
         return positions[: reservation.count], reservation
 
     def _hold(
@@ -190,6 +189,6 @@ class Putter:
         if put.bytes_of(positions) < _DIRECT_BYTES:
             return self._copy(put, positions)
         copying = _native.Copying(self._flash.copier, put.chain, put.blocks, put.start, positions)
-        copying.submit()
+        put.call.hold(copying).submit()
         await waiter.settle([copying])
         return copying.finish()

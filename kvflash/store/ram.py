@@ -6,24 +6,30 @@ from collections.abc import Sequence
 from kvflash import _native
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import Waiter
-from kvflash.store.flash import DUPLICATE, STORED, Flash
-from kvflash.store.tier import Tier
-from kvflash.store.wear import WriteBudget
+from kvflash.store.expiry import Expiry
+from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash
+from kvflash.store.tier import STEP_KEYS, Tier
 
 
 class Ram:
     """Any thread may call."""
 
-    def __init__(self, tier: Tier, flash: Flash, budget: WriteBudget) -> None:
+    def __init__(self, tier: Tier, flash: Flash, expiry: Expiry) -> None:
         self.tier = tier
         self.index = tier.index
-        self.pins: dict[int, _native.Chain] = {}
-        """The chains that callers have pinned, by their `id`."""
+        self.index.stack_on(flash.index)
         self._flash = flash
-        self._budget = budget
-        self._unwritten: set[bytes] = set()
+        self._budget = flash.budget
+        self._expiry = expiry
+        self._dirty = _native.Index()  # The keys that are owed to flash, in order of use.
+        self._flushes = _native.Calls()
         # Held while a block passes between the tiers, so that no deletion can miss it.
         self._lock = threading.RLock()
+
+    def touch(self, chain: _native.Chain) -> None:
+        self.tier.touch(chain)
+        if not len(self._flushes):  # A flush counts on the order that it found.
+            self._dirty.touch(chain, 0)
 
     def reserve(self, sizes: Sequence[int], spared_bytes: int = 0) -> _native.Reservation:
         """Makes room for as many of the leading blocks as it can.
@@ -60,7 +66,7 @@ class Ram:
                 stored = not self._flash.tier.size(key) and self.index.hold(copy, now_ns)
                 outcomes.append(STORED if stored else DUPLICATE)
                 if stored:
-                    self._unwritten.add(key)
+                    self._dirty.track(_native.Chain([key]), 0)
             return outcomes
 
     def renew(self, keys: list[bytes], write_back: bool) -> None:
@@ -71,44 +77,42 @@ class Ram:
             owed = [
                 key
                 for key, size in sizes.items()
-                if size and key not in self._unwritten and self._budget.spend(size)
+                if size and not self._is_dirty(key) and self._budget.spend(size)
             ]
-            self._unwritten.update(owed)
+            self._dirty.track(_native.Chain(reversed(owed)), 0)
             if owed and not write_back:
                 self._sink(owed)
-
-    def pinned_bytes(self) -> int:
-        """Of the pinned blocks that only RAM has, for which flash must keep room."""
-        alone: set[bytes] = set()
-        for chain in self.pins.copy().values():
-            held = self.index.present(chain)
-            if positions := self._flash.index.absent(held, 0, None)[0]:
-                alone.update(map(held.to_list().__getitem__, positions))
-        return sum(whole_pages(self.tier.size(key)) for key in alone)
 
     def delete(self, chain: _native.Chain) -> None:
         """From both tiers."""
         with self._lock:
             self._flash.index.remove(chain)
-            self._unwritten.difference_update(self.index.remove(chain))
+            self.index.remove(chain)
+            self._dirty.remove(chain)
+
+    def forget_expired(self) -> None:
+        """Blocks that have expired are no longer owed to flash."""
+        while True:
+            with self._lock:
+                keys = self._dirty.coldest(STEP_KEYS)
+                absent = self.index.absent(_native.Chain(keys), 0, None)[0]
+                if not self._dirty.remove(_native.Chain(keys[i] for i in absent)):
+                    return
 
     async def write_back(self, waiter: Waiter) -> None:
         """Stages every block that has not been written yet, the coldest first."""
-        if not self._unwritten:
-            return
-        with self._lock:
-            keys = [key for key in self.index.coldest(len(self.index)) if key in self._unwritten]
-            self._unwritten = set(keys)  # Without those that have expired.
-        while True:
-            with self._lock:
-                keys = [key for key in keys if key in self._unwritten]
-                if self._sink(keys) == len(keys):
-                    return
-            await self._flash.drain(waiter)
+        with _native.Call(self._flushes):
+            left = len(self._dirty)
+            while keys := self._dirty.coldest(min(left, STEP_KEYS)):
+                with self._lock:
+                    left -= self._sink(keys)
+                await self._flash.drain(waiter)
+
+    def _is_dirty(self, key: bytes) -> bool:
+        return self._dirty.size_of(key) is not None
 
     def _evict(self, keys: list[bytes]) -> bool:
-        if self.pins:
-            keys = self._without_stranded(keys)
+        keys = self._without_stranded(keys)
         chain = _native.Chain(keys[: self._sink(keys)])
         evicted = self.index.remove(chain)
         self.tier.notify()
@@ -128,25 +132,31 @@ class Ram:
 
     def _sink(self, keys: list[bytes]) -> int:
         """Stages those that flash lacks, until staging is full. Says how many keys it got past."""
-        flash = self._flash
-        room = flash.staging_bytes - flash.index.memory_bytes
-        sinking: list[bytes] = []
-        passed = len(keys)
-        for position in flash.index.absent(_native.Chain(keys), 0, None)[0]:
-            key = keys[position]
-            size = whole_pages(self.tier.size(key))
-            # Flash has evicted the others once already, so they are worth less than a new write.
-            owed = key in self._unwritten or flash.index.is_pinned(key)
-            if not owed and size > flash.staging_bytes:
-                continue
-            if size > room and (sinking or flash.index.memory_bytes):
-                passed = position
-                break
-            if owed or self._budget.spend(size):
-                sinking.append(key)
-                room -= size
-        copies = self.index.copies(_native.Chain(sinking))
-        flash.stage(copies, flash.tier.streams([copy.key for copy in copies], moved=False))
+        flash, chain = self._flash, _native.Chain(keys)
+        self._expiry.step(chain)  # Or an expired block would be written, and start a new life.
+        sizes: dict[int, int] = {}
+        for position in flash.index.absent(chain, 0, None)[0]:
+            size = self.tier.size(keys[position])
+            if size and (self._is_owed(keys[position]) or size <= flash.staging_bytes):
+                sizes[position] = size
+        # An owed block that is larger than all of staging passes through it alone.
+        limit = max(flash.staging_bytes, whole_pages(next(iter(sizes.values()), 0)))
+        with _native.Reservation(flash.index, list(sizes.values()), limit) as room:
+            positions = list(sizes)
+            sinking = [
+                keys[i]
+                for i in positions[: room.count]
+                if self._is_owed(keys[i]) or self._budget.spend(whole_pages(sizes[i]))
+            ]
+            copies = self.index.copies(_native.Chain(sinking))
+            streams = flash.tier.streams([copy.key for copy in copies], moved=False)
+            for copy, outcome in zip(copies, flash.stage(copies, streams, room), strict=True):
+                flash.lost_blocks += outcome == DROPPED and self._is_dirty(copy.key)
         flash.tier.notify()
-        self._unwritten.difference_update(keys[:passed])
+        passed = positions[room.count] if room.count < len(positions) else len(keys)
+        self._dirty.remove(chain.head(passed))
         return passed
+
+    def _is_owed(self, key: bytes) -> bool:
+        """Flash has evicted the others once already, so they are worth less than a new write."""
+        return self._is_dirty(key) or self._flash.index.is_pinned(key)

@@ -1,9 +1,9 @@
 """A tier: an index, and the policy that chooses what it gives up."""
 
-import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from kvflash import _native
 from kvflash.core.units import whole_pages
@@ -12,7 +12,9 @@ from kvflash.policy.lru import LruPolicy
 
 logger = logging.getLogger("kvflash")
 
-_MOST_KEYS_PER_STEP = 2048  # Small enough not to keep the GIL from an event loop for long.
+T = TypeVar("T")
+
+STEP_KEYS = 2048  # Small enough not to keep the GIL from an event loop for long.
 # The callback for each kind of change in the index's journal, in the order of `native/index.h`.
 _CALLBACKS = (
     "on_keys_created",
@@ -22,6 +24,11 @@ _CALLBACKS = (
     "on_keys_removed",
     None,  # A block that the policy had given up has now gone.
 )
+
+
+def to_ns(seconds: float) -> int:
+    """Within what the index and the format can hold, however wrong a clock is."""
+    return int(min(max(0, seconds * 1e9), 2**62))
 
 
 def predicts_lifetimes(policy: EvictionPolicy | None) -> bool:
@@ -56,12 +63,13 @@ class Tier:
         if hasattr(policy, "attach"):
             policy.attach(self)
         policy.register_eviction_destination(destination)
-        for key in index.coldest(len(index)):  # One by one, since they are no chain.
-            policy.on_keys_created([key])
+        keys = index.packed_keys()
+        for at in range(0, len(keys), 32):  # One by one, since they are no chain.
+            policy.on_keys_created([bytes(keys[at : at + 32])])
         index.start_journal()
 
     def now_ns(self) -> int:
-        return max(0, int(self.now() * 1e9))
+        return to_ns(self.now())
 
     def size(self, key: bytes) -> int:
         return self.index.size_of(key) or 0
@@ -71,29 +79,22 @@ class Tier:
         self.notify()
 
     def notify(self) -> None:
-        if self._policy is None:
-            return
-        with self._consulting() as policy:
-            for change, keys in self.index.take_journal():
-                if callback := _CALLBACKS[change]:
-                    getattr(policy, callback)(keys)
+        if self._policy is not None:
+            self._consult(self._play_journal)
 
     def admit(self, chain: _native.Chain) -> int:
         """How many leading keys of a put the policy wants."""
-        if hasattr(self._policy, "admit"):
-            self.notify()
-            with self._consulting() as policy:
-                if policy is not None:
-                    return int(policy.admit(chain.to_list()))
-        return len(chain)
+        if not hasattr(self._policy, "admit"):
+            return len(chain)
+        self.notify()
+        return self._consult(lambda policy: int(policy.admit(chain.to_list())))
 
     def streams(self, keys: Sequence[bytes], moved: bool) -> list[int]:
         """Blocks of one stream share segments, and are expected to die together."""
         if self.predicts_lifetimes:
-            with self._consulting() as policy:
-                classes = () if policy is None else policy.lifetime_classes(keys)
-                if len(classes) == len(keys):
-                    return [(2 * int(each) + moved) % _native.STREAMS for each in classes]
+            classes = self._consult(lambda policy: list(map(int, policy.lifetime_classes(keys))))
+            if len(classes) == len(keys):
+                return [(2 * each + moved) % _native.STREAMS for each in classes]
         return [int(moved)] * len(keys)
 
     @property
@@ -115,34 +116,44 @@ class Tier:
 
     def victims(self, nbytes: int) -> list[bytes]:
         """What the policy would give up next, up to about `nbytes`."""
+        self.notify()
+        return self._consult(lambda policy: self._victims_of(policy, nbytes))
+
+    def _victims_of(self, policy: EvictionPolicy, nbytes: int) -> list[bytes]:
         ratio = min(
             nbytes / max(self.index.kept_bytes, nbytes, 1),
-            _MOST_KEYS_PER_STEP / max(1, self.index.undoomed_count),
+            STEP_KEYS / max(1, self.index.undoomed_count),
         )
-        self.notify()
-        with self._consulting() as policy:
-            victims: list[bytes] = []
-            while True:
-                for action in (self._lru if policy is None else policy).get_eviction_actions(ratio):
-                    for key in action.keys:
-                        if nbytes <= 0:
-                            return victims
-                        victims.append(key)
-                        nbytes -= whole_pages(self.size(key))
-                if victims or not 0 < ratio < 1:
-                    return victims
-                ratio = min(1.0, 2 * ratio)  # The policy may have rounded its share down to none.
-        return self.victims(nbytes)
+        victims: list[bytes] = []
+        while True:
+            for action in policy.get_eviction_actions(ratio):
+                for key in action.keys:
+                    if nbytes <= 0:
+                        return victims
+                    victims.append(key)
+                    nbytes -= whole_pages(self.size(key))
+            if victims or not 0 < ratio < 1:
+                return victims
+            ratio = min(1.0, 2 * ratio)  # The policy may have rounded its share down to none.
 
-    @contextlib.contextmanager
-    def _consulting(self) -> Iterator[EvictionPolicy | None]:
-        """A user's policy that fails costs hits, not the server: LRU takes over from it."""
+    def _play_journal(self, policy: EvictionPolicy) -> None:
+        for change, keys in self.index.take_journal():
+            if callback := _CALLBACKS[change]:
+                getattr(policy, callback)(keys)
+
+    def _consult(self, question: Callable[[EvictionPolicy], T]) -> T:
+        """A policy that fails costs hits, not the server: LRU takes over from it.
+
+        So it does from one that Ctrl-C has interrupted, whose state may be half changed.
+        """
         with self._lock:
-            try:
-                yield self._policy
-            except Exception:
-                if self._policy is None:
-                    raise
-                logger.exception("kvflash: the eviction policy failed, so LRU takes over")
-                self._policy = None
-                self.index.stop_journal()
+            if self._policy is not None:
+                try:
+                    return question(self._policy)
+                except BaseException as error:
+                    self._policy = None
+                    self.index.stop_journal()
+                    logger.exception("kvflash: the eviction policy failed, so LRU takes over")
+                    if not isinstance(error, Exception):
+                        raise
+            return question(self._lru)

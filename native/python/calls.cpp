@@ -72,10 +72,11 @@ class Call {
 void bind_calls(nb::module_& module) {
   nb::class_<Resource>(module, "Resource")
       .def("release", &Resource::release)
-      .def("__enter__", [](Resource&) {})
+      .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__", [](Resource& self, nb::args) { self.release(); });
 
   nb::class_<Call>(module, "Call")
+      .def(nb::init<std::shared_ptr<Calls>>())
       .def("hold", &Call::hold, nb::rv_policy::reference)
       .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__", [](Call& self, nb::args) { self.end(); });

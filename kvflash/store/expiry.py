@@ -1,0 +1,38 @@
+"""The TTL: blocks that nobody has used for the retention time leave the store."""
+
+import time
+from collections.abc import Sequence
+
+from kvflash import _native
+from kvflash.store.tier import STEP_KEYS, Tier, to_ns
+
+
+class Expiry:
+    """Works in short steps, so that no call stalls when many blocks expire at once.
+
+    Any thread may call.
+    """
+
+    def __init__(self, retention_s: float | None, tiers: Sequence[Tier]) -> None:
+        """The first tier holds the pins."""
+        self._ttl_ns = to_ns(retention_s) if retention_s else None
+        self._tiers = tiers
+
+    def step(self, chain: _native.Chain | None = None) -> bool:
+        """Expires some of the oldest blocks, and all of `chain` that are due. True if more are."""
+        if self._ttl_ns is None:
+            return False
+        more, pins, now_ns = False, self._tiers[0].index, self._tiers[0].now_ns()
+        for tier in self._tiers:
+            tier.index.advance(now_ns)
+            more |= tier.index.expire_oldest(self._ttl_ns, pins, STEP_KEYS)
+            if chain is not None:
+                tier.index.expire(chain, self._ttl_ns, pins)
+        return more
+
+    def finish(self) -> None:
+        """Expires all that are due, and lets other threads run in between."""
+        while self.step():
+            for tier in self._tiers:
+                tier.notify()
+            time.sleep(0)
