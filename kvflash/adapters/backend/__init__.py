@@ -1,8 +1,9 @@
 """What the adapters of vLLM, LMCache and SGLang share. It imports no engine, and is not public."""
 
+from kvflash.adapters.backend.adoption import Adoption
 from kvflash.adapters.backend.backend import Backend
 from kvflash.adapters.backend.catalog import Catalog
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
 
-__all__ = ["Backend", "Catalog", "Scope", "Settings"]
+__all__ = ["Adoption", "Backend", "Catalog", "Scope", "Settings"]

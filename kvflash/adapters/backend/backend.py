@@ -1,22 +1,28 @@
 """The store behind an engine's adapter, with the threads that keep the engine from waiting."""
 
+import contextlib
+import dataclasses
 import importlib
 import logging
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-from kvflash.adapters.backend.catalog import Catalog, Listener
+from kvflash.adapters.backend.adoption import Adoption
+from kvflash.adapters.backend.catalog import Catalog, Listener, saved_names
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
+from kvflash.adapters.backend.workers import Workers
 from kvflash.adapters.prometheus import Exporter
 from kvflash.core.buffers import Block
-from kvflash.core.errors import DriveError
+from kvflash.core.errors import CapacityError, DriveError
 from kvflash.core.stats import PutStatus
+from kvflash.core.units import format_size
 from kvflash.io.waiting import BlockingWaiter, run_blocking
+from kvflash.log.files import LOG_NAME
 from kvflash.store.engine import Engine
 from kvflash.store.fronts import SyncStore
+from kvflash.store.options import Options
 
 logger = logging.getLogger("kvflash")
 
@@ -24,6 +30,7 @@ logger = logging.getLogger("kvflash")
 _WRITERS = 8
 _READERS = 64  # A hung drive keeps each one that was reading from it.
 _TEND_INTERVAL_S = 0.1
+_CLUSTER_PATIENCE_S = 10.0
 
 
 class Backend:
@@ -35,22 +42,26 @@ class Backend:
     recent `Stats` that costs nothing to look at.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
+        """A store that has `smaller_bytes` in place of the stated capacity opens too."""
         self.store: SyncStore
+        self._paths = settings.options.paths if settings.options else ()
+        patience_s = settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
         if settings.options is None:
             # Each process reports its node's totals, which one series would add up.
             self._engine, name = None, f"{settings.cluster}/{os.getpid()}"
             cluster = importlib.import_module("kvflash.adapters.ray")
             self.store = cluster.connect_sync(settings.cluster)
         else:
-            self._engine, name = Engine(settings.options), str(settings.options.paths[0])
+            self._engine, name = _open(settings.options, smaller_bytes), str(self._paths[0])
             self.store = SyncStore(self._engine)
         self.local = self._engine is not None
-        self.readers = ThreadPoolExecutor(_READERS, "kvflash-load")
-        self.writers = ThreadPoolExecutor(_WRITERS, "kvflash-save")
+        self.readers = Workers(_READERS, "kvflash-load", patience_s)
+        self.writers = Workers(_WRITERS, "kvflash-save", patience_s)
         self.exporter = Exporter(self.store, name)
         self._closing = threading.Event()
         self._tender: threading.Thread | None = None
+        self._adoptions = contextlib.ExitStack()
 
     def write(
         self, keys: Sequence[bytes], blocks: Iterable[Block], start: int = 0
@@ -63,14 +74,26 @@ class Backend:
             return self.store.put(keys, blocks, start)
         return run_blocking(self._engine.put(keys, blocks, start, BlockingWaiter(), unstaged=True))
 
-    def open_catalog(self, scope: Scope, listener: Listener) -> Catalog | None:
+    def adopt(self, scope: Scope, earlier: Scope) -> Adoption:
+        """Gives `scope` the blocks of `earlier`, unless another scope has them. It blocks."""
+        adoption = Adoption(self.store, self._paths, scope, earlier)
+        self._adoptions.callback(adoption.close)
+        return adoption
+
+    def open_catalog(
+        self, scope: Scope, listener: Listener, adoption: Adoption | None = None
+    ) -> Catalog | None:
         """Call it once. `listener` hears at once of the blocks that an earlier run left.
 
         A cluster has no catalog, since other processes add and evict its blocks too.
         """
         if self._engine is None:
             return None
-        catalog = Catalog(self.store, self._engine.watch_departures(), scope, listener)
+        find = adoption.find if adoption else scope.keys
+        catalog = Catalog(self.store, self._engine.watch_departures(), scope, listener, find)
+        if adoption and adoption.adopted:
+            for names in saved_names(self.store, adoption.adopted):
+                catalog.add(find(names), names)
         self._tender = threading.Thread(
             target=self._tend, args=(catalog,), name="kvflash-catalog", daemon=True
         )
@@ -78,13 +101,15 @@ class Backend:
         return catalog
 
     def close(self) -> None:
-        """Waits for the jobs that were submitted. Closing again does nothing."""
-        self.readers.shutdown()
+        """Waits for the jobs, but not for those that a hung drive holds. It may be repeated."""
+        self.readers.shutdown(wait=False)  # So that both pools' patience runs at once.
         self.writers.shutdown()
+        self.readers.shutdown()
         self._closing.set()
         if self._tender:
             self._tender.join()
         try:
+            self._adoptions.close()
             self.store.close()
         except DriveError as error:  # It must not cut the engine's own shutdown short.
             logger.error("kvflash: %s", error)
@@ -97,3 +122,23 @@ class Backend:
             closing = self._closing.wait(_TEND_INTERVAL_S)
             if not catalog.tend(final=closing):
                 return
+
+
+def _open(options: Options, smaller_bytes: int | None) -> Engine:
+    try:
+        return Engine(options)
+    except CapacityError as refusal:
+        exists = any((path / LOG_NAME).exists() for path in options.paths)
+        if not exists or options.resize or smaller_bytes in (None, options.capacity_bytes):
+            raise
+        try:
+            engine = Engine(dataclasses.replace(options, capacity_bytes=smaller_bytes))
+        except CapacityError:
+            raise refusal from None
+    logger.warning(
+        'kvflash: %s keeps its capacity of %s; "resize": true gives it its share on this host, %s',
+        options.paths[0],
+        format_size(smaller_bytes or 0),
+        format_size(options.capacity_bytes or 0),
+    )
+    return engine

@@ -47,7 +47,9 @@ class Catalog:
         take_departures: Callable[[], list[bytes]],
         scope: Scope,
         listener: Listener,
+        find: Callable[[list[bytes]], list[bytes]],
     ) -> None:
+        """`find` gives the keys of names."""
         self._store = store
         self._take_departures = take_departures
         self._listener = listener
@@ -58,16 +60,11 @@ class Catalog:
         self._saving = threading.Lock()
         self._save_due = 0.0
         self._page_bytes = min(4 * MIB, store.stats().capacity_bytes // 16)
-        prefix = b"kvflash/catalog/1" + scope.root
-        self._slots = [
-            hashlib.sha256(prefix + n.to_bytes(4, "little")).digest() for n in range(_SLOTS)
-        ]
+        self._slots = _page_keys(scope)
         self._pin = store.pin(self._slots)
         self._pin.__enter__()  # For as long as the store is open.
-        for key in self._pages():
-            if (page := store.get([key])[0]) is not None:
-                names = list(_unpack(bytes(page)))
-                self.add(scope.keys(names), names)
+        for names in saved_names(store, scope):
+            self.add(find(names), names)
         self._unsaved.clear()
 
     def add(self, keys: Sequence[bytes], names: Sequence[bytes]) -> None:
@@ -153,6 +150,19 @@ class Catalog:
                 return False
             written.append(key)
         return True
+
+
+def saved_names(store: SyncStore, scope: Scope) -> Iterator[list[bytes]]:
+    """Those of each page."""
+    keys = _page_keys(scope)
+    for key, size in zip(keys, store.sizes(keys), strict=True):
+        if size and (page := store.get([key])[0]) is not None:
+            yield list(_unpack(bytes(page)))
+
+
+def _page_keys(scope: Scope) -> list[bytes]:
+    prefix = b"kvflash/catalog/1" + scope.root
+    return [hashlib.sha256(prefix + n.to_bytes(4, "little")).digest() for n in range(_SLOTS)]
 
 
 def _packed_bytes(names: list[bytes]) -> int:

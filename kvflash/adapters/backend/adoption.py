@@ -1,0 +1,110 @@
+"""Which model may use the blocks whose keys name a model but not its weights: the first to ask.
+
+Such blocks are only ever read. docs/format.md has the layout of the record of who adopted them.
+"""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kvflash.adapters.backend.scope import Scope
+from kvflash.core.errors import Error
+from kvflash.core.stats import PutStatus
+from kvflash.log.files import LOG_NAME, sync_directory
+from kvflash.store.fronts import SyncStore
+
+logger = logging.getLogger("kvflash")
+
+RECORD_PREFIX = "kvflash.adopted-"
+_DIGITS = 8
+
+
+class Adoption:
+    """Where the blocks of `scope` lie, given those of `earlier`. Making one blocks.
+
+    `paths` are the store's, and a cluster has none. Any thread may call.
+    """
+
+    def __init__(
+        self, store: SyncStore, paths: Sequence[Path], scope: Scope, earlier: Scope
+    ) -> None:
+        self.scope = scope
+        """New blocks get its keys."""
+        self.adopted: Scope | None = None
+        self._store = store
+        self._record: list[bytes] = []
+        self._pin = contextlib.ExitStack()
+        try:
+            if len(store) and self._claim(paths, earlier):
+                self.adopted = earlier
+        except (OSError, Error) as error:
+            logger.warning(
+                "kvflash: blocks of an earlier kvflash miss in this run, since it cannot be "
+                "recorded which model they are of: %s",
+                error,
+            )
+
+    def candidates(self, name: bytes) -> list[bytes]:
+        """The keys that a block may have."""
+        return [scope.key(name) for scope in (self.scope, self.adopted) if scope]
+
+    def find(self, names: Iterable[bytes], keys: list[bytes] | None = None) -> list[bytes]:
+        """Each block's own key, which `keys` may give, unless only an adopted block is present.
+
+        On a cluster it may wait.
+        """
+        names = list(names)
+        keys = keys or self.scope.keys(names)
+        if self.adopted is None:
+            return keys
+        old = self.adopted.keys(names)
+        sizes = self._store.sizes(keys + old)
+        found = [old[n] if sizes[len(keys) + n] and not sizes[n] else k for n, k in enumerate(keys)]
+        if self._record and found != keys:  # A process that is killed leaves no pins.
+            self._store.touch(self._record)
+        return found
+
+    def close(self) -> None:
+        """Leaves a record that lies in the store as the last thing to be evicted."""
+        with contextlib.suppress(Error), self._pin:
+            if self._record:
+                self._store.touch(self._record)
+
+    def _claim(self, paths: Sequence[Path], earlier: Scope) -> bool:
+        folders = [path for path in paths if (path / LOG_NAME).exists()]
+        stem = f"{RECORD_PREFIX}{earlier.root[:16].hex()}-by-"
+        own = stem + self.scope.root[:16].hex()
+        if any(file.name != own for folder in folders for file in folder.glob(f"{stem}*")):
+            return False
+        in_store = not folders or any(path.is_block_device() for path in paths)
+        if in_store and not self._claim_in_store(earlier):
+            return False
+        for folder in folders:  # A file outlasts eviction and expiry, and an empty one is free.
+            (folder / own).touch()
+            sync_directory(folder)
+        return True
+
+    def _claim_in_store(self, earlier: Scope) -> bool:
+        """The adopter's digits are spelled by which keys are present.
+
+        Two nodes of a cluster can each store a block under one key, and then only see their own.
+        """
+        digits = {
+            hashlib.sha256(b"kvflash/adopted/1" + earlier.root + bytes([place, value])).digest(): (
+                value == self.scope.root[place] % 16
+            )
+            for place in range(_DIGITS)
+            for value in range(16)
+        }
+        own = [key for key, is_own in digits.items() if is_own]
+        others = [key for key, is_own in digits.items() if not is_own]
+        self._record = list(digits)  # Another's record is kept as well.
+        self._pin.enter_context(self._store.pin(self._record))
+        if any(self._store.sizes(others)):
+            return False
+        if PutStatus.DROPPED in self._store.put(own, [b"\0"] * len(own)):
+            raise Error("the store did not take the record")
+        self._store.flush()
+        return not any(self._store.sizes(others))
