@@ -78,12 +78,13 @@ class Engine:
     def delete(self, chain: _native.Chain) -> None:
         with self.lifetime.call():
             self._remove(chain)
-            self._flash.note_deletion()
+            if len(chain):
+                self._flash.note_deletion()
 
-    def discard(self, chain: _native.Chain) -> None:
+    def discard(self, keys: Iterable[bytes]) -> None:
         """Removes blocks that do no harm if a drive that is away brings them back."""
         with self.lifetime.call():
-            self._remove(chain)
+            self._remove(_native.Chain(keys))
 
     async def flush(self, waiter: Waiter) -> None:
         with self.lifetime.call():

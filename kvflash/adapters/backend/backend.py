@@ -90,7 +90,8 @@ class Backend:
         if self._engine is None:
             return None
         find = adoption.find if adoption else scope.keys
-        catalog = Catalog(self.store, self._engine.watch_departures(), scope, listener, find)
+        departures = self._engine.watch_departures()
+        catalog = Catalog(self.store, departures, self._engine.discard, scope, listener, find)
         if adoption and adoption.adopted:
             for names in saved_names(self.store, adoption.adopted):
                 catalog.add(find(names), names)

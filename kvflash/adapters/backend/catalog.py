@@ -45,13 +45,16 @@ class Catalog:
         self,
         store: SyncStore,
         take_departures: Callable[[], list[bytes]],
+        discard: Callable[[Iterable[bytes]], None],
         scope: Scope,
         listener: Listener,
         find: Callable[[list[bytes]], list[bytes]],
     ) -> None:
-        """`find` gives the keys of names."""
+        """`find` gives the keys of names. Pages go by `discard`: a deletion would have a drive
+        that is away wiped on its return."""
         self._store = store
         self._take_departures = take_departures
+        self._discard = discard
         self._listener = listener
         self._entries: dict[bytes, tuple[bytes, int]] = {}
         self._name_bytes = 0
@@ -133,7 +136,7 @@ class Catalog:
         names = (name for name, _ in entries) if rewrite else unsaved.values()
         if self._write(names, (key for key in self._slots if key not in pages)):
             if rewrite:
-                self._store.delete(pages)
+                self._discard(pages)
             return
         with self._lock:
             self._unsaved.update((k, name) for k, name in unsaved.items() if k in self._entries)
@@ -146,7 +149,7 @@ class Catalog:
         for page in _pack(names, self._page_bytes):
             key = next(free_slots, None)
             if key is None or self._store.put([key], [page]) != [PutStatus.STORED]:
-                self._store.delete(written)
+                self._discard(written)
                 return False
             written.append(key)
         return True

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pickle import PickleBuffer
 from typing import Any
@@ -49,7 +50,8 @@ class NodeStore:
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
         self._open: tuple[SyncStore, Opened] | None = None
-        self._flushing = threading.Lock()
+        # A thread that has put blocks would be told of a loss again, after all clients have heard.
+        self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
         self._leasing = threading.Lock()
         self._leases: dict[str, _Lease] = {}
         self._counts = Counter[str]()
@@ -69,7 +71,7 @@ class NodeStore:
     def close(self) -> bool | DriveError:
         with self._opening:
             try:
-                self._held.close()
+                self._flusher.submit(self._held.close).result()
             except DriveError as error:
                 return error
             return True
@@ -110,13 +112,13 @@ class NodeStore:
     @ray.method(concurrency_group="writes")
     def flush(self) -> str | DriveError:
         """Gives the store's mark: puts that it took under another one may be lost."""
-        return self._flush()
+        return self._flusher.submit(self._flush).result()
 
     @ray.method(concurrency_group="writes")
     def delete(self, keys: list[bytes]) -> bool:
         """True once the blocks cannot come back, even if the node dies at once."""
         self._store.delete(keys)
-        return not isinstance(self._flush(), DriveError)
+        return not isinstance(self.flush(), DriveError)
 
     def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> bool:
         with self._leasing:
@@ -146,13 +148,12 @@ class NodeStore:
         return self._open[0]
 
     def _flush(self) -> str | DriveError:
-        with self._flushing:
-            try:
-                self._store.flush()
-            except DriveError as error:
-                self._life = secrets.token_hex(8)  # The store tells once; all clients must hear.
-                return error
-            return self._life
+        try:
+            self._store.flush()
+        except DriveError as error:
+            self._life = secrets.token_hex(8)  # The store tells once; all clients must hear.
+            return error
+        return self._life
 
     def _open_store(self) -> tuple[SyncStore, Opened]:
         def live_users() -> list[str]:

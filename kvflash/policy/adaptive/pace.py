@@ -5,6 +5,7 @@ _COUNTED_SHARE = 0.3
 _MEAN_OVER_REQUESTS = 20_000
 # A night without traffic, or a clock that is set anew, must not make all blocks equally old.
 _LONGEST_STEP = 100.0
+_SET_BACK_S = 1.0
 
 
 class Pace:
@@ -19,6 +20,9 @@ class Pace:
         """How far time has moved since the last request. Always more than 0."""
         last_s, self._last_s = self._last_s, now_s
         if last_s is None:
+            return 1.0
+        if now_s < last_s - _SET_BACK_S:  # What was learned may include a jump ahead.
+            self._gaps, self._mean_gap_s = 0, 0.0
             return 1.0
         gap_s = max(0.0, now_s - last_s)
         if self._mean_gap_s:
