@@ -1,6 +1,7 @@
 """A drive that is a directory: what may be in it, and making its one file."""
 
 import contextlib
+import dataclasses
 import errno
 import logging
 import os
@@ -8,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvflash.core.errors import CapacityError, NotAStoreError, StoreInUseError
-from kvflash.core.units import format_size
+from kvflash.core.units import KIB, format_size
 from kvflash.io.device import Device, Opener
-from kvflash.log.layout import Superblock
+from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.superblock import format_segments, write_copies
 
 logger = logging.getLogger("kvflash")
@@ -19,6 +20,11 @@ LOG_NAME = "kvflash.log"
 # A file gets its real name only once it is whole, so a crash while formatting leaves no store.
 DRAFT_NAME = "kvflash.log.new"
 _MOST_SHRINKAGE = 64
+# The costliest block map is that of ext2 and ext3 with blocks of 1 KiB: a block for each 256, and
+# so on for those.
+_LEAST_BYTES_PER_MAP_BYTE = 255
+# For the directory, and for a partly filled block at each level of the map.
+_SLACK_BYTES = 16 * KIB
 _HARMLESS = {DRAFT_NAME, "lost+found"}
 
 
@@ -99,7 +105,8 @@ def create_log(
 
 def write_draft(device: Device, superblock: Superblock) -> Superblock:
     device.resize(0)
-    reserve(device, superblock.geometry.file_bytes)
+    geometry = reserve_within(device, superblock.geometry, superblock.capacity_bytes)
+    superblock = dataclasses.replace(superblock, geometry=geometry)
     format_segments(device, superblock)
     return write_copies(device, superblock)
 
@@ -107,6 +114,27 @@ def write_draft(device: Device, superblock: Superblock) -> Superblock:
 def publish_draft(device: Device) -> None:
     device.path = device.path.rename(device.path.with_name(LOG_NAME))
     _sync_name(device.path)
+
+
+def reserve_within(device: Device, geometry: Geometry, capacity_bytes: int) -> Geometry:
+    """As much of `geometry` as fits the capacity beside the file system's map of the file.
+
+    A smaller file grows to that size: first to what fits on any file system, which shows what the
+    map costs on this one. A failure leaves the file as it was.
+    """
+    before, room = device.size(), capacity_bytes - _SLACK_BYTES
+    safe = geometry.within(room - room // _LEAST_BYTES_PER_MAP_BYTE)
+    if safe.file_bytes > before:
+        reserve(device, safe.file_bytes)
+    size = device.size()
+    fitted = geometry.within(max(safe.file_bytes, room * size // max(size, _allocated(device))))
+    if fitted.file_bytes > size:
+        try:
+            reserve(device, fitted.file_bytes)
+        except CapacityError:
+            _shrink(device, before)
+            raise
+    return fitted
 
 
 def reserve(device: Device, size: int) -> None:
@@ -117,7 +145,7 @@ def reserve(device: Device, size: int) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        device.resize(before)
+        _shrink(device, before)
         raise CapacityError(
             f"{device.path.parent} cannot take a file of {format_size(size)} "
             f"({error.strerror}); pass a smaller capacity"
@@ -141,8 +169,27 @@ def tidy(device: Device, superblock: Superblock) -> None:
     size, stated = device.size(), superblock.geometry.file_bytes
     if size < stated:
         logger.warning("kvflash: %s was cut short; the blocks in its end are lost", device.path)
-    if size != stated or device.path.stat().st_blocks * 512 < stated:
+    if size != stated:
         reserve(device, stated)
+    if _allocated(device) < stated:
+        # On ZFS a whole store looks sparse too, and reserving asks for all of its size again.
+        try:
+            reserve(device, stated)
+        except CapacityError:
+            logger.warning(
+                "kvflash: the file system of %s is too full to reserve the store's space; "
+                "if it fills up, writes will fail",
+                device.path,
+            )
+
+
+def _shrink(device: Device, size: int) -> None:
+    if device.size() > size:  # Resizing to the same size would ask for the space again.
+        device.resize(size)
+
+
+def _allocated(device: Device) -> int:
+    return device.path.stat().st_blocks * 512
 
 
 def _remove(file: Path) -> None:
@@ -162,10 +209,10 @@ def _sync_name(file: Path) -> None:
     for directory in file.parents:
         with contextlib.suppress(PermissionError):  # Then it is not one that we made.
             if directory.stat().st_dev == system:
-                _sync_directory(directory)
+                sync_directory(directory)
 
 
-def _sync_directory(directory: Path) -> None:
+def sync_directory(directory: Path) -> None:
     fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)

@@ -76,13 +76,18 @@ class Geometry:
 
     @classmethod
     def plan(cls, capacity_bytes: int, segment_pages: int | None = None) -> "Geometry":
-        """The most that fits `capacity_bytes`, with what a file system needs to map the file."""
+        """The most that fits `capacity_bytes`, with room for a file system's extent tree."""
         usable = capacity_bytes - capacity_bytes // 16384 - 16 * KIB - 2 * PAGE_BYTES
         if segment_pages is None:
             # Below 85 MiB, directories would cost 256 segments more than spare ones do fewer.
             balanced = max(usable // 256, math.isqrt(usable * 1365))
             segment_pages = min(balanced, _MOST_SEGMENT_BYTES) // PAGE_BYTES
         return cls(segment_pages, usable // (segment_pages * PAGE_BYTES))
+
+    def within(self, file_bytes: int) -> "Geometry":
+        """Without the segments that would make the file larger than `file_bytes`."""
+        count = (file_bytes - 2 * PAGE_BYTES) // self.segment_bytes
+        return Geometry(self.segment_pages, min(self.segment_count, count))
 
     @property
     def segment_bytes(self) -> int:

@@ -48,14 +48,14 @@ def resize(
 
 def _resize_in_place(device: Device, superblock: Superblock, capacity_bytes: int) -> Superblock:
     old_count = superblock.geometry.segment_count
-    geometry = Geometry.plan(capacity_bytes, superblock.geometry.segment_pages)
+    planned = Geometry.plan(capacity_bytes, superblock.geometry.segment_pages)
+    geometry = files.reserve_within(device, planned, capacity_bytes)
     resized = dataclasses.replace(superblock, capacity_bytes=capacity_bytes, geometry=geometry)
     if geometry.segment_count < old_count:
         _evacuate(device, superblock, geometry)
         resized = write_copies(device, resized)
         device.resize(geometry.file_bytes)
     else:
-        files.reserve(device, geometry.file_bytes)
         format_segments(device, resized, old_count)
     return write_copies(device, resized)
 

@@ -129,7 +129,7 @@ class Disk:
         try:
             with (
                 mock.patch.object(Opener, "open", open_device),
-                mock.patch.object(files, "_sync_directory", self._sync_directory),
+                mock.patch.object(files, "sync_directory", self._sync_directory),
                 # Early syncs would leave a power loss less to take.
                 mock.patch.object(keeper, "_SYNC_STEP_BYTES", 1 << 62),
             ):

@@ -96,9 +96,9 @@ class Rig:
     def mount(self, *arguments):
         return self._undo.enter_context(mounted(self._name("mount"), *arguments))
 
-    def disk(self, size=32 * MIB):
+    def disk(self, size=32 * MIB, kind="ext4", block_bytes=4096):
         truncate(image := self._name("image"), size)
-        tool("mkfs.ext4", "-q", "-m0", "-b4096", image)
+        tool(f"mkfs.{kind}", "-q", "-m0", f"-b{block_bytes}", image)
         return self._attach(image)
 
     def after_power_loss(self, disk):

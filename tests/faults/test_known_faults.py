@@ -4,32 +4,71 @@ import contextlib
 import errno
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvflash
 from kvflash import PutStatus
 from kvflash.cli.main import main
-from tests.faults.rig import SIZE, truncate
-from tests.support import MIB, blocks, disk_bytes, fill, key, keys, readable, run_python
+from tests.faults.rig import SIZE, tool, truncate
+from tests.support import MIB, blocks, disk_bytes, fill, key, keys, log_file, readable, run_python
 
 
-def test_bytes_on_disk_stay_within_the_cap_across_restarts(path):
-    for run in range(5):
+def assert_full_within_cap(store, numbers, capacity_bytes):
+    """The blocks that hit fill the cap without passing it, and are those that the store counts."""
+    held = readable(store, numbers)
+    assert 0.6 * capacity_bytes < len(held) * SIZE == store.stats().stored_bytes <= capacity_bytes
+    return held
+
+
+def fill_up(point):
+    with open(point / "filler", "wb", buffering=0) as filler:
+        for size in (MIB, 4096):
+            with pytest.raises(OSError, match=rf"Errno {errno.ENOSPC}\b"):
+                while True:
+                    filler.write(bytes(size))
+
+
+def test_blocks_of_earlier_runs_count_toward_the_cap_and_make_room(path):
+    for end in range(30, 180, 30):
         with kvflash.open_sync(path, "4MiB") as store:
-            fill(store, range(100 * run, 100 * run + 50))
-        assert disk_bytes(path) <= 4 * MIB
+            fill(store, range(end - 30, end))
+    with kvflash.open_sync(path) as store:
+        held = assert_full_within_cap(store, range(150), 4 * MIB)
+    assert set(range(115, 150)) <= set(held) and min(held) >= 60
+    assert disk_bytes(path) <= 4 * MIB
 
 
 def test_workers_that_share_a_store_share_its_cap(path):
-    with kvflash.open_sync(path, "4MiB") as store:
-        numbers = [range(start, start + 60) for start in (0, 100, 200)]
-        workers = [threading.Thread(target=fill, args=(store, each)) for each in numbers]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        assert store.stats().stored_blocks == 180 and disk_bytes(path) <= 4 * MIB
+    with kvflash.open_sync(path, "4MiB") as store, ThreadPoolExecutor(3) as workers:
+        list(workers.map(fill, [store] * 3, [range(n, n + 60) for n in (0, 60, 120)]))
+        held = assert_full_within_cap(store, range(180), 4 * MIB)
+        assert store.stats().evicted_blocks == 180 - len(held)
+
+
+@pytest.mark.parametrize(("kind", "block_bytes"), [("ext2", 1024), ("ext4", 1024)])
+def test_file_system_s_block_map_counts_toward_the_cap(rig, kind, block_bytes):
+    disk = rig.disk(160 * MIB, kind, block_bytes)
+    # A new store, two changes in place, and two that copy it to a file with other segments.
+    for capacity_bytes in (48 * MIB, 64 * MIB, 40 * MIB, MIB, 100 * MIB):
+        with kvflash.open_sync(disk.path, capacity_bytes, resize=True) as store:
+            if not len(store):
+                fill(store, range(3))
+            assert readable(store, range(3)) == [0, 1, 2]
+        assert 0.9 * capacity_bytes < disk_bytes(disk.path) <= capacity_bytes
+
+
+def test_store_that_looks_sparse_reopens_on_a_full_file_system(rig, caplog):
+    """ZFS reserves nothing, so there every store looks like this sparse copy."""
+    disk = rig.disk()
+    with kvflash.open_sync(disk.path, "16MiB") as store:
+        fill(store, range(20))
+    tool("fallocate", "--dig-holes", log_file(disk.path))
+    fill_up(disk.point)
+    with kvflash.open_sync(disk.path) as store:
+        assert readable(store, range(20)) == list(range(20))
+    assert "too full to reserve" in caplog.text
 
 
 def test_full_disk_is_refused_at_open_and_cannot_hurt_an_open_store(rig, open_drives):
@@ -38,11 +77,7 @@ def test_full_disk_is_refused_at_open_and_cannot_hurt_an_open_store(rig, open_dr
         open_drives(disk.path, "64MiB")
     assert not disk.path.exists()
     with open_drives(disk.path, "8MiB") as store:
-        with open(disk.point / "filler", "wb", buffering=0) as filler:
-            for size in (MIB, 4096):
-                with pytest.raises(OSError, match=rf"Errno {errno.ENOSPC}\b"):
-                    while True:
-                        filler.write(bytes(size))
+        fill_up(disk.point)
         fill(store, range(300))
     with open_drives(disk.path) as store:
         assert len(readable(store, range(240, 300))) == 60
@@ -75,7 +110,7 @@ def test_reader_that_races_a_write_gets_the_whole_block_or_a_miss(open_sync):
         while writer.is_alive():
             for view, content in zip(store.get(keys(24)), contents, strict=True):
                 assert view is None or bytes(view) == content
-        assert len(store) == 24
+        assert store.get(keys(24)) == contents
 
 
 def test_reads_go_on_while_staging_is_full_and_the_drive_takes_no_writes(rig, ioengine):

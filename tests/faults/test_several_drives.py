@@ -106,6 +106,8 @@ def test_no_order_of_comings_and_goings_revives_a_deletion(tmp_path):
                     store.delete(keys(count))
                     deletions.append((names, count))
                 fill(store, range(count, count := count + 3))
+            newest = list(range(count - 3, count))
+            assert hits(*(root / name for name in names), numbers=newest) == newest, history
 
 
 def test_replacement_takes_the_share_of_the_lost_drive(drives):
@@ -122,6 +124,7 @@ def test_cap_holds_in_total_when_a_replaced_drive_returns_beside_its_successor(d
     assert hits(*drives) == ALL
     with kvflash.open_sync(drives) as store:
         fill(store, range(100, 600))
+        assert 16 * MIB < len(readable(store, range(600))) * SIZE <= 24 * MIB
     assert 23 * MIB < sum(map(disk_bytes, drives)) <= 24 * MIB
 
 
