@@ -2,7 +2,6 @@
 
 import difflib
 import numbers
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from kvflash.io.device import IOENGINES
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
+from kvflash.store.paths import PathArgument as PathArgument
+from kvflash.store.paths import parse_paths
 
-PathArgument = str | os.PathLike[str]
-_MOST_DRIVES = 64
 _LONGEST_DEADLINE_S = 1e6
 
 
@@ -70,15 +69,19 @@ class Options:
             raise ValueError(
                 f"ioengine must be one of {', '.join(IOENGINES)}, not {values['ioengine']!r}"
             )
-        if isinstance(values["policy"], str) and values["policy"] not in POLICIES:
-            raise ValueError(
-                f"policy must be one of {', '.join(POLICIES)}, not {values['policy']!r}"
-            )
+        policy = values["policy"]
+        if isinstance(policy, str) and policy not in POLICIES:
+            raise ValueError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}")
+        if policy is None or isinstance(policy, numbers.Number | list | dict):  # As JSON gives.
+            raise TypeError(f"policy must be a name, a policy or its class, not {policy!r}")
         if not callable(values["clock"]) or not isinstance(values["clock"](), numbers.Real):
             raise TypeError("clock must be a function that gives the time in seconds")
-        if values["write_back"] and not parse_size(values["ram"], "ram"):
+        write_back = _flag(values["write_back"], "write_back")
+        if write_back and not parse_size(values["ram"], "ram"):
             raise ValueError('write_back needs a RAM tier, such as ram="8GiB"')
-        retention, budget = values["retention"], values["write_budget"]
+        retention = _optional(values["retention"], "retention")
+        budget = _optional(values["write_budget"], "write_budget")
+        capacity = _optional(capacity, "capacity")
         return cls(
             paths=parse_paths(paths),
             capacity_bytes=None if capacity is None else parse_capacity(capacity),
@@ -87,8 +90,8 @@ class Options:
             deadline_s=parse_deadline(values["deadline_s"]),
             resize=_flag(values["resize"], "resize"),
             ioengine=values["ioengine"],
-            policy=values["policy"],
-            write_back=_flag(values["write_back"], "write_back"),
+            policy=policy,
+            write_back=write_back,
             retention_s=None if retention is None else parse_duration(retention, "retention"),
             write_budget_bytes=None if budget is None else parse_size(budget, "write_budget"),
             clock=values["clock"],
@@ -134,24 +137,15 @@ def parse_deadline(deadline_s: float) -> float:
     return min(parse_duration(deadline_s, "deadline_s"), _LONGEST_DEADLINE_S)
 
 
-def parse_paths(paths: Any) -> tuple[Path, ...]:
-    given = paths if isinstance(paths, list | tuple) else [paths]
-    if not 1 <= len(given) <= _MOST_DRIVES:
-        raise ValueError(f"a store has 1 to {_MOST_DRIVES} paths, not {len(given)}")
-    parsed: dict[str, Path] = {}
-    for path in given:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"a path must be a str or a Path, not {type(path).__name__}")
-        if not os.fspath(path):
-            raise ValueError("a path cannot be empty")
-        path = Path(os.fsdecode(path)).expanduser().absolute()
-        if (real := os.path.realpath(path)) in parsed:
-            raise ValueError(f"{parsed[real]} and {path} are the same path")
-        parsed[real] = path
-    return tuple(parsed.values())
-
-
 def _flag(value: object, name: str) -> bool:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
+        quoted = isinstance(value, str) and value.strip().lower() in ("true", "false")
+        hint = ", which is text; leave out the quotes" if quoted else ""
+        raise TypeError(f"{name} must be True or False, not {value!r}{hint}")
+    return value
+
+
+def _optional(value: Any, name: str) -> Any:
+    if isinstance(value, str) and value.strip().lower() in ("", "null", "none", "false", "off"):
+        raise ValueError(f"{name} cannot be the text {value!r}; for its default, leave it out")
     return value

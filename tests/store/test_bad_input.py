@@ -74,6 +74,13 @@ async def test_bad_buffer_is_refused_before_anything_is_read(store, second, mess
         ({"deadline_s": 0}, ValueError, "deadline_s"),
         ({"ioengine": "aio"}, ValueError, "ioengine"),
         ({"resize": "no"}, TypeError, "resize"),
+        ({"write_back": "false"}, TypeError, "write_back must be True or False.*the quotes"),
+        ({"write_back": 1, "ram": "1MiB"}, TypeError, "write_back must be True or False"),
+        ({"retention": "null"}, ValueError, "retention cannot be the text 'null'"),
+        ({"write_budget": False}, TypeError, "write_budget must be a whole number"),
+        ({"ram": None}, TypeError, "ram must be a whole number"),
+        ({"policy": None}, TypeError, "policy must be a name"),
+        ({"ioengine": ["auto"]}, ValueError, "ioengine must be one of"),
     ],
 )
 def test_bad_option_creates_nothing(path, options, error, message):
