@@ -3,16 +3,19 @@
 Stored blocks are found by this digest, so a change to what it reads makes them miss.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import logging
 import os
 import re
+import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
 
-from kvflash.core.units import GIB, KIB, MIB
+from kvflash.core.units import MIB
 
 logger = logging.getLogger("kvflash")
 
@@ -20,13 +23,11 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 _SETTINGS = (".json", ".py")
 # Copies of a checkpoint often differ in these, which have no bearing on the KV of given tokens.
 _UNRELATED = re.compile(
-    r"\.|tokenizer|vocab|special_tokens|added_tokens|chat_template|generation_config"
-    r"|train|optimizer|scheduler|scaler|rng_state"
+    r"\..*|(tokenizer|vocab|special_tokens|added_tokens|chat_template|generation_config).*\.json"
+    r"|trainer_state\.json|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.(bin|pth?)"
 )
-_WHOLE_BYTES = GIB
-_WINDOW_BYTES = 4 * KIB
-_STRIDE_BYTES = 4 * MIB
-_LARGEST_HEADER_BYTES = 100_000_000  # The safetensors library reads no larger one.
+_LEAST_CACHED_BYTES = 64 * MIB
+_TIMESTAMP_STEP_S = 2.0  # That of the coarsest file system.
 _THREADS = 16
 
 
@@ -34,14 +35,17 @@ def identify(model: str, revision: str | None = None, cache: str | None = None) 
     """What tells `model` from others: a file, a folder, or a name in the Hugging Face `cache`.
 
     That is a digest of its files, and its name too if its weights are not among them. It uses no
-    network, and raises `OSError` for a file that cannot be read.
+    network. If reading fails, the result matches no other.
     """
-    files = _list_files(Path(model) if os.path.exists(model) else _snapshot(model, revision, cache))
-    sampled = sum(file.stat().st_size for file in files.values()) > _WHOLE_BYTES
-    with ThreadPoolExecutor(_THREADS, "kvflash-hash") as pool:
-        digests = pool.map(lambda file: _hash_file(file, sampled), files.values())
-        listing = json.dumps(dict(zip(files, digests, strict=True)), sort_keys=True)
-    digest = hashlib.sha256(listing.encode()).hexdigest()
+    try:
+        path = Path(model) if os.path.exists(model) else _snapshot(model, revision, cache)
+        files = _list_files(path) if path else {}
+        with ThreadPoolExecutor(_THREADS, "kvflash-hash") as pool:
+            digests = dict(zip(files, pool.map(_digest, files.values()), strict=True))
+    except OSError as error:
+        logger.warning("kvflash: cannot read %s, so no other run's KV is used: %s", model, error)
+        return [uuid.uuid4().hex]
+    digest = hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
     if os.path.isfile(model) or any(name.endswith(_WEIGHTS) for name in files):
         return [digest]
     logger.warning(
@@ -56,13 +60,12 @@ def _snapshot(model: str, revision: str | None, cache: str | None) -> Path | Non
     # The library's own look-ups need a file's name, or a whole snapshot, which engines do not take.
     repository = Path(cache or constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]))
     ref = repository / "refs" / (revision or "main")
-    folder = repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else ref.name)
-    return folder if folder.is_dir() else None
+    commit = ref.read_text().strip() if os.path.isfile(ref) else ref.name
+    folder = repository / "snapshots" / commit
+    return folder if os.path.isdir(folder) else None
 
 
-def _list_files(path: Path | None) -> dict[str, Path]:
-    if path is None:
-        return {}
+def _list_files(path: Path) -> dict[str, Path]:
     if path.is_file():  # Its name is no part of it, but GGUF's further parts lie beside it.
         first = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
         parts = first and (p for p in path.parent.iterdir() if p.name.startswith(f"{first[1]}-"))
@@ -70,39 +73,42 @@ def _list_files(path: Path | None) -> dict[str, Path]:
     names = {
         name
         for name in os.listdir(path)
-        if name.endswith(_WEIGHTS + _SETTINGS) and not _UNRELATED.match(name)
+        if name.endswith(_WEIGHTS + _SETTINGS) and not _UNRELATED.fullmatch(name)
     }
     for index in path.glob("*.index.json"):  # It may name files in other folders.
-        names.update(json.loads(index.read_bytes()).get("weight_map", {}).values())
-    return {name: path / name for name in names if (path / name).is_file()}
+        with contextlib.suppress(ValueError, LookupError):  # The engine did not load from it.
+            names.update(json.loads(index.read_bytes())["weight_map"].values())
+    files = {name: path / name for name in names}
+    return {name: file for name, file in files.items() if file.is_file()}
 
 
-def _hash_file(path: Path, sampled: bool) -> str:
+def _digest(path: Path) -> str:
+    """The SHA-256 of the whole file, which for a large one is usually known already."""
+    file, status = path.resolve(), path.stat()
+    if status.st_size < _LEAST_CACHED_BYTES:
+        return _hash(file)
+    # The Hugging Face cache names a large file by its SHA-256, and links to it once it is whole.
+    is_blob = path.is_symlink() and re.search(r"/blobs/[0-9a-f]{64}$", str(file))
+    if is_blob and status.st_mtime_ns < path.lstat().st_mtime_ns:
+        return file.name
+    if time.time() - status.st_ctime < _TIMESTAMP_STEP_S:  # A further edit might not show.
+        return _hash(file)
+    stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+    folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvflash/sha256")
+    digest = None
+    with contextlib.suppress(OSError):  # A home that is read-only costs only time.
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / hashlib.sha256(bytes(file)).hexdigest(), "a+b") as entry:
+            fcntl.flock(entry, fcntl.LOCK_EX)  # So that one rank reads the file for all.
+            entry.seek(0)
+            if known := re.fullmatch(stamp.encode() + b"([0-9a-f]{64})", entry.read()):
+                return known[1].decode()
+            digest = _hash(file)
+            entry.truncate(0)
+            entry.write((stamp + digest).encode())
+    return digest or _hash(file)
+
+
+def _hash(path: Path) -> str:
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if not sampled or size <= _STRIDE_BYTES or path.suffix in _SETTINGS:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        if (blob := path.resolve()).parent.name == "blobs" and len(blob.name) == 64:
-            return blob.name  # The Hugging Face cache names a large file by its SHA-256.
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        # The end of a PyTorch archive has a checksum of each tensor.
-        spans = [(0, MIB), (size - MIB, MIB)]
-        spans += ((start, _WINDOW_BYTES) for start in range(0, size, _STRIDE_BYTES))
-        if path.suffix == ".safetensors":
-            spans += _tensor_spans(file)
-        digest = hashlib.sha256(size.to_bytes(8, "little"))
-        for start, length in sorted(spans):
-            digest.update(os.pread(file.fileno(), length, start))
-        return digest.hexdigest()
-
-
-def _tensor_spans(file: BinaryIO) -> list[tuple[int, int]]:
-    """The header, and both ends of each tensor, so that no small tensor lies between samples."""
-    length = min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER_BYTES)
-    try:
-        tensors = json.loads(file.read(length))
-        tensors.pop("__metadata__", None)
-        ends = {8 + length + end for each in tensors.values() for end in each["data_offsets"]}
-    except (ValueError, KeyError, TypeError, AttributeError):  # The engine does not load this one.
-        return []
-    return [(8, length), *((max(0, end - _WINDOW_BYTES), 2 * _WINDOW_BYTES) for end in ends)]
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,7 +11,7 @@ from vllm.v1.kv_offload.base import (
     ReqContext,
 )
 
-from kvflash.adapters.backend import Backend, Scope
+from kvflash.adapters.backend import Adoption, Backend
 
 # A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
 _MOST_NAMES_PER_STEP = 2048
@@ -25,7 +25,11 @@ class Announcer:
     """
 
     def __init__(
-        self, backend: Backend, scope: Scope, config: OffloadingKVEventsConfig, locality: Locality
+        self,
+        backend: Backend,
+        adoption: Adoption,
+        config: OffloadingKVEventsConfig,
+        locality: Locality,
     ) -> None:
         self._locality = locality
         self._describes = config.self_describing_kv_events
@@ -36,7 +40,9 @@ class Announcer:
         self._adding = threading.Lock()
         self._queueing = threading.RLock()
         enabled = config.enable_kv_cache_events
-        self._catalog = backend.open_catalog(scope, self._queue) if enabled else None
+        self._catalog = (
+            backend.open_catalog(adoption.scope, self._queue, adoption) if enabled else None
+        )
 
     def add(self, chunks: dict[bytes, bytes], context: ReqContext) -> None:
         """Announces those of a request's chunks that routers do not know, or know by hash only."""

@@ -43,7 +43,7 @@ class Finder:
         if not self._is_present(name, request) or not self._is_worth_loading(name, request):
             return LookupResult.MISS
         if self._backend.local:
-            self._pins.enter_context(self._store.pin([request.key(name)]))
+            self._pins.enter_context(self._store.pin(request.keys(name)))
             if not self._is_present(name, request):  # Compaction came first.
                 return LookupResult.MISS
         self._offered[request] += 1
@@ -61,7 +61,7 @@ class Finder:
 
     def _is_present(self, name: bytes, request: Request) -> bool:
         if self._backend.local:
-            return request.key(name) in self._store
+            return any(key in self._store for key in request.keys(name))
         return request.answers.get(name, False)
 
     def _is_worth_loading(self, name: bytes, request: Request) -> bool:
@@ -87,11 +87,13 @@ class Finder:
             request.answers.update(request.question.result())
             request.question = None
         if name not in request.answers and request.question is None:
-            request.question = self._backend.readers.submit(self._ask, request.chain([name]))
+            chain = request.chain([name])
+            request.question = self._backend.readers.submit(self._ask, request, chain)
         return name in request.answers
 
-    def _ask(self, chain: dict[bytes, bytes]) -> dict[bytes, bool]:
+    def _ask(self, request: Request, chain: dict[bytes, bytes]) -> dict[bytes, bool]:
         try:
+            chain = request.find(chain)
             sizes = self._store.sizes(chain.values())
             # Pins would cost two more round trips to every node, and the load is a step away.
             self._store.touch(list(itertools.compress(chain.values(), sizes)))

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass, field
 
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
@@ -56,7 +56,8 @@ class Mover:
         transfer = self._begin(job, request)
         request.loaded_chunks += len(transfer.rows)
         if self._backend.local:
-            transfer.pins.enter_context(self._backend.store.pin(map(request.key, transfer.rows)))
+            keys = [key for name in transfer.rows for key in request.keys(name)]
+            transfer.pins.enter_context(self._backend.store.pin(keys))
         self._submit(self._backend.readers, self._load, transfer)
 
     def submit_store(self, job: TransferJob, request: Request) -> None:
@@ -81,12 +82,18 @@ class Mover:
         return results
 
     def drain(self) -> None:
+        """Jobs end by the store's deadline, but for a load into rows that a hung drive holds.
+
+        vLLM reuses all rows after a drain, and that drive's late answer would overwrite them.
+        """
         for transfer in (*self._transfers, *self._abandoned):
-            transfer.ended.wait()
+            while not transfer.ended.wait(self._deadline_s):
+                if self._is_stuck(transfer):
+                    logger.error("kvflash: vLLM's reset waits for a hung drive to release a buffer")
         wait(self._touches)
 
     def close(self) -> None:
-        """After the last job. vLLM cannot unmap its buffer while there is a view of it."""
+        """vLLM cannot unmap its buffer while there is a view of it. A hung job keeps its own."""
         self._bytes.release()
 
     def _begin(self, job: TransferJob, request: Request) -> _Transfer:
@@ -98,7 +105,7 @@ class Mover:
         return _Transfer(job, request, chain, rows)
 
     def _submit(
-        self, pool: ThreadPoolExecutor, move: Callable[[_Transfer], None], transfer: _Transfer
+        self, pool: Executor, move: Callable[[_Transfer], None], transfer: _Transfer
     ) -> None:
         self._transfers.append(transfer)
         transfer.future = pool.submit(self._run, move, transfer)
@@ -115,7 +122,7 @@ class Mover:
             transfer.ended.set()
 
     def _load(self, transfer: _Transfer) -> None:
-        chain, rows = transfer.chain, transfer.rows
+        chain, rows = transfer.request.find(transfer.chain), transfer.rows
         buffers = [self._row(rows[name]) if name in rows else None for name in chain]
         hits = self._backend.store.get_into(chain.values(), buffers)
         loaded = {n: key for (n, key), hit in zip(chain.items(), hits, strict=True) if hit}
@@ -124,7 +131,9 @@ class Mover:
         self._announcer.add({n: loaded[n] for n in rows if n in loaded}, transfer.request.context)
 
     def _store(self, transfer: _Transfer) -> None:
-        chain, rows = transfer.chain, transfer.rows
+        chain = transfer.request.find(transfer.chain)
+        # Nothing is ever written under an adopted chunk's key.
+        rows = {n: row for n, row in transfer.rows.items() if chain[n] == transfer.chain[n]}
         new = [name for name in chain if name in rows]
         # A put takes a chain's end, but a job has gaps where vLLM's buffer had a chunk already.
         ordered = [name for name in chain if name not in rows] + new
@@ -132,12 +141,13 @@ class Mover:
         statuses = self._backend.write([chain[n] for n in ordered], blocks, len(chain) - len(new))
         if ordered != list(chain):
             self._backend.store.touch(chain.values())
-        kept = [n for n, status in zip(new, statuses, strict=True) if status != PutStatus.DROPPED]
+        dropped = {n for n, each in zip(new, statuses, strict=True) if each == PutStatus.DROPPED}
+        kept = [name for name in chain if name in transfer.rows and name not in dropped]
         transfer.done, transfer.moved_chunks = set(kept), statuses.count(PutStatus.STORED)
         self._announcer.add({name: chain[name] for name in kept}, transfer.request.context)
 
     def _touch(self, request: Request) -> None:
-        self._backend.store.touch(request.chain().values())
+        self._backend.store.touch(request.find(request.chain()).values())
 
     def _row(self, number: int) -> memoryview:
         return self._bytes[number * self._chunk_bytes : (number + 1) * self._chunk_bytes]

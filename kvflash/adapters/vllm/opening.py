@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import vllm
+from vllm import envs
 from vllm.platforms import current_platform
 from vllm.v1.kv_offload.config import OffloadingConfig
 
@@ -16,14 +17,19 @@ from kvflash.store.puts import largest_block_bytes
 _OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
 
 
-def parse_settings(options: Mapping[str, Any], config: OffloadingConfig) -> Settings:
-    """The settings of this engine's own store, which under data parallelism is one of several."""
+def parse_settings(
+    options: Mapping[str, Any], config: OffloadingConfig, engine: Any | None
+) -> tuple[Settings, int | None]:
+    """The settings of this engine's own store, which under data parallelism is one of several.
+
+    With them comes the capacity of a store that was made as a share among all hosts.
+    """
     settings = Settings.parse(options, _OWN_OPTIONS)
     if settings.options is None:
-        return settings
+        return settings, None
     replicas = _count_replicas(options, config)
     if replicas == 1:
-        return settings
+        return settings, None
     paths = settings.options.paths
     if devices := [path for path in paths if path.is_block_device()]:
         raise ValueError(
@@ -31,7 +37,10 @@ def parse_settings(options: Mapping[str, Any], config: OffloadingConfig) -> Sett
             "give them directories, or a cluster"
         )
     folder = f"replica-{config.parallel.data_parallel_index % replicas}"
-    return settings.share([path / folder for path in paths], replicas)
+    here = replicas if "replicas" in options or engine is None else _count_local_replicas(engine)
+    whole_bytes = settings.options.capacity_bytes
+    share = settings.share([path / folder for path in paths], here)
+    return share, whole_bytes and whole_bytes // replicas
 
 
 def parse_count(options: Mapping[str, Any], name: str, least: int) -> int:
@@ -41,10 +50,10 @@ def parse_count(options: Mapping[str, Any], name: str, least: int) -> int:
     return count
 
 
-def open_backend(settings: Settings, chunk_bytes: int) -> Backend:
+def open_backend(settings: Settings, smaller_bytes: int | None, chunk_bytes: int) -> Backend:
     """Refuses a store that would refuse every chunk, if possible before it is made."""
     _check_fit(chunk_bytes, settings.options.capacity_bytes if settings.options else None)
-    backend = Backend(settings)
+    backend = Backend(settings, smaller_bytes)
     try:
         # A cluster's node may have no store, and then reads from its peers.
         _check_fit(chunk_bytes, backend.exporter.stats.capacity_bytes or None)
@@ -54,8 +63,13 @@ def open_backend(settings: Settings, chunk_bytes: int) -> Backend:
     return backend
 
 
-def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str) -> Scope:
-    """A name covers tokens, salt, LoRA adapter, images and cache group. This covers the rest."""
+def make_scope(
+    config: OffloadingConfig, chunk_bytes: int, namespace: str, model: object = None
+) -> Scope:
+    """A name covers tokens, salt, LoRA adapter, images and cache group. This covers the rest.
+
+    Without a description of the `model`, it is the scope of the chunks that can be adopted.
+    """
     parallel = config.parallel
     return Scope(
         "vllm",
@@ -63,7 +77,7 @@ def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str) -> Sc
         # The order of bytes within a page is the attention kernels' own, and no field tells it.
         release=vllm.__version__.split(".")[:2],
         platform=type(current_platform).__module__.rpartition(".")[2],
-        model=config.model.name,
+        model=model or config.model.name,
         dtype=config.model.dtype,
         max_model_len=config.model.max_model_len,  # It picks LongRoPE's factors.
         groups=[
@@ -89,6 +103,20 @@ def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int
             'capacity; add their number on this host, such as "replicas": 4'
         )
     return replicas
+
+
+def _count_local_replicas(engine: Any) -> int:
+    """Where vLLM's count for this host is only a placeholder, all replicas may be here."""
+    parallel = engine.parallel_config
+    here: int = parallel.data_parallel_size_local
+    started_singly = (
+        parallel.data_parallel_external_lb
+        or envs.VLLM_DP_SIZE > 1
+        or (here == 1 and parallel.data_parallel_master_ip == "127.0.0.1")
+    )
+    # Under Ray, the count is that of the head node, whichever node this is.
+    unknown = not here or started_singly or parallel.data_parallel_backend == "ray"
+    return parallel.data_parallel_size if unknown else here
 
 
 def _check_fit(chunk_bytes: int, capacity_bytes: int | None) -> None:

@@ -5,13 +5,13 @@ from concurrent.futures import Future
 
 from vllm.v1.kv_offload.base import ReqContext
 
-from kvflash.adapters.backend import Scope
+from kvflash.adapters.backend import Adoption
 
 
 class Request:
     """Only vLLM's threads, which take turns, may use it."""
 
-    def __init__(self, context: ReqContext, scope: Scope) -> None:
+    def __init__(self, context: ReqContext, adoption: Adoption) -> None:
         self.context = context
         # No public call lists a request's chunks, and a tier is never asked about those that the
         # GPU or the CPU holds. vLLM only ever adds to this.
@@ -24,16 +24,21 @@ class Request:
         self.answers: dict[bytes, bool] = {}
         """Whether a cluster had each chunk."""
         self.question: Future[dict[bytes, bool]] | None = None
-        self._scope = scope
-        self._keys: dict[bytes, bytes] = {}
+        self._adoption = adoption
+        self._keys: dict[bytes, list[bytes]] = {}
 
-    def key(self, name: bytes) -> bytes:
-        if (key := self._keys.get(name)) is None:
-            key = self._keys[name] = self._scope.key(name)
-        return key
+    def keys(self, name: bytes) -> list[bytes]:
+        """The chunk's own key, and then the one that it has if it was adopted."""
+        if (keys := self._keys.get(name)) is None:
+            keys = self._keys[name] = self._adoption.candidates(name)
+        return keys
 
     def chain(self, including: Iterable[bytes] = ()) -> dict[bytes, bytes]:
-        """Each chunk's name and key, head first. Cache groups are interleaved."""
+        """Each chunk's name and own key, head first. Cache groups are interleaved."""
         names = sorted(self.positions, key=self.positions.__getitem__)
         names += (name for name in including if name not in self.positions)
-        return {name: self.key(name) for name in names}
+        return {name: self.keys(name)[0] for name in names}
+
+    def find(self, chain: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        """The chain, with the keys of adopted chunks. Any thread may call, and it may wait."""
+        return dict(zip(chain, self._adoption.find(chain, list(chain.values())), strict=True))

@@ -19,7 +19,8 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
-from kvflash.adapters.vllm import opening
+from kvflash.adapters.versions import warn_if_untested
+from kvflash.adapters.vllm import identity, opening
 from kvflash.adapters.vllm.announcer import Announcer
 from kvflash.adapters.vllm.finder import Finder
 from kvflash.adapters.vllm.mover import Mover
@@ -44,19 +45,25 @@ class KVFlashTier(SecondaryTierManager):
         backpressure_detector: BackpressureDetector | None = None,
         **options: Any,
     ) -> None:
+        warn_if_untested("vllm")
         config, access_mode = offloading_spec.config, options.get("access_mode")
         super().__init__(
             offloading_spec, primary_kv_view, tier_type, backpressure_detector, access_mode
         )
-        settings = opening.parse_settings(options, config)
+        engine = identity.find_engine_config()
+        settings, smaller_bytes = opening.parse_settings(options, config, engine)
         min_tokens = opening.parse_count(options, "min_tokens", 0)
         local = settings.options
         self.locality = _parse_locality(options, "LOCAL" if local else "REMOTE")
-        self._scope = opening.make_scope(config, self.block_size_bytes, settings.namespace)
-        self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
+        chunk_bytes, model = self.block_size_bytes, identity.describe_model(config, engine)
+        self._scope = opening.make_scope(config, chunk_bytes, settings.namespace, model)
+        self._backend = backend = opening.open_backend(settings, smaller_bytes, chunk_bytes)
+        self._adoption = adoption = backend.adopt(
+            self._scope, opening.make_scope(config, chunk_bytes, settings.namespace)
+        )
         self._finder = Finder(backend, config, len(primary_kv_view), min_tokens)
         self._announcer = Announcer(
-            backend, self._scope, offloading_spec.kv_events_config, self.locality
+            backend, adoption, offloading_spec.kv_events_config, self.locality
         )
         deadline_s = local.deadline_s if local else None
         self._mover = Mover(backend, self._announcer, primary_kv_view, deadline_s)
@@ -113,7 +120,7 @@ class KVFlashTier(SecondaryTierManager):
     def _request(self, context: ReqContext) -> Request:
         request = self._requests.get(context.req_id)
         if request is None or request.context is not context:
-            request = self._requests[context.req_id] = Request(context, self._scope)
+            request = self._requests[context.req_id] = Request(context, self._adoption)
         return request
 
 
