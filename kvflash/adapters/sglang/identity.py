@@ -2,12 +2,13 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sglang.srt.runtime_context import get_model, get_serving, get_spec
+from sglang.srt.runtime_context import get_context, get_lora, get_model, get_serving, get_spec
 
-from kvflash.adapters.backend import Scope
+from kvflash.adapters.backend import Adoption, Backend, Scope, weights
 
 _MODEL_FIELDS = (
     "revision",
@@ -32,6 +33,19 @@ _DRAFT_FIELDS = (
     "speculative_draft_model_quantization",
     "speculative_draft_kv_cache_dtype",
 )
+_LOADER_FIELDS = (
+    "load_format",
+    "model_loader_extra_config",
+    "model_impl",
+    "context_length",  # It picks LongRoPE's factors.
+    "quantize_and_serve",
+    "rl_quant_profile",
+)
+_FILE_FIELDS = (
+    "quantization_param_path",
+    "decrypted_config_file",
+    "modelopt_checkpoint_restore_path",
+)
 _REMEMBERED_KEYS = 1 << 15
 
 
@@ -54,22 +68,73 @@ def describe_server(config: Any) -> dict[str, object]:
     }
 
 
+class Model:
+    """What the server runs. Make it on the scheduler's thread; then any thread may call."""
+
+    def __init__(self, config: Any) -> None:
+        self.names = describe_server(config)
+        """The facts of pages that can be adopted, which name files but do not tell their bytes."""
+        model, spec = get_model(), get_spec()
+        draft = describe(spec, _DRAFT_FIELDS)
+        files = {k: weights.identify(path) for k, path in describe(model, _FILE_FIELDS).items()}
+        if path := draft.pop("speculative_draft_model_path", None):
+            revision = spec.speculative_draft_model_revision
+            files["draft"] = weights.identify(path, revision, model.download_dir)
+        # Their ids stand for a name and a path, and a page's hash does not tell whose page it is.
+        for lora in (get_lora().enable_lora and get_lora().lora_paths) or ():
+            files[f"lora {lora.lora_name}"] = weights.identify(lora.lora_path)
+        fields = (field for field in _MODEL_FIELDS + _LOADER_FIELDS if field not in _FILE_FIELDS)
+        self.facts = {
+            **self.names,
+            "served": (config.model_name or "").removeprefix(model.model_path),
+            "model": describe(model, fields),
+            "draft": draft,
+            "files": files,
+        }
+        self._identify = functools.lru_cache(1)(self._read)
+        self._lock = threading.Lock()
+        self.loaded()
+
+    def loaded(self) -> tuple[str, str, tuple[str, ...]]:
+        """The path, version and identity of the weights, of which a running server loads others."""
+        loads = sum("model_path" in fields for _, fields in get_context().overrides_log())
+        path = get_model().model_path
+        with self._lock:
+            return path, get_serving().weight_version, self._identify(path, loads)
+
+    def _read(self, path: str, loads: int) -> tuple[str, ...]:
+        """`loads` makes the files be read again when the same path is loaded again."""
+        return tuple(weights.identify(path, get_model().revision, get_model().download_dir))
+
+
 class Keyer:
     """Gives the store's keys for the page hashes of one pool. Any thread may call."""
 
-    def __init__(self, namespace: str, facts: Mapping[str, object]) -> None:
+    def __init__(
+        self, backend: Backend, namespace: str, model: Model, pool: Mapping[str, object]
+    ) -> None:
         @functools.lru_cache(1)
-        def scope(weights: tuple[str, str]) -> Scope:
-            return Scope("sglang", namespace, weights=weights, **facts)
+        def adopt(path: str, version: str, identity: tuple[str, ...]) -> Adoption:
+            return backend.adopt(
+                Scope("sglang", namespace, weights=(identity, version), **model.facts, **pool),
+                Scope("sglang", namespace, weights=(path, version), **model.names, **pool),
+            )
 
+        self._model, self._adopt, self._lock = model, adopt, threading.Lock()
         # Each batch of a long prompt brings the whole prefix again.
-        @functools.lru_cache(_REMEMBERED_KEYS)
-        def key(weights: tuple[str, str], page_hash: str) -> bytes:
-            return scope(weights).key(page_hash.encode())
+        self._key = functools.lru_cache(_REMEMBERED_KEYS)(Scope.key)
+        self._adoption()  # The first to open a store adopts, not the first to get a request.
 
-        self._key = key
+    def keys(self, page_hashes: Sequence[str]) -> list[bytes]:
+        """Where the pages lie, or else would be written."""
+        return self.keys_and_own(page_hashes)[0]
 
-    def keys(self, page_hashes: Iterable[str]) -> list[bytes]:
-        # Read each time, since a running server can load other weights.
-        weights = (get_model().model_path, get_serving().weight_version)
-        return [self._key(weights, page_hash) for page_hash in page_hashes]
+    def keys_and_own(self, page_hashes: Sequence[str]) -> tuple[list[bytes], list[bytes]]:
+        """The two differ for adopted pages."""
+        adoption, names = self._adoption(), [each.encode() for each in page_hashes]
+        own = [self._key(adoption.scope, name) for name in names]
+        return adoption.find(names, own), own
+
+    def _adoption(self) -> Adoption:
+        with self._lock:
+            return self._adopt(*self._model.loaded())

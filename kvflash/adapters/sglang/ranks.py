@@ -1,4 +1,4 @@
-"""One store for each of a server's ranks, within the budgets of all.
+"""One store for each of a server's ranks, within the budgets of those on its host.
 
 A lone rank's store is the path itself. Of several, each has `rank-R-of-N` in it.
 """
@@ -23,6 +23,8 @@ from kvflash.store.shares import DEFAULT_CAPACITY_BYTES
 class Rank:
     number: int
     count: int
+    local_count: int
+    """Of the ranks on this host."""
 
     @classmethod
     def of_this_process(cls) -> "Rank":
@@ -33,7 +35,7 @@ class Rank:
         stage = replica * parallel.pp_size + parallel.pp_rank
         count = parallel.dp_size * parallel.pp_size * parallel.tp_size
         number = stage * parallel.tp_size + parallel.tp_rank
-        return cls(number, count)
+        return cls(number, count, max(1, count // parallel.nnodes))
 
     def share(self, settings: Settings) -> Settings:
         """This rank's part of the settings. Raises if the paths were laid out for other ranks."""
@@ -47,18 +49,24 @@ class Rank:
         if options.capacity_bytes is None:
             if not any(os.path.exists(path / LOG_NAME) for path in paths):
                 options = dataclasses.replace(options, capacity_bytes=DEFAULT_CAPACITY_BYTES)
-        elif options.capacity_bytes < (least := LEAST_CAPACITY_BYTES * self.count):
+        elif options.capacity_bytes < (least := LEAST_CAPACITY_BYTES * self.local_count):
             raise CapacityError(
-                f"kvflash: capacity must be at least {format_size(least)} for {self.count} ranks"
+                f"kvflash: capacity must be at least {format_size(least)} "
+                f"for {self.local_count} ranks"
             )
-        return dataclasses.replace(settings, options=options).share(paths, self.count)
+        return dataclasses.replace(settings, options=options).share(paths, self.local_count)
 
-    def open(self, share: Settings) -> Backend:
+    def least_share_bytes(self, settings: Settings) -> int | None:
+        """The capacity of a store that was made as a share among the ranks of all hosts."""
+        whole_bytes = settings.options.capacity_bytes if settings.options else None
+        return whole_bytes and whole_bytes // self.count
+
+    def open(self, share: Settings, smaller_bytes: int | None = None) -> Backend:
         try:
-            return Backend(share)
+            return Backend(share, smaller_bytes)
         except Error as error:  # An engine's log does not say whose it is.
-            split = isinstance(error, CapacityError) and self.count > 1
-            note = f" (these sizes are of one of {self.count} ranks; capacity is for all)"
+            split = isinstance(error, CapacityError) and self.local_count > 1
+            note = f" (these sizes are of one of {self.local_count} ranks; capacity is for all)"
             raise type(error)(f"kvflash: {error}{note if split else ''}") from None
 
     def _check(self, path: Path) -> None:

@@ -18,10 +18,12 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvflash.adapters.backend import Settings
-from kvflash.adapters.sglang.identity import Keyer, describe_server
+from kvflash.adapters.backend.adoption import RECORD_PREFIX
+from kvflash.adapters.sglang.identity import Keyer, Model
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.ranks import Rank
+from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.errors import CapacityError, Error
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
@@ -50,6 +52,7 @@ _KV: str = PoolName.KV.value
 
 class _Pool(NamedTuple):
     pages: Pages
+    facts: dict[str, object]
     keyer: Keyer
 
 
@@ -61,6 +64,7 @@ class KVFlashStorage(HiCacheStorage):
     def __init__(
         self, storage_config: HiCacheStorageConfig, kwargs: Mapping[str, Any] | None = None
     ) -> None:
+        warn_if_untested("sglang")
         self._config = config = storage_config
         given = config.extra_config or {}
         settings = Settings.parse(given, _SGLANG_KEYS)
@@ -71,12 +75,12 @@ class KVFlashStorage(HiCacheStorage):
         self.requires_rank_local_backup = not (
             settings.cluster and config.is_rank_replicated and config.attn_cp_size == 1
         )
-        self._server = describe_server(config)
+        self._model = Model(config)
         self._pools: dict[str, _Pool] = {}
         self._warned_of_order = False
         self._rank = Rank.of_this_process()
         self._settings = self._rank.share(settings)
-        self._backend = self._rank.open(self._settings)
+        self._backend = self._rank.open(self._settings, self._rank.least_share_bytes(settings))
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -161,7 +165,11 @@ class KVFlashStorage(HiCacheStorage):
         options = dataclasses.replace(options, capacity_bytes=capacity_bytes)
         for path in options.paths:
             (path / LOG_NAME).unlink(missing_ok=True)
+            for record in path.glob(f"{RECORD_PREFIX}*"):
+                record.unlink()
         self._backend = self._rank.open(dataclasses.replace(self._settings, options=options))
+        for name, pool in self._pools.items():
+            self._add_pool(name, pool.pages, pool.facts)
 
     def close(self) -> None:
         self._backend.close()
@@ -184,13 +192,16 @@ class KVFlashStorage(HiCacheStorage):
             )
         shared = not self.requires_rank_local_backup and not _differs_by_rank(pool, name)
         tp = None if shared else [config.tp_rank, config.tp_size]
-        facts = {**self._server, "pool": name, "page": pages.facts, "tp": tp}
-        self._pools[name] = _Pool(pages, Keyer(self._settings.namespace, facts))
+        self._add_pool(name, pages, {"pool": name, "page": pages.facts, "tp": tp})
+
+    def _add_pool(self, name: str, pages: Pages, facts: dict[str, object]) -> None:
+        keyer = Keyer(self._backend, self._settings.namespace, self._model, facts)
+        self._pools[name] = _Pool(pages, facts, keyer)
 
     def _read(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, keyer = self._pools[name]
+        pages, _, keyer = self._pools[name]
         if not _fit(name, hashes, indices, pages):
             return [False] * len(hashes)
         targets = pages.targets(indices)
@@ -203,12 +214,19 @@ class KVFlashStorage(HiCacheStorage):
     def _write(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, keyer = self._pools[name]
+        pages, _, keyer = self._pools[name]
         if not _fit(name, hashes, indices, pages):
             return [False] * len(hashes)
-        chain = keyer.keys([*prefix, *hashes])
-        statuses = self._backend.store.put(chain, pages.sources(indices), len(prefix))
-        return [status is not PutStatus.DROPPED for status in statuses]
+        chain, own = keyer.keys_and_own([*prefix, *hashes])
+        # Nothing is ever written under an adopted page's key, so those join the prefix.
+        sources = dict(enumerate(pages.sources(indices), len(prefix)))
+        new = {n: source for n, source in sources.items() if chain[n] == own[n]}
+        ordered = [key for n, key in enumerate(chain) if n not in new] + [own[n] for n in new]
+        statuses = self._backend.store.put(ordered, new.values(), len(chain) - len(new))
+        if ordered != chain:
+            self._backend.store.touch(chain)
+        dropped = {n for n, each in zip(new, statuses, strict=True) if each is PutStatus.DROPPED}
+        return [n not in dropped for n in sources]
 
 
 def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
