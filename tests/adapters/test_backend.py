@@ -1,10 +1,25 @@
+import subprocess
+import time
+from pathlib import Path
+
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import kvflash
 from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.adapters.prometheus import METRICS, Exporter
-from tests.support import KIB, MIB, Clock, block, corrupt_block, eventually, key, run_python
+from tests.faults.conftest import rig  # noqa: F401
+from tests.support import (
+    KIB,
+    MIB,
+    Clock,
+    block,
+    corrupt_block,
+    eventually,
+    key,
+    python_command,
+    run_python,
+)
 
 SCOPE = Scope("engine", "")
 
@@ -158,3 +173,41 @@ def test_metrics_follow_the_store_and_add_up_across_a_reopening(path):
 def test_every_number_in_the_stats_has_a_metric():
     fields = set(kvflash.Stats.__annotations__) - {"ioengine", "direct_io"}
     assert {metric.field for metric in METRICS} == fields
+
+
+def test_close_runs_every_job_though_together_they_outlast_the_deadline(path):
+    backend = Backend(Settings.parse({"path": path, "capacity": "4MiB", "deadline_s": 1}))
+
+    def job(number):
+        time.sleep(0.25)
+        return backend.write([key(number)], [b"bytes"])
+
+    jobs = [backend.writers.submit(job, number) for number in range(48)]
+    backend.close()
+    assert [job.result(0) for job in jobs] == [[kvflash.PutStatus.STORED]] * 48
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_load_that_a_drive_holds_stops_neither_close_nor_exit(rig, ioengine, closes):  # noqa: F811
+    drive = rig.flaky()
+    with kvflash.open_sync(drive.backing, "4MiB") as store:
+        store.put([key(0)], [block(key(0), 64 * KIB)])
+    source = """
+        import mmap
+        from kvflash.adapters.backend import Backend, Settings
+        path, switches, ioengine, closes = sys.argv[1:]
+        backend = Backend(Settings.parse({"path": path, "deadline_s": 1, "ioengine": ioengine}))
+        Path(switches, "read.hang").touch()
+        load = backend.readers.submit(backend.store.get_into, [key(0)], [mmap.mmap(-1, 64 * KIB)])
+        eventually(Path(switches, "holding").exists)
+        if closes == "True":
+            backend.close()
+        assert not load.done()
+    """
+    command = python_command(source, drive.path, drive.switches, ioengine, closes)
+    with subprocess.Popen(command) as child:
+        try:  # The kernel keeps the process until the drive answers, but not its main thread.
+            eventually(lambda: ") Z " in Path(f"/proc/{child.pid}/stat").read_text(), 60)
+        finally:
+            (drive.switches / "read.hang").unlink(missing_ok=True)
+    assert child.returncode == 0

@@ -9,6 +9,7 @@ import threading
 from array import array
 
 import torch
+from sglang.srt.arg_groups.lora_hook import check_lora_server_args
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
@@ -47,7 +48,11 @@ class Scheduler:
         parsed = _documented_arguments(flags, options)
         model_path, parsed.model_path = parsed.model_path, "dummy"  # Which SGLang does not fetch.
         reset_context()
-        publish(ServerArgs.from_cli_args(parsed), role="scheduler", ranks=SpawnRanks(rank, replica))
+        arguments = ServerArgs.from_cli_args(parsed)
+        if parsed.lora_paths:
+            arguments.resolve_once()
+            check_lora_server_args(arguments)
+        publish(arguments, role="scheduler", ranks=SpawnRanks(rank, replica))
         get_context().override("test", model_path=model_path)
         self.seed, self.seeds = f"{rank}", {}  # The second is by pool, where one differs.
         self.page = parsed.page_size

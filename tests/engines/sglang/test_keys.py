@@ -1,13 +1,17 @@
 import dataclasses
 import functools
+import shutil
 
 import pytest
 import torch
+from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import get_context
 
 import kvflash
+from kvflash.adapters import versions
 from tests.engines.sglang import pools
+from tests.support import flip_bit
 
 
 def mha(**changes):
@@ -95,11 +99,97 @@ def test_shards_share_no_page_even_in_one_store_but_replicas_do(start, place):
     assert found == [False, "dp_rank" in place]
 
 
-def test_key_derivation_is_fixed(start, path):
-    key = "3821f75c001a1e4884b922a532bca16f62b88204a9b03519289027a0dcfde33b"
+@pytest.fixture
+def checkpoint(tmp_path):
+    (folder := tmp_path / "checkpoint").mkdir()
+    (folder / "config.json").write_text('{"rope_theta": 2}')
+    (folder / "model.safetensors").write_bytes(b"weights")
+    return folder
+
+
+def serve(start, *flags, seed="first"):
+    """Gives how many of a prompt's three pages came from the store, and then stores them all."""
+    rank = start(*map(str, flags))
+    rank.seed = seed
+    found = rank.read(rank.prompt(3))
+    assert rank.write(rank.prompt(3)) == 3
+    rank.stop()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("flag", "name"),
+    [
+        ("--model-path", "config.json"),
+        ("--model-path", "model.safetensors"),
+        ("--speculative-draft-model-path", "model.safetensors"),
+        ("--lora-paths", "model.safetensors"),
+    ],
+)
+def test_files_that_change_under_one_path_share_a_store_and_no_page(start, checkpoint, flag, name):
+    for expected in (0, 3):
+        for seed in ("first", "edited"):
+            assert serve(start, flag, checkpoint, seed=seed) == expected
+            flip_bit(checkpoint / name, 3)
+
+
+def test_copies_of_a_checkpoint_share_pages(start, checkpoint, tmp_path):
+    copy = shutil.copytree(checkpoint, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert [serve(start, "--model-path", each) for each in (checkpoint, copy)] == [0, 3]
+
+
+def test_keys_follow_weights_that_are_loaded_again_from_the_same_path(start, checkpoint):
+    rank = start("--model-path", str(checkpoint))
+    rank.write(rank.prompt(3))
+    for expected in (0, 3):
+        flip_bit(checkpoint / "model.safetensors", 0)
+        get_context().override("test", model_path=str(checkpoint))
+        assert rank.read(rank.prompt(3)) == expected
+
+
+def test_adapter_that_is_loaded_at_run_time_never_gets_another_loads_pages(start):
+    rank = start()
+    first, second = (LoRARef(lora_name="a", lora_path="/a").lora_id for _ in range(2))
+    rank.write(rank.prompt(3, extra_key=first))
+    assert [rank.read(rank.prompt(3, extra_key=each)) for each in (first, second)] == [3, 0]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, checkpoint):
+    """Has the checkpoint under the name that the documented command gives."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (repository := tmp_path / "models--Qwen--Qwen3-8B/snapshots").mkdir(parents=True)
+    (repository / "main").symlink_to(checkpoint)
+
+
+def test_key_derivation_is_fixed(start, path, hub):
+    key = "e2ebf5f4234e6ac76327bf73f16b8be06ed18cacc5a2db844a24e5b6ed8cf2b4"
     rank = start()
     rank.write(rank.prompt(1))
     rank.stop()
     with kvflash.open_sync(path) as store:
         (found,) = store.get([bytes.fromhex(key)])
     assert found == rank.kv(rank.hashes(rank.prompt(1))[0])
+
+
+def test_released_page_goes_to_the_first_weights_only(start, path, checkpoint, hub):
+    released_key = "3821f75c001a1e4884b922a532bca16f62b88204a9b03519289027a0dcfde33b"
+    rank = start(options={"path": str(path.with_name("other"))})
+    rank.seed = "first"
+    with kvflash.open_sync(path, "16MiB") as store:
+        store.put([bytes.fromhex(released_key)], [rank.kv(rank.hashes(rank.prompt(1))[0])])
+    found = []
+    for seed in ("first", "edited", "first", "edited"):
+        found.append(serve(start, seed=seed))
+        flip_bit(checkpoint / "model.safetensors", 0)
+    assert found == [1, 0, 3, 3]
+    with kvflash.open_sync(path) as store:
+        assert len(store) == 6
+
+
+def test_untested_release_is_warned_of_once(start, monkeypatch, caplog):
+    monkeypatch.setitem(versions.TESTED, "sglang", ("0.1",))
+    versions.warn_if_untested.cache_clear()
+    start().stop()
+    start().stop()
+    assert caplog.text.count("has not been tested") == 1

@@ -1,0 +1,82 @@
+"""Blocks whose keys name a model but not its weights go to the first model that asks."""
+
+import contextlib
+import errno
+
+import pytest
+
+import kvflash
+from kvflash.adapters.backend import Backend, Scope, Settings, adoption
+from kvflash.cli.main import main
+from tests.faults.conftest import rig  # noqa: F401
+
+EARLIER = Scope("engine", "", model="name")
+FIRST, SECOND = (Scope("engine", "", model=weights) for weights in ("first", "second"))
+
+
+def write_earlier(path, capacity="8MiB"):
+    with kvflash.open_sync(path, capacity) as store:
+        store.put(EARLIER.keys([b"a"]), [b"earlier"])
+
+
+def read(path, scope, earlier=EARLIER):
+    with contextlib.closing(Backend(Settings.parse({"path": path}))) as backend:
+        (found,) = backend.store.get(backend.adopt(scope, earlier).find([b"a"]))
+        return found and bytes(found)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_only_the_first_model_ever_reads_earlier_blocks(path, raw, request):
+    if raw:
+        path = request.getfixturevalue("rig").loop()
+        assert main(["format", str(path)]) == 0
+    write_earlier(path, None if raw else "8MiB")
+    found = [read(path, scope) for scope in (FIRST, SECOND, FIRST, SECOND)]
+    assert found == [b"earlier", None, b"earlier", None]
+
+
+def test_model_of_another_name_does_not_take_the_blocks_from_their_own(path):
+    write_earlier(path)
+    assert read(path, SECOND, Scope("engine", "", model="other")) is None
+    assert read(path, FIRST) == b"earlier"
+
+
+def test_own_block_comes_before_an_earlier_one(path):
+    write_earlier(path)
+    with kvflash.open_sync(path) as store:
+        store.put(FIRST.keys([b"a"]), [b"own"])
+    assert read(path, FIRST) == b"own"
+
+
+def test_each_drive_remembers_the_adopter(tmp_path):
+    drives = [tmp_path / "a", tmp_path / "b"]
+    write_earlier(drives)
+    assert read(drives, FIRST) == b"earlier"
+    assert [read(drive, SECOND) for drive in drives] == [None, None]
+    assert read(drives, FIRST) == b"earlier"
+
+
+def test_nothing_is_adopted_where_that_cannot_be_recorded(path, monkeypatch, caplog):
+    def refuse(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_earlier(path)
+    monkeypatch.setattr(adoption, "sync_directory", refuse)
+    assert read(path, FIRST) is None
+    assert "No space left" in caplog.text
+
+
+def test_adopted_blocks_are_announced_to_their_adopter_only(path):
+    def announced(scope, write=False):
+        names = []
+        settings = Settings.parse({"path": path, "capacity": "4MiB"})
+        with contextlib.closing(Backend(settings)) as backend:
+            adopted = None if write else backend.adopt(scope, EARLIER)
+            catalog = backend.open_catalog(scope, lambda _, new, __: names.extend(new), adopted)
+            if write:
+                backend.write(scope.keys([b"a"]), [b"earlier"])
+                catalog.add(scope.keys([b"a"]), [b"a"])
+        return names
+
+    announced(EARLIER, write=True)
+    assert [announced(scope) for scope in (FIRST, SECOND, FIRST)] == [[b"a"], [], [b"a"]]
