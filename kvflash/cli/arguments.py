@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from kvflash.core.units import parse_duration, parse_size
-from kvflash.store.options import parse_paths
+from kvflash.store.paths import parse_paths
 
 
 def size(text: str) -> int:

@@ -27,6 +27,7 @@ from kvflash.cli.failures import CommandError, Parser, run_guarded
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size
 from kvflash.io.device import IOENGINES
+from kvflash.store.paths import parse_path
 
 _PLOT_BLOCK_BYTES = (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB)
 _PLOT_DEPTHS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -127,6 +128,8 @@ def _job_of(args: argparse.Namespace, parser: Parser) -> Job:
 def _run(job: Job, args: argparse.Namespace) -> int:
     for directory in job.directories:
         if not directory.is_dir():
+            # A URL has been split at its colon, and is recognized only as a whole.
+            parse_path(args.directory if "://" in args.directory else directory)
             raise CommandError(f"{directory} is not a directory")
     if args.plot:
         check_plot(args.plot)

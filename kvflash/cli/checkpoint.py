@@ -1,6 +1,7 @@
 """The model behind `kvflash generate`. Imports torch, so only that command's `run` imports it."""
 
 import contextlib
+import re
 import sys
 import time
 import warnings
@@ -14,6 +15,8 @@ import kvflash
 # Before torch: if that is missing, the adapter says how to install it.
 from kvflash.adapters.transformers import CachedModel, Report
 from kvflash.cli.failures import CommandError
+from kvflash.core.units import MIB, format_size
+from kvflash.sizing.model_config import load_config
 
 # isort: split
 import torch
@@ -21,6 +24,13 @@ import transformers
 
 # Below this, sampling is greedy in all but name, and dividing the logits may overflow.
 _COLDEST = 1e-5
+# The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
+_PARSED = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
+    r"|(merges|vocab)\.txt|chat_template\..*|.*\.model"
+)
+_MOST_PARSED_BYTES = 256 * MIB
+_FIRST_SAMPLE_CHARACTERS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Checkpoint:
         self._context_tokens: int | None = getattr(text_config, "max_position_embeddings", None)
 
     def encode(self, prompt: str, chat: bool) -> list[int]:
+        self._refuse_far_too_long(prompt)
         if chat:
             if not self.tokenizer.chat_template:
                 raise CommandError(f"{self._name} has no chat template; leave out --chat")
@@ -122,6 +133,17 @@ class Checkpoint:
         ttft_s = streamer.token_times[0] - started
         return Answer(new_ids, text, ttft_s, str(model.device), model.report)
 
+    def _refuse_far_too_long(self, prompt: str) -> None:
+        """Judges by the prompt's start, since tokenizing megabytes takes gigabytes."""
+        end = _FIRST_SAMPLE_CHARACTERS
+        while self._context_tokens and end < len(prompt):
+            if len(self.tokenizer.encode(prompt[:end])) > 2 * self._context_tokens:
+                raise CommandError(
+                    f"the prompt has far more tokens than the context of {self._name}, which is "
+                    f"{self._context_tokens}; shorten it"
+                )
+            end *= 2
+
     @contextlib.contextmanager
     def _loading(self, part: str) -> Iterator[None]:
         try:
@@ -155,6 +177,8 @@ def _load_config(name: str) -> Any:
     if not path.is_dir() and (path.exists() or name.startswith(("/", ".", "~"))):
         raise CommandError(f"cannot find the model {name}: it is not a folder")
     try:
+        if path.is_dir():
+            _check_limits(path)
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         if isinstance(error, OSError) and not path.is_dir():
@@ -163,6 +187,13 @@ def _load_config(name: str) -> Any:
                 "not give it; check the name, the network and, for a gated model, your login"
             ) from error
         raise CommandError(f"cannot load the config of {name}: {_gist(error)}") from error
+
+
+def _check_limits(folder: Path) -> None:
+    load_config(str(folder))
+    for file in folder.iterdir():
+        if _PARSED.fullmatch(file.name) and file.stat().st_size > _MOST_PARSED_BYTES:
+            raise ValueError(f"{file} is over the limit of {format_size(_MOST_PARSED_BYTES)}")
 
 
 def _gist(error: Exception) -> str:

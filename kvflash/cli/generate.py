@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
-from kvflash.cli.prompt import read_prompt
+from kvflash.cli.prompt import MOST_PROMPT_BYTES, read_prompt
 from kvflash.core.units import format_size
+from kvflash.store.paths import parse_path
 
 if TYPE_CHECKING:
     from kvflash.cli.checkpoint import Answer
@@ -26,7 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group().add_argument
     where("--store", metavar="DIR", help="the store, made if missing")
     where("--cluster", metavar="NAME", help="in place of --store: a store that runs on Ray")
-    add("--prompt-file", required=True, metavar="FILE", help="raw text; - reads standard input")
+    add(
+        "--prompt-file",
+        required=True,
+        metavar="FILE",
+        help=f"raw text of at most {format_size(MOST_PROMPT_BYTES)}; - reads standard input",
+    )
     add("--chat", action="store_true", help="send the text as a user's turn of the chat template")
     add(
         "--max-new-tokens",
@@ -69,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("generate needs --store DIR, --cluster NAME or --no-cache")
     if args.cluster and args.capacity is not None:
         raise CommandError("a cluster has its own capacity; leave out --capacity")
+    if args.store and not args.no_cache:
+        parse_path(args.store)  # Before the model is loaded.
     prompt = read_prompt(args.prompt_file)
 
     from kvflash.cli.checkpoint import Checkpoint

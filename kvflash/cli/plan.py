@@ -19,6 +19,7 @@ from kvflash.cli.plan_report import render
 from kvflash.sizing import costs
 from kvflash.sizing.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
 from kvflash.sizing.trace import read_trace
+from kvflash.sizing.trace_file import LIMITS
 from kvflash.sizing.workload import (
     DEFAULT_REQUESTS_PER_S,
     Workload,
@@ -88,11 +89,15 @@ _ONLY_WITHOUT_TRACE = ("--prompt-tokens", "--reuse", "--reuse-gap")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group(required=True).add_argument
-    model("--model", metavar="NAME_OR_PATH", help="a config.json, its folder, or a name on the Hub")
+    model(
+        "--model",
+        metavar="NAME_OR_PATH",
+        help="a config.json of at most 16 MiB, its folder, or a name on the Hub",
+    )
     model("--kv-bytes", type=_size, metavar="SIZE", help="KV for each token, in place of a model")
     add = parser.add_argument
     add("--dtype", choices=list(DTYPE_BYTES), help="of the KV (default: the config's)")
-    add("--trace", metavar="FILE", help="requests, as kvflash replay reads them")
+    add("--trace", metavar="FILE", help=f"requests, as kvflash replay reads them: {LIMITS}")
     add(
         "--rate", type=_positive, metavar="N", help="requests a second (default: the trace's, or 1)"
     )

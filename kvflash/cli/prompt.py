@@ -1,10 +1,13 @@
 """Reads a prompt file, however an editor saved it."""
 
 import codecs
+import contextlib
 import sys
-from pathlib import Path
 
 from kvflash.cli.failures import CommandError
+from kvflash.core.units import MIB, format_size
+
+MOST_PROMPT_BYTES = 16 * MIB
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -17,9 +20,13 @@ def read_prompt(path: str) -> str:
     """The text of a file, or of stdin for `-`, with no byte-order mark and with LF line ends."""
     name = "standard input" if path == "-" else path
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            data = file.read(MOST_PROMPT_BYTES + 1)
     except OSError as error:
         raise CommandError(f"cannot read the prompt file {name}: {error.strerror}") from error
+    if len(data) > MOST_PROMPT_BYTES:
+        limit = format_size(MOST_PROMPT_BYTES)
+        raise CommandError(f"the prompt in {name} is over the limit of {limit}; shorten it")
     encoding = next((encoding for marks, encoding in _MARKS if data.startswith(marks)), "UTF-8")
     try:
         text = data.decode(encoding).removeprefix("\ufeff")

@@ -8,13 +8,13 @@ takes minutes. It works in a new directory of its own and removes that afterward
 import argparse
 import functools
 import json
-from pathlib import Path
 from typing import Any
 
 from kvflash.bench import recovery_report
 from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, measure
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
+from kvflash.store.paths import parse_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def _prompt_tokens(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    directory = Path(args.directory).expanduser()
+    directory = parse_path(args.directory)
     if not directory.is_dir():
         raise CommandError(f"{directory} is not a directory")
     load = functools.partial(_load, args.model, args.dtype, args.device)

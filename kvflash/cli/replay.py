@@ -17,13 +17,19 @@ from kvflash.cli import arguments, plots
 from kvflash.cli.failures import CommandError
 from kvflash.sizing import replay
 from kvflash.sizing.trace import Request, read_trace
+from kvflash.sizing.trace_file import LIMITS
+from kvflash.store.paths import parse_path
 
 Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="JSON Lines, gzipped or not; - reads standard input")
+    add(
+        "trace",
+        metavar="TRACE",
+        help=f"JSON Lines, gzipped or not, of {LIMITS}; - reads standard input",
+    )
     add(
         "--policy",
         type=_policies,
@@ -53,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
     policies, capacities = dict.fromkeys(args.policy or ["lru"]), dict.fromkeys(args.blocks)
     if args.store == "":
         raise CommandError("--store needs a directory, and got an empty name")
+    if args.store:
+        parse_path(args.store)  # Before the trace is read.
     if args.store and min(capacities) < replay.LEAST_STORE_BLOCKS:
         raise CommandError(
             f"a real store needs --blocks of at least {replay.LEAST_STORE_BLOCKS}, "

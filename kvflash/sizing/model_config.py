@@ -1,13 +1,16 @@
 """KV bytes per token, from a model's `config.json`. Needs neither torch nor transformers."""
 
-import json
 import re
-from collections import Counter
+from collections import ChainMap, Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Config = dict[str, Any]
+from kvflash.core.units import MIB, format_size
+from kvflash.sizing.json_text import parse_json
+
+Config = Mapping[str, Any]
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 
@@ -18,7 +21,7 @@ _WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model")
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels")
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
 _MOST_LAYERS = 10_000
-_MOST_CONFIG_BYTES = 16 << 20
+_MOST_CONFIG_BYTES = 16 * MIB
 
 _FULL = {"full_attention", "attention", "hybrid", "indexed_attention", "deepseek_sparse_attention"}
 _WINDOWED = {"sliding_attention", "chunked_attention", "hybrid_sliding"}
@@ -46,10 +49,13 @@ def load_config(name: str) -> Config:
     with path.open("rb") as file:
         data = file.read(_MOST_CONFIG_BYTES + 1)
     if len(data) > _MOST_CONFIG_BYTES:
-        raise ValueError(f"{path} is too large to be a model's config.json")
+        raise ValueError(
+            f"{path} is too large to be a model's config.json: "
+            f"the limit is {format_size(_MOST_CONFIG_BYTES)}"
+        )
     try:
-        config = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        config = parse_json(data)
+    except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path} is not a model's config: it holds no JSON object")
@@ -67,8 +73,9 @@ def kv_shape(config: Config, dtype: str | None = None) -> KvShape:
     kinds = _layer_kinds(config)
     # These last layers read the KV of earlier ones.
     kinds = kinds[: max(0, len(kinds) - (_count(config, "num_kv_shared_layers") or 0))]
+    overrides = _overrides(config)
     layers = Counter(
-        _values_per_token(_layer_config(config, index, kind))
+        _values_per_token(_layer_config(config, overrides, index, kind))
         for index, kind in enumerate(kinds)
         if kind in _FULL | _WINDOWED
     )
@@ -123,9 +130,11 @@ def _layer_kinds(config: Config) -> list[str]:
     kinds = kinds or _implied_kinds(config)
     if not isinstance(kinds, list):
         raise ValueError(f"layer_types must be a list, not {kinds!r}")
+    if len(kinds) > _MOST_LAYERS:
+        raise ValueError(f"{len(kinds)} layers cannot be right")
     if unknown := set(map(str, kinds)) - _FULL - _WINDOWED - _RECURRENT - _NO_STATE:
         raise ValueError(f"layers of type {min(unknown)!r} are not modelled")
-    cross = _indexes(config, "cross_attention_layers")
+    cross = set(_indexes(config, "cross_attention_layers"))
     return ["cross_attention" if index in cross else kind for index, kind in enumerate(kinds)]
 
 
@@ -135,32 +144,44 @@ def _implied_kinds(config: Config) -> list[str]:
     if count > _MOST_LAYERS:
         raise ValueError(f"{count} layers cannot be right")
     if period := _count(config, "attn_layer_period"):
-        attending = list(range(_count(config, "attn_layer_offset") or 0, count, period))
+        attending = set(range(_count(config, "attn_layer_offset") or 0, count, period))
     elif period := _count(config, "full_attention_interval"):
-        attending = list(range(period - 1, count, period))
+        attending = set(range(period - 1, count, period))
     elif listed := _indexes(config, "attn_layer_indices", "full_attn_idxs"):
-        attending = listed
+        attending = set(listed)
     elif config.get("model_type") == "falcon_h1":
         return ["hybrid"] * count
     elif field := next(filter(_RECURRENT_FIELD.match, sorted(config)), None):
         raise ValueError(f"it has recurrent layers ({field}) and does not say which ones keep KV")
     else:
-        attending = list(range(count))
+        attending = set(range(count))
     return ["attention" if index in attending else "recurrent" for index in range(count)]
 
 
-def _layer_config(config: Config, index: int, kind: str) -> Config:
+def _overrides(config: Config) -> dict[int, Config] | None:
+    """The fields that single layers have of their own, if the config lists such."""
+    if not isinstance(listed := config.get("per_layer_config"), dict):
+        return None
+    return {
+        int(number): fields
+        for number, fields in reversed(listed.items())
+        if number.isdecimal() and isinstance(fields, dict)
+    }
+
+
+def _layer_config(
+    config: Config, overrides: dict[int, Config] | None, index: int, kind: str
+) -> Config:
     """The config as one layer sees it."""
-    overrides = config.get("per_layer_config")
-    if isinstance(overrides, dict):
-        for number, fields in overrides.items():
-            if number.isdecimal() and int(number) == index and isinstance(fields, dict):
-                return config | fields
+    own: Any = {}
+    if overrides is not None:
+        own = overrides.get(index, {})
     elif kind == "full_attention" and config.get("global_head_dim"):
         heads = config.get("attention_k_eq_v", True) and config.get("num_global_key_value_heads")
-        config = config | {"head_dim": config["global_head_dim"]}
-        return config | {"num_key_value_heads": heads} if heads else config
-    return config
+        own = {"head_dim": config["global_head_dim"]} | (
+            {"num_key_value_heads": heads} if heads else {}
+        )
+    return ChainMap(own, config)  # type: ignore[arg-type]  # Nothing writes to it.
 
 
 def _values_per_token(config: Config) -> tuple[int, str]:

@@ -20,6 +20,7 @@ from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
 from kvflash.sizing.trace import Request
 from kvflash.store.opening import open_sync
+from kvflash.store.paths import parse_path
 
 OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB
@@ -124,7 +125,7 @@ def replay_through_store(
     policy = _make_policy(policy_name, requests)
     now_s, hits = 0.0, 0
     with (
-        _scratch(Path(directory).expanduser()) as path,
+        _scratch(parse_path(directory)) as path,
         open_sync(
             path,
             capacity_blocks * BLOCK_BYTES,

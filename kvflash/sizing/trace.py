@@ -1,26 +1,19 @@
 """Request traces: JSON Lines in the Mooncake format, read as people save them."""
 
-import codecs
+import contextlib
 import functools
-import gzip
 import hashlib
-import io
 import json
 import math
 import os
-import sys
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from kvflash.sizing.json_text import parse_json
+from kvflash.sizing.trace_file import read_lines
+
 _UNTIMED_GAP_S = 1.0
-# UTF-32 first, since its mark begins like that of UTF-16.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -45,10 +38,16 @@ def read_trace(path: str | os.PathLike[str]) -> list[Request]:
     has no timestamp at all. Raises `ValueError`, with the line, for what it cannot read.
     """
     name = "standard input" if path == "-" else os.fspath(path)
+    with contextlib.suppress(MemoryError):  # Leaving the block frees what has been read.
+        return _requests(path, name)
+    raise ValueError(f"{name} does not fit in this process's memory; use a part of it")
+
+
+def _requests(path: str | os.PathLike[str], name: str) -> list[Request]:
     shared_key = functools.cache(key_of)  # Most blocks recur, and can share one object.
     stamps_ms: list[float | None] = []
     rows: list[tuple[list[bytes], int | None]] = []
-    for number, line in _lines(path, name):
+    for number, line in read_lines(path, name):
         try:
             fields = _object(line)
             keys = _keys(fields, shared_key)
@@ -64,40 +63,14 @@ def read_trace(path: str | os.PathLike[str]) -> list[Request]:
     ]
 
 
-def _lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. The bytes, not the name, show the form."""
-    with ExitStack() as stack:
-        raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-        number = 0
-        try:
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            start = raw.peek(4)
-            encoding = next((e for marks, e in _ENCODINGS if start.startswith(marks)), "utf-8")
-            # A field that is not read may be in any encoding.
-            errors = "surrogateescape" if encoding == "utf-8" else "replace"
-            text = io.TextIOWrapper(raw, encoding, errors)
-            stack.callback(text.detach)
-            for number, line in enumerate(text, 1):
-                # Files that were joined have a mark on later lines too.
-                if line := line.lstrip("\ufeff").strip():
-                    yield number, line
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(
-                f"{name}, line {number + 1}: the gzip data is damaged or cut short ({error})"
-            ) from None
-
-
 def _object(line: str) -> dict[str, Any]:
     try:
-        fields = json.loads(line)
+        fields = parse_json(line)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); "
             "a trace has one object on each line"
         ) from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
     if not isinstance(fields, dict):
         raise ValueError(f"a trace has one JSON object on each line, not {_shown(fields)}")
     return fields

@@ -91,6 +91,8 @@ def snapshot(folder):
         (["--prompt-file=absent.txt"], "No such file"),
         (["--prompt-file=other"], "Is a directory"),
         (["--prompt-file=long.txt", f"--model={GPT2}"], "1025 tokens but the context"),
+        (["--prompt-file=book.txt", f"--model={GPT2}"], "far more tokens than the context"),
+        (["--model=huge"], "tokenizer.json is over the limit of 256 MiB"),
         (["--model=./absent"], "cannot find the model"),
         (["--model=not a/valid/name"], "cannot find the model"),
         (["--model=other"], "no config.json"),
@@ -114,6 +116,11 @@ def test_bad_input_is_one_line_and_changes_nothing(generate, tmp_path, options, 
     (tmp_path / "other").mkdir()
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/config.json").write_text("{")
+    (tmp_path / "book.txt").write_text(" lamp" * 100_000)
+    (tmp_path / "huge").mkdir()
+    (tmp_path / "huge/config.json").write_text('{"model_type": "gpt2"}')
+    with open(tmp_path / "huge/tokenizer.json", "wb") as sparse:
+        sparse.truncate(1 << 30)
     before = snapshot(tmp_path)
     status, out, err = generate(*options)
     (line,) = err.splitlines()

@@ -113,3 +113,13 @@ def test_hub_name_without_the_client_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ValueError, match="pip install huggingface_hub"):
         load_config("org/model")
+
+
+def test_config_past_a_limit_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"/dev/zero is too large.* 16 MiB"):
+        load_config("/dev/zero")
+    (tmp_path / "config.json").write_text('{"text_config":' * 101 + "1" + "}" * 101)
+    with pytest.raises(ValueError, match=r"config\.json.* the limit is 100 levels"):
+        load_config(str(tmp_path))
+    with pytest.raises(ValueError, match="10001 layers"):
+        kv_shape({"layer_types": ["full_attention"] * 10_001})

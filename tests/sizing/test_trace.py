@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from kvflash.sizing import trace_file
 from kvflash.sizing.trace import Request, key_of, read_trace
 
 TEXT = (
@@ -84,3 +85,41 @@ def test_gzip_that_is_cut_short_is_refused(read):
 def test_trace_without_blocks_is_refused(read, text):
     with pytest.raises(ValueError, match="holds no request with a block"):
         read(text)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_line_may_reach_the_limit_but_not_pass_it(read, pack):
+    longest = '{"hash_ids": [1]}'.ljust(trace_file.MOST_LINE_BYTES)
+    assert len(read(pack(f"{TEXT}{longest}\n{TEXT}".encode()))) == 5
+    with pytest.raises(ValueError, match="trace, line 3: it is longer than the limit of 16 MiB"):
+        read(pack(f"{TEXT}{longest} \n".encode()))
+
+
+def test_endless_input_is_refused():
+    with pytest.raises(ValueError, match="/dev/zero, line 1: it is longer than the limit"):
+        read_trace("/dev/zero")
+
+
+@pytest.mark.parametrize(
+    ("limit", "most"), [("MOST_BYTES", len(TEXT)), ("MOST_LINES", 2), ("MOST_IDS", TEXT.count(","))]
+)
+def test_trace_past_a_limit_is_refused_before_it_is_parsed(read, monkeypatch, limit, most):
+    monkeypatch.setattr(trace_file, limit, most)
+    assert read(FORMS["gzip"]) == EXPECTED
+    with pytest.raises(ValueError, match="trace is over the limit of"):
+        read(gzip.compress(f"not, JSON\n{TEXT}".encode()))
+
+
+def test_gzip_that_goes_on_without_text_is_refused(read):
+    with pytest.raises(ValueError, match="over four times the size of its text"):
+        read(FORMS["gzip"] + gzip.compress(b"") * 60_000)
+
+
+@pytest.mark.parametrize("levels", [101, 100_000])
+def test_nesting_may_reach_the_limit_but_not_pass_it(read, levels):
+    def nested(levels):
+        return f'{{"hash_ids": [1], "more": {"[" * (levels - 1)}{"]" * (levels - 1)}}}'
+
+    assert len(read(nested(100))) == 1
+    with pytest.raises(ValueError, match="line 1: it is nested too deeply: the limit is 100"):
+        read(nested(levels))

@@ -1,0 +1,28 @@
+"""JSON from a user's file, with a limit on nesting that is the same on every Python."""
+
+import json
+from typing import Any
+
+MOST_LEVELS = 100
+_TOO_DEEP = f"it is nested too deeply: the limit is {MOST_LEVELS} levels"
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises `ValueError`."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    level = [value] if isinstance(value, list | dict) else []
+    for _ in range(MOST_LEVELS):
+        if not level:
+            break
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) in (list, dict)
+        ]
+    if level:
+        raise ValueError(_TOO_DEEP)
+    return value
