@@ -132,7 +132,7 @@ def run_aiofiles(job: Job) -> Result:
 def liburing_runs() -> bool:
     """On some CPUs its wheel has illegal instructions, and kills the process."""
     trial = "import liburing as u; u.Ring(), u.Cqe(), u.Iovec([memoryview(bytearray(1))])"
-    return subprocess.run([sys.executable, "-c", trial], capture_output=True).returncode >= 0
+    return subprocess.run([sys.executable, "-P", "-c", trial], capture_output=True).returncode >= 0
 
 
 def run_liburing(job: Job) -> Result:

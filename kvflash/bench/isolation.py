@@ -2,6 +2,7 @@
 
 import multiprocessing
 import multiprocessing.forkserver
+import os
 import signal
 import traceback
 from collections.abc import Callable
@@ -15,16 +16,25 @@ Tick = Callable[[], object]
 def preload(modules: list[str]) -> None:
     """Starts the process that the others are forked from. All it does is import `modules`."""
     multiprocessing.set_forkserver_preload(modules)
+    _start_server()
+
+
+def _start_server() -> None:
+    # It is run with `python -c`, which would import from the working directory.
+    safe_path = os.environ.get("PYTHONSAFEPATH", "")
+    os.environ["PYTHONSAFEPATH"] = "1"
     # Its children inherit this, so that Ctrl-C reaches only the parent, which ends them.
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
         signal.signal(signal.SIGINT, before)
+        os.environ["PYTHONSAFEPATH"] = safe_path  # Empty is the same as unset.
 
 
 def in_new_process(work: Callable[[Tick], T], tick: Tick) -> T:
     """Returns or raises what `work` does. Each call of its argument calls `tick` here."""
+    _start_server()
     context = multiprocessing.get_context("forkserver")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_report, args=(work, sender))

@@ -171,3 +171,19 @@ def test_it_cleans_up_when_it_is_stopped(tmp_path, number):
         process.send_signal(number)
         assert process.communicate()[1] == "kvflash-bench: interrupted\n"
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("text", "cause"), [("file:///kv", "URL"), ("$NVME/kv", "variable")])
+def test_directory_as_other_tiers_take_it_is_explained(run, text, cause):
+    assert cause in run("--size=1m", status=1, directory=text)[1]
+
+
+def test_children_do_not_import_from_the_working_directory(tmp_path):
+    for module in ("liburing", "multiprocessing"):
+        (tmp_path / f"{module}.py").write_text("open('imported', 'w')")
+    source = (
+        "from kvflash.bench import baselines, isolation; baselines.liburing_runs(); "
+        "assert isolation.in_new_process(callable, print)"
+    )
+    done = subprocess.run([sys.executable, "-P", "-c", source], cwd=tmp_path, timeout=60)
+    assert (done.returncode, (tmp_path / "imported").exists()) == (0, False)
