@@ -13,9 +13,11 @@ pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")
 
 
-def command(*arguments):
-    line = [sys.executable, "-m", "kvflash", "cluster", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, timeout=120)
+def command(*arguments, **variables):
+    """As the installed command runs: without the working directory on its path."""
+    line = [sys.executable, "-P", "-m", "kvflash", "cluster", *map(str, arguments)]
+    environment = os.environ | variables
+    return subprocess.run(line, capture_output=True, text=True, timeout=120, env=environment)
 
 
 def listening_addresses():
@@ -49,6 +51,28 @@ def test_default_cluster_keeps_to_loopback_and_ends_with_its_stores(tmp_path, mo
     """
     done = run_python(source, *node["paths"], "\n".join(examples(ROOT / "docs/cluster.md")))
     assert f"0 hits; the blocks are on {{'{node['node_id']}': 3}}" in done.stdout
+    eventually(lambda: not listening_addresses())
+
+
+@pytest.mark.skipif(not os.getenv("KVFLASH_TEST_ISOLATED"), reason="it would join any Ray here")
+def test_default_cluster_ignores_the_working_directory_and_demands_its_token(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for module in ("kvflash", *sys.stdlib_module_names):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit('from the working directory')")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("RAY_AUTH_MODE")
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    started = command("start", "kv", "--capacity", "8MiB")
+    try:
+        assert "serving" in started.stdout, started.stderr
+        assert (tmp_path / ".ray/auth_token").exists()
+        for stranger in ({"HOME": str(tmp_path / "other")}, {"RAY_AUTH_TOKEN": "wrong"}):
+            refused = command("status", RAY_NUM_REDIS_GET_RETRIES="1", **stranger)
+            assert refused.returncode == 1
+            assert "token" in refused.stderr.splitlines()[-1]
+    finally:
+        stopped = command("stop")
+    assert stopped.returncode == 0, stopped.stderr
     eventually(lambda: not listening_addresses())
 
 

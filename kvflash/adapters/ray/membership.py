@@ -17,13 +17,19 @@ from typing import Any
 
 import ray
 from ray._private import node, ray_constants, services, state
+from ray.job_config import JobConfig
 
+from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.errors import Error
 
 NAMESPACE = "kvflash"
 _LOCAL_LABEL = "kvflash-local"
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-_HEAD = "from kvflash.adapters.ray.membership import run_local_head; run_local_head()"
+# It imports from where this process does. Left alone, `python -c` prefers the working directory.
+_HEAD = (
+    "import sys; sys.path[:] = sys.argv[1:]; "
+    "from kvflash.adapters.ray.membership import run_local_head; run_local_head()"
+)
 _ENDING_PATIENCE_S = 20
 
 _lock = threading.Lock()
@@ -31,9 +37,23 @@ _user_pid: int | None = None
 _own_job: Any = None
 
 
+class _Job(JobConfig):
+    """Its workers import from the working directory only if this process does.
+
+    Ray puts that directory first on their path, where a clone of kvflash would hide the installed
+    package.
+    """
+
+    def _serialize(self) -> Any:
+        own = {os.path.abspath(entry) for entry in sys.path}
+        self._py_driver_sys_path = [entry for entry in self._py_driver_sys_path if entry in own]
+        return super()._serialize()  # type: ignore[no-untyped-call]
+
+
 def join(*, or_start: bool = False) -> bool:
     """Joins the running Ray cluster, unless this process has. False if there is none."""
     global _user_pid
+    warn_if_untested("ray")
     if _user_pid not in (None, os.getpid()) and ray.is_initialized():
         raise Error("a process forked from one that uses Ray cannot use it; spawn it instead")
     with _lock:
@@ -97,7 +117,13 @@ def run_local_head() -> None:
     Ray ends the processes of a node that goes away, so the stores' end alone is not enough.
     """
     omit_dashboard()
-    ray.init("local", include_dashboard=False, log_to_driver=False, labels={_LOCAL_LABEL: "1"})
+    ray.init(
+        "local",
+        include_dashboard=False,
+        log_to_driver=False,
+        labels={_LOCAL_LABEL: "1"},
+        job_config=_Job(),
+    )
     print("ready", flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     sys.stdin.read()  # Until the process that started this one has joined, or died.
@@ -110,7 +136,7 @@ def run_local_head() -> None:
 def _local_head() -> Iterator[None]:
     with tempfile.TemporaryFile("w+") as log:
         head = subprocess.Popen(
-            [sys.executable, "-c", _HEAD],
+            [sys.executable, "-P", "-c", _HEAD, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -133,10 +159,15 @@ def _init() -> None:
     flag, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init("auto", log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ray.exceptions.RayError) as error:
+        ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, job_config=_Job())
+    except ray.exceptions.AuthenticationError as error:
         raise Error(
-            f"cannot join Ray: {error}; check RAY_ADDRESS, and that this machine runs a Ray node"
+            f"cannot join Ray, which has not accepted this process's token: {error}"
+        ) from error
+    except (ConnectionError, ray.exceptions.RayError) as error:
+        raise Error(  # Before 2.61, Ray reports a rejected token as a failure to connect.
+            f"cannot join Ray: {error}; check RAY_ADDRESS, that this machine runs a Ray node, "
+            "and that this process has the cluster's token"
         ) from error
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = flag
