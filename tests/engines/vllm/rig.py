@@ -80,7 +80,7 @@ def make_model(folder):
 _MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module), {})
 
 
-def configure(model, tier, extra, buffer_chunks, dtype, events, step_tokens, max_model_len):
+def configure(model, tier, extra, buffer_chunks, events, step_tokens, max_model_len, **options):
     transfer = documented_config()
     connector = transfer["kv_connector_extra_config"]
     (documented,) = connector["secondary_tiers"]
@@ -88,7 +88,7 @@ def configure(model, tier, extra, buffer_chunks, dtype, events, step_tokens, max
     connector |= {"cpu_bytes_to_use": buffer_chunks * CHUNK_BYTES, **extra}
     return VllmConfig(
         model_config=ModelConfig(
-            model, dtype=dtype, skip_tokenizer_init=True, max_model_len=max_model_len
+            model, skip_tokenizer_init=True, max_model_len=max_model_len, **options
         ),
         device_config=DeviceConfig("cpu"),
         cache_config=CacheConfig(block_size=BLOCK_TOKENS, enable_prefix_caching=True),
@@ -119,7 +119,7 @@ def plan_cache(config, window):
 
 
 class Engine:
-    """`adjust` may change the configuration as vLLM's own start-up would."""
+    """`adjust` may change the configuration as start-up would. `options` are the model's."""
 
     def __init__(
         self,
@@ -134,9 +134,11 @@ class Engine:
         max_model_len=4096,
         window=None,
         adjust=lambda config: None,
+        **options,
     ):
+        options["dtype"] = dtype
         self.config = config = configure(
-            model, tier, dict(extra), buffer_chunks, dtype, events, step_tokens, max_model_len
+            model, tier, dict(extra), buffer_chunks, events, step_tokens, max_model_len, **options
         )
         config.cache_config.kv_cache_layout = "LBHNC"
         config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As on a GPU.

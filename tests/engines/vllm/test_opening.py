@@ -14,6 +14,7 @@ from vllm.v1.kv_offload.config import (
 )
 
 import kvflash
+from kvflash.adapters import versions
 from kvflash.adapters.vllm.opening import make_scope
 from tests.engines.vllm.rig import CHUNK_BYTES, make_model, prompt
 from tests.engines.vllm.test_tier import fill
@@ -144,3 +145,46 @@ def test_replica_that_is_not_told_of_the_others_asks_for_their_number(start):
 def test_lone_replica_of_a_host_takes_the_path_itself(start):
     fill(start, prompt(1, 2))
     assert start({"replicas": 1}, adjust=replica(3, 1)).serve(prompt(1, 2)) == 2
+
+
+def on_hosts(index, **changes):
+    """One of four replicas of a mixture of experts, as vLLM starts them on several hosts."""
+
+    def adjust(config):
+        replica(index, 4)(config)
+        vars(config.parallel_config).update({"data_parallel_master_ip": "127.0.0.2"} | changes)
+
+    return adjust
+
+
+@pytest.mark.parametrize(
+    ("changes", "sharing"),
+    [
+        ({"data_parallel_size_local": 2}, 2),
+        ({"data_parallel_size_local": 1}, 1),
+        # In these, vLLM's count for the host is not the true one.
+        ({"data_parallel_size_local": 1, "data_parallel_external_lb": True}, 4),
+        ({"data_parallel_size_local": 2, "data_parallel_backend": "ray"}, 4),
+        ({"data_parallel_size_local": 1, "data_parallel_master_ip": "127.0.0.1"}, 4),
+    ],
+)
+def test_capacity_is_divided_among_the_replicas_of_this_host(start, changes, sharing):
+    engine = start(adjust=on_hosts(3, **changes))
+    assert engine.store.stats().capacity_bytes == 32 * MIB // sharing
+
+
+def test_store_with_a_share_among_all_hosts_keeps_it_until_it_is_resized(start, caplog):
+    fill(start, prompt(1, 2), adjust=on_hosts(3, data_parallel_size_local=4))
+    for resize, capacity in [(False, 8 * MIB), (True, 16 * MIB)]:
+        with start({"resize": resize}, adjust=on_hosts(3, data_parallel_size_local=2)) as engine:
+            assert engine.store.stats().capacity_bytes == capacity
+            assert engine.serve(prompt(1, 2)) == 2
+    assert caplog.text.count("keeps its capacity of 8 MiB") == 1
+
+
+def test_untested_release_is_warned_of_once(start, monkeypatch, caplog):
+    monkeypatch.setitem(versions.TESTED, "vllm", ("0.1",))
+    versions.warn_if_untested.cache_clear()
+    fill(start)
+    fill(start)
+    assert caplog.text.count("has not been tested") == 1

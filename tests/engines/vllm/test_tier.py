@@ -1,6 +1,7 @@
 """Serving prompts through the tier."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from vllm.lora.request import LoRARequest
@@ -8,7 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, prompt
 from tests.faults.conftest import rig  # noqa: F401
-from tests.support import corrupt_block
+from tests.support import corrupt_block, eventually
 
 SMALL = {"capacity": 32 * CHUNK_BYTES}
 
@@ -111,9 +112,37 @@ def test_request_outlives_a_failing_drive(start, rig, fault):  # noqa: F811
         request = engine.add(prompt(1, 3))
         engine.run_until(request.is_finished)
         assert engine.cached_chunks(request) == 0
+        stats = engine.store.stats()
+        assert stats.failed_drives if "hang" in fault else stats.read_errors
         assert bool(engine.manager.primary_tier.num_deferred_release_chunks) == ("hang" in fault)
     engine.forget()
     assert engine.manager.primary_tier.num_deferred_release_chunks == 0
+
+
+def test_shutdown_ends_and_a_reset_waits_while_a_drive_holds_a_load(start, rig, caplog):  # noqa: F811
+    drive = rig.flaky()
+    fill(start, prompt(1, 3), tier={"path": str(drive.backing)})
+    engine = start({"path": str(drive.path), "deadline_s": 0.5})
+    with ThreadPoolExecutor() as threads, drive.failing("read.hang"):
+        engine.run_until(engine.add(prompt(1, 3)).is_finished)
+        drain = threads.submit(engine.tier.drain_jobs)
+        eventually(lambda: "waits for a hung drive" in caplog.text)
+        threads.submit(engine.__exit__).result(20)
+        assert not wait([drain], 0).done
+    drain.result()
+
+
+@pytest.mark.parametrize("fault", ["write.hang", "sync.hang"])
+def test_reset_and_shutdown_end_while_a_drive_holds_a_store(start, rig, fault):  # noqa: F811
+    drive = rig.flaky()
+    fill(start, tier={"path": str(drive.backing)})
+    engine = start({"path": str(drive.path), "deadline_s": 0.5}, events=True)
+    with ThreadPoolExecutor() as threads, drive.failing(fault):
+        for seed in range(12):  # More jobs than threads.
+            engine.add(prompt(seed, 2))
+        engine.run_until(drive.is_holding)
+        threads.submit(engine.forget).result(20)
+        threads.submit(engine.__exit__).result(20)
 
 
 def test_scheduler_goes_on_while_a_load_or_a_store_waits(start, monkeypatch):
@@ -253,14 +282,17 @@ def test_reset_waits_for_a_load_and_keeps_what_is_on_flash(start, monkeypatch):
     assert engine.cached_chunks(request) == 3
 
 
-def test_aborted_request_leaves_nothing_behind(start):
+def test_aborted_request_leaves_nothing_behind(start, monkeypatch):
     fill(start, prompt(1, 3))
     engine = start()
     request = engine.add(prompt(1, 3))
-    engine.step()
-    engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    with Gate(monkeypatch, engine.store, "get_into"):
+        engine.step()
+        assert engine.tier._requests and engine.store.stats().pinned_bytes == 3 * CHUNK_BYTES
+        engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    engine.run_until(lambda: not engine.scheduler.has_requests())
+    assert not engine.tier._requests  # Before the drain of `settle`, which forgets them all.
     engine.settle()
-    assert not engine.tier._requests
     assert engine.store.stats().pinned_bytes == 0
 
 
