@@ -6,7 +6,7 @@ the thread that opens a store, before any other can reach it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from _typeshed import ReadableBuffer
 
@@ -33,20 +33,27 @@ class Resource:
     """Held until it is released, its `with` block ends, or it is garbage."""
 
     def release(self) -> None: ...
-    def __enter__(self) -> Self: ...
+    def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
+
+class Locked(Resource):
+    def __init__(self, lock: Any, /) -> None: ...
 
 class Call:
     """A running call. Its end cancels and finishes its I/O, and releases all else that it holds."""
 
-    def __init__(self, calls: Calls, /) -> None: ...
     def hold(self, resource: _R, /) -> _R: ...
-    def __enter__(self) -> Self: ...
+
+class Scope:
+    """A call that lasts for a `with` block."""
+
+    def __init__(self, calls: Calls, /) -> None: ...
+    def __enter__(self) -> Call: ...
     def __exit__(self, *exception: object) -> None: ...
 
 class Calls:
     closed: bool
-    def begin(self) -> Call | None:
+    def begin(self) -> Scope | None:
         """None once `closed` is set."""
     def __len__(self) -> int: ...
     def poll(self) -> bool:

@@ -165,7 +165,9 @@ class FileDevice:
             flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
             fcntl.fcntl(self._fd, fcntl.F_SETFL, flags & ~os.O_DIRECT)
             try:
-                os.posix_fallocate(self._fd, 0, size)
+                # A copy-on-write file system would reserve the written part a second time.
+                start = self.size() if size > self.size() else 0
+                os.posix_fallocate(self._fd, start, size - start)
             finally:
                 fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
         os.fsync(self._fd)

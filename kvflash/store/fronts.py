@@ -45,7 +45,7 @@ class _Front:
         """Marks the blocks as used."""
         self._engine.touch(Chain(keys))
 
-    def pin(self, keys: Keys) -> contextlib.AbstractContextManager[object]:
+    def pin(self, keys: Keys) -> contextlib.AbstractContextManager[None]:
         """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""
         return self._engine.pin(Chain(keys))
 

@@ -60,7 +60,7 @@ class Spreader:
         if len(self._lanes) == 1:
             return [(lane, list(positions)) for lane in lanes]
         runs: list[tuple[Lane, list[int]]] = []
-        with self._lock:
+        with _native.Locked(self._lock):
             room = {lane: lane.room_bytes() for lane in lanes}
             for position in positions:
                 if (lane := self._lane_for(whole_pages(sizes[position]), room)) is None:

@@ -42,7 +42,7 @@ class Lifetime:
         if self._calls.closed:
             self._refuse()
 
-    def call(self) -> _native.Call:
+    def call(self) -> _native.Scope:
         """For a `with` block that closing waits for, and whose end releases what it holds."""
         return self._calls.begin() or self._refuse()
 

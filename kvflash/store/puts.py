@@ -136,7 +136,7 @@ class Putter:
             self._budget.refund(put.bytes_of(i for i in put.admitted if put.outcomes[i] != STORED))
         for repeat, first in put.repeats:
             put.outcomes[repeat] = DROPPED if put.outcomes[first] == DROPPED else DUPLICATE
-        with self._lock:
+        with _native.Locked(self._lock):
             for outcome in self.counts:
                 self.counts[outcome] += put.outcomes.count(outcome)
         return [_STATUSES[outcome] for outcome in put.outcomes]

@@ -41,7 +41,7 @@ class Ram:
             if needed + size + spared_bytes > limit:
                 break
             needed, count = needed + size, count + 1
-        with self._lock:
+        with _native.Locked(self._lock):
             while (excess := self.index.memory_bytes + needed - limit) > 0:
                 if not self._evict(self.tier.victims(excess)):
                     break
@@ -49,7 +49,7 @@ class Ram:
 
     def promote(self, copies: Sequence[_native.Copy], reservation: _native.Reservation) -> None:
         """Keeps copies of blocks that are on flash, unless they were deleted meanwhile."""
-        with self._lock:
+        with _native.Locked(self._lock):
             reservation.release()
             now_ns = self.tier.now_ns()
             for copy in copies:
@@ -58,7 +58,7 @@ class Ram:
 
     def hold(self, copies: Sequence[_native.Copy], reservation: _native.Reservation) -> list[int]:
         """Keeps new blocks, which go to flash only on eviction or flush."""
-        with self._lock:
+        with _native.Locked(self._lock):
             reservation.release()
             now_ns, outcomes = self.tier.now_ns(), []
             for copy in copies:
@@ -71,7 +71,7 @@ class Ram:
 
     def renew(self, keys: list[bytes], write_back: bool) -> None:
         """Of blocks that were put again, those that only RAM still has are owed to flash anew."""
-        with self._lock:
+        with _native.Locked(self._lock):
             absent = self._flash.index.absent(_native.Chain(keys), 0, None)[0]
             sizes = {keys[i]: whole_pages(self.tier.size(keys[i])) for i in absent}
             owed = [
@@ -85,7 +85,7 @@ class Ram:
 
     def delete(self, chain: _native.Chain) -> None:
         """From both tiers."""
-        with self._lock:
+        with _native.Locked(self._lock):
             self._flash.index.remove(chain)
             self.index.remove(chain)
             self._dirty.remove(chain)
@@ -93,7 +93,7 @@ class Ram:
     def forget_expired(self) -> None:
         """Blocks that have expired are no longer owed to flash."""
         while True:
-            with self._lock:
+            with _native.Locked(self._lock):
                 keys = self._dirty.coldest(STEP_KEYS)
                 absent = self.index.absent(_native.Chain(keys), 0, None)[0]
                 if not self._dirty.remove(_native.Chain(keys[i] for i in absent)):
@@ -101,10 +101,10 @@ class Ram:
 
     async def write_back(self, waiter: Waiter) -> None:
         """Stages every block that has not been written yet, the coldest first."""
-        with _native.Call(self._flushes):
+        with _native.Scope(self._flushes):
             left = len(self._dirty)
             while keys := self._dirty.coldest(min(left, STEP_KEYS)):
-                with self._lock:
+                with _native.Locked(self._lock):
                     left -= self._sink(keys)
                 await self._flash.drain(waiter)
 
@@ -141,7 +141,8 @@ class Ram:
                 sizes[position] = size
         # An owed block that is larger than all of staging passes through it alone.
         limit = max(flash.staging_bytes, whole_pages(next(iter(sizes.values()), 0)))
-        with _native.Reservation(flash.index, list(sizes.values()), limit) as room:
+        with _native.Scope(_native.Calls()) as call:
+            room = call.hold(_native.Reservation(flash.index, list(sizes.values()), limit))
             positions = list(sizes)
             sinking = [
                 keys[i]

@@ -109,7 +109,7 @@ class Tier:
 
     def give_up(self, nbytes: int) -> bool:
         """Has the policy give up about this much more. False if it has nothing left to give."""
-        with self._lock:
+        with _native.Locked(self._lock):
             doomed = self.index.doom(_native.Chain(self.victims(nbytes)))
             self.notify()
         return bool(doomed)
@@ -146,7 +146,7 @@ class Tier:
 
         So it does from one that Ctrl-C has interrupted, whose state may be half changed.
         """
-        with self._lock:
+        with _native.Locked(self._lock):
             if self._policy is not None:
                 try:
                     return question(self._policy)

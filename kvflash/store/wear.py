@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from kvflash import _native
+
 _DAY_S = 86400
 
 
@@ -34,7 +36,7 @@ class WriteBudget:
         """Takes all of `nbytes` from the budget, or none."""
         if not self.limited:
             return True
-        with self._lock:
+        with _native.Locked(self._lock):
             self._catch_up()
             if self._debt_bytes + nbytes > self._bytes_per_day:
                 return False
@@ -42,12 +44,12 @@ class WriteBudget:
             return True
 
     def refund(self, nbytes: int) -> None:
-        with self._lock:
+        with _native.Locked(self._lock):
             self._debt_bytes = max(0, self._debt_bytes - nbytes)
 
     def state(self) -> tuple[int, float]:
         """The debt and its time, for the next open."""
-        with self._lock:
+        with _native.Locked(self._lock):
             self._catch_up()
             return int(self._debt_bytes), self._since_s
 

@@ -1,7 +1,8 @@
 // The calls that are running on a store, and what each of them holds.
 //
 // Ctrl-C can raise between any two lines of Python, also inside a `finally` block or an `__exit__`
-// method. So the clean-up of a call is native, where nothing can interrupt it.
+// method. So the clean-up of a call is native, where nothing can interrupt it. If an
+// exception bypasses `__exit__`, the `with` statement drops the only reference, which does the same.
 #include <unordered_set>
 
 #include "arguments.h"
@@ -67,24 +68,56 @@ class Call {
   std::vector<Held> held_;
 };
 
+// Ends a call. A traceback's frames may keep the call itself alive, but never this.
+struct Scope {
+  explicit Scope(std::shared_ptr<Calls> calls) : call(std::make_shared<Call>(std::move(calls))) {}
+  Scope(const Scope&) = delete;
+  ~Scope() { call->end(); }
+
+  const std::shared_ptr<Call> call;
+};
+
+// Holds a lock of Python's.
+class Locked : public Resource {
+ public:
+  explicit Locked(nb::object lock) {
+    lock.attr("acquire")();
+    lock_ = std::move(lock);
+  }
+  ~Locked() { release(); }
+
+  void release() override {
+    if (!lock_.is_valid()) return;
+    nb::error_scope keep_pending_exception;
+    nb::object lock = std::move(lock_);
+    Py_XDECREF(PyObject_CallMethod(lock.ptr(), "release", nullptr));
+  }
+
+ private:
+  nb::object lock_;
+};
+
 }  // namespace
 
 void bind_calls(nb::module_& module) {
   nb::class_<Resource>(module, "Resource")
       .def("release", &Resource::release)
-      .def("__enter__", [](nb::object self) { return self; })
+      .def("__enter__", [](Resource&) {})
       .def("__exit__", [](Resource& self, nb::args) { self.release(); });
 
-  nb::class_<Call>(module, "Call")
+  nb::class_<Locked, Resource>(module, "Locked").def(nb::init<nb::object>());
+
+  nb::class_<Call>(module, "Call").def("hold", &Call::hold, nb::rv_policy::reference);
+
+  nb::class_<Scope>(module, "Scope")
       .def(nb::init<std::shared_ptr<Calls>>())
-      .def("hold", &Call::hold, nb::rv_policy::reference)
-      .def("__enter__", [](nb::object self) { return self; })
-      .def("__exit__", [](Call& self, nb::args) { self.end(); });
+      .def("__enter__", [](Scope& self) { return self.call; })
+      .def("__exit__", [](Scope& self, nb::args) { self.call->end(); });
 
   nb::class_<Calls>(module, "Calls")
       .def(nb::init<>())
       .def("begin",
-           [](std::shared_ptr<Calls> self) { return self->closed ? nullptr : new Call(self); })
+           [](std::shared_ptr<Calls> self) { return self->closed ? nullptr : new Scope(self); })
       .def_rw("closed", &Calls::closed)
       .def("__len__", [](const Calls& self) { return self.running.size(); })
       .def("poll", [](Calls& self) {

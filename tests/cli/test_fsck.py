@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import signal
@@ -170,3 +171,23 @@ def test_stat_describes_a_store_also_while_it_is_in_use(filled, capsys):
     assert [drive["clean"] for drive in store["drives"]] == [False]
     assert kvflash_main(["stat", str(filled)]) == 0
     assert "16 MiB" in capsys.readouterr().out
+
+
+def test_memory_does_not_grow_with_a_page_for_each_tiny_block(path):
+    with kvflash.open_sync(path, "300MiB") as store:
+        store.put(keys(60_000), [b"x"] * 60_000)
+    source = """
+        from kvflash.cli import fsck
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * KIB
+        before = peak()
+        assert fsck.main([sys.argv[1]]) == 0
+        print(peak() - before)
+    """
+    assert int(run_python(source, path).stdout.split()[-1]) < 150 * MIB  # The pages are 234 MiB.
+
+
+def test_check_takes_a_shared_lock_and_repair_an_exclusive_one(filled):
+    with open(log_file(filled), "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # NFS gives no other on a file that is open for reading.
+        assert fsck.main([str(filled)]) == 0
+        assert fsck.main([str(filled), "--repair"]) == 8

@@ -1,5 +1,6 @@
 import errno
 import platform
+import subprocess
 
 import pytest
 
@@ -78,3 +79,34 @@ def test_buffered_io_takes_over_with_one_warning_where_o_direct_is_refused(
         assert "O_DIRECT" in record.getMessage()
         with kvflash.open_sync(point, ioengine=ioengine) as store:
             assert store.get(keys(4)) == blocks(keys(4), 300_001)
+
+
+@pytest.mark.parametrize(("alignment", "cause"), [(0, "not supported"), (16384, "16384 bytes")])
+def test_alignment_that_pages_do_not_meet_means_the_page_cache(
+    path, monkeypatch, caplog, alignment, cause
+):
+    monkeypatch.setattr(_native, "direct_io_alignment", lambda fd: alignment)
+    with kvflash.open_sync(path, "4MiB") as store:
+        store.put(keys(9), blocks(keys(9), 65536))
+        assert store.get(keys(9)) == blocks(keys(9), 65536)
+        assert not store.stats().direct_io
+    assert cause in caplog.text
+
+
+@needs_root
+def test_alignment_is_that_of_the_drive(tmp_path):
+    image = tmp_path / "image"
+    image.write_bytes(bytes(1 << 20))
+    for sector_bytes in (512, 4096):
+        losetup = ["losetup", "--find", "--show", f"--sector-size={sector_bytes}", image]
+        made = subprocess.run(losetup, capture_output=True, text=True)
+        if made.returncode:
+            pytest.skip(f"no loop device here: {made.stderr.strip()}")
+        try:
+            with open(made.stdout.strip(), "rb") as device:
+                alignment = _native.direct_io_alignment(device.fileno())
+        finally:
+            subprocess.run(["losetup", "--detach", made.stdout.strip()], check=True)
+        if alignment is None:
+            pytest.skip("this kernel does not report it")
+        assert alignment == sector_bytes

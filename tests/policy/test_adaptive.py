@@ -173,3 +173,10 @@ def test_a_full_tier_is_spared_the_blocks_that_would_go_at_once():
         tier.serve(request)
     assert len(tier.present) == 400
     assert tier.written_blocks < 0.7 * len({key for each in requests for key in each.keys})
+
+
+def test_pace_recovers_from_a_clock_that_was_ahead():
+    pace = Pace()
+    for now_s in (0, 365 * 86400, 2, 3, 4):
+        pace.step(now_s)
+    assert pace.step(5) == pytest.approx(1)

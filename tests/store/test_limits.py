@@ -1,7 +1,12 @@
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+import kvflash
 from kvflash import PutStatus
-from tests.support import KIB, MIB, Clock, blocks, fill, key, keys, readable
+from tests.support import KIB, MIB, Clock, blocks, eventually, fill, key, keys, readable
 
 DAY = 86400
 STORED, DUPLICATE, DROPPED = PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED
@@ -22,6 +27,69 @@ def test_blocks_expire_when_unused_for_the_retention_window(open_sync, ram):
     clock.now += 2 * DAY
     with open_sync(retention="3d", clock=clock) as store:
         assert readable(store, range(4)) == [0, 2]
+
+
+@pytest.mark.parametrize("ram", [0, "4MiB"])
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("jump_s", [365 * DAY, -365 * DAY, 1e30])
+def test_blocks_expire_on_time_after_the_clock_was_wrong(path, ram, restart, jump_s):
+    clock = Clock()
+    options = {"retention": "1h", "clock": clock, "ram": ram}
+    store = kvflash.open_sync(path, "16MiB", **options)
+    right, clock.now = clock.now, clock.now + jump_s
+    fill(store, [0])
+    clock.now = right
+    if restart:
+        store.close()
+        store = kvflash.open_sync(path, **options)
+    with store:
+        fill(store, [1])
+        clock.now += 3000
+        assert key(1) in store
+        clock.now += 1000
+        assert (key(1) in store, len(store)) == (False, 0)
+
+
+def test_write_budget_refills_on_time_after_the_clock_was_ahead(path):
+    clock = Clock()
+    with kvflash.open_sync(path, "64MiB", write_budget="10MiB", clock=clock) as store:
+        clock.now += 365 * DAY
+        assert store.put([key(0)], [bytes(6 * MIB)]) == [STORED]
+        clock.now -= 365 * DAY
+        assert store.put([key(1)], [bytes(6 * MIB)]) == [DROPPED]
+        clock.now += DAY
+        assert store.put([key(1)], [bytes(6 * MIB)]) == [STORED]
+
+
+def test_call_expires_few_blocks_but_never_finds_an_expired_one(path, monkeypatch):
+    clock, count = Clock(), 12_000
+    with kvflash.open_sync(path, "64MiB", retention="1h", clock=clock) as store:
+        store.put(keys(count), [b"x"] * count)
+        with monkeypatch.context() as patch:
+            patch.setattr("kvflash.store.expiry.Expiry.finish", lambda _: None)
+            clock.now += DAY
+            assert store.sizes(keys(2)) == [None, None]  # A chain's head is the last to expire.
+            assert store.stats().expired_blocks < count / 2
+        eventually(lambda: store._engine._index.counters.expired_blocks == count)
+
+
+@pytest.mark.parametrize("options", [{}, {"ram": "1MiB", "write_back": True}], ids=["flash", "ram"])
+def test_threads_keep_staging_within_its_cap(path, options):
+    numbers = itertools.count(step=256)
+
+    def write(store):
+        for _ in range(15):
+            store.put_nowait(keys(start := next(numbers), start + 256), [bytes(4 * KIB)] * 256)
+            yield store.stats().staged_bytes
+
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with kvflash.open_sync(path, "64MiB", staging="2MiB", **options) as store:
+            peaks = list(ThreadPoolExecutor(16).map(lambda _: max(write(store)), range(16)))
+    finally:
+        sys.setswitchinterval(interval_s)
+    assert MIB // 2 < max(peaks) <= 2 * MIB
 
 
 def test_nothing_expires_by_default(open_sync):

@@ -1,6 +1,7 @@
 """Cancellation and closing against I/O. `tools/sanitize` makes these find memory errors too."""
 
 import asyncio
+import collections
 import contextlib
 import random
 import threading
@@ -21,17 +22,22 @@ def aligned(data):
     return buffer
 
 
-def a_call(store, rng):
-    """One call with its own buffers, which are garbage as soon as it ends, and its check."""
+def a_call(store, rng, found):
+    """One call with its own buffers, which are garbage as soon as it ends, and its check.
+
+    The check counts the hits and misses of each kind of read in `found`.
+    """
     chain = rng.sample(sorted(PAYLOADS), 4)
     wanted = [PAYLOADS[k] for k in chain]
     buffers = [rng.choice([kvflash.allocate, bytearray])(len(data)) for data in wanted]
 
     def check_hits(hits):
         assert all(b == data for hit, b, data in zip(hits, buffers, wanted, strict=True) if hit)
+        found.update(("get_into", hit) for hit in hits)
 
     def check_views(views):
         assert all(view in (None, data) for view, data in zip(views, wanted, strict=True))
+        found.update(("get", view is not None) for view in views)
 
     return rng.choice(
         [
@@ -47,12 +53,18 @@ def a_call(store, rng):
     )
 
 
+def assert_reads_hit(found):
+    """The store holds about half of the payloads."""
+    for call in ("get", "get_into"):
+        assert found[call, True] > max(10, found[call, False] / 10), found
+
+
 @pytest.mark.parametrize("ram", [0, "3MiB"])
 async def test_cancelling_and_closing_race_io_on_a_loop(open_store, ram):
-    rng = random.Random(7)
+    rng, found = random.Random(7), collections.Counter()
 
     async def call(store):
-        make, check = a_call(store, rng)
+        make, check = a_call(store, rng, found)
         with contextlib.suppress(kvflash.StoreClosedError):
             result = make()
             check(result if isinstance(result, list) else await result)
@@ -71,16 +83,17 @@ async def test_cancelling_and_closing_race_io_on_a_loop(open_store, ram):
         await asyncio.wait(tasks)
         assert not [task.exception() for task in tasks if not task.cancelled() and task.exception()]
         assert store.stats().corrupt_blocks == store.stats().write_errors == 0
+    assert_reads_hit(found)
 
 
 @pytest.mark.parametrize("options", [{}, {"ram": "3MiB", "write_back": True}], ids=["flash", "ram"])
 def test_closing_races_io_from_threads(open_sync, options):
-    failures, calls = [], []
+    failures, calls, found = [], [], collections.Counter()
 
     def work(store, rng):
         try:
             while True:
-                make, check = a_call(store, rng)
+                make, check = a_call(store, rng, found)
                 calls.append(check(make()))
         except kvflash.StoreClosedError:
             pass
@@ -99,3 +112,4 @@ def test_closing_races_io_from_threads(open_sync, options):
         for thread in threads:
             thread.join()
         assert (failures, store.stats().corrupt_blocks) == ([], 0)
+    assert_reads_hit(found)
