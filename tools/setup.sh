@@ -4,7 +4,6 @@
 export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 export VLLM_NO_USAGE_STATS=1 LMCACHE_TRACK_USAGE=false RAY_USAGE_STATS_ENABLED=0
 TORCH=torch==2.13.0
-TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 
 say() { echo "setup: $*" >&2; }
 fail() { say "$@"; exit 1; }
@@ -58,17 +57,8 @@ virtual_environment() {
 }
 
 install_torch() {
-    if python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; then
-        return
-    fi
-    say "installing $TORCH"
-    # PyPI's build brings gigabytes of CUDA libraries, which are of no use without a GPU.
-    if ! nvidia-smi -L >/dev/null 2>&1; then
-        python -m pip install -q --retries 1 --timeout 20 --index-url "$TORCH_CPU_INDEX" "$TORCH" \
-            2>/dev/null && return
-        say "PyTorch's CPU index did not work; trying pip's own sources"
-    fi
-    python -m pip install -q "$TORCH"
+    python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' ||
+        tools/install-torch python "$TORCH"
 }
 
 # All that the editable install does not follow by itself.

@@ -7,10 +7,10 @@ from importlib import metadata
 logger = logging.getLogger("kvflash")
 
 TESTED = {
-    "lmcache": ("0.5.6",),
+    "lmcache": ("0.5.6", "0.5.7.post1"),
     "ray": ("2.60.1",),
     "sglang": ("1.0.1",),
-    "transformers": ("5.27.1",),
+    "transformers": ("5.17.0", "5.27.1"),
     "vllm": ("0.35.0",),
 }
 

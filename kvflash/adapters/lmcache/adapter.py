@@ -3,11 +3,12 @@
 import dataclasses
 import heapq
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
+from lmcache.v1.distributed import api
 from lmcache.v1.distributed.api import KeyEntry, KeyListPage, MemoryLayoutDesc, ObjectKey
 from lmcache.v1.distributed.internal_api import L1MemoryDesc, L2AdapterListener, L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import AdapterUsage, L2AdapterInterface
@@ -92,10 +93,12 @@ class KVFlashAdapter(L2AdapterInterface):
         return self._lookups.take(task_id)
 
     def submit_unlock(self, keys: list[ObjectKey]) -> None:
-        if self._backend.local:
-            self._objects.locks.unlock(keys)
-        else:
-            self._backend.readers.submit(self._objects.locks.unlock, keys)
+        self._without_waiting(self._objects.locks.unlock, keys)
+
+    def submit_touch(self, keys: list[ObjectKey]) -> None:
+        self._without_waiting(self._objects.touch, keys)
+        if self._catalog:
+            self._notify_keys_accessed(keys)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         def load() -> Bitmap:
@@ -128,6 +131,12 @@ class KVFlashAdapter(L2AdapterInterface):
         self._event_bus = self._bus
         if self._total_bytes_used and self._bus.enabled:
             threading.Thread(target=self._announce, name="kvflash-announce", daemon=True).start()
+
+    # Quoted, since LMCache 0.5.6 has no memory tags. It never makes this call.
+    def get_memory_tags(self) -> "api.MemoryTags":
+        local = self._backend.local and not self._shared
+        residency = api.MemoryResidency.LOCAL if local else api.MemoryResidency.REMOTE
+        return api.MemoryTags(api.MemorySegment.STORAGE, residency)
 
     def get_usage(self) -> AdapterUsage:
         stats = self._backend.exporter.stats
@@ -172,6 +181,15 @@ class KVFlashAdapter(L2AdapterInterface):
             self._backend.close()
             for tasks in (self._stores, self._lookups, self._loads):
                 tasks.close()
+
+    def _without_waiting(
+        self, call: Callable[[list[ObjectKey]], None], keys: list[ObjectKey]
+    ) -> None:
+        """A cluster's calls may wait for the network, and LMCache's threads must not."""
+        if self._backend.local:
+            call(keys)
+        else:
+            self._backend.readers.submit(call, keys)
 
     def _changed(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
         keys = [key_of(name) for name in names]

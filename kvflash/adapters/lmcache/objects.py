@@ -29,20 +29,21 @@ class Objects:
 
     def look_up(self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]) -> set[int]:
         """Locks the objects that are present, and gives their positions."""
-        positions, names = self._layouts.candidates(keys, hints)
-        depth = depths(keys)
-        order = sorted(range(len(names)), key=lambda i: depth[positions[i]])
-        chain = self._scope.keys(names[i] for i in order)
+        positions, chain = self._chain(keys, hints)
         self._chains.remember(chain)
         found: set[int] = set()
         self.locks.lock(keys, chain)  # First, or an object could go between the two steps.
         try:
             sizes = self._store.sizes(chain)
             self._store.touch(chain)  # What L1 has too is never loaded, but is in use.
-            found = {positions[i] for i, size in zip(order, sizes, strict=True) if size}
+            found = {i for i, size in zip(positions, sizes, strict=True) if size}
         finally:
             self.locks.unlock(key for i, key in enumerate(keys) if i not in found)
         return found
+
+    def touch(self, keys: Sequence[ObjectKey]) -> None:
+        """Marks the objects as used, in any layout."""
+        self._store.touch(self._chain(keys, {})[1])
 
     def save(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
         """Gives the bytes written, or None if an object found no place."""
@@ -87,6 +88,15 @@ class Objects:
             self._store.delete(self._scope.keys(self._layouts.candidates(free, {})[1]))
         if self._catalog:
             self._catalog.sweep()
+
+    def _chain(
+        self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
+    ) -> tuple[list[int], list[bytes]]:
+        """The store's keys that the objects may have, head first, and the position of each."""
+        positions, names = self._layouts.candidates(keys, hints)
+        depth = depths(keys)
+        order = sorted(range(len(names)), key=lambda i: depth[positions[i]])
+        return [positions[i] for i in order], self._scope.keys(names[i] for i in order)
 
     def _identify(
         self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]

@@ -4,8 +4,11 @@ import hashlib
 import json
 import re
 import shlex
+from importlib.metadata import version
 
+import pytest
 import torch
+from lmcache.v1.distributed import storage_manager
 from lmcache.v1.distributed.api import (
     GroupedObjectKeys,
     MemoryLayoutDesc,
@@ -14,9 +17,11 @@ from lmcache.v1.distributed.api import (
 )
 from lmcache.v1.distributed.config import parse_args
 from lmcache.v1.distributed.internal_api import L2AdapterListener
-from lmcache.v1.distributed.storage_manager import StorageManager
 
 from tests.support import ROOT, block, eventually
+
+OLDEST = version("lmcache") == "0.5.6"
+NEEDS_0_5_7 = pytest.mark.skipif(OLDEST, reason="needs LMCache 0.5.7")
 
 
 def layout(*shape, dtype=torch.bfloat16):
@@ -68,8 +73,14 @@ class Server:
         arguments = documented_arguments()
         arguments.update({"--l2-adapter": adapter_json(params, spec), "--l1-size-gb": "0.0625"})
         words = [word for pair in arguments.items() for word in pair]
-        self.manager = StorageManager(parse_args([*words, "--no-l1-use-lazy"]))
+        self.manager = storage_manager.StorageManager(parse_args([*words, "--no-l1-use-lazy"]))
         ((_, self.adapter),) = self.manager.l2_adapters()
+        if OLDEST:
+            self.store_controller = self.manager._store_controller
+            self.l1_memory = self.manager.l1_memory_desc
+        else:
+            (self.store_controller,) = self.manager._store_controllers.values()
+            self.l1_memory = self.manager.l1_managers()[0].get_l1_memory_desc()
         self.listener = Listener()
         self.manager.register_l2_listener(self.listener)
 
@@ -80,9 +91,10 @@ class Server:
 
     def store(self, keys, layout=LAYOUT, content=payload):
         """Writes to L1, waits until the store controller has passed it on, and empties L1."""
-        for key, memory in self.manager.reserve_write(keys, layout).items():
+        reserved = self.manager.reserve_write(keys, layout)
+        for key, memory in reserved.items():
             memory.byte_array.cast("B")[:] = content(key, memory.get_size())
-        controller = self.manager._store_controller
+        controller = self.store_controller
         done, finalize = [], controller._finalize_store
 
         def note(task_key, task):
@@ -90,16 +102,17 @@ class Server:
             done.extend([task.l2_store_result] * len(task.keys))
 
         controller._finalize_store = note
-        self.manager.finish_write(keys)
+        owners = {} if OLDEST else {"l1_owners": storage_manager.l1_owners_of(reserved)}
+        self.manager.finish_write(keys, **owners)
         eventually(lambda: len(done) == len(keys))
         del controller._finalize_store
         self.manager.clear()
         return all(done)
 
-    def fetch(self, *rows, layout=LAYOUT):
+    def fetch(self, *rows, layout=LAYOUT, **options):
         """The bytes of the prefix that the prefetch controller brings from L2, row after row."""
         groups = [GroupedObjectKeys(row, row[0].object_group_id, layout) for row in rows]
-        handle = self.manager.submit_prefetch_task(PrefetchTaskSpec(groups))
+        handle = self.manager.submit_prefetch_task(PrefetchTaskSpec(groups, **options))
         assert self.manager.wait_prefetch_status(handle, 20)
         result = self.manager.query_prefetch_status(handle)
         assert result.l1_hit_count == 0

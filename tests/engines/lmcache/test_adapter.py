@@ -3,11 +3,13 @@
 import json
 import re
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 from lmcache.cli.main import main
+from lmcache.v1.distributed import api
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.serde import (
     AsyncSerdeProcessor,
@@ -24,6 +26,7 @@ from kvflash.adapters.backend import Scope
 from kvflash.adapters.lmcache import names
 from tests.engines.lmcache.server import (
     LAYOUT,
+    NEEDS_0_5_7,
     OBJECT_BYTES,
     adapter_json,
     chain,
@@ -114,7 +117,7 @@ def test_corrupted_object_ends_the_prefix_and_can_be_stored_again(start, path):
 def test_locks_hold_under_eviction_pressure_until_the_last_is_gone(start):
     locked, loose = chain("locked", 4), chain("loose", 4)
     server = start(capacity=SMALL)
-    server.store(locked + loose)
+    assert server.store(locked + loose)
     assert server.lock(chain("locked", 6)) == locked
     assert server.lock(locked) == locked
     server.adapter.submit_unlock(locked)
@@ -143,7 +146,7 @@ def test_store_alone_evicts_and_usage_follows(start):
 
 def test_quota_of_a_salt_covers_objects_of_an_earlier_run(start):
     kept, barred = chain("a", 3, salt="paying"), chain("a", 3, salt="other")
-    start().store(kept + barred)
+    assert start().store(kept + barred)
     server = start({"eviction": {"eviction_policy": "IsolatedLRU"}})
     server.manager.quota_manager.set_quota("paying", 16 * MIB)
     eventually(lambda: set(server.listener.sizes) == set(kept))
@@ -151,7 +154,7 @@ def test_quota_of_a_salt_covers_objects_of_an_earlier_run(start):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("last", ["store", "load"])
+@pytest.mark.parametrize("last", ["store", "load", pytest.param("touch", marks=NEEDS_0_5_7)])
 def test_head_of_a_chain_is_hottest_on_every_rank(start, path, ranks, last):
     rows = [chain("a", 6, rank=rank) for rank in range(ranks)]
     server = start()
@@ -159,8 +162,13 @@ def test_head_of_a_chain_is_hottest_on_every_rank(start, path, ranks, last):
     for part in (slice(0, 2), slice(2, 6)):  # As a chunked prefill stores them.
         for row in rows:
             server.store(row[part])
+    if last != "store":  # The order that the stores left must not pass for that of the last call.
+        for row in rows:
+            assert server.fetch(row[2:]) == payloads(row[2:])
     if last == "load":
         assert server.fetch(*rows) == payloads(*rows)
+    if last == "touch":
+        server.manager.touch_cached_keys([key for row in rows for key in row])
     server.close()
     tag = names._layout(*LAYOUT.shapes, *LAYOUT.dtypes)
     by_depth = [key for column in zip(*rows, strict=True) for key in column]
@@ -170,10 +178,33 @@ def test_head_of_a_chain_is_hottest_on_every_rank(start, path, ranks, last):
     assert [key for key in reversed(coldest) if key in wanted] == wanted
 
 
+@NEEDS_0_5_7
+def test_touched_objects_outlive_the_others_after_a_restart(start):
+    touched, idle = chain("touched", 4), chain("idle", 4)
+    assert start(capacity=SMALL).store(touched + idle)
+    server = start(capacity=SMALL)
+    for turn in range(8):
+        server.manager.touch_cached_keys(chain("touched", 6))
+        server.flood(turn, SMALL_OBJECTS // 4)
+    assert server.listener.accessed == chain("touched", 6) * 8
+    assert (server.fetch(touched), server.fetch(idle)) == (payloads(touched), [])
+
+
+@NEEDS_0_5_7
+@pytest.mark.parametrize(("shared", "residency"), [(False, "local"), (True, "remote")])
+def test_prefetch_that_names_a_medium_finds_the_store_under_its_own(start, shared, residency):
+    keys, server = chain("a", 2), start({"shared": shared})
+    assert server.store(keys)
+    for each in api.MemoryResidency:
+        tags = frozenset([api.MemoryTags(api.MemorySegment.STORAGE, each)])
+        found = server.fetch(keys, allowed_l2_memory_tags=tags)
+        assert found == (payloads(keys) if each == residency else [])
+
+
 def test_keys_cover_model_rank_group_salt_dtype_shape_and_namespace(start):
     keys = chain("a", 2)
     server = start()
-    server.store(keys)
+    assert server.store(keys)
     for other in ({"model": "org/other"}, {"rank": 1}, {"group": 1}, {"salt": "tenant"}):
         assert server.fetch(chain("a", 2, **other)) == []
     half = layout(2, 4, 32, 128, dtype=torch.float16)
@@ -184,6 +215,7 @@ def test_keys_cover_model_rank_group_salt_dtype_shape_and_namespace(start):
     assert server.fetch(keys) == payloads(keys)
     server = start(namespace="new weights")
     assert (server.fetch(keys), server.used_bytes()) == ([], 0)
+    assert start().fetch(keys) == payloads(keys)
 
 
 def test_key_stays_announced_while_one_of_its_layouts_is_left(start, path):
@@ -291,9 +323,19 @@ def test_mistyped_option_stops_start_up(start, path, spec, params, message):
     assert not path.exists()
 
 
+def test_untested_release_is_warned_of_when_the_adapter_is_imported():
+    source = """
+        from kvflash.adapters.versions import TESTED
+        TESTED["lmcache"] = ("0.0.1",)
+        import kvflash.adapters.lmcache
+    """
+    child = subprocess.run(python_command(source), capture_output=True, text=True, check=True)
+    assert child.stderr.count(f"lmcache {version('lmcache')} has not been tested") == 1
+
+
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no THP")
 def test_l1_memory_is_offered_huge_pages(start):
-    pool = start().manager.l1_memory_desc
+    pool = start().l1_memory
     mappings = re.findall(r"^(\w+)-(\w+) .*?VmFlags:(.*?)$", SMAPS.read_text(), re.M | re.S)
     middle = pool.ptr + pool.size // 2
     (flags,) = (flags for low, high, flags in mappings if int(low, 16) <= middle < int(high, 16))
