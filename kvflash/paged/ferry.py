@@ -28,7 +28,8 @@ class Ferry:
         # Each block starts on a page, so that the drive reads straight into it.
         nbytes = self._batch * whole_pages(layout.block_bytes)
         if layout.device.type == "cuda":
-            host = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            with torch.cuda.device(layout.device):  # Pinning needs a context on some GPU.
+                host = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         else:
             host = torch.frombuffer(allocate(nbytes), dtype=torch.uint8)
         self._host = host.view(self._batch, -1)

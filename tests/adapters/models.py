@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from kvflash.adapters.transformers.prefill import CACHE_NAME
+
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 32,
@@ -35,8 +37,8 @@ def run(model, prompt, new_tokens=4, **kwargs):
 def run_from_ram(model, prompt, split, new_tokens=4, **kwargs):
     """transformers alone, with the prompt's first `split` tokens already in a cache."""
     with torch.no_grad():
-        cache = model(prompt[:, :split], use_cache=True).cache
-    return run(model, prompt, new_tokens, cache=cache, **kwargs)
+        cache = model(prompt[:, :split], use_cache=True)[CACHE_NAME]
+    return run(model, prompt, new_tokens, **{CACHE_NAME: cache}, **kwargs)
 
 
 def assert_identical(output, expected):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvflash.adapters.transformers import CachedModel
+from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.paged.codecs import Codec, Quantizer
 from tests.adapters.models import assert_identical, run, run_from_ram, tiny, tokens
 
@@ -20,7 +21,7 @@ def test_hit_reads_fewer_bytes_and_gets_nearly_the_models_kv(smollm, kv, codec, 
     miss, hit = run(cached, tokens(70), 1), run(cached, tokens(70), 1)
     assert cached.report.cached_tokens == 64
     assert cached.report.cached_bytes == kv.stats().stored_bytes == 64 * 60 * 3 * 64 * bits / 8
-    for made, restored in zip(miss.cache.layers, hit.cache.layers, strict=True):
+    for made, restored in zip(miss[CACHE_NAME].layers, hit[CACHE_NAME].layers, strict=True):
         for exact, lossy in ((made.keys, restored.keys), (made.values, restored.values)):
             exact, lossy = exact[:, :, :64].float(), lossy[:, :, :64].float()
             assert 0 < torch.dist(exact, lossy) / exact.norm() < error

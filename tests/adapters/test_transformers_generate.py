@@ -1,5 +1,6 @@
 """Restoring and sinking through `CachedModel.generate`."""
 
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,11 @@ import torch
 import transformers
 
 import kvflash
+from kvflash.adapters import versions
 from kvflash.adapters.transformers import CachedModel, UncachedWarning, shuttle
+from kvflash.adapters.transformers.prefill import CACHE_NAME
 from tests.adapters.models import assert_close, assert_identical, run, run_from_ram, tiny, tokens
+from tests.support import python_command
 
 pytestmark = pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning")
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -77,7 +81,7 @@ def test_blocks_sunk_while_decoding_hold_the_models_own_kv(kv, device):
     first = run(cached, tokens(6).to(device), 63)
     second = run(cached, first.sequences, 1)
     assert cached.report.cached_tokens == 68
-    for made, restored in zip(first.cache.layers, second.cache.layers, strict=True):
+    for made, restored in zip(first[CACHE_NAME].layers, second[CACHE_NAME].layers, strict=True):
         assert torch.equal(made.keys, restored.keys[:, :, :68])
         assert torch.equal(made.values, restored.values[:, :, :68])
 
@@ -90,6 +94,23 @@ def test_sinking_follows_the_callers_cuda_stream(kv):
     with torch.cuda.stream(torch.cuda.Stream()):
         assert_identical(run(cached, prompt, 40), run(cached, prompt, 40))
     assert cached.report.cached_tokens == 192
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_no_thread_makes_a_context_on_another_gpu_than_the_models(path):
+    source = """
+        import kvflash, torch
+        from kvflash.adapters.transformers import CachedModel
+        from tests.adapters.models import run, tiny, tokens
+        torch.cuda.set_device(1)
+        with kvflash.open_sync(sys.argv[1], "64MiB") as store:
+            cached = CachedModel(tiny().cuda(), store)
+            for _ in range(2):
+                run(cached, tokens(70).cuda())
+        assert cached.report.cached_tokens == 64
+        assert not torch._C._cuda_hasPrimaryContext(0)
+    """
+    subprocess.run(python_command(source, path), check=True)
 
 
 @pytest.mark.parametrize(
@@ -136,16 +157,22 @@ def test_hit_computes_only_the_last_block(kv):
     model, lengths = tiny(), []
     cached = CachedModel(model, kv)
     run(cached, tokens(100))
-    model.register_forward_hook(lambda _, args, out: lengths.append(out.cache.get_seq_length()))
+    model.register_forward_hook(
+        lambda _, args, out: lengths.append(out[CACHE_NAME].get_seq_length())
+    )
     run(cached, tokens(100), 2)
     assert lengths == [100, 101]
 
 
 def test_no_store_computes_what_a_miss_does(kv):
-    model = tiny().bfloat16()
-    assert_identical(
-        run(CachedModel(model, None), tokens(99)), run(CachedModel(model, kv), tokens(99))
+    model, lengths = tiny().bfloat16(), []
+    storeless, cached = CachedModel(model, None), CachedModel(model, kv)
+    # A model this small may round the same wherever its prefill is split.
+    model.register_forward_hook(
+        lambda _, args, out: lengths.append(out[CACHE_NAME].get_seq_length())
     )
+    assert_identical(run(storeless, tokens(99), 1), run(cached, tokens(99), 1))
+    assert lengths == [96, 99] * 2
 
 
 def test_prefix_below_min_tokens_is_recomputed(kv):
@@ -168,6 +195,47 @@ def test_sampling_options_and_callers_criteria_still_apply(kv):
     assert_close(outputs[1], outputs[0])
     assert_identical(outputs[2], outputs[1])
     assert (cached.report.cached_tokens, len(criteria)) == (64, 1)
+
+
+@pytest.mark.parametrize("place", ["argument", "config", "model"])
+def test_chunked_prefill_computes_each_token_once(kv, place):
+    model, lengths, chunked = tiny(), [], {"prefill_chunk_size": 24}
+    options = {
+        "argument": chunked,
+        "config": {"generation_config": transformers.GenerationConfig(**chunked)},
+        "model": {},
+    }[place]
+    if place == "model":
+        model.generation_config.update(**chunked)
+    cached = CachedModel(model, kv)
+    model.register_forward_hook(
+        lambda _, args, out: lengths.append(out[CACHE_NAME].get_seq_length())
+    )
+    for _ in range(2):
+        run(cached, tokens(70), 1, **options)
+    assert lengths == [24, 48, 64, 70, 70]
+
+
+def test_restored_chain_is_evicted_from_its_tail(path, small_batches):
+    with kvflash.open_sync(path, "1MiB") as store:
+        cached = CachedModel(tiny(), store)
+        for _ in range(2):
+            run(cached, tokens(1921), 1)
+        assert (cached.report.cached_tokens, store.stats().evicted_blocks) == (1920, 0)
+        for seed in range(1, 100):
+            run(cached, tokens(97, seed), 1)
+            if store.stats().evicted_blocks:
+                break
+        run(cached, tokens(1921), 1)
+    assert 960 < cached.report.cached_tokens < 1920
+
+
+def test_untested_release_gets_one_warning(kv, monkeypatch, caplog):
+    monkeypatch.setitem(versions.TESTED, "transformers", ("0.0.1",))
+    versions.warn_if_untested.cache_clear()
+    for _ in range(2):
+        CachedModel(tiny(), kv)
+    assert caplog.text.count(f"transformers {transformers.__version__} has not been tested") == 1
 
 
 def test_works_in_inference_mode(kv):
@@ -267,14 +335,18 @@ def test_block_too_large_for_the_store_warns_and_keeps_the_answer(tmp_path):
 
 
 def test_failed_generate_leaves_no_thread_behind(kv):
+    threads = []
+
     def fail(token_ids, scores):
         if token_ids.shape[1] > 72:
+            threads.extend(each for each in threading.enumerate() if "kvflash-sink" in each.name)
             raise KeyboardInterrupt
         return scores
 
-    with pytest.raises(KeyboardInterrupt):
+    # The traceback is kept, or collecting the sink would end its thread too.
+    with pytest.raises(KeyboardInterrupt) as _kept:
         run(CachedModel(tiny(), kv), tokens(70), 10, logits_processor=[fail])
-    assert not [thread for thread in threading.enumerate() if "kvflash-sink" in thread.name]
+    assert [thread.is_alive() for thread in threads] == [False]
 
 
 def test_closed_store_raises(kv):

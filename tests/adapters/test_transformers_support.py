@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from kvflash.adapters.transformers import CachedModel, UncachedWarning
+from kvflash.adapters.transformers.prefill import CACHE_NAME
 from tests.adapters.models import assert_identical, run, tiny, tokens
 
 PROMPT = tokens(70)
@@ -33,7 +34,7 @@ CALLS = [
     ("assistant_model", PROMPT, lambda: {"assistant_model": tiny()}),
     ("inputs_embeds", None, lambda: {"inputs_embeds": torch.randn(1, 70, 32)}),
     ("position_ids", PROMPT, lambda: {"position_ids": torch.arange(70)[None] * 2}),
-    ("cache was passed", PROMPT, lambda: {"cache": transformers.DynamicCache()}),
+    (f"{CACHE_NAME} was passed", PROMPT, lambda: {CACHE_NAME: transformers.DynamicCache()}),
     ("cache_implementation", PROMPT, lambda: {"cache_implementation": "static"}),
     ("use_cache", PROMPT, lambda: {"use_cache": False}),
     ("output_hidden_states", PROMPT, lambda: {"output_hidden_states": True}),

@@ -6,6 +6,7 @@ import transformers
 
 import kvflash
 from kvflash.adapters.transformers.layout import install, planes_of
+from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout, Plane
 
@@ -21,7 +22,7 @@ def real():
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     prompt = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     with torch.no_grad():
-        return model, prompt, list(planes_of(model(prompt[:, :64], use_cache=True).cache))
+        return model, prompt, list(planes_of(model(prompt[:, :64], use_cache=True)[CACHE_NAME]))
 
 
 def through_a_store(layout, planes, tmp_path, into):
@@ -59,8 +60,8 @@ def test_first_layers_alone_serve_a_model_that_exits_after_them(real, tmp_path):
     )
     layout, cache = replace(SMOLLM, layers=range(4)), transformers.DynamicCache(config=draft.config)
     install(cache, through_a_store(layout, planes, tmp_path, layout.empty(2))[:8], 64)
-    own = draft(prompt[:, :64], use_cache=True).cache
-    assert torch.equal(*(draft(prompt[:, 64:], cache=c).logits for c in (cache, own)))
+    own = draft(prompt[:, :64], use_cache=True)[CACHE_NAME]
+    assert torch.equal(*(draft(prompt[:, 64:], **{CACHE_NAME: c}).logits for c in (cache, own)))
 
 
 def test_codec_packs_only_its_layers_of_the_stored_heads(real, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 import kvflash
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.support import check_model, probe_layout
+from kvflash.adapters.versions import warn_if_untested
 from kvflash.paged.codecs import Codec, as_codec
 from kvflash.paged.layout import Layout
 
@@ -17,6 +18,7 @@ class Identity:
     def __init__(
         self, model: Any, block_tokens: int, salt: str, codec: Codec | str | None = None
     ) -> None:
+        warn_if_untested("transformers")
         self._model = model
         self._codec = as_codec(codec)
         # Checks the arguments at once, even for a model that will never get a namespace.

@@ -13,7 +13,7 @@ from transformers import GenerationMixin, StoppingCriteriaList
 
 import kvflash
 from kvflash.adapters.transformers.identity import Identity
-from kvflash.adapters.transformers.prefill import new_cache, prefill, settle_allocator
+from kvflash.adapters.transformers.prefill import CACHE_NAME, new_cache, prefill, settle_allocator
 from kvflash.adapters.transformers.restore import restore
 from kvflash.adapters.transformers.sink import Sink
 from kvflash.adapters.transformers.support import Unsupported, check_call
@@ -140,7 +140,11 @@ class CachedModel:
         # the last block boundary that leaves a token to compute.
         size = layout.block_tokens
         head = token_ids[:, : (token_ids.shape[1] - 1) // size * size]
-        cache = kwargs["cache"] = new_cache(self._model)
+        cache = kwargs[CACHE_NAME] = new_cache(self._model)
+        if config.prefill_chunk_size is not None:
+            # Older releases chunk the whole prompt, and add it again to a cache that holds its
+            # head. `prefill` does the chunking, and leaves `generate` at most one block.
+            kwargs["prefill_chunk_size"] = None
         if self._store is None:
             prefill(self._model, head, cache, config.prefill_chunk_size)
             output = self._model.generate(**kwargs)

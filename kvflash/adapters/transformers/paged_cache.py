@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, Cache
 
+from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.adapters.transformers.support import Unsupported
 from kvflash.paged import Step
 
@@ -38,8 +39,8 @@ class PagedCache(Cache):
             logits: torch.Tensor = model(
                 input_ids=self._step.token_ids[None],
                 position_ids=self._step.positions[None],
-                cache=self,
                 use_cache=True,
+                **{CACHE_NAME: self},
                 **arguments,
             ).logits
         finally:

@@ -5,8 +5,12 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvflash.core.units import MIB
+
+CACHE_NAME = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
+"""What the installed transformers calls the cache, in arguments and in outputs."""
 
 
 def settle_allocator() -> None:
@@ -43,7 +47,7 @@ def prefill(
         optional = {"position_ids": positions[None], "logits_to_keep": 1}
         model(
             input_ids=chunk,
-            cache=cache,
             use_cache=True,
+            **{CACHE_NAME: cache},
             **{name: value for name, value in optional.items() if name in accepted},
         )

@@ -1,5 +1,6 @@
 """Moves batches of blocks between a cache, on any device, and host memory."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
@@ -71,19 +72,25 @@ class CudaShuttle(Shuttle):
 
     def gather(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
         host = self._host[: len(blocks)]
-        with torch.cuda.stream(self._side):
+        with self._on_side_stream():
             rows = torch.empty_like(host, device=self._layout.device)
             self._pack(map(self._borrow, planes), blocks, rows)
             host.copy_(rows, non_blocking=True)
-        self._side.synchronize()
 
     def scatter(self, planes: Iterable[torch.Tensor], blocks: range) -> None:
-        # The planes may lie in recycled memory that queued kernels still use.
-        self._side.wait_stream(self._compute)
-        with torch.cuda.stream(self._side):
+        with self._on_side_stream():
+            # The planes may lie in recycled memory that queued kernels still use.
+            self._side.wait_stream(self._compute)
             rows = self._host[: len(blocks)].to(self._layout.device, non_blocking=True)
             self._unpack(rows, planes, blocks)
-        self._side.synchronize()
+
+    @contextlib.contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        # A thread starts on GPU 0, and leaving `torch.cuda.stream` selects the earlier device in a
+        # way that makes a CUDA context on it. Leaving `torch.cuda.device` makes none.
+        with torch.cuda.device(self._layout.device), torch.cuda.stream(self._side):
+            yield
+            self._side.synchronize()
 
     def _borrow(self, plane: torch.Tensor) -> torch.Tensor:
         # Every step replaces the plane: its kernel may still be queued, and the next step frees it.
@@ -92,4 +99,5 @@ class CudaShuttle(Shuttle):
         return plane
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        with torch.cuda.device(self._layout.device):  # Pinning needs a context on some GPU.
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -13,7 +13,7 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.layout import planes_of
-from kvflash.adapters.transformers.prefill import forward_arguments, new_cache, prefill
+from kvflash.adapters.transformers.prefill import CACHE_NAME, forward_arguments, new_cache, prefill
 from kvflash.paged.layout import Layout, Plane
 
 # Arguments of `generate` that are checked here, or that act only on logits and chosen tokens.
@@ -144,7 +144,7 @@ def probe_layout(model: Any, block_tokens: int) -> Layout:
             raise Unsupported(
                 f"the model caches more than keys and values ({type(layer).__name__})"
             )
-    if not {"cache", "attention_mask"} <= forward_arguments(model):
+    if not {CACHE_NAME, "attention_mask"} <= forward_arguments(model):
         raise Unsupported("the model's forward takes no cache or no attention mask")
 
     planes, others = (list(planes_of(_run(model, last))) for last in (1, 2))
