@@ -47,7 +47,7 @@ class _Job(JobConfig):
     def _serialize(self) -> Any:
         own = {os.path.abspath(entry) for entry in sys.path}
         self._py_driver_sys_path = [entry for entry in self._py_driver_sys_path if entry in own]
-        return super()._serialize()  # type: ignore[no-untyped-call]
+        return super()._serialize()
 
 
 def join(*, or_start: bool = False) -> bool:
