@@ -16,6 +16,7 @@ from tests.support import (
     block,
     corrupt_block,
     eventually,
+    fill,
     key,
     python_command,
     run_python,
@@ -115,9 +116,24 @@ def test_catalog_stays_small_however_often_it_is_saved(path):
         for name in names(300):
             router.put([name])
             router.catalog.tend(final=True)
-            assert router.backend.store.stats().pinned_bytes <= 48 * KIB
+            assert 0 < router.backend.store.stats().pinned_bytes <= 48 * KIB
     with Router(path) as router:
         assert router.sizes == router.present(names(300)) != {}
+
+
+def test_names_outlast_their_blocks_while_another_program_fills_the_store(path):
+    with Router(path) as router:
+        router.put(names(100))
+        router.catalog.tend(final=True)
+        router.backend.store.touch(SCOPE.keys(names(100)))
+    with kvflash.open_sync(path) as store:
+        for number in range(1000):
+            fill(store, [number], 16 * KIB)
+            if store.stats().evicted_blocks > 1:
+                break
+    with Router(path) as router:
+        assert router.sizes == router.present(names(100))
+        assert 0 < len(router.sizes) < 100
 
 
 def test_catalog_that_the_write_budget_cuts_short_leaves_no_pins(path):

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from kvflash.adapters.backend import Adoption
 from kvflash.adapters.vllm import identity
 from tests.engines.vllm.rig import CHUNK_BYTES, make_model, prompt
-from tests.engines.vllm.test_tier import eviction_order, fill
+from tests.engines.vllm.test_tier import Gate, eviction_order, fill
 from tests.support import flip_bit
 
 
@@ -96,3 +96,15 @@ def test_released_chunks_go_to_the_first_revision_only(start):
     with start(revision="first") as engine:
         assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 4))) == (2, 4)
     assert start(revision="second").serve(prompt(2, 4)) == 0
+
+
+def test_adopted_chunk_that_leaves_during_a_store_is_not_written_again(start, monkeypatch):
+    fill_as_released(start, prompt(1, 2))
+    engine = start({"access_mode": "write"})
+    released_keys = eviction_order(engine)
+    with Gate(monkeypatch, engine.tier._backend, "write") as gate:
+        engine.add(prompt(1, 3))
+        engine.run_until(gate.reached.is_set)
+        engine.store.delete(released_keys)
+    engine.settle()
+    assert eviction_order(engine) == engine.keys(prompt(1, 3))[2:]

@@ -268,6 +268,17 @@ def test_preempted_request_may_load_its_prefix_again(start):
     assert engine.store.stats().read_bytes == 8 * CHUNK_BYTES
 
 
+def test_preemption_without_a_reset_renews_a_requests_limit_of_loads(start):
+    fill(start, prompt(1, 4))
+    engine = start(buffer_chunks=4, step_tokens=16)
+    engine.add(prompt(1, 4) + [1] * 40)
+    engine.run_until(lambda: engine.scheduler.running)
+    assert [each.loaded_chunks for each in engine.tier._requests.values()] == [4]
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.step()
+    assert not any(each.loaded_chunks for each in engine.tier._requests.values())
+
+
 def test_reset_waits_for_a_load_and_keeps_what_is_on_flash(start, monkeypatch):
     fill(start, prompt(1, 3))
     engine = start()
