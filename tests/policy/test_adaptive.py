@@ -8,6 +8,7 @@ import pytest
 import kvflash
 from kvflash.policy.adaptive import AdaptivePolicy
 from kvflash.policy.adaptive import policy as module
+from kvflash.policy.adaptive.pace import Pace
 from kvflash.policy.lru import LruPolicy
 from kvflash.sizing.replay import SimulatedTier
 from kvflash.sizing.trace import Request

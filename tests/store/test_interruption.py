@@ -19,7 +19,7 @@ SOURCE = str(Path(kvflash.__file__).parent)
 
 
 def interrupt(call, line_number):
-    """Raises at the given line that `call` runs in kvflash. Gives the exception, if it got there."""
+    """Raises at the nth line that `call` runs in kvflash, and gives the exception, if any."""
     lines = itertools.count()
 
     def trace(frame, event, _):
