@@ -25,7 +25,9 @@ _MOST_SHRINKAGE = 64
 _LEAST_BYTES_PER_MAP_BYTE = 255
 # For the directory, and for a partly filled block at each level of the map.
 _SLACK_BYTES = 16 * KIB
-_HARMLESS = {DRAFT_NAME, "lost+found"}
+# An empty file whose name records which model has adopted an engine's earlier blocks.
+ADOPTION_PREFIX = "kvflash.adopted-"
+_HARMLESS = (DRAFT_NAME, ADOPTION_PREFIX, "lost+found")
 
 
 def find_log(path: Path) -> Path | None:
@@ -42,7 +44,7 @@ def find_log(path: Path) -> Path | None:
         return None
     if not path.is_dir():
         raise NotAStoreError(f"{path} is not a directory or a block device")
-    names = set(os.listdir(path)) - _HARMLESS
+    names = [name for name in os.listdir(path) if not name.startswith(_HARMLESS)]
     if LOG_NAME in names:
         if not (path / LOG_NAME).is_file():
             raise NotAStoreError(f"{path / LOG_NAME} is not a file")

@@ -12,12 +12,11 @@ from pathlib import Path
 from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import Error
 from kvflash.core.stats import PutStatus
-from kvflash.log.files import LOG_NAME, sync_directory
+from kvflash.log.files import ADOPTION_PREFIX, LOG_NAME, sync_directory
 from kvflash.store.fronts import SyncStore
 
 logger = logging.getLogger("kvflash")
 
-RECORD_PREFIX = "kvflash.adopted-"
 _DIGITS = 8
 
 
@@ -74,7 +73,7 @@ class Adoption:
 
     def _claim(self, paths: Sequence[Path], earlier: Scope) -> bool:
         folders = [path for path in paths if (path / LOG_NAME).exists()]
-        stem = f"{RECORD_PREFIX}{earlier.root[:16].hex()}-by-"
+        stem = f"{ADOPTION_PREFIX}{earlier.root[:16].hex()}-by-"
         own = stem + self.scope.root[:16].hex()
         if any(file.name != own for folder in folders for file in folder.glob(f"{stem}*")):
             return False
