@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
 from kvflash.adapters.versions import TESTED, warn_if_untested
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -39,3 +42,10 @@ def test_a_tested_release_gets_no_warning_in_any_build(install, caplog, build):
 def test_an_engine_without_metadata_gets_a_warning_and_no_error(install, caplog):
     warn_if_untested("vllm")
     assert "vllm of an unknown version" in caplog.text
+
+
+def test_every_release_that_the_engines_tests_install_counts_as_tested():
+    lists = "".join(path.read_text() for path in (ROOT / "tools" / "engines").glob("*.txt"))
+    for name in ("lmcache", "sglang", "transformers", "vllm"):
+        pinned = set(re.findall(rf"^{name}==(.+)$", lists, re.MULTILINE))
+        assert pinned and pinned <= set(TESTED[name])
