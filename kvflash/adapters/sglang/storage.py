@@ -18,7 +18,6 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvflash.adapters.backend import Settings
-from kvflash.adapters.backend.adoption import RECORD_PREFIX
 from kvflash.adapters.sglang.identity import Keyer, Model
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
@@ -27,7 +26,7 @@ from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.errors import CapacityError, Error
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
-from kvflash.log.files import LOG_NAME
+from kvflash.log.files import ADOPTION_PREFIX, LOG_NAME
 from kvflash.store.puts import largest_block_bytes
 
 logger = logging.getLogger("kvflash")
@@ -165,7 +164,7 @@ class KVFlashStorage(HiCacheStorage):
         options = dataclasses.replace(options, capacity_bytes=capacity_bytes)
         for path in options.paths:
             (path / LOG_NAME).unlink(missing_ok=True)
-            for record in path.glob(f"{RECORD_PREFIX}*"):
+            for record in path.glob(f"{ADOPTION_PREFIX}*"):
                 record.unlink()
         self._backend = self._rank.open(dataclasses.replace(self._settings, options=options))
         for name, pool in self._pools.items():
