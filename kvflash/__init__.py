@@ -13,7 +13,7 @@ from kvflash.core.errors import (
 from kvflash.core.keys import Namespace
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.policy import EvictionAction, EvictionDestination, EvictionPolicy
-from kvflash.store.fronts import Store, SyncStore
+from kvflash.store.api import Store, SyncStore
 from kvflash.store.opening import open, open_sync
 
 __all__ = [

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "crc32c.h"
-#include "flight.h"
+#include "request.h"
 #include "queue.h"
 
 namespace kvflash {

@@ -9,7 +9,7 @@
 #include <unordered_map>
 
 #include "resource.h"
-#include "space.h"
+#include "segments.h"
 
 namespace kvflash {
 

@@ -9,7 +9,7 @@
 #include <functional>
 #include <thread>
 
-#include "flight.h"
+#include "request.h"
 
 namespace kvflash {
 

@@ -16,7 +16,7 @@ from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.cli.failures import Parser, run_guarded
 from kvflash.io.device import Opener
 from kvflash.log.check import Finding
-from kvflash.store.survey import survey
+from kvflash.volume.survey import survey
 
 CLEAN, REPAIRED, DAMAGED, NOT_CHECKED, BAD_USAGE = 0, 1, 4, 8, 16
 _MOST_LINES = 50

@@ -12,8 +12,8 @@ from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.core.units import format_size
 from kvflash.io.device import Opener
 from kvflash.log.layout import FORMAT_VERSION
-from kvflash.store import members
-from kvflash.store.survey import Survey, survey
+from kvflash.volume import members
+from kvflash.volume.survey import Survey, survey
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from collections import deque
 from kvflash import _native
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Wakeup, wait_for
-from kvflash.log.keeper import Keeper
+from kvflash.log.worker import Keeper
 
 logger = logging.getLogger("kvflash")
 

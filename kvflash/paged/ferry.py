@@ -11,7 +11,7 @@ from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB, whole_pages
 from kvflash.paged.allocator import Block
 from kvflash.paged.layout import Layout
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
 
 _BATCH_BYTES = 16 * MIB
 

@@ -21,7 +21,7 @@ from kvflash.paged.ferry import Ferry
 from kvflash.paged.layout import Layout
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
 from kvflash.store.puts import largest_block_bytes
 
 __all__ = ["PagePool", "PagedSequence", "PoolStats"]

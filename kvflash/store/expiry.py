@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from kvflash import _native
-from kvflash.store.tier import STEP_KEYS, Tier, to_ns
+from kvflash.policy.tier import STEP_KEYS, Tier, to_ns
 
 
 class Expiry:

@@ -6,8 +6,8 @@ from collections.abc import Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, Unpack
 
-from kvflash.store.engine import Engine
-from kvflash.store.fronts import Store, SyncStore
+from kvflash.store.api import Store, SyncStore
+from kvflash.store.local import Engine
 from kvflash.store.options import OpenOptions, Options, PathArgument
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from kvflash.core.paths import PathArgument as PathArgument
+from kvflash.core.paths import parse_paths
 from kvflash.core.units import format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
-from kvflash.store.paths import PathArgument as PathArgument
-from kvflash.store.paths import parse_paths
 
 _LONGEST_DEADLINE_S = 1e6
 

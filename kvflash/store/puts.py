@@ -11,9 +11,9 @@ from kvflash.core.buffers import Block, borrow
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, format_size
 from kvflash.io.waiting import Waiter
-from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash, Put
 from kvflash.store.ram import Ram
-from kvflash.store.wear import WriteBudget
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Flash, Put
+from kvflash.volume.write_budget import WriteBudget
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from kvflash import _native
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import Waiter
+from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
-from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash
-from kvflash.store.tier import STEP_KEYS, Tier
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Flash
 
 
 class Ram:

@@ -234,7 +234,7 @@ def test_delete_removes_from_every_node_and_from_unsent_puts(rig, client):
 
 @pytest.mark.parametrize("use", ["get", "touch", "put"])
 def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, monkeypatch):
-    monkeypatch.setattr("kvflash.adapters.ray.parcels.BATCH_BYTES", 1)
+    monkeypatch.setattr("kvflash.adapters.ray.payload.BATCH_BYTES", 1)
     chain, other = fresh(3), fresh(1)
     put_on(rig, 1, chain)
     put_on(rig, 1, other)

@@ -9,7 +9,7 @@ import numpy as np
 
 import kvflash
 from kvflash.io.device import Opener
-from kvflash.store.survey import survey
+from kvflash.volume.survey import survey
 from tests.crash import workload
 from tests.crash.disk import Disk, after_power_loss, unpack
 from tests.crash.workload import Ledger, Workload, cached_key

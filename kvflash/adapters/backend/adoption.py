@@ -13,7 +13,7 @@ from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import Error
 from kvflash.core.stats import PutStatus
 from kvflash.log.files import ADOPTION_PREFIX, LOG_NAME, sync_directory
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
 
 logger = logging.getLogger("kvflash")
 

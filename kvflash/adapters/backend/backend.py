@@ -20,8 +20,8 @@ from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
 from kvflash.io.waiting import BlockingWaiter, run_blocking
 from kvflash.log.files import LOG_NAME
-from kvflash.store.engine import Engine
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
+from kvflash.store.local import Engine
 from kvflash.store.options import Options
 
 logger = logging.getLogger("kvflash")

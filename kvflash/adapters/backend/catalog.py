@@ -21,7 +21,7 @@ from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, whole_pages
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
 
 logger = logging.getLogger("kvflash")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lmcache.v1.distributed.api import ObjectKey
 
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from kvflash.core.errors import naming_extra
 
 with naming_extra("ray", "ray"):
+    from kvflash.adapters.ray.api import Client, SyncClient, connect, connect_sync
     from kvflash.adapters.ray.control import start, stop
-    from kvflash.adapters.ray.fronts import Client, SyncClient, connect, connect_sync
 
 __all__ = ["Client", "SyncClient", "connect", "connect_sync", "start", "stop"]

@@ -13,13 +13,13 @@ from typing import Any
 
 import ray
 
-from kvflash.adapters.ray import places
+from kvflash.adapters.ray import node_dirs
 from kvflash.adapters.ray.membership import live_nodes, own_node_id
-from kvflash.adapters.ray.parcels import checksum, flat
+from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.store.engine import Engine
-from kvflash.store.fronts import SyncStore
+from kvflash.store.api import SyncStore
+from kvflash.store.local import Engine
 from kvflash.store.options import Options
 
 # The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
@@ -161,11 +161,11 @@ class NodeStore:
 
         with contextlib.ExitStack() as held:
             user = f"{self._name}/{own_node_id()}"
-            paths = held.enter_context(places.claim(self._options.paths, user, live_users))
+            paths = held.enter_context(node_dirs.claim(self._options.paths, user, live_users))
             engine = Engine(dataclasses.replace(self._options, paths=paths))
             store = held.enter_context(SyncStore(engine))
             capacity_bytes = store.stats().capacity_bytes
-            opened = Opened(tuple(map(str, paths)), places.store_id(paths), capacity_bytes)
+            opened = Opened(tuple(map(str, paths)), node_dirs.store_id(paths), capacity_bytes)
             self._held = held.pop_all()
             return store, opened
 

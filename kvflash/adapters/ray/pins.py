@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from kvflash.adapters.ray.cluster_view import Roster
 from kvflash.adapters.ray.links import Link, Request, block
-from kvflash.adapters.ray.roster import Roster
 from kvflash.io.waiting import run_blocking
 
 LEASE_S = 10.0

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from kvflash.adapters.ray.cluster_view import Roster
 from kvflash.adapters.ray.links import Link, Request, Wait
-from kvflash.adapters.ray.outbox import Outbox
-from kvflash.adapters.ray.parcels import Piece, batches, checksum, flat
-from kvflash.adapters.ray.roster import Roster
+from kvflash.adapters.ray.payload import Piece, batches, checksum, flat
+from kvflash.adapters.ray.send_queue import Outbox
 from kvflash.core.units import MIB
 
 logger = logging.getLogger("kvflash")

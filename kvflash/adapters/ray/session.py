@@ -11,12 +11,12 @@ import numpy as np
 import ray
 
 from kvflash import _native
+from kvflash.adapters.ray.client_stats import Tally
+from kvflash.adapters.ray.cluster_view import Roster
 from kvflash.adapters.ray.links import Wait, block
-from kvflash.adapters.ray.parcels import Piece, flat, parcels_of
+from kvflash.adapters.ray.payload import Piece, flat, parcels_of
 from kvflash.adapters.ray.pins import Pins
 from kvflash.adapters.ray.reader import Found, Reader, leading
-from kvflash.adapters.ray.roster import Roster
-from kvflash.adapters.ray.tally import Tally
 from kvflash.adapters.ray.writer import Writer
 from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError, Error, StoreClosedError

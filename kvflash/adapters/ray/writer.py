@@ -8,11 +8,11 @@ import threading
 from collections.abc import Iterable
 from pickle import PickleBuffer
 
+from kvflash.adapters.ray.client_stats import Tally
+from kvflash.adapters.ray.cluster_view import Roster
 from kvflash.adapters.ray.links import Wait, block
-from kvflash.adapters.ray.outbox import Outbox
-from kvflash.adapters.ray.parcels import Parcel, batches, parcels_of
-from kvflash.adapters.ray.roster import Roster
-from kvflash.adapters.ray.tally import Tally
+from kvflash.adapters.ray.payload import Parcel, batches, parcels_of
+from kvflash.adapters.ray.send_queue import Outbox
 from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError
 from kvflash.core.stats import PutStatus

@@ -16,7 +16,7 @@ from kvflash.core.errors import CapacityError, Error, NotAStoreError
 from kvflash.core.units import format_size
 from kvflash.log.files import LOG_NAME
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
-from kvflash.store.shares import DEFAULT_CAPACITY_BYTES
+from kvflash.volume.capacity_plan import DEFAULT_CAPACITY_BYTES
 
 
 @dataclass(frozen=True)

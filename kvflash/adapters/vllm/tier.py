@@ -21,11 +21,11 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 
 from kvflash.adapters.versions import warn_if_untested
 from kvflash.adapters.vllm import identity, opening
-from kvflash.adapters.vllm.announcer import Announcer
-from kvflash.adapters.vllm.finder import Finder
-from kvflash.adapters.vllm.mover import Mover
-from kvflash.adapters.vllm.reporter import Reporter, define_metrics
+from kvflash.adapters.vllm.events import Announcer
+from kvflash.adapters.vllm.lookup import Finder
+from kvflash.adapters.vllm.metrics import Reporter, define_metrics
 from kvflash.adapters.vllm.request import Request
+from kvflash.adapters.vllm.transfers import Mover
 
 
 class KVFlashTier(SecondaryTierManager):

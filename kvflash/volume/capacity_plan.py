@@ -11,8 +11,8 @@ from kvflash.core.errors import CapacityError
 from kvflash.core.units import GIB, format_size
 from kvflash.log import files
 from kvflash.log.layout import LEAST_CAPACITY_BYTES, UNCLAIMED, Member, Superblock
-from kvflash.store import members
 from kvflash.store.options import Options
+from kvflash.volume import members
 
 DEFAULT_CAPACITY_BYTES = 10 * GIB
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
 from kvflash.adapters.backend import Backend
-from kvflash.adapters.vllm.announcer import Announcer
+from kvflash.adapters.vllm.events import Announcer
 from kvflash.adapters.vllm.request import Request
 from kvflash.core.stats import PutStatus
 

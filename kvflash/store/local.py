@@ -12,14 +12,14 @@ from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
 from kvflash.policy import EvictionDestination
+from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
-from kvflash.store.flash import Flash
 from kvflash.store.lifetime import Lifetime
-from kvflash.store.meter import Meter
 from kvflash.store.options import Options
 from kvflash.store.puts import Putter
 from kvflash.store.ram import Ram
-from kvflash.store.tier import STEP_KEYS, Tier
+from kvflash.store.stats import Meter
+from kvflash.volume.volume import Flash
 
 logger = logging.getLogger("kvflash")
 

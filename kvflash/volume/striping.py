@@ -7,8 +7,8 @@ from kvflash import _native
 from kvflash.core.units import MIB, whole_pages
 from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
-from kvflash.log.keeper import Keeper
-from kvflash.store.tier import Tier
+from kvflash.log.worker import Keeper
+from kvflash.policy.tier import Tier
 
 # A chain changes drives this often: long runs on each, and yet a long chain is read from all.
 _RUN_BYTES = 2 * MIB

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvflash.adapters.ray.links import Wait
-from kvflash.adapters.ray.parcels import Parcel, Piece
+from kvflash.adapters.ray.payload import Parcel, Piece
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import whole_pages
 

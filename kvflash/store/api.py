@@ -13,7 +13,7 @@ from kvflash.core.buffers import Block
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.waiting import BlockingWaiter, LoopWaiter, run_blocking
-from kvflash.store.engine import Engine
+from kvflash.store.local import Engine
 
 Keys = Iterable[bytes]
 

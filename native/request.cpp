@@ -1,4 +1,4 @@
-#include "flight.h"
+#include "request.h"
 
 #include <algorithm>
 #include <cerrno>

@@ -16,7 +16,7 @@ from kvflash.log.drive import Drive
 from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom, Reclaimer
 from kvflash.log.superblock import format_segments, write_copies
-from kvflash.store.tier import Tier
+from kvflash.policy.tier import Tier
 
 
 def resize(

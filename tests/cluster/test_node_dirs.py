@@ -4,11 +4,11 @@ import pytest
 
 import kvflash
 
-places = pytest.importorskip("kvflash.adapters.ray.places", exc_type=ModuleNotFoundError)
+places = pytest.importorskip("kvflash.adapters.ray.node_dirs", exc_type=ModuleNotFoundError)
 
 
 def claim(paths, user, live="abc"):
-    return places.claim(paths, user, lambda: live)
+    return node_dirs.claim(paths, user, lambda: live)
 
 
 def test_restarted_store_gets_its_own_directory_and_a_new_node_a_free_one(tmp_path):
@@ -21,7 +21,7 @@ def test_restarted_store_gets_its_own_directory_and_a_new_node_a_free_one(tmp_pa
 
 
 def test_directory_held_by_a_stranger_is_refused_and_no_other_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr(places, "_PATIENCE_S", 0)
+    monkeypatch.setattr(node_dirs, "_PATIENCE_S", 0)
     with claim([tmp_path], "stranger"), pytest.raises(kvflash.StoreInUseError, match="another"):
         contextlib.ExitStack().enter_context(claim([tmp_path], "a"))
     assert [path.name for path in tmp_path.iterdir()] == ["node-0.lock"]
@@ -31,7 +31,7 @@ def test_existing_store_is_used_where_it_is(path):
     kvflash.open_sync(path, "1MiB").close()
     with claim([path], "a") as paths:
         assert paths == (path,)
-    assert len(places.store_id(paths)) == 32
+    assert len(node_dirs.store_id(paths)) == 32
 
 
 def test_lost_first_drive_does_not_cost_the_others(tmp_path):

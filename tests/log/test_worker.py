@@ -1,4 +1,4 @@
-from kvflash.log import keeper
+from kvflash.log import worker
 from tests.support import MIB, blocks, eventually, keys
 
 

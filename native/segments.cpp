@@ -1,4 +1,4 @@
-#include "space.h"
+#include "segments.h"
 
 #include <stdexcept>
 #include <tuple>

@@ -16,10 +16,10 @@ from kvflash.log import files
 from kvflash.log.drive import Drive
 from kvflash.log.layout import UNCLAIMED, Geometry, Member, Superblock
 from kvflash.log.superblock import format_segments, read_copies, write_copies
-from kvflash.store import members
 from kvflash.store.options import Options
-from kvflash.store.resize import resize
-from kvflash.store.shares import NoRoomToJoinError, Shares, plan_shares
+from kvflash.volume import members
+from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
+from kvflash.volume.resize import resize
 
 logger = logging.getLogger("kvflash")
 

@@ -5,8 +5,8 @@ import threading
 from collections import Counter
 from typing import Any
 
+from kvflash.adapters.ray.cluster_view import Roster
 from kvflash.adapters.ray.links import Request, block
-from kvflash.adapters.ray.roster import Roster
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import run_blocking
 

@@ -5,8 +5,8 @@ import operator
 
 from kvflash import _native
 from kvflash.core.stats import Stats
-from kvflash.store.flash import DROPPED, DUPLICATE, STORED, Flash
-from kvflash.store.tier import STEP_KEYS
+from kvflash.policy.tier import STEP_KEYS
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Flash
 
 logger = logging.getLogger("kvflash")
 

@@ -13,7 +13,7 @@ from kvflash.log import files
 from kvflash.log.check import Finding, check_payload, check_structure, repair
 from kvflash.log.drive import Drive
 from kvflash.log.superblock import read_copies
-from kvflash.store import members
+from kvflash.volume import members
 
 
 @dataclass

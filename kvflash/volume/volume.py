@@ -16,13 +16,13 @@ from kvflash.io.waiting import Waiter, succeeded
 from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
-from kvflash.store import members
-from kvflash.store.lanes import Lane, Spreader
+from kvflash.policy.tier import Tier, predicts_lifetimes, to_ns
 from kvflash.store.losses import Losses, LossReports
-from kvflash.store.mount import mount
 from kvflash.store.options import Options
-from kvflash.store.tier import Tier, predicts_lifetimes, to_ns
-from kvflash.store.wear import WriteBudget
+from kvflash.volume import members
+from kvflash.volume.mount import mount
+from kvflash.volume.striping import Lane, Spreader
+from kvflash.volume.write_budget import WriteBudget
 
 logger = logging.getLogger("kvflash")
 

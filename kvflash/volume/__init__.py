@@ -1,0 +1,1 @@
+"""The drives of a store together: membership, shares, striping and resizing. May import log."""
