@@ -1,6 +1,6 @@
 """What runs for each byte or each key. `native/` has the contracts in full.
 
-Every call on an `Index`, a `Space` or a transfer is atomic, because it holds the GIL throughout.
+Every call on an index, an allocator or a transfer is atomic, because it holds the GIL throughout.
 The exceptions are the calls that restore an index, and `packed_keys`: they take long, and are for
 the thread that opens a store, before any other can reach it.
 """
@@ -142,7 +142,7 @@ class Counters:
     evicted_age_s: float
 
 class Index:
-    """The blocks of one tier. A doomed block is one that the policy has given up."""
+    """The blocks of one tier. A evictable block is one that the policy has given up."""
 
     counters: Counters
     stored_bytes: int
@@ -150,7 +150,7 @@ class Index:
     memory_bytes: int
     pinned_bytes: int
     pinned_above_bytes: int
-    undoomed_count: int
+    unmarked_count: int
     shared_count: int
     def __len__(self) -> int: ...
     def size_of(self, key: bytes) -> int | None: ...
@@ -176,7 +176,7 @@ class Index:
         self, copy: Copy, room: Reservation, drive: int, stream: int, now_ns: int, /
     ) -> bool: ...
     def touch(self, chain: Chain, now_ns: int, quietly: bool = False) -> None: ...
-    def doom(self, chain: Chain, /) -> list[bytes]: ...
+    def mark_evictable(self, chain: Chain, /) -> list[bytes]: ...
     def evict(self, chain: Chain, /) -> list[bytes]: ...
     def remove(self, chain: Chain, /) -> list[bytes]: ...
     def expire(self, chain: Chain, ttl_ns: int, pins: Index, /) -> None: ...
@@ -197,7 +197,7 @@ class Reservation(Resource):
 class Pin(Resource):
     def __init__(self, index: Index, chain: Chain, /) -> None: ...
 
-class Space:
+class SegmentAllocator:
     """Adds a drive's segments to an index. Arrays have the dtypes of `kvflash.log.layout`."""
 
     number: int
@@ -212,8 +212,8 @@ class Space:
         """Sealed segments, with the bytes that emptying each would copy."""
     def confine(self, count: int, /) -> None: ...
     def residents(self, segment: int, /) -> tuple[list[bytes], list[bytes]]:
-        """The keys of the kept and of the doomed blocks that have bytes in the segment."""
-    def drop_ghosts(self) -> int: ...
+        """The keys of the kept and of the evictable blocks that have bytes in the segment."""
+    def drop_stale_copies(self) -> int: ...
     def begin_commit(self, most_touched: int, /) -> bytes: ...
     def describe(self, addresses: Any, /) -> tuple[bytes, bytes]: ...
     def end_commit(self) -> None: ...
@@ -241,7 +241,7 @@ class Read(Pending):
 class Write(Pending):
     staged_bytes: int
     blocked_bytes: int
-    def __init__(self, space: Space, reserve: int, /) -> None: ...
+    def __init__(self, allocator: SegmentAllocator, reserve: int, /) -> None: ...
     def __len__(self) -> int: ...
     def add_borrowed(
         self,

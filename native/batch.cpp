@@ -40,7 +40,7 @@ std::vector<uint64_t> Notifier::drain() {
 Transfer& Batch::add(const Key* key, const Piece* pieces, size_t size) {
   Transfer& transfer = transfers.emplace_back();
   transfer.size = size;
-  transfer.summed = key;
+  transfer.checksummed = key;
   if (key) transfer.seed = crc_update(~0u, key->data(), key->size());
   piece_ = pieces;
   piece_at_ = transfer_at_ = 0;

@@ -28,7 +28,7 @@ struct Transfer {
   MemoryRef memory;  // Where its bytes lie or go, unless that is the caller's memory.
   MemoryRef source;  // Read from here instead of from a drive.
   MemoryRef mirror;  // Also receives the bytes.
-  bool summed = false;
+  bool checksummed = false;
   uint32_t seed = 0;  // The checksum register after the key.
   std::atomic<uint32_t> sum{0};
   std::atomic<int> error{0};
@@ -70,7 +70,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 
 class Batch : public std::enable_shared_from_this<Batch> {
  public:
-  // Starts the next transfer; with a key, it is summed. Its bytes are then routed in order.
+  // Starts the next transfer; with a key, it is checksummed. Its bytes are then routed in order.
   Transfer& add(const Key* key, const Piece* pieces, size_t size);
   Transfer& add(const Key* key, MemoryRef memory, size_t at, size_t size);
   // Routes the current transfer's next `size` bytes. On a drive they are padded to whole pages.

@@ -46,7 +46,7 @@ bool Index::hold(const Copy& copy, uint64_t now_ns) {
 }
 
 bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns) {
-  Space& target = space(drive);
+  SegmentAllocator& target = allocator(drive);
   if (!hold(copy, now_ns)) return false;
   Id id = records_.find(copy.key);
   records_[id].drive = drive;
@@ -71,7 +71,7 @@ void Index::leave(Id id) {
   Record& record = records_[id];
   account(record, -1);
   records_.erase(id);
-  note(record.doomed ? Change::kRemovedDoomed : Change::kRemoved, record.key);
+  note(record.evictable ? Change::kRemovedEvictable : Change::kRemoved, record.key);
   count_shared(record.key, -1);
   if (departures) departures->push_back(record.key);
   if (!record.busy) discard(id);
@@ -94,7 +94,7 @@ void Index::drop_copy(Id id) {
 void Index::account(const Record& record, int sign) {
   int64_t pages = sign * int64_t(pages_of(record.size));
   stored_bytes += sign * int64_t(record.size);
-  if (!record.doomed) undoomed_count += sign;
+  if (!record.evictable) unmarked_count += sign;
   if (record.pinned) pinned_pages += pages;
   if (!record.kept()) return;
   kept_pages += pages;
@@ -116,9 +116,9 @@ void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
     Id id = records_.find(*key);
     if (id == kNone) continue;
     Record& record = records_[id];
-    if (record.doomed) {
+    if (record.evictable) {
       account(record, -1);
-      record.doomed = false;
+      record.evictable = false;
       account(record, +1);
       note(Change::kRevived, *key);
     }
@@ -170,13 +170,13 @@ bool Index::expire(const Key& key, uint64_t ttl_ns, const Index& pins) {
   return true;
 }
 
-bool Index::doom(const Key& key) {
+bool Index::mark_evictable(const Key& key) {
   Id id = records_.find(key);
-  if (id == kNone || records_[id].doomed) return false;
+  if (id == kNone || records_[id].evictable) return false;
   account(records_[id], -1);
-  records_[id].doomed = true;
+  records_[id].evictable = true;
   account(records_[id], +1);
-  note(Change::kDoomed, key);
+  note(Change::kEvictable, key);
   return true;
 }
 
@@ -200,7 +200,7 @@ size_t Index::pages_pinned_above() const {
 }
 
 std::vector<Record> Index::residents(uint8_t drive, uint32_t number) {
-  const Segment& segment = space(drive).segments.at(number);
+  const Segment& segment = allocator(drive).segments.at(number);
   std::vector<Record> found;
   auto consider = [&](Id id) {
     if (id != kNone && records_[id].live) found.push_back(records_[id]);
@@ -210,17 +210,17 @@ std::vector<Record> Index::residents(uint8_t drive, uint32_t number) {
   return found;
 }
 
-size_t Index::drop_ghosts(uint8_t drive) {
-  auto dropped = std::partition(ghosts_.begin(), ghosts_.end(),
+size_t Index::drop_stale_copies(uint8_t drive) {
+  auto dropped = std::partition(stale_copies_.begin(), stale_copies_.end(),
                                 [&](Id id) { return records_[id].drive != drive; });
-  size_t count = ghosts_.end() - dropped;
-  std::for_each(dropped, ghosts_.end(), [&](Id id) { discard(id); });
-  ghosts_.erase(dropped, ghosts_.end());
+  size_t count = stale_copies_.end() - dropped;
+  std::for_each(dropped, stale_copies_.end(), [&](Id id) { discard(id); });
+  stale_copies_.erase(dropped, stale_copies_.end());
   return count;
 }
 
 void Index::describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries) {
-  Space& from = space(drive);
+  SegmentAllocator& from = allocator(drive);
   const Segment& segment = from.segments.at(address.segment);
   head = {segment.generation, address.segment, address.page, from.directory_pages(segment),
           segment.next};
@@ -228,13 +228,14 @@ void Index::describe(uint8_t drive, PageAddress address, PageHead& head, Entry* 
     size_t slot = size_t(address.page) * kEntriesPerPage + i;
     Id id = slot < segment.slots.size() ? segment.slots[slot] : kNone;
     const Record* record = id == kNone || records_[id].busy ? nullptr : &records_[id];
-    entries[i] = record ? Entry{record->key, record->used_ns, record->page, record->size, record->crc}
-                        : Entry{};
+    entries[i] = record
+                     ? Entry{record->key, record->used_ns, record->page, record->size, record->crc}
+                     : Entry{};
   }
 }
 
 size_t Index::restore(uint8_t drive, PageAddress address, const Entry* entries) {
-  Space& to = space(drive);
+  SegmentAllocator& to = allocator(drive);
   if (address.page >= to.directory_pages(to.segments.at(address.segment)))
     throw std::invalid_argument("no such directory page");
   for (int depth : {0, 1})
@@ -275,7 +276,7 @@ size_t Index::restore(uint8_t drive, PageAddress address, const Entry* entries) 
 
 void Index::finish_restore() {
   records_.sort_by_use();
-  for (Space& each : drives) each.confine(each.segments.size());
+  for (SegmentAllocator& each : drives) each.confine(each.segments.size());
 }
 
 Reservation::Reservation(Index& index, const std::vector<size_t>& sizes, size_t limit_bytes)

@@ -28,7 +28,7 @@ struct PageHead {
 
 // What the journal records. kTouchEnded, with no key, closes the run of one chain.
 enum class Change : uint8_t {
-  kAdded, kRevived, kTouched, kDoomed, kRemoved, kRemovedDoomed, kTouchEnded
+  kAdded, kRevived, kTouched, kEvictable, kRemoved, kRemovedEvictable, kTouchEnded
 };
 
 struct Counters {
@@ -53,7 +53,7 @@ class Index {
   const Record* find(const Key& key) const;
   size_t size() const { return records_.live_count(); }
   const Copy& copy_of(const Key& key) const { return copies_.at(records_.find(key)); }
-  Space& space(size_t drive) { return drives.at(drive); }
+  SegmentAllocator& allocator(size_t drive) { return drives.at(drive); }
 
   // Each gives false if the key is there already.
   bool track(const Key& key, uint64_t now_ns);
@@ -70,15 +70,15 @@ class Index {
   // Blocks that are pinned in `pins` count as used instead.
   bool expire_oldest(uint64_t ttl_ns, const Index& pins, size_t most);
   bool expire(const Key& key, uint64_t ttl_ns, const Index& pins);
-  bool doom(const Key& key);
+  bool mark_evictable(const Key& key);
   void pin(const Key& key, int change);
   bool is_pinned(const Key& key) const { return !pins_.empty() && pins_.count(key); }
 
   // Calls `visit(record)`, least recently used first, for as long as it gives true.
   template <typename Visit>
-  void visit_undoomed(Visit visit) {
-    for (Id id = records_.oldest_undoomed(); id != kNone; id = records_[id].newer)
-      if (!records_[id].doomed && !visit(records_[id])) return;
+  void visit_unmarked(Visit visit) {
+    for (Id id = records_.oldest_unmarked(); id != kNone; id = records_[id].newer)
+      if (!records_[id].evictable && !visit(records_[id])) return;
   }
   // Of the keys that are pinned here, and whose blocks only the tier above has.
   size_t pages_pinned_above() const;
@@ -87,7 +87,7 @@ class Index {
 
   // A moved block stays listed at its old place until a commit has listed the new one. This ends
   // those listings and gives their number.
-  size_t drop_ghosts(uint8_t drive);
+  size_t drop_stale_copies(uint8_t drive);
 
   void describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries);
   // Gives the number of entries that name no possible place. Of two for a key, the later used wins.
@@ -95,9 +95,9 @@ class Index {
   void expect(size_t count) { records_.expect(count); }
   void finish_restore();
 
-  std::deque<Space> drives;
+  std::deque<SegmentAllocator> drives;
   Counters counters;
-  uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, undoomed_count = 0;
+  uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, unmarked_count = 0;
   uint64_t shared_count = 0;  // Keys that the other tier has too.
   uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
@@ -121,7 +121,7 @@ class Index {
   Records records_;
   std::unordered_map<Id, Copy> copies_;
   std::unordered_map<Key, uint32_t, KeyHash> pins_;
-  std::vector<Id> ghosts_;
+  std::vector<Id> stale_copies_;
   Index* other_tier_ = nullptr;
   uint64_t last_ns_ = 0;
   uint64_t set_back_ns_ = 0;  // What the clock was last set back to.

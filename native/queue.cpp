@@ -29,15 +29,16 @@ bool is_urgent(const Job& job) { return job.batch->priority == Batch::Priority::
 
 // A read of blocks that a caller waits for.
 bool is_hit(const Job& job) {
-  return is_urgent(job) && job.operation->action == Action::kRead && job.batch->transfers[0].summed;
+  return is_urgent(job) && job.operation->action == Action::kRead &&
+         job.batch->transfers[0].checksummed;
 }
 
-int64_t call_kernel(int fd, const Flight& flight) {
-  Action action = flight.job.operation->action;
+int64_t call_kernel(int fd, const IoRequest& request) {
+  Action action = request.job.operation->action;
   int64_t result = action == Action::kSync ? fdatasync(fd)
                    : action == Action::kRead
-                       ? preadv(fd, flight.vectors(), flight.vector_count(), flight.offset())
-                       : pwritev(fd, flight.vectors(), flight.vector_count(), flight.offset());
+                       ? preadv(fd, request.vectors(), request.vector_count(), request.offset())
+                       : pwritev(fd, request.vectors(), request.vector_count(), request.offset());
   return result < 0 ? -errno : result;
 }
 
@@ -82,7 +83,7 @@ void Queue::close() {
   bool hung = failure_ == ETIMEDOUT;
   closing_ = true;
   fail_waiting(ESHUTDOWN);
-  for (Lane& lane : lanes_) eventfd_write(lane.wake_fd, 1);
+  for (RingState& ring_state : ring_states_) eventfd_write(ring_state.wake_fd, 1);
   work_.notify_all();
   change_.notify_all();
   bool ended = change_.wait_for(lock, std::chrono::duration<double>(hung ? 0.1 : deadline_s_),
@@ -96,8 +97,8 @@ void Queue::close() {
 void Queue::forsake() {
   if (fd_ >= 0) ::close(fd_);
   fd_ = -1;
-  for (Lane& lane : lanes_)
-    if (lane.wake_fd >= 0) ::close(std::exchange(lane.wake_fd, -1));
+  for (RingState& ring_state : ring_states_)
+    if (ring_state.wake_fd >= 0) ::close(std::exchange(ring_state.wake_fd, -1));
 }
 
 void Queue::push(const std::shared_ptr<Batch>& batch) {
@@ -158,37 +159,37 @@ std::deque<Job>* Queue::ready() {
   return bulk_bytes_ < most_bulk_bytes(Clock::now() - last_read_) ? &bulk_ : nullptr;
 }
 
-void Queue::board(Flight& flight, std::deque<Job>& from) {
-  flight.job = std::move(from.front());
+void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
+  request.job = std::move(from.front());
   from.pop_front();
-  flight.ticks = 0;
-  flights_.push_back(&flight);
-  const Operation& operation = *flight.job.operation;
-  (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
+  request.ticks = 0;
+  requests_.push_back(&request);
+  const Operation& operation = *request.job.operation;
+  (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
   if (operation.action == Action::kSync) unsynced_bytes_ = 0;
-  if (is_hit(flight.job)) last_read_ = Clock::now();
+  if (is_hit(request.job)) last_read_ = Clock::now();
 }
 
 // The caller lets go of the job outside the mutex: it may be the last to hold much memory.
-Job Queue::disembark(Flight& flight) {
-  const Operation& operation = *flight.job.operation;
-  (is_urgent(flight.job) ? urgent_bytes_ : bulk_bytes_) -= operation.size;
+Job Queue::retire(IoRequest& request) {
+  const Operation& operation = *request.job.operation;
+  (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) -= operation.size;
   if (operation.action == Action::kWrite) unsynced_bytes_ += operation.size;
-  if (is_hit(flight.job)) last_read_ = Clock::now();
-  *std::find(flights_.begin(), flights_.end(), &flight) = flights_.back();
-  flights_.pop_back();
-  return std::move(flight.job);
+  if (is_hit(request.job)) last_read_ = Clock::now();
+  *std::find(requests_.begin(), requests_.end(), &request) = requests_.back();
+  requests_.pop_back();
+  return std::move(request.job);
 }
 
 // Wakes one worker, which wakes the next if it leaves work behind.
 void Queue::wake() {
   if (!ready()) return;
-  if (!lanes_.empty()) {
-    Lane& lane = *std::min_element(lanes_.begin(), lanes_.end(),
-                                   [](Lane& a, Lane& b) { return a.load < b.load; });
-    if (lane.woken || lane.load == kLaneDepth) return;
-    eventfd_write(lane.wake_fd, 1);
-    lane.woken = true;
+  if (!ring_states_.empty()) {
+    RingState& ring_state = *std::min_element(ring_states_.begin(), ring_states_.end(),
+                                   [](RingState& a, RingState& b) { return a.load < b.load; });
+    if (ring_state.woken || ring_state.load == kRingDepth) return;
+    eventfd_write(ring_state.wake_fd, 1);
+    ring_state.woken = true;
   } else if (idle_threads_) {
     work_.notify_one();
   } else if (spare_threads_) {
@@ -202,20 +203,20 @@ void Queue::wake() {
 }
 
 void Queue::work_on_thread() {
-  Flight flight;
+  IoRequest request;
   Job finished;
   std::unique_lock lock(mutex_);
   while (!closing_) {
     if (auto* jobs = ready()) {
-      board(flight, *jobs);
+      dequeue(request, *jobs);
       wake();
       lock.unlock();
       finished = {};
-      if (flight.take_off())
-        while (!flight.advance(call_kernel(fd_, flight))) continue;
-      flight.land();
+      if (request.prepare())
+        while (!request.advance(call_kernel(fd_, request))) continue;
+      request.complete();
       lock.lock();
-      finished = disembark(flight);
+      finished = retire(request);
     } else if (finished.batch) {
       lock.unlock();
       finished = {};
@@ -233,10 +234,10 @@ void Queue::watch() {
   std::chrono::duration<double> tick(deadline_s_ / kTicksPerDeadline);
   std::unique_lock lock(mutex_);
   while (!change_.wait_for(lock, tick, [this] { return closing_; })) {
-    for (Flight* flight : flights_)
-      if (flight->with_kernel() && ++flight->ticks > kTicksPerDeadline) fail_waiting(ETIMEDOUT);
+    for (IoRequest* request : requests_)
+      if (request->with_kernel() && ++request->ticks > kTicksPerDeadline) fail_waiting(ETIMEDOUT);
     if (failure_)
-      for (Flight* flight : flights_) flight->abandon();
+      for (IoRequest* request : requests_) request->abandon();
   }
 }
 

@@ -45,10 +45,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
   friend class Ring;
   using Clock = std::chrono::steady_clock;
 
-  static constexpr size_t kLaneDepth = 63;
+  static constexpr size_t kRingDepth = 63;
 
   // A ring as the queue sees it.
-  struct Lane {
+  struct RingState {
     int wake_fd = -1;
     size_t load = 0;
     bool woken = false;
@@ -56,8 +56,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   // These need the mutex.
   std::deque<Job>* ready();
-  void board(Flight& flight, std::deque<Job>& from);
-  Job disembark(Flight& flight);
+  void dequeue(IoRequest& request, std::deque<Job>& from);
+  Job retire(IoRequest& request);
   void wake();
   void fail_waiting(int error);
   void spawn(std::function<void()> work);
@@ -73,11 +73,11 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::mutex mutex_;
   std::condition_variable work_, change_;
   std::deque<Job> urgent_, bulk_;
-  std::vector<Flight*> flights_;
+  std::vector<IoRequest*> requests_;
   size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
   size_t unsynced_bytes_ = 0;
   Clock::time_point last_read_{};
-  std::deque<Lane> lanes_;
+  std::deque<RingState> ring_states_;
   std::vector<std::thread> threads_;
   int running_ = 0, idle_threads_ = 0, spare_threads_ = 0;
   bool closing_ = false;

@@ -104,8 +104,8 @@ void Records::make_newest(Id id) {
   link(id);
 }
 
-Id Records::oldest_undoomed() {
-  while (cursor_ != kNone && records_[cursor_].doomed) cursor_ = records_[cursor_].newer;
+Id Records::oldest_unmarked() {
+  while (cursor_ != kNone && records_[cursor_].evictable) cursor_ = records_[cursor_].newer;
   return cursor_;
 }
 

@@ -21,10 +21,10 @@ struct Record {
   bool live : 1;     // Found by its key.
   bool busy : 1;     // Its payload is on its way to flash, so no directory lists it yet.
   bool copied : 1;   // It has a copy in memory.
-  bool doomed : 1;   // The policy gave it up. It hits until its segment is reclaimed.
+  bool evictable : 1;   // The policy gave it up. It hits until its segment is reclaimed.
   bool pinned : 1;
 
-  bool kept() const { return live && (!doomed || pinned); }
+  bool kept() const { return live && (!evictable || pinned); }
 };
 static_assert(sizeof(Record) == 72);
 
@@ -66,8 +66,8 @@ class Records {
 
   void make_newest(Id id);
   Id oldest() const { return oldest_; }
-  // The oldest that is not doomed, in amortised constant time.
-  Id oldest_undoomed();
+  // The oldest that is not evictable, in amortised constant time.
+  Id oldest_unmarked();
   // Puts the order of use in line with `used_ns`.
   void sort_by_use();
 
@@ -82,7 +82,7 @@ class Records {
   size_t round_ = 1;  // The power of two at or below the number of buckets.
   size_t live_count_ = 0;
   Id free_ = kNone, oldest_ = kNone, newest_ = kNone;
-  Id cursor_ = kNone;  // All records older than this one are doomed.
+  Id cursor_ = kNone;  // All records older than this one are evictable.
 };
 
 }  // namespace kvflash

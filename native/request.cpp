@@ -27,9 +27,9 @@ size_t split_spans(const Batch& batch, const Operation& operation, Visit visit) 
 }
 
 // Adds bytes to their transfer's checksum, in whichever order operations end.
-class Summer {
+class Checksummer {
  public:
-  ~Summer() { fold(); }
+  ~Checksummer() { fold(); }
 
   // The bytes at `at` in the transfer are `from`. They also go to `to`, if given, and the mirror.
   void pass(Transfer* transfer, size_t at, const char* from, char* to, size_t size) {
@@ -44,16 +44,17 @@ class Summer {
     for (size_t done = 0; done < size; done += chunk) {
       size_t step = std::min(chunk, size - done);
       const char* bytes = from + done;
-      // What is summed is a copy, where there is one: it cannot change under the checksum.
+      // What is checksummed is a copy, where there is one: it cannot change under the checksum.
       if (to) bytes = static_cast<char*>(memcpy(to + done, bytes, step));
       if (mirror) bytes = static_cast<char*>(memcpy(mirror + done, bytes, step));
-      if (transfer->summed) crc_ = crc_update(crc_, bytes, step);
+      if (transfer->checksummed) crc_ = crc_update(crc_, bytes, step);
     }
   }
 
  private:
   void fold() {
-    if (transfer_ && transfer_->summed) transfer_->sum ^= crc_shift(crc_, transfer_->size - end_);
+    if (transfer_ && transfer_->checksummed)
+      transfer_->sum ^= crc_shift(crc_, transfer_->size - end_);
   }
 
   Transfer* transfer_ = nullptr;
@@ -64,16 +65,16 @@ class Summer {
 }  // namespace
 
 void copy_spans(const Batch& batch, const Operation& operation) {
-  Summer summer;
+  Checksummer checksummer;
   for (uint32_t i = operation.first_span; i < operation.end_span; ++i) {
     const Span& span = batch.spans[i];
     const MemoryRef& source = span.transfer->source;
-    summer.pass(span.transfer, span.at, source ? source->data + span.at : span.data,
+    checksummer.pass(span.transfer, span.at, source ? source->data + span.at : span.data,
                 source ? span.data : nullptr, span.size);
   }
 }
 
-bool Flight::take_off() {
+bool IoRequest::prepare() {
   error_ = 0;
   if (job.operation->action == Action::kCopy) {
     copy_spans(*job.batch, *job.operation);
@@ -89,7 +90,7 @@ bool Flight::take_off() {
   return true;
 }
 
-void Flight::lay_out() {
+void IoRequest::lay_out() {
   const Operation& operation = *job.operation;
   vectors_.clear();
   first_vector_ = done_ = 0;
@@ -103,7 +104,7 @@ void Flight::lay_out() {
     else if (size)
       vectors_.push_back({data, size});
   };
-  Summer summer;
+  Checksummer checksummer;
   split_spans(*job.batch, operation, [&](const Span& span, size_t direct, size_t bounce_at) {
     char* bounced = bounce_ ? bounce_->data + bounce_at : nullptr;
     size_t rest = span.size - direct;
@@ -114,13 +115,13 @@ void Flight::lay_out() {
     } else if (!span.data) {
       memset(bounced, 0, rest);
     } else {
-      summer.pass(span.transfer, span.at, span.data, nullptr, direct);
-      summer.pass(span.transfer, span.at + direct, span.data + direct, bounced, rest);
+      checksummer.pass(span.transfer, span.at, span.data, nullptr, direct);
+      checksummer.pass(span.transfer, span.at + direct, span.data + direct, bounced, rest);
     }
   });
 }
 
-bool Flight::advance(int64_t result) {
+bool IoRequest::advance(int64_t result) {
   if (result == -EINTR || result == -EAGAIN) return stage_ == Stage::kAbandoned;
   size_t size = job.operation->size;
   if (result < 0 || (result == 0 && size)) {
@@ -136,24 +137,24 @@ bool Flight::advance(int64_t result) {
   return stage_ == Stage::kAbandoned;
 }
 
-void Flight::land() {
+void IoRequest::complete() {
   bool abandoned = stage_.exchange(Stage::kWorker) == Stage::kAbandoned;
   const Operation& operation = *job.operation;
   if (!abandoned && !error_ && operation.action == Action::kRead) {
-    Summer summer;
+    Checksummer checksummer;
     split_spans(*job.batch, operation, [&](const Span& span, size_t direct, size_t bounce_at) {
       if (!span.data) return;
-      summer.pass(span.transfer, span.at, span.data, nullptr, direct);
+      checksummer.pass(span.transfer, span.at, span.data, nullptr, direct);
       if (size_t rest = span.size - direct)
-        summer.pass(span.transfer, span.at + direct, bounce_->data + bounce_at, span.data + direct,
-                    rest);
+        checksummer.pass(span.transfer, span.at + direct, bounce_->data + bounce_at,
+                         span.data + direct, rest);
     });
   }
   bounce_.reset();
   if (!abandoned) job.batch->complete(operation, error_);
 }
 
-void Flight::abandon() {
+void IoRequest::abandon() {
   Stage expected = Stage::kKernel;
   if (with_kernel() && !lends_ && stage_.compare_exchange_strong(expected, Stage::kAbandoned))
     job.batch->complete(*job.operation, ETIMEDOUT);

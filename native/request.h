@@ -15,14 +15,14 @@ struct Job {
   const Operation* operation = nullptr;
 };
 
-class Flight {
+class IoRequest {
  public:
   // Sums and lays out the operation. False if that ended it: a copy, or no memory.
-  bool take_off();
+  bool prepare();
   // Takes the result of one system call. False if the rest has to be asked for again.
   bool advance(int64_t result);
   // Delivers and sums what was read, and completes the operation unless it was abandoned.
-  void land();
+  void complete();
   // From another thread: fails the operation now, unless it is not with the kernel or the kernel
   // could still write to the caller's memory.
   void abandon();

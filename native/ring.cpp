@@ -20,7 +20,7 @@ const bool Queue::kHasRings = true;
 class Ring {
  public:
   explicit Ring(Queue& queue) : queue_(queue) {
-    for (Flight& flight : flights_) idle_.push_back(&flight);
+    for (IoRequest& request : requests_) idle_.push_back(&request);
   }
 
   ~Ring() {
@@ -42,91 +42,91 @@ class Ring {
     return 0;
   }
 
-  void run(Queue::Lane& lane) {
-    listen(lane);
+  void run(Queue::RingState& ring_state) {
+    listen(ring_state);
     for (;;) {
       bool more = false;
-      if (!exchange(lane, more)) return;
-      for (Flight* flight : boarded_) flight->take_off() ? request(flight) : land(flight);
-      boarded_.clear();
-      int result = io_uring_submit_and_wait(&ring_, more || !landed_.empty() ? 0 : 1);
+      if (!exchange(ring_state, more)) return;
+      for (IoRequest* request : dequeued_) request->prepare() ? submit(request) : complete(request);
+      dequeued_.clear();
+      int result = io_uring_submit_and_wait(&ring_, more || !completed_.empty() ? 0 : 1);
       if (result < 0 && result != -EINTR) usleep(1000);  // The kernel is short of memory.
-      reap(lane);
+      reap(ring_state);
     }
   }
 
  private:
-  static constexpr size_t kDepth = Queue::kLaneDepth, kEntries = kDepth + 1;
-  // Summing a write takes time, and the drive should not wait until all are summed.
+  static constexpr size_t kDepth = Queue::kRingDepth, kEntries = kDepth + 1;
+  // Summing a write takes time, and the drive should not wait until all are checksummed.
   static constexpr size_t kWriteBytesPerSubmit = 8 << 20;
 
-  // Hands the queue what has landed and takes this ring's share of what waits. False at the end.
-  bool exchange(Queue::Lane& lane, bool& more) {
+  // Hands the queue what has completed and takes this ring's share of what waits. False at the end.
+  bool exchange(Queue::RingState& ring_state, bool& more) {
     std::vector<Job> finished;
     std::lock_guard lock(queue_.mutex_);
-    for (Flight* flight : landed_) {
-      finished.push_back(queue_.disembark(*flight));
-      idle_.push_back(flight);
+    for (IoRequest* request : completed_) {
+      finished.push_back(queue_.retire(*request));
+      idle_.push_back(request);
     }
-    landed_.clear();
+    completed_.clear();
     size_t write_bytes = 0;
-    lane.load = kDepth - idle_.size();
-    lane.woken = false;
+    ring_state.load = kDepth - idle_.size();
+    ring_state.woken = false;
     while (auto* jobs = idle_.empty() ? nullptr : queue_.ready()) {
-      size_t work = queue_.flights_.size() + queue_.urgent_.size() + queue_.bulk_.size();
+      size_t work = queue_.requests_.size() + queue_.urgent_.size() + queue_.bulk_.size();
       more = write_bytes >= kWriteBytesPerSubmit;
-      if (more || lane.load * queue_.lanes_.size() >= work) break;
-      Flight* flight = boarded_.emplace_back(idle_.back());
+      if (more || ring_state.load * queue_.ring_states_.size() >= work) break;
+      IoRequest* request = dequeued_.emplace_back(idle_.back());
       idle_.pop_back();
-      queue_.board(*flight, *jobs);
-      ++lane.load;
-      if (flight->job.operation->action == Action::kWrite)
-        write_bytes += flight->job.operation->size;
+      queue_.dequeue(*request, *jobs);
+      ++ring_state.load;
+      if (request->job.operation->action == Action::kWrite)
+        write_bytes += request->job.operation->size;
     }
     queue_.wake();
-    return lane.load || !queue_.closing_;
+    return ring_state.load || !queue_.closing_;
   }
 
-  void request(Flight* flight) {
+  void submit(IoRequest* request) {
     io_uring_sqe* sqe = io_uring_get_sqe(&ring_);
-    Action action = flight->job.operation->action;
+    Action action = request->job.operation->action;
     if (action == Action::kSync)
       io_uring_prep_fsync(sqe, queue_.fd_, IORING_FSYNC_DATASYNC);
     else
       (action == Action::kRead ? io_uring_prep_readv : io_uring_prep_writev)(
-          sqe, queue_.fd_, flight->vectors(), flight->vector_count(), flight->offset());
-    io_uring_sqe_set_data(sqe, flight);
+          sqe, queue_.fd_, request->vectors(), request->vector_count(), request->offset());
+    io_uring_sqe_set_data(sqe, request);
   }
 
-  void listen(Queue::Lane& lane) {
+  void listen(Queue::RingState& ring_state) {
     io_uring_sqe* sqe = io_uring_get_sqe(&ring_);
-    io_uring_prep_poll_add(sqe, lane.wake_fd, POLLIN);
+    io_uring_prep_poll_add(sqe, ring_state.wake_fd, POLLIN);
     io_uring_sqe_set_data(sqe, nullptr);
   }
 
-  void land(Flight* flight) {
-    flight->land();
-    landed_.push_back(flight);
+  void complete(IoRequest* request) {
+    request->complete();
+    completed_.push_back(request);
   }
 
   // Stops after a few, to give the drive new requests before summing the rest.
-  void reap(Queue::Lane& lane) {
+  void reap(Queue::RingState& ring_state) {
     size_t summed_bytes = 0;
     io_uring_cqe* cqe;
     while (summed_bytes < (4 << 20) && io_uring_peek_cqe(&ring_, &cqe) == 0) {
-      auto* flight = static_cast<Flight*>(io_uring_cqe_get_data(cqe));
+      auto* request = static_cast<IoRequest*>(io_uring_cqe_get_data(cqe));
       int result = cqe->res;
       io_uring_cqe_seen(&ring_, cqe);
-      if (!flight) {
+      if (!request) {
         eventfd_t count;
-        eventfd_read(lane.wake_fd, &count);
-        listen(lane);
-      } else if (flight->advance(result)) {
-        if (flight->job.operation->action == Action::kRead)
-          summed_bytes += flight->job.operation->size;
-        land(flight);
+        eventfd_read(ring_state.wake_fd, &count);
+        listen(ring_state);
+      } else if (request->advance(result)) {
+        if (request->job.operation->action == Action::kRead)
+          summed_bytes += request->job.operation->size;
+        complete(request);
       } else {
-        request(flight);
+        submit(request);
       }
     }
   }
@@ -134,8 +134,8 @@ class Ring {
   Queue& queue_;
   io_uring ring_;
   bool open_ = false;
-  std::array<Flight, kDepth> flights_;
-  std::vector<Flight*> idle_, boarded_, landed_;
+  std::array<IoRequest, kDepth> requests_;
+  std::vector<IoRequest*> idle_, dequeued_, completed_;
 };
 
 int Queue::start_rings(int count) {
@@ -146,8 +146,8 @@ int Queue::start_rings(int count) {
   for (auto& ring : rings) {
     int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (wake_fd < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-    Lane& lane = lanes_.emplace_back(Lane{wake_fd});
-    spawn([ring, &lane] { ring->run(lane); });
+    RingState& ring_state = ring_states_.emplace_back(RingState{wake_fd});
+    spawn([ring, &ring_state] { ring->run(ring_state); });
   }
   start_watchdog();
   return 0;

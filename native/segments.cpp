@@ -8,8 +8,8 @@ namespace kvflash {
 
 using State = Segment::State;
 
-Space::Space(std::shared_ptr<Queue> queue, uint64_t first_byte, uint32_t segment_pages,
-             uint32_t count)
+SegmentAllocator::SegmentAllocator(std::shared_ptr<Queue> queue, uint64_t first_byte,
+                                   uint32_t segment_pages, uint32_t count)
     : queue(std::move(queue)),
       segments(count),
       first_byte_(first_byte),
@@ -23,7 +23,7 @@ Space::Space(std::shared_ptr<Queue> queue, uint64_t first_byte, uint32_t segment
   heads_.fill(kNone);
 }
 
-void Space::confine(uint32_t count) {
+void SegmentAllocator::confine(uint32_t count) {
   usable_count_ = std::min<size_t>(count, segments.size());
   for (uint32_t& head : heads_)
     if (head != kNone && head >= usable_count_) seal(segments[std::exchange(head, kNone)]);
@@ -36,7 +36,7 @@ void Space::confine(uint32_t count) {
   }
 }
 
-bool Space::place(Record& record, Id id, uint32_t reserve) {
+bool SegmentAllocator::place(Record& record, Id id, uint32_t reserve) {
   uint32_t& head = heads_.at(record.stream);
   size_t pages = pages_of(record.size), room = 0, fresh_room = segment_pages_ - 2;
   if (head != kNone) {
@@ -69,7 +69,7 @@ bool Space::place(Record& record, Id id, uint32_t reserve) {
   }
 }
 
-uint32_t Space::open_next(uint32_t& head) {
+uint32_t SegmentAllocator::open_next(uint32_t& head) {
   if (head != kNone) seal(segments[head]);
   head = free_.front();
   free_.pop_front();
@@ -79,13 +79,13 @@ uint32_t Space::open_next(uint32_t& head) {
   return head;
 }
 
-void Space::seal(Segment& segment) {
+void SegmentAllocator::seal(Segment& segment) {
   segment.state = State::kSealed;
   segment.slots.shrink_to_fit();
   if (!segment.records) emptied_.push_back(number_of(segment));
 }
 
-void Space::restore(uint32_t number, uint64_t generation, uint32_t directory_pages,
+void SegmentAllocator::restore(uint32_t number, uint64_t generation, uint32_t directory_pages,
                     uint32_t next) {
   Segment& segment = segments.at(number);
   if (!directory_pages || directory_pages > segment.changed.size() ||
@@ -97,7 +97,7 @@ void Space::restore(uint32_t number, uint64_t generation, uint32_t directory_pag
   segment.slots.assign(directory_pages * kEntriesPerPage, kNone);
 }
 
-bool Space::adopt(Record& record, Id id) {
+bool SegmentAllocator::adopt(Record& record, Id id) {
   Segment& home = segments.at(record.segment);
   if (record.slot >= home.slots.size() || home.slots[record.slot] != kNone ||
       record.page >= payload_pages(home))
@@ -122,7 +122,7 @@ bool Space::adopt(Record& record, Id id) {
   return true;
 }
 
-void Space::vacate(const Record& record, Id heir) {
+void SegmentAllocator::vacate(const Record& record, Id heir) {
   walk(record, [&](Segment& segment, auto...) {
     (number_of(segment) == record.segment ? segment.slots[record.slot] : segment.incoming) = heir;
     if (heir == kNone && --segment.records == 0 && segment.state == State::kSealed)
@@ -131,20 +131,20 @@ void Space::vacate(const Record& record, Id heir) {
   mark_changed({record.segment, record.slot / kEntriesPerPage});
 }
 
-void Space::mark_changed(PageAddress address) {
+void SegmentAllocator::mark_changed(PageAddress address) {
   Segment& segment = segments.at(address.segment);
   if (segment.changed.none()) changed_.push_back(address.segment);
   segment.changed.set(address.page);
 }
 
-void Space::mark_touched(const Record& record) {
+void SegmentAllocator::mark_touched(const Record& record) {
   Segment& segment = segments[record.segment];
   segment.note_use(record);
   if (segment.touched.none()) touched_.push_back(record.segment);
   segment.touched.set(record.slot / kEntriesPerPage);
 }
 
-std::vector<PageAddress> Space::begin_commit(size_t most_touched) {
+std::vector<PageAddress> SegmentAllocator::begin_commit(size_t most_touched) {
   for (uint32_t number : emptied_) {
     Segment& segment = segments[number];
     segment.state = State::kRetired;
@@ -169,7 +169,7 @@ std::vector<PageAddress> Space::begin_commit(size_t most_touched) {
   return pages;
 }
 
-void Space::end_commit() {
+void SegmentAllocator::end_commit() {
   for (uint32_t number : retired_) {
     segments[number].state = State::kDraining;
     ++draining_;
@@ -178,11 +178,11 @@ void Space::end_commit() {
   retired_.clear();
 }
 
-void Space::end_read(Segment& segment) {
+void SegmentAllocator::end_read(Segment& segment) {
   if (--segment.readers == 0 && segment.state == State::kDraining) release(segment);
 }
 
-void Space::release(Segment& segment) {
+void SegmentAllocator::release(Segment& segment) {
   Segment fresh;
   fresh.changed = segment.changed;  // They stand for its entries in `changed_` and `touched_`.
   fresh.touched = segment.touched;
@@ -191,7 +191,7 @@ void Space::release(Segment& segment) {
   if (number_of(segment) < usable_count_) free_.push_back(number_of(segment));
 }
 
-std::vector<std::pair<uint32_t, uint64_t>> Space::cheapest(size_t count) const {
+std::vector<std::pair<uint32_t, uint64_t>> SegmentAllocator::cheapest(size_t count) const {
   std::vector<std::tuple<uint64_t, uint64_t, uint32_t>> ranked;
   for (uint32_t number = 0; number < usable_count_; ++number) {
     const Segment& segment = segments[number];

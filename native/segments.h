@@ -41,9 +41,10 @@ struct PageAddress {
   uint32_t segment, page;
 };
 
-class Space {
+class SegmentAllocator {
  public:
-  Space(std::shared_ptr<Queue> queue, uint64_t first_byte, uint32_t segment_pages, uint32_t count);
+  SegmentAllocator(std::shared_ptr<Queue> queue, uint64_t first_byte, uint32_t segment_pages,
+                   uint32_t count);
 
   // Gives the record a place, unless that would leave fewer than `reserve` segments free.
   bool place(Record& record, Id id, uint32_t reserve);

@@ -53,7 +53,7 @@ Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
   for (uint32_t position : options.keep)
     if (Transfer* transfer = parts_.at(position).transfer)
       transfer->mirror = std::make_shared<Memory>(transfer->size);
-  for (auto [space, segment] : held_) ++segment->readers;  // Last, when nothing can throw.
+  for (auto [allocator, segment] : held_) ++segment->readers;  // Last, when nothing can throw.
 }
 
 void Read::plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position) {
@@ -66,10 +66,10 @@ void Read::plan(Part& part, const std::shared_ptr<Queue>& copier, size_t positio
     batch->route(copier, Action::kCopy, 0, record.size);
     return;
   }
-  Space& space = part.from->space(record.drive);
-  space.walk(record, [&](Segment& segment, uint64_t offset, size_t size) {
-    if (held_.empty() || held_.back().second != &segment) held_.emplace_back(&space, &segment);
-    batch->route(space.queue, Action::kRead, offset, size);
+  SegmentAllocator& allocator = part.from->allocator(record.drive);
+  allocator.walk(record, [&](Segment& segment, uint64_t offset, size_t size) {
+    if (held_.empty() || held_.back().second != &segment) held_.emplace_back(&allocator, &segment);
+    batch->route(allocator.queue, Action::kRead, offset, size);
   });
 }
 
@@ -103,7 +103,7 @@ void Read::finish() {
     if (!background_ && !part.skipped && error != ECANCELED) ++index_.counters.misses;
     part.transfer = nullptr;
   }
-  for (auto [space, segment] : std::exchange(held_, {})) space->end_read(*segment);
+  for (auto [allocator, segment] : std::exchange(held_, {})) allocator->end_read(*segment);
 }
 
 // The segments of a read that is given up may be reused at once, since nobody sees its result.
@@ -112,7 +112,7 @@ void Read::release() {
   if (batch->settled()) return finish();
   finished_ = true;
   for (Part& part : parts_) part.transfer = nullptr;
-  for (auto [space, segment] : std::exchange(held_, {})) space->end_read(*segment);
+  for (auto [allocator, segment] : std::exchange(held_, {})) allocator->end_read(*segment);
 }
 
 const Transfer* Read::result(size_t position) const {
@@ -130,14 +130,14 @@ std::vector<Copy> Read::copies() const {
 }
 
 Write::Write(Index& index, uint8_t drive, uint32_t reserve)
-    : index_(index), space_(index.space(drive)), drive_(drive), reserve_(reserve) {
+    : index_(index), allocator_(index.allocator(drive)), drive_(drive), reserve_(reserve) {
   batch->priority = Batch::Priority::kBulk;
 }
 
 bool Write::place(Id id) {
   Record& record = index_.records_[id];
   if (record.live) index_.account(record, -1);
-  bool placed = space_.place(record, id, reserve_);
+  bool placed = allocator_.place(record, id, reserve_);
   if (record.live) index_.account(record, +1);
   if (placed)
     ids_.push_back(id);
@@ -158,11 +158,12 @@ bool Write::place_new(const Key& key, size_t size, uint8_t stream) {
 }
 
 void Write::route() {
-  ++space_.writing;
-  space_.walk(index_.records_[ids_.back()], [&](Segment& segment, uint64_t offset, size_t size) {
-    ++segment.writers;
-    batch->route(space_.queue, Action::kWrite, offset, size);
-  });
+  ++allocator_.writing;
+  allocator_.walk(index_.records_[ids_.back()],
+                  [&](Segment& segment, uint64_t offset, size_t size) {
+                    ++segment.writers;
+                    batch->route(allocator_.queue, Action::kWrite, offset, size);
+                  });
 }
 
 void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
@@ -177,12 +178,14 @@ void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks,
 }
 
 void Write::add_staged(size_t most_bytes, bool give_up) {
-  for (; !space_.staged.empty() && staged_pages * kPage < most_bytes; space_.staged.pop_front()) {
-    Id id = space_.staged.front();
+  for (; !allocator_.staged.empty() && staged_pages * kPage < most_bytes;
+       allocator_.staged.pop_front()) {
+    Id id = allocator_.staged.front();
     Record& record = index_.records_[id];
     size_t pages = pages_of(record.size);
     if (record.live && give_up) {
-      ++(space_.queue->failure() ? index_.counters.write_errors : index_.counters.evicted_blocks);
+      ++(allocator_.queue->failure() ? index_.counters.write_errors
+                                     : index_.counters.evicted_blocks);
       index_.leave(id);
     }
     if (record.live) {
@@ -216,11 +219,11 @@ const std::vector<Write::Outcome>& Write::finish() {
     Id id = ids_[i];
     Record& record = index_.records_[id];
     Transfer& transfer = batch->transfers[i];
-    space_.walk(record, [](Segment& segment, auto...) { --segment.writers; });
-    --space_.writing;
+    allocator_.walk(record, [](Segment& segment, auto...) { --segment.writers; });
+    --allocator_.writing;
     record.busy = false;
     // On a drive that went down meanwhile, the block could never be read or listed.
-    if (int error = transfer.error ? transfer.error.load() : space_.queue->failure()) {
+    if (int error = transfer.error ? transfer.error.load() : allocator_.queue->failure()) {
       outcomes_[i] = Outcome::kDropped;
       index_.counters.write_errors += error != ECANCELED;
       record.live ? index_.leave(id) : index_.discard(id);
@@ -238,8 +241,8 @@ const std::vector<Write::Outcome>& Write::finish() {
     if (record.live) {
       index_.drop_copy(id);
       transfer.memory.reset();
-      space_.mark_changed({record.segment, record.slot / kEntriesPerPage});
-      space_.walk(record, [&](Segment& each, auto...) { each.note_use(record); });
+      allocator_.mark_changed({record.segment, record.slot / kEntriesPerPage});
+      allocator_.walk(record, [&](Segment& each, auto...) { each.note_use(record); });
     } else {
       outcomes_[i] = Outcome::kDuplicate;
       index_.discard(id);
@@ -253,22 +256,22 @@ void Write::release() {
   if (batch->settled()) finish();
 }
 
-// The live record and the new one swap places, and the new one stays behind as the ghost.
+// The live record and the new one swap places, and the new one stays behind as the stale copy.
 void Write::take_over(Id id, const Read::Part& origin) {
   Id live_id = Read::still_there(origin);
   if (live_id == kNone) return index_.discard(id);
-  Record &live = index_.records_[live_id], &ghost = index_.records_[id];
+  Record &live = index_.records_[live_id], &stale = index_.records_[id];
   index_.account(live, -1);
-  index_.space(live.drive).vacate(live, id);
-  space_.vacate(ghost, live_id);
-  std::swap(live.drive, ghost.drive);
-  std::swap(live.segment, ghost.segment);
-  std::swap(live.page, ghost.page);
-  std::swap(live.slot, ghost.slot);
-  ghost.used_ns = live.used_ns - 1;  // After a crash, the new place wins.
+  index_.allocator(live.drive).vacate(live, id);
+  allocator_.vacate(stale, live_id);
+  std::swap(live.drive, stale.drive);
+  std::swap(live.segment, stale.segment);
+  std::swap(live.page, stale.page);
+  std::swap(live.slot, stale.slot);
+  stale.used_ns = live.used_ns - 1;  // After a crash, the new place wins.
   index_.account(live, +1);
-  space_.mark_touched(live);
-  index_.ghosts_.push_back(id);
+  allocator_.mark_touched(live);
+  index_.stale_copies_.push_back(id);
 }
 
 Copying::Copying(const std::shared_ptr<Queue>& copier, const Keys& keys,

@@ -79,7 +79,7 @@ class Read : public Pending {
   const bool background_;
   bool finished_ = false;
   std::vector<Part> parts_;
-  std::vector<std::pair<Space*, Segment*>> held_;
+  std::vector<std::pair<SegmentAllocator*, Segment*>> held_;
 };
 
 class Write : public Pending {
@@ -113,7 +113,7 @@ class Write : public Pending {
   void take_over(Id id, const Read::Part& origin);
 
   Index& index_;
-  Space& space_;
+  SegmentAllocator& allocator_;
   const uint8_t drive_;
   const uint32_t reserve_;
   std::vector<Id> ids_;

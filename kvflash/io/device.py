@@ -21,7 +21,7 @@ logger = logging.getLogger("kvflash")
 IOENGINES = ("auto", "io_uring", "threads")
 _IO_THREADS = 32
 # The kernel may hold a dead process's rings, and with them its lock, for a moment.
-_LOCK_PATIENCE_S = 1.5
+_LOCK_TIMEOUT_S = 1.5
 _RING_ADVICE = {
     errno.EPERM: "allow the io_uring calls in the seccomp profile, and set the sysctl "
     "kernel.io_uring_disabled to 0",
@@ -190,7 +190,7 @@ def _open_locked(path: Path, flags: int) -> int:
         flags |= os.O_EXCL  # Refused while the device is mounted or claimed.
     # NFS refuses an exclusive lock on a file that is open only for reading.
     lock = fcntl.LOCK_EX if flags & os.O_RDWR else fcntl.LOCK_SH
-    give_up = time.monotonic() + _LOCK_PATIENCE_S
+    give_up = time.monotonic() + _LOCK_TIMEOUT_S
     while True:
         fd = -1
         try:

@@ -9,7 +9,7 @@ from collections import deque
 from kvflash import _native
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Wakeup, wait_for
-from kvflash.log.worker import Keeper
+from kvflash.log.worker import DriveWorker
 
 logger = logging.getLogger("kvflash")
 
@@ -21,10 +21,10 @@ _LINGER_S = 0.05  # How long a small run waits to grow.
 class Appender:
     """Any thread may call."""
 
-    def __init__(self, keeper: Keeper, staging_bytes: int) -> None:
+    def __init__(self, worker: DriveWorker, staging_bytes: int) -> None:
         self.lost_blocks = 0
-        self._keeper = keeper
-        self._space = keeper.drive.space
+        self._worker = worker
+        self._allocator = worker.drive.allocator
         self._ripe_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
         self._wake = Wakeup()
         # Running totals. Staged blocks leave in the order in which they came.
@@ -44,7 +44,7 @@ class Appender:
 
     def drained(self) -> _native.Completion:
         """Resolved when all that has been staged so far is written or dropped."""
-        done, staged_bytes = _native.Completion(), self._space.staged_total_bytes
+        done, staged_bytes = _native.Completion(), self._allocator.staged_total_bytes
         if self._done_bytes < staged_bytes:
             self._marks.append((staged_bytes, done))
             self._wake.set()
@@ -63,27 +63,27 @@ class Appender:
         try:
             self._write_until_stopped()
         except Exception:
-            logger.exception("kvflash: cannot write to %s", self._keeper.drive.name)
-            self._keeper.drive.device.queue.take_down(errno.EIO)
+            logger.exception("kvflash: cannot write to %s", self._worker.drive.name)
+            self._worker.drive.device.queue.take_down(errno.EIO)
         self._ended = True
         while self._marks:
             self._marks.popleft()[1].resolve(True)
 
     def _write_until_stopped(self) -> None:
-        flying: deque[_native.Write] = deque()
-        while flying or self._wait_for_work():
+        in_flight: deque[_native.Write] = deque()
+        while in_flight or self._wait_for_work():
             write = self._take()
             if write.staged_bytes:
-                flying.append(write)
-            while flying and (write.blocked_bytes or len(flying) >= _RUNS_IN_FLIGHT):
-                self._land(flying.popleft())
+                in_flight.append(write)
+            while in_flight and (write.blocked_bytes or len(in_flight) >= _RUNS_IN_FLIGHT):
+                self._complete(in_flight.popleft())
             if write.blocked_bytes and not self._wait_for_room(write.blocked_bytes):
-                self._land(self._take(give_up=True))
-            while flying and not self._is_ripe():
-                self._land(flying.popleft())
+                self._complete(self._take(give_up=True))
+            while in_flight and not self._is_ripe():
+                self._complete(in_flight.popleft())
 
     def _wait_for_room(self, nbytes: int) -> bool:
-        wait_for(room := self._keeper.room(nbytes))
+        wait_for(room := self._worker.room(nbytes))
         return not room.error
 
     def _wait_for_work(self) -> bool:
@@ -95,7 +95,7 @@ class Appender:
         return self.waiting_bytes() > 0
 
     def waiting_bytes(self) -> int:
-        return self._space.staged_total_bytes - self._taken_bytes
+        return self._allocator.staged_total_bytes - self._taken_bytes
 
     def _is_ripe(self) -> bool:
         waiting = self.waiting_bytes()
@@ -103,14 +103,14 @@ class Appender:
         return waiting >= self._ripe_bytes or bool(waiting and (hurried or self._stopping))
 
     def _take(self, give_up: bool = False) -> _native.Write:
-        write = _native.Write(self._space, self._keeper.headroom.reserve)
+        write = _native.Write(self._allocator, self._worker.headroom.reserve)
         write.add_staged(1 if give_up else _RUN_BYTES, give_up)
         self._taken_bytes += write.staged_bytes
         write.submit()
-        self._keeper.placed(write.nbytes)
+        self._worker.placed(write.nbytes)
         return write
 
-    def _land(self, write: _native.Write) -> None:
+    def _complete(self, write: _native.Write) -> None:
         wait_for(write)
         self.lost_blocks += write.finish().count(2)
         self._done_bytes += write.staged_bytes

@@ -58,10 +58,10 @@ def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
 def check_payload(drive: Drive, progress: Callable[[int], object]) -> list[Finding]:
     """Reads every block, in the order of the drive. Those that fail leave the index."""
     findings = []
-    flying: deque[tuple[_native.Read, list[bytes], int]] = deque()
+    in_flight: deque[tuple[_native.Read, list[bytes], int]] = deque()
 
-    def land() -> None:
-        read, keys, _ = flying.popleft()
+    def complete() -> None:
+        read, keys, _ = in_flight.popleft()
         wait_for(read)
         read.finish()
         progress(read.nbytes)
@@ -73,11 +73,11 @@ def check_payload(drive: Drive, progress: Callable[[int], object]) -> list[Findi
     for keys, nbytes in _runs(drive):
         read = _native.Read(drive.index, drive.device.queue, _native.Chain(keys))
         read.submit()
-        flying.append((read, keys, nbytes))
-        while sum(each for _, _, each in flying) >= _IN_FLIGHT_BYTES:
-            land()
-    while flying:
-        land()
+        in_flight.append((read, keys, nbytes))
+        while sum(each for _, _, each in in_flight) >= _IN_FLIGHT_BYTES:
+            complete()
+    while in_flight:
+        complete()
     return findings
 
 
@@ -100,10 +100,10 @@ def _runs(drive: Drive) -> Iterator[tuple[list[bytes], int]]:
     run: list[bytes] = []
     run_bytes = 0
     for segment in range(drive.geometry.segment_count):
-        # Dooming marks a block as seen, so one that spans segments is read once.
-        chain = _native.Chain(drive.space.residents(segment)[0])
+        # A block is marked as evictable once seen, so one that spans segments is read once.
+        chain = _native.Chain(drive.allocator.residents(segment)[0])
         sizes = drive.index.sizes(chain, None)
-        for key, size in zip(drive.index.doom(chain), sizes, strict=True):
+        for key, size in zip(drive.index.mark_evictable(chain), sizes, strict=True):
             run.append(key)
             if (run_bytes := run_bytes + whole_pages(size or 0)) >= _READ_BYTES:
                 yield run, run_bytes

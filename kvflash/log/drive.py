@@ -34,7 +34,7 @@ class Drive:
         self.superblock = superblock
         self.geometry = geometry = superblock.geometry
         self.index = index
-        self.space = _native.Space(
+        self.allocator = _native.SegmentAllocator(
             index, device.queue, PAGE_BYTES, geometry.segment_pages, geometry.segment_count
         )
         self.name = str(device.path if device.raw else device.path.parent)
@@ -61,7 +61,7 @@ class Drive:
             self.device.queue.take_down(error.errno or errno.EIO)
 
     def recover(self, *, heal: bool) -> Scan:
-        return Recovery(self.device, self.superblock, self.space, heal).run()
+        return Recovery(self.device, self.superblock, self.allocator, heal).run()
 
     def update(self, **changes: Any) -> None:
         """Changes fields of the superblock, durably."""
@@ -73,7 +73,7 @@ class Drive:
         Pages in which only times of use changed are written too, up to the given number. False
         if there was nothing to write.
         """
-        addresses = np.frombuffer(self.space.begin_commit(most_touched_pages), layout.ADDRESS)
+        addresses = np.frombuffer(self.allocator.begin_commit(most_touched_pages), layout.ADDRESS)
         if not len(addresses):
             return False
         steps = [
@@ -89,12 +89,12 @@ class Drive:
                 self.device.write(offsets.tolist(), rows)
             self.device.sync()
         self.directory_bytes_written += 2 * PAGE_BYTES * len(addresses)
-        self.space.end_commit()
+        self.allocator.end_commit()
         return True
 
     def _describe(self, addresses: layout.Array) -> layout.Array:
         time.sleep(0)  # A thread that waits for the GIL would otherwise get it only after 5 ms.
-        heads, entries = self.space.describe(addresses)
+        heads, entries = self.allocator.describe(addresses)
         return layout.pack_pages(
             self.superblock.drive_id,
             np.frombuffer(heads, layout.HEAD),

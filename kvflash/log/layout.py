@@ -66,7 +66,7 @@ _DIRECTORY_MAGIC = b"KVFD"
 # store id, drive id, sequence, capacity, pages in a segment, segments, clean, members; the store's
 # capacity, epoch, the write budget's debt and its time.
 _SUPERBLOCK = struct.Struct("<I8sQ16sQQQIIIIQQQQ")
-_MEMBER = struct.Struct("<QQI")  # Drive id, capacity, barred.
+_MEMBER = struct.Struct("<QQI")  # Drive id, capacity, fenced.
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Member:
 
     drive_id: int
     capacity_bytes: int
-    barred: bool = False
+    fenced: bool = False
     """It missed a deletion, so its blocks must never be served again."""
 
 
@@ -132,7 +132,7 @@ class Superblock:
     members: tuple[Member, ...] = ()
     clean: bool = True
     sequence: int = 0
-    """Of two sound copies, the higher wins."""
+    """Of two valid copies, the higher wins."""
     store_capacity_bytes: int = 0
     epoch: int = 0
     """Counts opens. The drive with the highest knows the store's capacity and shares."""
@@ -146,7 +146,7 @@ class Superblock:
             *(self.clean, len(self.members), self.store_capacity_bytes, self.epoch),
             *(self.debt_bytes, self.debt_ns),
         )
-        body += b"".join(_MEMBER.pack(m.drive_id, m.capacity_bytes, m.barred) for m in self.members)
+        body += b"".join(_MEMBER.pack(m.drive_id, m.capacity_bytes, m.fenced) for m in self.members)
         body = body.ljust(PAGE_BYTES - 4, b"\0")
         return struct.pack("<I", _native.crc32c(body)) + body
 
@@ -215,11 +215,11 @@ def is_directory_page(rows: Array) -> Array:
 
 
 def check_pairs(pairs: Array, drive_id: int, addresses: Array, geometry: Geometry) -> Array:
-    """For copies A and B of each page: whether it is sound, and is the page of that address."""
+    """For copies A and B of each page: whether it is valid, and is the page of that address."""
     pages = pairs.view(DIRECTORY_PAGE)[..., 0]
     head = pages["head"]
     sums = np.frombuffer(_native.page_checksums(pairs, 4), np.uint32).reshape(-1, 2)
-    sound: Array = (
+    valid: Array = (
         (pages["crc"] == sums)
         & (pages["magic"] == _DIRECTORY_MAGIC)
         & (pages["drive_id"] == np.uint64(drive_id))
@@ -227,4 +227,4 @@ def check_pairs(pairs: Array, drive_id: int, addresses: Array, geometry: Geometr
         & (head["page"] == addresses["page"][:, None])
         & (head["pages"] <= geometry.most_directory_pages)
     )
-    return sound
+    return valid

@@ -52,8 +52,8 @@ def _content_of(device: Device) -> str | None:
     else:
         return "a kvflash store"
     pages = device.size() // PAGE_BYTES
-    spread = [page * PAGE_BYTES for page in range(0, pages, max(1, pages // _SAMPLES))]
-    for offsets, size in [*(([at], n) for at, n in _ends(device.size())), (spread, PAGE_BYTES)]:
+    stripe = [page * PAGE_BYTES for page in range(0, pages, max(1, pages // _SAMPLES))]
+    for offsets, size in [*(([at], n) for at, n in _ends(device.size())), (stripe, PAGE_BYTES)]:
         data, errors = device.read(offsets, size)
         if any(errors):
             raise OSError(max(errors), "cannot be read", str(device.path))

@@ -87,7 +87,7 @@ class Reclaimer:
         new_bytes: Callable[[], int],
     ) -> None:
         self._drive = drive
-        self._space = drive.space
+        self._allocator = drive.allocator
         self._retainer = retainer
         self._copier = copier
         self._new_bytes = new_bytes
@@ -102,15 +102,15 @@ class Reclaimer:
         self._credited_bytes += earned
         self._credit = min(self._credit + earned * _COPY_BUDGET, self._most_credit)
         self._loosen(earned)
-        if self._space.free_count < reserve and self._space.freeing_count:
+        if self._allocator.free_count < reserve and self._allocator.freeing_count:
             return False  # Survivors will have more room after the commit.
         moving: dict[bytes, None] = {}
-        before = self._space.freeing_count
-        for segment in self._victims(count, min(self._space.free_count, reserve)):
-            kept, doomed = self._space.residents(segment)
+        before = self._allocator.freeing_count
+        for segment in self._victims(count, min(self._allocator.free_count, reserve)):
+            kept, evictable = self._allocator.residents(segment)
             moving.update(dict.fromkeys(kept))
-            self.drop(doomed)
-        return self.move(list(moving)) > 0 or self._space.freeing_count > before
+            self.drop(evictable)
+        return self.move(list(moving)) > 0 or self._allocator.freeing_count > before
 
     def _loosen(self, new_bytes: int) -> None:
         """Trades the coldest kept blocks for fewer copies, while there are many of those."""
@@ -130,7 +130,7 @@ class Reclaimer:
         step = self._payload_bytes * max(1, self._drive.geometry.segment_count // 256)
         taken: set[int] = set()
         last_resort = False
-        while ranked := [r for r in self._space.cheapest(count) if r[0] not in taken]:
+        while ranked := [r for r in self._allocator.cheapest(count) if r[0] not in taken]:
             for segment, cost in ranked:
                 budget = math.inf if last_resort else self._credit
                 allowed = min(max(budget / self._payload_bytes, _CHEAP_SHARE), _FUTILE_SHARE)
@@ -162,7 +162,7 @@ class Reclaimer:
         read.submit()
         wait_for(read)
         read.finish()
-        write = _native.Write(self._space, 0)
+        write = _native.Write(self._allocator, 0)
         write.add_moved(read, self._retainer.streams(keys, moved=True))
         write.submit()
         wait_for(write)

@@ -1,6 +1,6 @@
 """Rebuilding the index from a drive's directories. Opening and fsck both use it.
 
-It reads no payload. Copy A of a page is written before copy B, so A counts wherever it is sound.
+It reads no payload. Copy A of a page is written before copy B, so A counts wherever it is valid.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Scan:
     """What was amiss, as (segment, page). After an unclean shutdown some of it is expected."""
 
     lost_pages: list[tuple[int, int]] = field(default_factory=list)
-    """Neither copy is sound."""
+    """Neither copy is valid."""
     half_pages: list[tuple[int, int]] = field(default_factory=list)
     """One copy is."""
     bad_entries: list[tuple[int, int]] = field(default_factory=list)
@@ -30,13 +30,19 @@ class Scan:
 
 
 class Recovery:
-    """Reads one drive into `space`. With `heal`, it also makes both copies of each page equal."""
+    """Reads one drive into `allocator`. With `heal`, it makes the copies of each page equal."""
 
-    def __init__(self, device: Device, superblock: Superblock, space: _native.Space, heal: bool):
+    def __init__(
+        self,
+        device: Device,
+        superblock: Superblock,
+        allocator: _native.SegmentAllocator,
+        heal: bool,
+    ):
         self._device = device
         self._superblock = superblock
         self._geometry = superblock.geometry
-        self._space = space
+        self._allocator = allocator
         self._heal = heal
         self._scan = Scan()
 
@@ -44,13 +50,13 @@ class Recovery:
         # All segments come first, because an entry may name several.
         heads = np.concatenate([self._read_heads(step) for step in self._all_first_pages()])
         heads = heads[heads["pages"] > 0]
-        self._space.restore_segments(heads)
+        self._allocator.restore_segments(heads)
         for expected in _pages_of(heads):
             addresses = np.empty(len(expected), layout.ADDRESS)
             addresses["segment"], addresses["page"] = expected["segment"], expected["page"]
             rows = self._read_pages(addresses, expected, report=addresses["page"] > 0)
             entries = np.ascontiguousarray(layout.entry_bytes(rows))
-            rejected = self._space.restore_entries(addresses, entries)
+            rejected = self._allocator.restore_entries(addresses, entries)
             self._scan.bad_entries += addresses[rejected].tolist()
         if self._heal:
             self._device.sync()
@@ -67,24 +73,24 @@ class Recovery:
         return heads
 
     def _read_pages(self, addresses: Array, expected: Array | None, report: Array) -> Array:
-        """The page at each address; an empty one where neither copy is sound."""
+        """The page at each address; an empty one where neither copy is valid."""
         offsets = self._geometry.pair_offsets(addresses)
         pairs = self._read_pairs(offsets)
-        sound = layout.check_pairs(pairs, self._superblock.drive_id, addresses, self._geometry)
+        valid = layout.check_pairs(pairs, self._superblock.drive_id, addresses, self._geometry)
         pages = pairs.view(layout.DIRECTORY_PAGE)[..., 0]
         if expected is None:
             expected = np.zeros(len(addresses), layout.HEAD)
             expected["segment"], expected["next"] = addresses["segment"], layout.NO_SEGMENT
         else:
-            sound &= pages["head"]["generation"] == expected["generation"][:, None]
-        lost, half = ~sound.any(axis=1), sound[:, 0] != sound[:, 1]
+            valid &= pages["head"]["generation"] == expected["generation"][:, None]
+        lost, half = ~valid.any(axis=1), valid[:, 0] != valid[:, 1]
         self._scan.lost_pages += addresses[lost & report].tolist()
         self._scan.half_pages += addresses[half & report].tolist()
-        behind = ~sound
-        behind[:, 1] |= sound[:, 0] & (pages["crc"][:, 0] != pages["crc"][:, 1])
+        behind = ~valid
+        behind[:, 1] |= valid[:, 0] & (pages["crc"][:, 0] != pages["crc"][:, 1])
 
         rows: Array = pairs[:, 0]
-        rows[~sound[:, 0]] = pairs[~sound[:, 0], 1]
+        rows[~valid[:, 0]] = pairs[~valid[:, 0], 1]
         rows[lost] = layout.pack_pages(self._superblock.drive_id, expected[lost])
         if self._heal and behind.any():
             numbers, copies = behind.nonzero()

@@ -20,7 +20,7 @@ _FORMAT_STEP_SEGMENTS = 1024
 class Copies:
     current: Superblock
     damaged: tuple[int, ...]
-    """The offsets of copies that are not sound."""
+    """The offsets of copies that are not valid."""
     stale: tuple[int, ...]
     """The offsets of copies that are not `current`, damaged ones included."""
 
@@ -63,7 +63,7 @@ def write_copies(device: Device, superblock: Superblock) -> Superblock:
     offsets = layout.superblock_offsets(device.size())
     device.sync()  # A process that was killed may have left a copy that is not yet durable.
     try:
-        first = read_copies(device).stale  # The only sound copy is the last to be risked.
+        first = read_copies(device).stale  # The only valid copy is the last to be risked.
     except NotAStoreError:
         first = ()
     for offset in sorted(offsets, key=lambda offset: offset not in first):

@@ -23,14 +23,14 @@ _RECENCY_INTERVAL_S = 10.0
 _RECENCY_STEP_PAGES = 2048
 
 
-class Keeper:
+class DriveWorker:
     """Any thread may call. Every completion is resolved, also on a drive that has failed."""
 
     def __init__(self, drive: Drive, retainer: Retainer, copier: _native.Queue) -> None:
         self.drive = drive
         self.headroom = Headroom.plan(drive.geometry, retainer.predicts_lifetimes)
         self.new_bytes = 0
-        self._space = drive.space
+        self._allocator = drive.allocator
         self._retainer = retainer
         self._reclaimer = Reclaimer(drive, retainer, copier, lambda: self.new_bytes)
         self._wake = Wakeup()
@@ -38,7 +38,7 @@ class Keeper:
         self._waiters: deque[tuple[int, _native.Completion]] = deque()
         self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
         self._stopping = self._cleared = False
-        self._thread = threading.Thread(target=self._run, name="kvflash-keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvflash-worker", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -146,25 +146,25 @@ class Keeper:
         """Reclaims and commits once. True if another round may have more to do."""
         demand = max((segments for segments, _ in self._waiters.copy()), default=0)
         self._retainer.make_room(max(0, demand - 1) * self.drive.geometry.payload_bytes)
-        was_busy, was_freeing = self._is_busy(), self._space.freeing_count > 0
+        was_busy, was_freeing = self._is_busy(), self._allocator.freeing_count > 0
         shortfall = self._shortfall(demand)
         emptied = shortfall > 0 and self._reclaimer.empty(shortfall, self.headroom.reserve)
         committed = self.drive.commit(self._recency_pages())
         # Until the next commit, a moved block is listed twice, and a deletion would miss one.
-        if (ghosts := self._space.drop_ghosts()) and final:
+        if (stale_copies := self._allocator.drop_stale_copies()) and final:
             self.drive.commit()
         if demand:
-            stuck = shortfall > 0 and not (emptied or ghosts or was_busy or self._is_busy())
+            stuck = shortfall > 0 and not (emptied or stale_copies or was_busy or self._is_busy())
             self._answer_waiters(demand, give_up=stuck)
-        return emptied or ghosts > 0 or (shortfall > 0 and committed and was_freeing)
+        return emptied or stale_copies > 0 or (shortfall > 0 and committed and was_freeing)
 
     def _is_busy(self) -> bool:
         """Whether space is about to come free, or to become reclaimable, of itself."""
-        return self._space.writing_count > 0 or self._space.freeing_count > 0
+        return self._allocator.writing_count > 0 or self._allocator.freeing_count > 0
 
     def _answer_waiters(self, demand: int, give_up: bool) -> None:
         """Small blocks wait with large ones, or they would take each segment as it comes free."""
-        spare = self._space.free_count - self.headroom.reserve
+        spare = self._allocator.free_count - self.headroom.reserve
         if spare < demand and not give_up:
             return
         for _ in range(len(self._waiters)):
@@ -176,7 +176,7 @@ class Keeper:
 
     def _shortfall(self, demand: int) -> int:
         wanted = self.headroom.reserve + max(self.headroom.ahead, demand)
-        return wanted - self._space.free_count - self._space.freeing_count
+        return wanted - self._allocator.free_count - self._allocator.freeing_count
 
     def _recency_pages(self) -> int:
         if time.monotonic() < self._recency_due:
@@ -194,6 +194,6 @@ class Keeper:
             *(self.drive.name, self.drive.failure),
         )
         for segment in range(self.drive.geometry.segment_count):
-            kept, doomed = self._space.residents(segment)
-            self.drive.index.remove(_native.Chain(kept + doomed))
+            kept, evictable = self._allocator.residents(segment)
+            self.drive.index.remove(_native.Chain(kept + evictable))
             self._retainer.notify()

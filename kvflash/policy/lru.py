@@ -27,5 +27,5 @@ class LruPolicy(EvictionPolicy):
         self._index.remove(_native.Chain(keys))
 
     def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
-        keys = self._index.coldest(max(1, math.ceil(expected_ratio * self._index.undoomed_count)))
+        keys = self._index.coldest(max(1, math.ceil(expected_ratio * self._index.unmarked_count)))
         return [EvictionAction(keys, self.destination)] if keys else []

@@ -110,9 +110,9 @@ class Tier:
     def give_up(self, nbytes: int) -> bool:
         """Has the policy give up about this much more. False if it has nothing left to give."""
         with _native.Locked(self._lock):
-            doomed = self.index.doom(_native.Chain(self.victims(nbytes)))
+            evictable = self.index.mark_evictable(_native.Chain(self.victims(nbytes)))
             self.notify()
-        return bool(doomed)
+        return bool(evictable)
 
     def victims(self, nbytes: int) -> list[bytes]:
         """What the policy would give up next, up to about `nbytes`."""
@@ -122,7 +122,7 @@ class Tier:
     def _victims_of(self, policy: EvictionPolicy, nbytes: int) -> list[bytes]:
         ratio = min(
             nbytes / max(self.index.kept_bytes, nbytes, 1),
-            STEP_KEYS / max(1, self.index.undoomed_count),
+            STEP_KEYS / max(1, self.index.unmarked_count),
         )
         victims: list[bytes] = []
         while True:

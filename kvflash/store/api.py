@@ -13,7 +13,7 @@ from kvflash.core.buffers import Block
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.waiting import BlockingWaiter, LoopWaiter, run_blocking
-from kvflash.store.local import Engine
+from kvflash.store.local import LocalStore
 
 Keys = Iterable[bytes]
 
@@ -21,7 +21,7 @@ Keys = Iterable[bytes]
 class _Front:
     """The calls that never wait. Any thread may make them."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LocalStore) -> None:
         self._engine = engine
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ class _Front:
 class Store(_Front):
     """A store for asyncio. `kvflash.open` makes one."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LocalStore) -> None:
         super().__init__(engine)
         self._loop_waiter: LoopWaiter | None = None
         self._prefetches: set[asyncio.Task[int]] = set()

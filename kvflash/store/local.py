@@ -16,17 +16,17 @@ from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import Options
-from kvflash.store.puts import Putter
-from kvflash.store.ram import Ram
-from kvflash.store.stats import Meter
-from kvflash.volume.volume import Flash
+from kvflash.store.puts import PutPath
+from kvflash.store.ram import RamTier
+from kvflash.store.stats import StatsCollector
+from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")
 
 _HEAP_IDLE_S = 2.0
 
 
-class Engine:
+class LocalStore:
     """An open store. Making one blocks. Any thread may call it."""
 
     def __init__(self, options: Options) -> None:
@@ -36,20 +36,20 @@ class Engine:
         )
         self.lifetime = Lifetime(self._tick, self._release, options.deadline_s)
         with contextlib.ExitStack() as undo:
-            self._flash = flash = Flash(options, flash_policy, undo)
-            self._tiers = [flash.tier, ram_tier] if ram_tier else [flash.tier]
+            self._volume = volume = Volume(options, flash_policy, undo)
+            self._tiers = [volume.tier, ram_tier] if ram_tier else [volume.tier]
             self._expiry = Expiry(options.retention_s, self._tiers)
-            self._ram = ram = Ram(ram_tier, flash, self._expiry) if ram_tier else None
-            self._index, self._upper = flash.index, ram.index if ram else None
-            self._putter = Putter(flash, ram, flash.budget, options.write_back)
-            self._meter = Meter(flash, self._upper, self._putter.counts)
+            self._ram = ram = RamTier(ram_tier, volume, self._expiry) if ram_tier else None
+            self._index, self._upper = volume.index, ram.index if ram else None
+            self._puts = PutPath(volume, ram, volume.budget, options.write_back)
+            self._stats = StatsCollector(volume, self._upper, self._puts.counts)
             undo.callback(self.lifetime.begin_close)
             self.lifetime.start()
             undo.pop_all()
 
     def __len__(self) -> int:
         self._enter()
-        return self._meter.blocks()
+        return self._stats.blocks()
 
     def contains(self, key: bytes) -> bool:
         self._enter()
@@ -67,7 +67,7 @@ class Engine:
 
     def touch(self, chain: _native.Chain) -> None:
         self._enter(chain)
-        self._flash.tier.touch(chain)
+        self._volume.tier.touch(chain)
         if self._ram:
             self._ram.touch(chain)
 
@@ -79,7 +79,7 @@ class Engine:
         with self.lifetime.call():
             self._remove(chain)
             if len(chain):
-                self._flash.note_deletion()
+                self._volume.note_deletion()
 
     def discard(self, keys: Iterable[bytes]) -> None:
         """Removes blocks that do no harm if a drive that is away brings them back."""
@@ -91,7 +91,7 @@ class Engine:
             await self._flush(waiter)
 
     def begin_close(self) -> None:
-        self._flash.loss_reports.note_close()
+        self._volume.loss_reports.note_close()
         self.lifetime.begin_close()
 
     async def close(self, waiter: Waiter) -> None:
@@ -103,7 +103,7 @@ class Engine:
     ) -> list[PutStatus]:
         with self.lifetime.call() as call:
             self._expiry.step(chain := _native.Chain(keys))
-            return self._putter.put_nowait(call, chain, blocks, start)
+            return self._puts.put_nowait(call, chain, blocks, start)
 
     async def put(
         self,
@@ -116,14 +116,14 @@ class Engine:
         """With `unstaged`, even a small put is written before it returns."""
         with self.lifetime.call() as call:
             self._expiry.step(chain := _native.Chain(keys))
-            return await self._putter.put(call, chain, blocks, start, waiter, unstaged)
+            return await self._puts.put(call, chain, blocks, start, waiter, unstaged)
 
     async def get(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview | None]:
         return (await self._read(chain, None, waiter)).views()
 
     async def get_prefix(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview]:
         matched = self.match(chain)
-        self._meter.unmatched += len(chain) - matched
+        self._stats.unmatched += len(chain) - matched
         views = await self.get(chain.head(matched), waiter)
         whole = itertools.takewhile(lambda view: view is not None, views)
         return [view for view in whole if view is not None]
@@ -165,7 +165,7 @@ class Engine:
     def stats(self) -> Stats:
         with contextlib.suppress(StoreClosedError):
             self._enter()
-        return self._meter.stats()
+        return self._stats.stats()
 
     async def _read(
         self, chain: _native.Chain, buffers: _native.Blocks | None, waiter: Waiter
@@ -177,10 +177,10 @@ class Engine:
                 ram.touch(chain)  # Or the room for one part of the chain would cost it another.
                 keep, reservation = self._reserve_ram(call, ram, chain)
             read = call.hold(
-                _native.Read(self._index, self._flash.copier, chain, buffers, self._upper, keep)
+                _native.Read(self._index, self._volume.copier, chain, buffers, self._upper, keep)
             )
             read.submit()
-            self._flash.tier.touch(chain)  # While the drive is at work.
+            self._volume.tier.touch(chain)  # While the drive is at work.
             await waiter.settle([read], borrowed=buffers is not None)
             read.finish()
             if ram and keep:
@@ -203,7 +203,7 @@ class Engine:
     async def _read_in_background(
         self, call: _native.Call, keys: list[bytes], waiter: Waiter
     ) -> _native.Read:
-        chain, copier = _native.Chain(keys), self._flash.copier
+        chain, copier = _native.Chain(keys), self._volume.copier
         read = call.hold(_native.Read(self._index, copier, chain, None, self._upper, (), True))
         read.submit()
         await waiter.settle([read], borrowed=False)
@@ -211,7 +211,7 @@ class Engine:
         return read
 
     def _reserve_ram(
-        self, call: _native.Call, ram: Ram, chain: _native.Chain
+        self, call: _native.Call, ram: RamTier, chain: _native.Chain
     ) -> tuple[list[int], _native.Reservation]:
         """Makes room for the leading blocks that only flash has, and gives their positions."""
         absent, sizes = ram.index.absent(chain, 0, None)[0], self._index.sizes(chain, None)
@@ -229,10 +229,10 @@ class Engine:
             tier.notify()
 
     async def _flush(self, waiter: Waiter) -> None:
-        known = self._flash.loss_reports.known()
+        known = self._volume.loss_reports.known()
         if self._ram:
             await self._ram.write_back(waiter)
-        await self._flash.flush(known, waiter)
+        await self._volume.flush(known, waiter)
 
     def _enter(self, chain: _native.Chain | None = None) -> None:
         self.lifetime.check()
@@ -244,13 +244,13 @@ class Engine:
             self._ram.forget_expired()
         for tier in self._tiers:
             tier.notify()
-        self._flash.tick()
-        self._meter.tick()
+        self._volume.tick()
+        self._stats.tick()
         _native.trim_heap(_HEAP_IDLE_S)
 
     def _release(self) -> None:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(_native.trim_heap, 0)
-            cleanup.callback(self._meter.close)
-            cleanup.callback(self._flash.close)
+            cleanup.callback(self._stats.close)
+            cleanup.callback(self._volume.close)
             run_blocking(self._flush(BlockingWaiter()))

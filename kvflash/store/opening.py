@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, Unpack
 
 from kvflash.store.api import Store, SyncStore
-from kvflash.store.local import Engine
+from kvflash.store.local import LocalStore
 from kvflash.store.options import OpenOptions, Options, PathArgument
 
 
@@ -33,7 +33,7 @@ def open_sync(
     **options: Unpack[OpenOptions],
 ) -> SyncStore:
     """The same as `open`, for code without an event loop."""
-    return SyncStore(Engine(Options.parse(paths, capacity, options)))
+    return SyncStore(LocalStore(Options.parse(paths, capacity, options)))
 
 
 class Opening(Coroutine[Any, Any, Opened]):
@@ -63,12 +63,12 @@ class Opening(Coroutine[Any, Any, Opened]):
 
 
 async def _open_on_thread(options: Options) -> Store:
-    opened: Future[Engine] = Future()
+    opened: Future[LocalStore] = Future()
     opened.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            opened.set_result(Engine(options))
+            opened.set_result(LocalStore(options))
         except Exception as error:
             opened.set_exception(error)
 

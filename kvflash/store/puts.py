@@ -11,8 +11,8 @@ from kvflash.core.buffers import Block, borrow
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, format_size
 from kvflash.io.waiting import Waiter
-from kvflash.store.ram import Ram
-from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Flash, Put
+from kvflash.store.ram import RamTier
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
 from kvflash.volume.write_budget import WriteBudget
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
@@ -38,19 +38,19 @@ def check_put(key_count: int, sizes: list[int], start: int, largest_bytes: int) 
         )
 
 
-class Putter:
+class PutPath:
     """Any thread may call."""
 
     def __init__(
-        self, flash: Flash, ram: Ram | None, budget: WriteBudget, write_back: bool
+        self, volume: Volume, ram: RamTier | None, budget: WriteBudget, write_back: bool
     ) -> None:
         self.counts = dict.fromkeys((STORED, DUPLICATE, DROPPED), 0)
-        self._flash = flash
-        self._index = flash.index
+        self._volume = volume
+        self._index = volume.index
         self._ram = ram
         self._budget = budget
         self._write_back = write_back
-        self._largest_bytes = largest_block_bytes(flash.capacity_bytes)
+        self._largest_bytes = largest_block_bytes(volume.capacity_bytes)
         self._lock = threading.Lock()
 
     def put_nowait(
@@ -79,14 +79,14 @@ class Putter:
             self._hold(self._ram, put, positions, copies, reservation)
         nbytes = put.bytes_of(put.wanted)
         # Half of staging is left to `put_nowait`, which has no other way.
-        fits = self._index.memory_bytes + nbytes <= self._flash.staging_bytes // 2
+        fits = self._index.memory_bytes + nbytes <= self._volume.staging_bytes // 2
         if nbytes < _DIRECT_BYTES and fits and not unstaged:
             self._stage(put)
         if not put.wanted:
             return self._end(put)
         # Making room for a chain's tail must not cost it its head.
         call.hold(_native.Pin(self._index, self._index.present(put.chain)))
-        await self._flash.write(put, waiter)
+        await self._volume.write(put, waiter)
         if self._ram and not self._write_back:
             written = [i for i in put.wanted if put.outcomes[i] == STORED]
             positions, reservation = self._reserve_ram(self._ram, put, written)
@@ -99,20 +99,20 @@ class Putter:
         borrowed = borrow(blocks, writable=False)
         sizes, start = borrowed.sizes, operator.index(start)
         check_put(len(chain), sizes, start, self._largest_bytes)
-        self._flash.loss_reports.note_put()
+        self._volume.loss_reports.note_put()
         absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
         outcomes = bytearray([DUPLICATE]) * len(sizes)
         put = Put(call, chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
         for position in absent:
             outcomes[position] = DROPPED
         put.admitted = put.wanted = self._admit(put, absent)
-        if self._flash.tier.predicts_lifetimes:
-            put.streams = self._flash.tier.streams(chain.to_list()[start:], moved=False)
+        if self._volume.tier.predicts_lifetimes:
+            put.streams = self._volume.tier.streams(chain.to_list()[start:], moved=False)
         return put
 
     def _admit(self, put: Put, absent: list[int]) -> list[int]:
         """The leading new blocks that the policy wants and that fit beside pins and the chain."""
-        tier = self._flash.tier
+        tier = self._volume.tier
         end = tier.admit(put.chain) - put.start
         taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
         room = tier.capacity_bytes - taken
@@ -125,7 +125,7 @@ class Putter:
         return admitted
 
     def _end(self, put: Put) -> list[PutStatus]:
-        self._flash.tier.touch(put.chain)
+        self._volume.tier.touch(put.chain)
         if self._ram:
             self._ram.touch(put.chain)
             if DUPLICATE in put.outcomes:
@@ -144,10 +144,10 @@ class Putter:
     def _stage(self, put: Put) -> None:
         """Copies the leading wanted blocks that fit staging; the rest stay wanted."""
         sizes = [put.sizes[i] for i in put.wanted]
-        room = put.call.hold(_native.Reservation(self._index, sizes, self._flash.staging_bytes))
+        room = put.call.hold(_native.Reservation(self._index, sizes, self._volume.staging_bytes))
         positions, put.wanted = put.wanted[: room.count], put.wanted[room.count :]
         copies = self._copy(put, positions)
-        outcomes = self._flash.stage(copies, put.streams_of(positions), room)
+        outcomes = self._volume.stage(copies, put.streams_of(positions), room)
         for position, outcome in zip(positions, outcomes, strict=True):
             put.outcomes[position] = outcome
         if self._ram and not self._write_back:  # The two tiers share the one copy.
@@ -156,18 +156,18 @@ class Putter:
             self._ram.promote([by_position[i] for i in kept], reservation)
 
     def _reserve_ram(
-        self, ram: Ram, put: Put, positions: list[int]
+        self, ram: RamTier, put: Put, positions: list[int]
     ) -> tuple[list[int], _native.Reservation]:
         largest = ram.tier.capacity_bytes
         if self._write_back:  # What RAM evicts passes through staging.
-            largest = min(largest, self._flash.staging_bytes)
+            largest = min(largest, self._volume.staging_bytes)
         positions = [i for i in positions if put.padded_sizes[i] <= largest]
         reservation = put.call.hold(ram.reserve([put.sizes[i] for i in positions]))
         return positions[: reservation.count], reservation
 
     def _hold(
         self,
-        ram: Ram,
+        ram: RamTier,
         put: Put,
         positions: list[int],
         copies: list[_native.Copy],
@@ -178,7 +178,7 @@ class Putter:
         put.wanted = [i for i in put.wanted if put.outcomes[i] == DROPPED]
 
     def _copy(self, put: Put, positions: list[int]) -> list[_native.Copy]:
-        copying = _native.Copying(self._flash.copier, put.chain, put.blocks, put.start, positions)
+        copying = _native.Copying(self._volume.copier, put.chain, put.blocks, put.start, positions)
         copying.run()
         return copying.finish()
 
@@ -188,7 +188,7 @@ class Putter:
         """The same, but a large copy is left to other threads."""
         if put.bytes_of(positions) < _DIRECT_BYTES:
             return self._copy(put, positions)
-        copying = _native.Copying(self._flash.copier, put.chain, put.blocks, put.start, positions)
+        copying = _native.Copying(self._volume.copier, put.chain, put.blocks, put.start, positions)
         put.call.hold(copying).submit()
         await waiter.settle([copying])
         return copying.finish()

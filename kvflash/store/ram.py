@@ -8,18 +8,18 @@ from kvflash.core.units import whole_pages
 from kvflash.io.waiting import Waiter
 from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
-from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Flash
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
 
 
-class Ram:
+class RamTier:
     """Any thread may call."""
 
-    def __init__(self, tier: Tier, flash: Flash, expiry: Expiry) -> None:
+    def __init__(self, tier: Tier, volume: Volume, expiry: Expiry) -> None:
         self.tier = tier
         self.index = tier.index
-        self.index.stack_on(flash.index)
-        self._flash = flash
-        self._budget = flash.budget
+        self.index.stack_on(volume.index)
+        self._volume = volume
+        self._budget = volume.budget
         self._expiry = expiry
         self._dirty = _native.Index()  # The keys that are owed to flash, in order of use.
         self._flushes = _native.Calls()
@@ -53,7 +53,7 @@ class Ram:
             reservation.release()
             now_ns = self.tier.now_ns()
             for copy in copies:
-                if self._flash.index.has(copy):
+                if self._volume.index.has(copy):
                     self.index.hold(copy, now_ns)
 
     def hold(self, copies: Sequence[_native.Copy], reservation: _native.Reservation) -> list[int]:
@@ -63,7 +63,7 @@ class Ram:
             now_ns, outcomes = self.tier.now_ns(), []
             for copy in copies:
                 key = copy.key
-                stored = not self._flash.tier.size(key) and self.index.hold(copy, now_ns)
+                stored = not self._volume.tier.size(key) and self.index.hold(copy, now_ns)
                 outcomes.append(STORED if stored else DUPLICATE)
                 if stored:
                     self._dirty.track(_native.Chain([key]), 0)
@@ -72,7 +72,7 @@ class Ram:
     def renew(self, keys: list[bytes], write_back: bool) -> None:
         """Of blocks that were put again, those that only RAM still has are owed to flash anew."""
         with _native.Locked(self._lock):
-            absent = self._flash.index.absent(_native.Chain(keys), 0, None)[0]
+            absent = self._volume.index.absent(_native.Chain(keys), 0, None)[0]
             sizes = {keys[i]: whole_pages(self.tier.size(keys[i])) for i in absent}
             owed = [
                 key
@@ -86,7 +86,7 @@ class Ram:
     def delete(self, chain: _native.Chain) -> None:
         """From both tiers."""
         with _native.Locked(self._lock):
-            self._flash.index.remove(chain)
+            self._volume.index.remove(chain)
             self.index.remove(chain)
             self._dirty.remove(chain)
 
@@ -106,7 +106,7 @@ class Ram:
             while keys := self._dirty.coldest(min(left, STEP_KEYS)):
                 with _native.Locked(self._lock):
                     left -= self._sink(keys)
-                await self._flash.drain(waiter)
+                await self._volume.drain(waiter)
 
     def _is_dirty(self, key: bytes) -> bool:
         return self._dirty.size_of(key) is not None
@@ -120,10 +120,10 @@ class Ram:
 
     def _without_stranded(self, keys: list[bytes]) -> list[bytes]:
         """Leaves out the pinned blocks that flash lacks and, being full of pins, cannot take."""
-        flash = self._flash
-        room, free = flash.tier.capacity_bytes - flash.index.pinned_bytes, []
+        volume = self._volume
+        room, free = volume.tier.capacity_bytes - volume.index.pinned_bytes, []
         for key in keys:
-            if flash.index.is_pinned(key) and not flash.tier.size(key):
+            if volume.index.is_pinned(key) and not volume.tier.size(key):
                 room -= whole_pages(self.tier.size(key))
                 if room < 0:
                     continue
@@ -132,17 +132,17 @@ class Ram:
 
     def _sink(self, keys: list[bytes]) -> int:
         """Stages those that flash lacks, until staging is full. Says how many keys it got past."""
-        flash, chain = self._flash, _native.Chain(keys)
+        volume, chain = self._volume, _native.Chain(keys)
         self._expiry.step(chain)  # Or an expired block would be written, and start a new life.
         sizes: dict[int, int] = {}
-        for position in flash.index.absent(chain, 0, None)[0]:
+        for position in volume.index.absent(chain, 0, None)[0]:
             size = self.tier.size(keys[position])
-            if size and (self._is_owed(keys[position]) or size <= flash.staging_bytes):
+            if size and (self._is_owed(keys[position]) or size <= volume.staging_bytes):
                 sizes[position] = size
         # An owed block that is larger than all of staging passes through it alone.
-        limit = max(flash.staging_bytes, whole_pages(next(iter(sizes.values()), 0)))
+        limit = max(volume.staging_bytes, whole_pages(next(iter(sizes.values()), 0)))
         with _native.Scope(_native.Calls()) as call:
-            room = call.hold(_native.Reservation(flash.index, list(sizes.values()), limit))
+            room = call.hold(_native.Reservation(volume.index, list(sizes.values()), limit))
             positions = list(sizes)
             sinking = [
                 keys[i]
@@ -150,14 +150,14 @@ class Ram:
                 if self._is_owed(keys[i]) or self._budget.spend(whole_pages(sizes[i]))
             ]
             copies = self.index.copies(_native.Chain(sinking))
-            streams = flash.tier.streams([copy.key for copy in copies], moved=False)
-            for copy, outcome in zip(copies, flash.stage(copies, streams, room), strict=True):
-                flash.lost_blocks += outcome == DROPPED and self._is_dirty(copy.key)
-        flash.tier.notify()
+            streams = volume.tier.streams([copy.key for copy in copies], moved=False)
+            for copy, outcome in zip(copies, volume.stage(copies, streams, room), strict=True):
+                volume.lost_blocks += outcome == DROPPED and self._is_dirty(copy.key)
+        volume.tier.notify()
         passed = positions[room.count] if room.count < len(positions) else len(keys)
         self._dirty.remove(chain.head(passed))
         return passed
 
     def _is_owed(self, key: bytes) -> bool:
         """Flash has evicted the others once already, so they are worth less than a new write."""
-        return self._is_dirty(key) or self._flash.index.is_pinned(key)
+        return self._is_dirty(key) or self._volume.index.is_pinned(key)

@@ -6,18 +6,18 @@ import operator
 from kvflash import _native
 from kvflash.core.stats import Stats
 from kvflash.policy.tier import STEP_KEYS
-from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Flash
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
 
 logger = logging.getLogger("kvflash")
 
 
-class Meter:
+class StatsCollector:
     """Any thread may ask for stats."""
 
-    def __init__(self, flash: Flash, ram: _native.Index | None, puts: dict[int, int]) -> None:
+    def __init__(self, volume: Volume, ram: _native.Index | None, puts: dict[int, int]) -> None:
         self.unmatched = 0
         """Keys past the end of a prefix, which are misses too."""
-        self._flash = flash
+        self._volume = volume
         self._ram = _native.Index() if ram is None else ram
         self._puts = puts
         self._errors = (0, 0, 0)
@@ -25,10 +25,10 @@ class Meter:
         self._eviction_age_s: float | None = None
 
     def blocks(self) -> int:
-        return len(self._flash.index) + len(self._ram) - self._ram.shared_count
+        return len(self._volume.index) + len(self._ram) - self._ram.shared_count
 
     def tick(self) -> None:
-        counters = self._flash.index.counters
+        counters = self._volume.index.counters
         errors = (self._corrupt_blocks(), counters.read_errors, counters.write_errors)
         if errors != self._errors:
             logger.warning(
@@ -47,10 +47,10 @@ class Meter:
 
     def stats(self) -> Stats:
         self._measure_eviction_age()
-        index, drives = self._flash.index, self._flash.drives
+        index, drives = self._volume.index, self._volume.drives
         counters, written = index.counters, index.counters.bytes_written
         return Stats(
-            capacity_bytes=self._flash.capacity_bytes,
+            capacity_bytes=self._volume.capacity_bytes,
             blocks=self.blocks(),
             stored_bytes=index.stored_bytes,
             staged_bytes=index.memory_bytes,
@@ -68,21 +68,21 @@ class Meter:
             read_bytes=counters.flash_bytes_read,
             written_bytes=written,
             moved_bytes=counters.bytes_moved,
-            write_amplification=1 + self._flash.overhead_bytes() / written if written else 1.0,
+            write_amplification=1 + self._volume.overhead_bytes() / written if written else 1.0,
             corrupt_blocks=self._corrupt_blocks(),
             read_errors=counters.read_errors,
             write_errors=counters.write_errors,
-            drives=self._flash.path_count,
-            failed_drives=self._flash.failed_count(),
+            drives=self._volume.path_count,
+            failed_drives=self._volume.failed_count(),
             ioengine=drives[0].device.ioengine,
             direct_io=all(drive.device.direct for drive in drives),
         )
 
     def _corrupt_blocks(self) -> int:
-        return self._flash.index.counters.corrupt_blocks + self._ram.counters.corrupt_blocks
+        return self._volume.index.counters.corrupt_blocks + self._ram.counters.corrupt_blocks
 
     def _measure_eviction_age(self) -> None:
-        counters = self._flash.index.counters
+        counters = self._volume.index.counters
         now = counters.evicted_blocks, counters.evicted_age_s
         before, self._evictions = self._evictions, now
         if now[0] > before[0]:

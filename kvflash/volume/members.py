@@ -26,16 +26,16 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
     if drive.store_id == UNCLAIMED:
         return False
     for other in present:
-        if drive.drive_id in _barred(other):
+        if drive.drive_id in _fenced(other):
             return True
-        if drive.drive_id in _known(other) or not _barred(other):
+        if drive.drive_id in _known(other) or not _fenced(other):
             continue
         # A drive cannot bar one that joined while it was away, but it bars the one that was there.
-        if _barred(other) & _in_step(drive):
+        if _fenced(other) & _in_step(drive):
             return True
         # Each has missed deletions of the other's side, unless a third drive saw both.
         witnesses = (each for each in present if each.drive_id in _in_step(other))
-        if other.drive_id in _barred(drive) and not any(
+        if other.drive_id in _fenced(drive) and not any(
             drive.drive_id in _known(witness) for witness in witnesses
         ):
             return True
@@ -45,18 +45,18 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
 
 
 def absent_members(present: Sequence[Superblock]) -> list[Member]:
-    """All other drives that these know of, barred if they may have missed a deletion."""
+    """All other drives that these know of, fenced if they may have missed a deletion."""
     if not present:
         return []
     shares = {member.drive_id: member.capacity_bytes for member in latest(present).members}
-    barred = set[int]().union(*map(_barred, present))
+    fenced = set[int]().union(*map(_fenced, present))
     for drive in present:
         if is_stale(drive, present):  # So are those that joined it while it was away.
-            for other in filter(_barred, present):
-                barred |= _known(drive) - _known(other)
+            for other in filter(_fenced, present):
+                fenced |= _known(drive) - _known(other)
     here = {drive.drive_id for drive in present}
     known = dict.fromkeys(member.drive_id for drive in present for member in drive.members)
-    return [Member(each, shares.get(each, 0), each in barred) for each in known if each not in here]
+    return [Member(each, shares.get(each, 0), each in fenced) for each in known if each not in here]
 
 
 def count_joining(present: Sequence[Superblock]) -> int:
@@ -82,12 +82,12 @@ def member_table(present: Sequence[Superblock], absent: Sequence[Member]) -> tup
     return tuple([*others, *here][-MOST_MEMBERS:])
 
 
-def _barred(drive: Superblock) -> set[int]:
-    return {member.drive_id for member in drive.members if member.barred}
+def _fenced(drive: Superblock) -> set[int]:
+    return {member.drive_id for member in drive.members if member.fenced}
 
 
 def _in_step(drive: Superblock) -> set[int]:
-    return {member.drive_id for member in drive.members if not member.barred}
+    return {member.drive_id for member in drive.members if not member.fenced}
 
 
 def _known(drive: Superblock) -> set[int]:

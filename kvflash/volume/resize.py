@@ -65,20 +65,20 @@ def _evacuate(device: Device, superblock: Superblock, geometry: Geometry) -> Non
     drive = Drive(device, superblock, _native.Index())
     headroom = Headroom.plan(geometry)
     tier, reclaimer = _recover(drive, drive, headroom)
-    space = drive.space
-    space.confine(geometry.segment_count)
-    if space.free_count < headroom.reserve:
+    allocator = drive.allocator
+    allocator.confine(geometry.segment_count)
+    if allocator.free_count < headroom.reserve:
         # Compaction needs free segments to begin with, and they may all lie past the new end.
-        cheapest = space.cheapest(headroom.reserve)
-        space.confine(superblock.geometry.segment_count)
+        cheapest = allocator.cheapest(headroom.reserve)
+        allocator.confine(superblock.geometry.segment_count)
         for segment, _ in cheapest:
             reclaimer.move(_sweep(drive, segment, reclaimer))
         _settle(drive)
-        space.confine(geometry.segment_count)
+        allocator.confine(geometry.segment_count)
     for segment in range(geometry.segment_count, superblock.geometry.segment_count):
         while kept := _sweep(drive, segment, reclaimer):
             needed = sum(map(whole_pages, map(tier.size, kept))) // geometry.payload_bytes + 2
-            if (lacking := needed + headroom.reserve - space.free_count) <= 0:
+            if (lacking := needed + headroom.reserve - allocator.free_count) <= 0:
                 progress = reclaimer.move(kept) > 0
             else:
                 progress = reclaimer.empty(lacking + headroom.ahead, headroom.reserve)
@@ -93,14 +93,14 @@ def _copy(device: Device, superblock: Superblock, draft: Device, target: Superbl
     old, new = Drive(device, superblock, index), Drive(draft, target, index)
     _, reclaimer = _recover(old, new, Headroom.plan(target.geometry))
     for segment in range(superblock.geometry.segment_count):
-        kept = old.space.residents(segment)[0]
+        kept = old.allocator.residents(segment)[0]
         reclaimer.move(kept)
     new.commit()
     return target
 
 
 def _recover(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Reclaimer]:
-    """Reads `source`, and dooms its coldest blocks until the rest fit `headroom`."""
+    """Reads `source`, and marks as evictable its coldest blocks until the rest fit `headroom`."""
     source.recover(heal=True)
     source.index.finish_restore()
     source.commit()
@@ -111,13 +111,13 @@ def _recover(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Re
 
 
 def _sweep(drive: Drive, segment: int, reclaimer: Reclaimer) -> list[bytes]:
-    kept, doomed = drive.space.residents(segment)
-    reclaimer.drop(doomed)
+    kept, evictable = drive.allocator.residents(segment)
+    reclaimer.drop(evictable)
     return kept
 
 
 def _settle(drive: Drive) -> bool:
     """Frees all that is empty. False if nothing had changed."""
     changed = drive.commit()
-    drive.space.drop_ghosts()
+    drive.allocator.drop_stale_copies()
     return drive.commit() or changed

@@ -21,7 +21,7 @@ from kvflash.store.losses import Losses, LossReports
 from kvflash.store.options import Options
 from kvflash.volume import members
 from kvflash.volume.mount import mount
-from kvflash.volume.striping import Lane, Spreader
+from kvflash.volume.striping import DriveWriter, Striper
 from kvflash.volume.write_budget import WriteBudget
 
 logger = logging.getLogger("kvflash")
@@ -55,7 +55,7 @@ class Put:
         return [self.streams[i] for i in positions] if self.streams else [0] * len(positions)
 
 
-class Flash:
+class Volume:
     """Any thread may call."""
 
     def __init__(
@@ -84,11 +84,13 @@ class Flash:
         self.lost_blocks = 0
         """Accepted into RAM, and then taken by no drive."""
         self.loss_reports = LossReports(self._losses)
-        self.lanes = [Lane(drive, self.tier, self.copier, self.staging_bytes) for drive in drives]
-        self._spread = Spreader(self.lanes).spread
-        for lane in self.lanes:
-            undo.callback(lane.stop)
-            lane.start()
+        self.writers = [
+            DriveWriter(drive, self.tier, self.copier, self.staging_bytes) for drive in drives
+        ]
+        self._stripe = Striper(self.writers).stripe
+        for writer in self.writers:
+            undo.callback(writer.stop)
+            writer.start()
 
     def overhead_bytes(self) -> int:
         """What compaction and commits have written."""
@@ -104,14 +106,14 @@ class Flash:
         self._deletions += 1
 
     def tick(self) -> None:
-        serving = [lane for lane in self.lanes if not lane.drive.failure]
+        serving = [writer for writer in self.writers if not writer.drive.failure]
         if serving:
-            self.tier.capacity_bytes = sum(lane.keep_bytes for lane in serving)
-        self._bar_absent()
+            self.tier.capacity_bytes = sum(writer.keep_bytes for writer in serving)
+        self._fence_absent()
         if self.budget.limited and time.monotonic() > self._debt_due:
             self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
-            for lane in serving:
-                lane.keeper.commit(functools.partial(lane.drive.update, **self._debt()))
+            for writer in serving:
+                writer.worker.commit(functools.partial(writer.drive.update, **self._debt()))
 
     def stage(
         self, copies: Sequence[_native.Copy], streams: Sequence[int], room: _native.Reservation
@@ -119,38 +121,40 @@ class Flash:
         """Queues copies for the drives. They can be read from now on."""
         outcomes = bytearray([DROPPED]) * len(copies)
         now_ns = self.tier.now_ns()
-        for lane, run in self._spread(range(len(copies)), [copy.size for copy in copies]):
-            space = lane.drive.space
-            number, before = space.number, space.staged_total_bytes
+        for writer, run in self._stripe(range(len(copies)), [copy.size for copy in copies]):
+            allocator = writer.drive.allocator
+            number, before = allocator.number, allocator.staged_total_bytes
             for i in run:
                 stored = self.index.stage(copies[i], room, number, streams[i], now_ns)
                 outcomes[i] = STORED if stored else DUPLICATE
-            lane.appender.staged(space.staged_total_bytes - before)
+            writer.appender.staged(allocator.staged_total_bytes - before)
         return outcomes
 
     async def write(self, put: Put, waiter: Waiter) -> None:
         """Writes the wanted blocks straight from the caller's memory, waiting for room."""
-        flying: list[tuple[_native.Write, list[int]]] = []
+        in_flight: list[tuple[_native.Write, list[int]]] = []
         self.index.advance(self.tier.now_ns())
-        await self._place(put, flying, waiter)
-        await self._land(put, flying, waiter)
+        await self._place(put, in_flight, waiter)
+        await self._complete(put, in_flight, waiter)
 
     async def drain(self, waiter: Waiter) -> None:
         """Waits until all that is staged now has been written."""
-        await waiter.settle([lane.appender.drained() for lane in self.lanes], borrowed=False)
+        await waiter.settle([writer.appender.drained() for writer in self.writers], borrowed=False)
 
     async def flush(self, known: Losses, waiter: Waiter) -> None:
         """Raises `DriveError` if more has been lost than is `known`, or no drive is left."""
         deletions = self._deletions
         await self.drain(waiter)
-        commits = [(lane, lane.keeper.commit()) for lane in self.lanes]
-        failed = [lane for lane, commit in commits if not await succeeded(commit, waiter)]
+        commits = [(writer, writer.worker.commit()) for writer in self.writers]
+        failed = [writer for writer, commit in commits if not await succeeded(commit, waiter)]
         # A drive that fails here has recorded the deletions itself.
-        failed += [lane for lane, bar in self._bar_absent() if not await succeeded(bar, waiter)]
+        failed += [
+            writer for writer, bar in self._fence_absent() if not await succeeded(bar, waiter)
+        ]
         self._flushed_deletions = max(self._flushed_deletions, deletions)
-        losses = Losses(frozenset(map(self.lanes.index, failed)), self._losses().blocks)
+        losses = Losses(frozenset(map(self.writers.index, failed)), self._losses().blocks)
         self.loss_reports.note_flush(losses)
-        none_left = len(losses.drives) == len(self.lanes)
+        none_left = len(losses.drives) == len(self.writers)
         for number in losses.drives if none_left else losses.drives - known.drives:
             drive = self.drives[number]
             raise DriveError(
@@ -164,74 +168,76 @@ class Flash:
         """Releases the drives. Blocks."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.copier.close)
-            for lane in self.lanes:
-                cleanup.callback(lane.drive.device.close)
-                cleanup.callback(self._mark_clean, lane.drive)
-                cleanup.callback(lane.stop)
+            for writer in self.writers:
+                cleanup.callback(writer.drive.device.close)
+                cleanup.callback(self._mark_clean, writer.drive)
+                cleanup.callback(writer.stop)
 
     def _losses(self) -> Losses:
         return Losses(
             frozenset(number for number, drive in enumerate(self.drives) if drive.failure),
-            self.lost_blocks + sum(lane.appender.lost_blocks for lane in self.lanes),
+            self.lost_blocks + sum(writer.appender.lost_blocks for writer in self.writers),
         )
 
     async def _place(
-        self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter
+        self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
     ) -> None:
-        runs = deque(self._spread(put.wanted, put.sizes))
-        full: set[Lane] = set()
+        runs = deque(self._stripe(put.wanted, put.sizes))
+        full: set[DriveWriter] = set()
         had_to_wait = False
         while runs:
-            lane, run = runs.popleft()
-            write = put.call.hold(_native.Write(lane.drive.space, lane.keeper.headroom.reserve))
-            if had_to_wait or not lane.keeper.crowded:
-                flying.append((write, run))
+            writer, run = runs.popleft()
+            write = put.call.hold(
+                _native.Write(writer.drive.allocator, writer.worker.headroom.reserve)
+            )
+            if had_to_wait or not writer.worker.crowded:
+                in_flight.append((write, run))
                 write.add_borrowed(put.chain, put.blocks, put.start, run, put.streams_of(run))
                 write.submit()
-                lane.keeper.placed(write.nbytes)
+                writer.worker.placed(write.nbytes)
             had_to_wait = len(write) < len(run)
             if had_to_wait:
                 rest = run[len(write) :]
-                runs.appendleft((lane, rest))
+                runs.appendleft((writer, rest))
                 # Space that is being written cannot be reclaimed, so none is held while waiting.
-                await self._land(put, flying, waiter)
+                await self._complete(put, in_flight, waiter)
                 self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
-                if not await succeeded(lane.keeper.room(put.sizes[rest[0]]), waiter):
-                    full.add(lane)  # Of pins, or it has failed; another may yet have room.
-                    runs = deque(self._spread([i for _, run in runs for i in run], put.sizes, full))
+                if not await succeeded(writer.worker.room(put.sizes[rest[0]]), waiter):
+                    full.add(writer)  # Of pins, or it has failed; another may yet have room.
+                    runs = deque(self._stripe([i for _, run in runs for i in run], put.sizes, full))
 
-    async def _land(
-        self, put: Put, flying: list[tuple[_native.Write, list[int]]], waiter: Waiter
+    async def _complete(
+        self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
     ) -> None:
-        await waiter.settle([write for write, _ in flying])
-        for write, run in flying:
+        await waiter.settle([write for write, _ in in_flight])
+        for write, run in in_flight:
             for position, outcome in zip(run, write.finish(), strict=False):
                 put.outcomes[position] = outcome
-        flying.clear()
+        in_flight.clear()
 
-    def _bar_absent(self) -> list[tuple[Lane, _native.Completion]]:
+    def _fence_absent(self) -> list[tuple[DriveWriter, _native.Completion]]:
         """After a deletion, has the drives in service record which others have missed it."""
         if self._deletions == self._flushed_deletions:
             return []
-        serving = [lane for lane in self.lanes if not lane.drive.failure]
-        present = {lane.drive.superblock.drive_id for lane in serving}
+        serving = [writer for writer in self.writers if not writer.drive.failure]
+        present = {writer.drive.superblock.drive_id for writer in serving}
 
         def missed(drive: Drive) -> bool:
-            return any(m.drive_id not in present and not m.barred for m in drive.superblock.members)
+            return any(m.drive_id not in present and not m.fenced for m in drive.superblock.members)
 
         def bar(drive: Drive) -> None:
             if missed(drive):
                 drive.update(
                     members=tuple(
-                        replace(member, barred=member.barred or member.drive_id not in present)
+                        replace(member, fenced=member.fenced or member.drive_id not in present)
                         for member in drive.superblock.members
                     )
                 )
 
         return [
-            (lane, lane.keeper.commit(functools.partial(bar, lane.drive)))
-            for lane in serving
-            if missed(lane.drive)
+            (writer, writer.worker.commit(functools.partial(bar, writer.drive)))
+            for writer in serving
+            if missed(writer.drive)
         ]
 
     def _debt(self) -> dict[str, int]:
@@ -243,9 +249,9 @@ class Flash:
         if drive.failure:
             return
         try:
-            drive.space.drop_ghosts()
+            drive.allocator.drop_stale_copies()
             while drive.commit(4096):
                 pass
-            drive.update(clean=not drive.space.writing_count, **self._debt())
+            drive.update(clean=not drive.allocator.writing_count, **self._debt())
         except OSError as error:  # All that was promised has been flushed.
             logger.warning("kvflash: cannot mark %s as closed: %s", drive.name, error.strerror)

@@ -13,7 +13,8 @@ nb::tuple items_of(nb::handle sequence, const std::string& name, const char* of)
   bool single = PyBytes_Check(object) || PyByteArray_Check(object) || PyUnicode_Check(object) ||
                 PyMemoryView_Check(object);
   if (single || PyAnySet_Check(object) || !nb::isinstance<nb::iterable>(sequence))
-    throw nb::type_error((name + " must be a list of " + of + ", not " + type_of(sequence)).c_str());
+    throw nb::type_error(
+        (name + " must be a list of " + of + ", not " + type_of(sequence)).c_str());
   return nb::tuple(sequence);
 }
 
@@ -49,7 +50,8 @@ Key parse_key(nb::handle object, ptrdiff_t position) {
   if (!view.open(object, PyBUF_SIMPLE))
     throw nb::type_error((name + " must be 32 bytes, not " + type_of(object)).c_str());
   if (view.size() != key.size())
-    throw std::invalid_argument(name + " must be 32 bytes long, not " + std::to_string(view.size()));
+    throw std::invalid_argument(name + " must be 32 bytes long, not " +
+                                std::to_string(view.size()));
   memcpy(key.data(), view.data(), key.size());
   return key;
 }

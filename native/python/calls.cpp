@@ -2,7 +2,8 @@
 //
 // Ctrl-C can raise between any two lines of Python, also inside a `finally` block or an `__exit__`
 // method. So the clean-up of a call is native, where nothing can interrupt it. If an
-// exception bypasses `__exit__`, the `with` statement drops the only reference, which does the same.
+// exception bypasses `__exit__`, the `with` statement drops the only reference, which does the
+// same.
 #include <unordered_set>
 
 #include "arguments.h"

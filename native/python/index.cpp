@@ -93,7 +93,7 @@ void bind_lookups(nb::class_<Index>& type) {
       .def("coldest",
            [](Index& index, size_t count) {
              nb::list keys;
-             index.visit_undoomed([&](const Record& record) {
+             index.visit_unmarked([&](const Record& record) {
                if (keys.size() < count) keys.append(to_bytes(record.key));
                return keys.size() < count;
              });
@@ -124,11 +124,12 @@ void bind_lookups(nb::class_<Index>& type) {
            [](const Index& index, nb::bytes key) { return index.is_pinned(parse_key(key)); })
       .def("packed_keys",
            [](Index& index) {
-             auto memory = std::make_shared<Memory>(index.undoomed_count * sizeof(Key));
+             auto memory = std::make_shared<Memory>(index.unmarked_count * sizeof(Key));
              {
                ReleasedGil released;
                Key* next = reinterpret_cast<Key*>(memory->data);
-               index.visit_undoomed([&](const Record& record) { return *next++ = record.key, true; });
+               index.visit_unmarked(
+                   [&](const Record& record) { return *next++ = record.key, true; });
              }
              return to_memoryview(std::move(memory));
            })
@@ -137,7 +138,7 @@ void bind_lookups(nb::class_<Index>& type) {
                    [](const Index& index) { return index.pages_pinned_above() * kPage; })
       .def_ro("counters", &Index::counters)
       .def_ro("stored_bytes", &Index::stored_bytes)
-      .def_ro("undoomed_count", &Index::undoomed_count)
+      .def_ro("unmarked_count", &Index::unmarked_count)
       .def_prop_ro("memory_bytes", [](const Index& index) { return index.memory_pages * kPage; })
       .def_prop_ro("kept_bytes", [](const Index& index) { return index.kept_pages * kPage; })
       .def_prop_ro("pinned_bytes", [](const Index& index) { return index.pinned_pages * kPage; });
@@ -147,7 +148,7 @@ void bind_changes(nb::class_<Index>& type) {
   type.def("track", for_each_key(&Index::track))
       .def("remove", for_each_key(&Index::remove))
       .def("evict", for_each_key(&Index::evict))
-      .def("doom", for_each_key(&Index::doom))
+      .def("mark_evictable", for_each_key(&Index::mark_evictable))
       .def("hold", &Index::hold)
       .def("stage",
            [](Index& index, const Copy& copy, Reservation& reservation, uint8_t drive,
@@ -194,44 +195,45 @@ void bind_changes(nb::class_<Index>& type) {
 }
 
 // A drive's part of the index.
-struct DriveSpace {
+struct DriveSegments {
   Index& index;
   uint8_t number;
-  Space* operator->() const { return &index.space(number); }
+  SegmentAllocator* operator->() const { return &index.allocator(number); }
 };
 
-void bind_space(nb::module_& module) {
-  nb::class_<DriveSpace>(module, "Space")
+void bind_allocator(nb::module_& module) {
+  nb::class_<DriveSegments>(module, "SegmentAllocator")
       .def(
           "__init__",
-          [](DriveSpace* self, Index& index, QueueRef queue, uint64_t first_byte,
+          [](DriveSegments* self, Index& index, QueueRef queue, uint64_t first_byte,
              uint32_t segment_pages, uint32_t count) {
             if (index.drives.size() > UINT8_MAX) throw std::invalid_argument("too many drives");
             index.drives.emplace_back(std::move(queue), first_byte, segment_pages, count);
-            new (self) DriveSpace{index, uint8_t(index.drives.size() - 1)};
+            new (self) DriveSegments{index, uint8_t(index.drives.size() - 1)};
           },
           nb::keep_alive<1, 2>())
-      .def_ro("number", &DriveSpace::number)
-      .def_prop_ro("free_count", [](DriveSpace& self) { return self->free_count(); })
-      .def_prop_ro("freeing_count", [](DriveSpace& self) { return self->freeing_count(); })
+      .def_ro("number", &DriveSegments::number)
+      .def_prop_ro("free_count", [](DriveSegments& self) { return self->free_count(); })
+      .def_prop_ro("freeing_count", [](DriveSegments& self) { return self->freeing_count(); })
       .def_prop_ro("staged_total_bytes",
-                   [](DriveSpace& self) { return self->staged_pages * kPage; })
-      .def_prop_ro("writing_count", [](DriveSpace& self) { return self->writing; })
-      .def("cheapest", [](DriveSpace& self, size_t count) { return self->cheapest(count); })
-      .def("confine", [](DriveSpace& self, uint32_t count) { self->confine(count); })
+                   [](DriveSegments& self) { return self->staged_pages * kPage; })
+      .def_prop_ro("writing_count", [](DriveSegments& self) { return self->writing; })
+      .def("cheapest", [](DriveSegments& self, size_t count) { return self->cheapest(count); })
+      .def("confine", [](DriveSegments& self, uint32_t count) { self->confine(count); })
       .def("residents",
-           [](DriveSpace& self, uint32_t segment) {
-             nb::list kept, doomed;
+           [](DriveSegments& self, uint32_t segment) {
+             nb::list kept, evictable;
              for (const Record& each : self.index.residents(self.number, segment))
-               (each.kept() ? kept : doomed).append(to_bytes(each.key));
-             return std::pair(kept, doomed);
+               (each.kept() ? kept : evictable).append(to_bytes(each.key));
+             return std::pair(kept, evictable);
            })
-      .def("drop_ghosts", [](DriveSpace& self) { return self.index.drop_ghosts(self.number); })
+      .def("drop_stale_copies",
+           [](DriveSegments& self) { return self.index.drop_stale_copies(self.number); })
       .def("begin_commit",
-           [](DriveSpace& self, size_t most) { return as_bytes(self->begin_commit(most)); })
-      .def("end_commit", [](DriveSpace& self) { self->end_commit(); })
+           [](DriveSegments& self, size_t most) { return as_bytes(self->begin_commit(most)); })
+      .def("end_commit", [](DriveSegments& self) { self->end_commit(); })
       .def("describe",
-           [](DriveSpace& self, nb::handle pages) {
+           [](DriveSegments& self, nb::handle pages) {
              View view(pages);
              auto [addresses, count] = items_in<PageAddress>(view);
              std::vector<PageHead> heads(count);
@@ -242,7 +244,7 @@ void bind_space(nb::module_& module) {
              return std::pair(as_bytes(heads), as_bytes(entries));
            })
       .def("restore_segments",
-           [](DriveSpace& self, nb::handle first_pages) {
+           [](DriveSegments& self, nb::handle first_pages) {
              View view(first_pages);
              auto [heads, count] = items_in<PageHead>(view);
              size_t full_pages = 0;
@@ -253,7 +255,7 @@ void bind_space(nb::module_& module) {
              ReleasedGil released;
              self.index.expect(full_pages * kEntriesPerPage);
            })
-      .def("restore_entries", [](DriveSpace& self, nb::handle pages, nb::handle rows) {
+      .def("restore_entries", [](DriveSegments& self, nb::handle pages, nb::handle rows) {
         View page_view(pages), row_view(rows);
         auto [addresses, count] = items_in<PageAddress>(page_view);
         auto [entries, row_count] = items_in<Entry>(row_view, kEntriesPerPage);
@@ -304,8 +306,8 @@ void bind_transfers(nb::module_& module) {
 
   nb::class_<Write, Pending>(module, "Write")
       .def("__init__",
-           [](Write* self, DriveSpace& space, uint32_t reserve) {
-             new (self) Write(space.index, space.number, reserve);
+           [](Write* self, DriveSegments& allocator, uint32_t reserve) {
+             new (self) Write(allocator.index, allocator.number, reserve);
            },
            nb::keep_alive<1, 2>())
       .def("add_borrowed",
@@ -366,7 +368,7 @@ void bind_index(nb::module_& module) {
           "__init__",
           [](Pin* self, Index& index, const Chain& chain) { new (self) Pin(index, chain.keys); },
           nb::keep_alive<1, 2>());
-  bind_space(module);
+  bind_allocator(module);
   bind_transfers(module);
 }
 

@@ -1,4 +1,5 @@
-// The module, with the bindings of memory, checksums and queues. `kvflash/_native.pyi` documents it.
+// The module, with the bindings of memory, checksums and queues. `kvflash/_native.pyi` documents
+// it.
 #include <fcntl.h>
 #include <sys/stat.h>
 

@@ -21,7 +21,7 @@ def test_restarted_store_gets_its_own_directory_and_a_new_node_a_free_one(tmp_pa
 
 
 def test_directory_held_by_a_stranger_is_refused_and_no_other_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_dirs, "_PATIENCE_S", 0)
+    monkeypatch.setattr(node_dirs, "_TIMEOUT_S", 0)
     with claim([tmp_path], "stranger"), pytest.raises(kvflash.StoreInUseError, match="another"):
         contextlib.ExitStack().enter_context(claim([tmp_path], "a"))
     assert [path.name for path in tmp_path.iterdir()] == ["node-0.lock"]

@@ -360,7 +360,7 @@ def test_killed_store_restarts_with_its_blocks_and_pins_and_flush_tells(rig, cli
 
 def test_loss_that_another_client_heard_of_first_still_fails_the_flush(rig, client, hasty):
     def lose_a_block(node):
-        node._store._engine._flash.lanes[0].appender.lost_blocks += 1
+        node._store._engine._volume.writers[0].appender.lost_blocks += 1
 
     put(client, fresh(1))
     rig.in_store(0, NAME, lose_a_block)

@@ -21,7 +21,7 @@ from kvflash.core.units import format_size
 from kvflash.io.waiting import BlockingWaiter, run_blocking
 from kvflash.log.files import LOG_NAME
 from kvflash.store.api import SyncStore
-from kvflash.store.local import Engine
+from kvflash.store.local import LocalStore
 from kvflash.store.options import Options
 
 logger = logging.getLogger("kvflash")
@@ -125,15 +125,15 @@ class Backend:
                 return
 
 
-def _open(options: Options, smaller_bytes: int | None) -> Engine:
+def _open(options: Options, smaller_bytes: int | None) -> LocalStore:
     try:
-        return Engine(options)
+        return LocalStore(options)
     except CapacityError as refusal:
         exists = any((path / LOG_NAME).exists() for path in options.paths)
         if not exists or options.resize or smaller_bytes in (None, options.capacity_bytes):
             raise
         try:
-            engine = Engine(dataclasses.replace(options, capacity_bytes=smaller_bytes))
+            engine = LocalStore(dataclasses.replace(options, capacity_bytes=smaller_bytes))
         except CapacityError:
             raise refusal from None
     logger.warning(

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from typing import Any
 
-from kvflash.adapters.ray.cluster_view import Roster
+from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Request, block
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import run_blocking
@@ -19,11 +19,11 @@ _NOTHING: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)
 }
 
 
-class Tally:
+class ClientStats:
     """Counts the misses, duplicates and drops that no store sees, and hands them to the node."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, view: ClusterView) -> None:
+        self._view = view
         self._lock = threading.Lock()
         self._counts = Counter[str]()
         self.last: Stats = Stats(**_NOTHING)
@@ -47,7 +47,7 @@ class Tally:
             self._send()
 
     def _send(self) -> Request | None:
-        if (link := self._roster.usable_own()) is None:
+        if (link := self._view.usable_own()) is None:
             return None
         with self._lock:
             counts, self._counts = self._counts, Counter()

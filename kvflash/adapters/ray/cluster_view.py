@@ -12,10 +12,10 @@ from kvflash.adapters.ray.supervisor import Member
 
 logger = logging.getLogger("kvflash")
 
-_OPENING_PATIENCE_S = 60.0
+_OPENING_TIMEOUT_S = 60.0
 
 
-class Roster:
+class ClusterView:
     """Making one blocks. While the supervisor is away, the last list holds."""
 
     def __init__(self, name: str, deadline_s: float) -> None:
@@ -32,7 +32,7 @@ class Roster:
         self.capacity_bytes: int | None = None
         """Of this node's store, when it last had one."""
         actor = self._supervisor.actor
-        self._adopt("", control.await_members(actor, self.node_id.__eq__, _OPENING_PATIENCE_S))
+        self._adopt("", control.await_members(actor, self.node_id.__eq__, _OPENING_TIMEOUT_S))
         for member in self.members:
             if member.node_id == self.node_id and member.error:
                 logger.warning(

@@ -20,8 +20,8 @@ from kvflash.store.options import OpenOptions, Options, PathArgument
 
 logger = logging.getLogger("kvflash")
 
-_OPENING_PATIENCE_S = 600.0
-_SUPERVISOR_PATIENCE_S = 60.0
+_OPENING_TIMEOUT_S = 600.0
+_SUPERVISOR_TIMEOUT_S = 60.0
 _DEADLINE_S = 10.0
 
 
@@ -53,7 +53,7 @@ def start(
         membership.leave_if_idle()
         cause = str(error).strip().rpartition("\n")[2]
         raise Error(f"Ray cannot run kvflash ({cause}); install it on every node") from error
-    members = await_members(supervisor, lambda _: True, _OPENING_PATIENCE_S)
+    members = await_members(supervisor, lambda _: True, _OPENING_TIMEOUT_S)
     failures = [(member, member.error) for member in members if member.error]
     if failures and not any(member.state == "serving" for member in members):
         if not running:
@@ -146,7 +146,7 @@ def _link(member: Member) -> Link:
 
 def _ask(reference: Any) -> Any:
     with contextlib.suppress(ray.exceptions.GetTimeoutError):
-        return ray.get(reference, timeout=_SUPERVISOR_PATIENCE_S)
+        return ray.get(reference, timeout=_SUPERVISOR_TIMEOUT_S)
     raise Error("the cluster's supervisor does not answer; check Ray's head with `ray status`")
 
 

@@ -30,7 +30,7 @@ _HEAD = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from kvflash.adapters.ray.membership import run_local_head; run_local_head()"
 )
-_ENDING_PATIENCE_S = 20
+_ENDING_TIMEOUT_S = 20
 
 _lock = threading.Lock()
 _user_pid: int | None = None
@@ -82,7 +82,7 @@ def leave_if_idle() -> None:
             return
         address, last = context.gcs_address, _drivers() <= 2  # This one, and the head's.
         ray.shutdown()
-        give_up = time.monotonic() + _ENDING_PATIENCE_S
+        give_up = time.monotonic() + _ENDING_TIMEOUT_S
         while last and address in _running_here() and time.monotonic() < give_up:
             time.sleep(0.1)
 

@@ -19,7 +19,7 @@ from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.store.api import SyncStore
-from kvflash.store.local import Engine
+from kvflash.store.local import LocalStore
 from kvflash.store.options import Options
 
 # The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
@@ -96,9 +96,11 @@ class NodeStore:
         return dataclasses.replace(stats, **sums)
 
     @ray.method(concurrency_group="reads")
-    def read(self, keys: list[bytes], summed: bool) -> list[tuple[PickleBuffer, int] | None]:
+    def read(self, keys: list[bytes], checksummed: bool) -> list[tuple[PickleBuffer, int] | None]:
         return [
-            None if view is None else (PickleBuffer(view), checksum(key, view) if summed else 0)
+            None
+            if view is None
+            else (PickleBuffer(view), checksum(key, view) if checksummed else 0)
             for key, view in zip(keys, self._store.get(keys), strict=True)
         ]
 
@@ -162,7 +164,7 @@ class NodeStore:
         with contextlib.ExitStack() as held:
             user = f"{self._name}/{own_node_id()}"
             paths = held.enter_context(node_dirs.claim(self._options.paths, user, live_users))
-            engine = Engine(dataclasses.replace(self._options, paths=paths))
+            engine = LocalStore(dataclasses.replace(self._options, paths=paths))
             store = held.enter_context(SyncStore(engine))
             capacity_bytes = store.stats().capacity_bytes
             opened = Opened(tuple(map(str, paths)), node_dirs.store_id(paths), capacity_bytes)

@@ -17,7 +17,7 @@ from kvflash.io.device import Opener
 from kvflash.log.files import LOG_NAME, find_log
 from kvflash.log.superblock import read_copies
 
-_PATIENCE_S = 3.0
+_TIMEOUT_S = 3.0
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def _lock_one(
     folder: Path, user: str, live_users: Callable[[], Collection[str]]
 ) -> tuple[int, int]:
     """A new number is taken only if live nodes hold all the old ones, or the disk would fill."""
-    give_up = time.monotonic() + _PATIENCE_S
+    give_up = time.monotonic() + _TIMEOUT_S
     while True:
         users = dict(enumerate(_users(folder)))
         numbers = sorted(users, key=lambda number: users[number] != user)

@@ -18,7 +18,7 @@ _BATCH_BLOCKS = 1024
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """One block or buffer. That of a skipped key has no pieces."""
 
     pieces: list[Piece]
@@ -35,11 +35,11 @@ class Parcel:
         return np.concatenate(self.pieces)
 
 
-def parcels_of(blocks: Iterable[Block], *, writable: bool) -> list[Parcel]:
+def payloads_of(blocks: Iterable[Block], *, writable: bool) -> list[Payload]:
     """Refuses what a store refuses, in its words."""
     blocks = list(blocks) if isinstance(blocks, Iterator) else blocks
     sizes = borrow(blocks, writable=writable).sizes
-    return [Parcel(_pieces(block), size) for block, size in zip(blocks, sizes, strict=True)]
+    return [Payload(_pieces(block), size) for block, size in zip(blocks, sizes, strict=True)]
 
 
 def flat(buffer: Any) -> Piece:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from kvflash.adapters.ray.cluster_view import Roster
+from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Link, Request, block
 from kvflash.io.waiting import run_blocking
 
@@ -13,8 +13,8 @@ LEASE_S = 10.0
 
 
 class Pins:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, view: ClusterView) -> None:
+        self._view = view
         self._held: dict[str, list[bytes]] = {}
         self._renewals: dict[Link, Request] = {}
 
@@ -35,7 +35,7 @@ class Pins:
     def tick(self) -> None:
         """Renews the leases, and pins again on a node that is new or was restarted."""
         held, earlier, self._renewals = self._held.copy(), self._renewals, {}
-        for link in self._roster.links.values() if held else ():
+        for link in self._view.links.values() if held else ():
             if (last := earlier.get(link)) and not last.future.done():
                 self._renewals[link] = last
             elif not link.stuck:
@@ -49,5 +49,5 @@ class Pins:
             self._tell_all("unpin", token)
 
     def _tell_all(self, method: str, *arguments: Any) -> None:
-        for request in [link.send(method, *arguments) for link in self._roster.usable().values()]:
+        for request in [link.send(method, *arguments) for link in self._view.usable().values()]:
             run_blocking(request.answer(block))

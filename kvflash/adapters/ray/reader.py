@@ -6,10 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from kvflash.adapters.ray.cluster_view import Roster
+from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Link, Request, Wait
 from kvflash.adapters.ray.payload import Piece, batches, checksum, flat
-from kvflash.adapters.ray.send_queue import Outbox
+from kvflash.adapters.ray.send_queue import SendQueue
 from kvflash.core.units import MIB
 
 logger = logging.getLogger("kvflash")
@@ -37,7 +37,7 @@ class _Batch:
     link: Link
     positions: list[int]
     nbytes: int
-    summed: bool
+    checksummed: bool
     """Within a node the bytes cross no wire, and the store has just checked them."""
 
 
@@ -48,23 +48,23 @@ def leading(flags: Iterable[object]) -> int:
 class Reader:
     """Any thread may call it."""
 
-    def __init__(self, roster: Roster, outbox: Outbox) -> None:
-        self._roster = roster
-        self._outbox = outbox
+    def __init__(self, view: ClusterView, send_queue: SendQueue) -> None:
+        self._view = view
+        self._send_queue = send_queue
 
     async def find(self, keys: list[bytes], wait: Wait) -> Found:
         """Asks this node, and then all its peers at once for what it lacks."""
-        found = Found(keys, [0] * len(keys), self._outbox.find(keys), {})
+        found = Found(keys, [0] * len(keys), self._send_queue.find(keys), {})
         for position, block in found.unsent.items():
             found.sizes[position] = block.size
-        if own := self._roster.usable_own():
+        if own := self._view.usable_own():
             await self._ask([own], found, wait)
-        await self._ask(self._roster.usable_peers(), found, wait)
+        await self._ask(self._view.usable_peers(), found, wait)
         return found
 
     async def locate(self, keys: list[bytes], wait: Wait) -> dict[str, int]:
-        held = defaultdict(set, {self._roster.node_id: set(self._outbox.find(keys))})
-        asked = {node: link.send("sizes", keys) for node, link in self._roster.usable().items()}
+        held = defaultdict(set, {self._view.node_id: set(self._send_queue.find(keys))})
+        asked = {node: link.send("sizes", keys) for node, link in self._view.usable().items()}
         for node, request in asked.items():
             held[node].update(i for i, size in enumerate(await request.answer(wait) or ()) if size)
         anywhere = set().union(*held.values())
@@ -85,21 +85,23 @@ class Reader:
                 take(position, found.unsent[position])
             elif holder := found.holders.get(position):
                 shares[holder].append(position)
-        own = self._roster.own
+        own = self._view.own
         plan = [
             _Batch(link, positions, sum(found.sizes[i] for i in positions), link is not own)
             for link, share in shares.items()
             for positions in batches(share, found.sizes, link is not own)
         ]
-        flying: deque[tuple[_Batch, Request]] = deque()
+        in_flight: deque[tuple[_Batch, Request]] = deque()
         for batch in sorted(plan, key=lambda batch: batch.positions[0]):
-            while flying and batch.nbytes + sum(b.nbytes for b, _ in flying) > _IN_FLIGHT_BYTES:
-                await self._land(found, *flying.popleft(), take, wait)
+            while (
+                in_flight and batch.nbytes + sum(b.nbytes for b, _ in in_flight) > _IN_FLIGHT_BYTES
+            ):
+                await self._complete(found, *in_flight.popleft(), take, wait)
             if batch.link.usable:
                 keys = [found.keys[position] for position in batch.positions]
-                flying.append((batch, batch.link.send("read", keys, batch.summed)))
-        while flying:
-            await self._land(found, *flying.popleft(), take, wait)
+                in_flight.append((batch, batch.link.send("read", keys, batch.checksummed)))
+        while in_flight:
+            await self._complete(found, *in_flight.popleft(), take, wait)
         for link, count in Counter(batch.link for batch in plan).items():
             # Read batch by batch, the chain's head would look older than its tail.
             if count > 1 and link.usable:
@@ -115,7 +117,7 @@ class Reader:
             if all(found.sizes):
                 return
 
-    async def _land(
+    async def _complete(
         self,
         found: Found,
         batch: _Batch,
@@ -126,7 +128,7 @@ class Reader:
         for position, sent in zip(batch.positions, await request.answer(wait) or (), strict=False):
             if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
                 continue
-            if batch.summed and checksum(found.keys[position], block) != sent[1]:
+            if batch.checksummed and checksum(found.keys[position], block) != sent[1]:
                 logger.warning(
                     "kvflash: a block from %s was damaged on its way", request.link.label
                 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvflash.adapters.ray.links import Wait
-from kvflash.adapters.ray.payload import Parcel, Piece
+from kvflash.adapters.ray.payload import Payload, Piece
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import whole_pages
 
@@ -16,18 +16,18 @@ _SENDERS = 2
 _KEY_BYTES = 80  # As a Python object in a list.
 
 
-class Outbox:
+class SendQueue:
     """Holds at most `limit_bytes`. Any thread may call it."""
 
     def __init__(
-        self, limit_bytes: int, send: Callable[[list[bytes], dict[int, Parcel]], object]
+        self, limit_bytes: int, send: Callable[[list[bytes], dict[int, Payload]], object]
     ) -> None:
         self._room_bytes = limit_bytes
         self._send = send
         self._lock = threading.RLock()
         self._blocks: dict[bytes, Piece] = {}
         self._jobs: set[Future[None]] = set()
-        self._senders = ThreadPoolExecutor(_SENDERS, "kvflash-outbox")
+        self._senders = ThreadPoolExecutor(_SENDERS, "kvflash-send_queue")
 
     def find(self, keys: Sequence[bytes]) -> dict[int, Piece]:
         """By position. Ask before the nodes, or a block could pass between the two looks."""
@@ -36,23 +36,23 @@ class Outbox:
         found = enumerate(map(self._blocks.get, keys))
         return {position: block for position, block in found if block is not None}
 
-    def add(self, keys: list[bytes], parcels: dict[int, Parcel]) -> dict[int, PutStatus]:
+    def add(self, keys: list[bytes], payloads: dict[int, Payload]) -> dict[int, PutStatus]:
         """Copies the leading blocks that fit. Those that it gives no status for are dropped."""
         statuses, taken, nbytes = {}, {}, len(keys) * _KEY_BYTES
         with self._lock:
-            for position, parcel in parcels.items():
+            for position, payload in payloads.items():
                 if keys[position] in self._blocks:
                     statuses[position] = PutStatus.DUPLICATE
-                elif nbytes + whole_pages(parcel.size) <= self._room_bytes:
-                    nbytes += whole_pages(parcel.size)
-                    taken[position] = parcel
+                elif nbytes + whole_pages(payload.size) <= self._room_bytes:
+                    nbytes += whole_pages(payload.size)
+                    taken[position] = payload
                 else:
                     break
             if nbytes > self._room_bytes:
                 return statuses
             self._room_bytes -= nbytes
         try:
-            copies = {i: Parcel([parcel.joined()], parcel.size) for i, parcel in taken.items()}
+            copies = {i: Payload([payload.joined()], payload.size) for i, payload in taken.items()}
             with self._lock:
                 job = self._senders.submit(self._deliver, keys, copies, nbytes)
                 self._blocks.update((keys[i], copy.pieces[0]) for i, copy in copies.items())
@@ -73,7 +73,7 @@ class Outbox:
     def close(self) -> None:
         self._senders.shutdown(wait=False)
 
-    def _deliver(self, keys: list[bytes], copies: dict[int, Parcel], nbytes: int) -> None:
+    def _deliver(self, keys: list[bytes], copies: dict[int, Payload], nbytes: int) -> None:
         try:
             self._send(keys, copies)
         except Exception:
@@ -81,7 +81,7 @@ class Outbox:
         finally:
             self._release(keys, copies, nbytes)
 
-    def _release(self, keys: list[bytes], copies: dict[int, Parcel], nbytes: int) -> None:
+    def _release(self, keys: list[bytes], copies: dict[int, Payload], nbytes: int) -> None:
         with self._lock:
             for position in copies:
                 self._blocks.pop(keys[position], None)

@@ -11,10 +11,10 @@ import numpy as np
 import ray
 
 from kvflash import _native
-from kvflash.adapters.ray.client_stats import Tally
-from kvflash.adapters.ray.cluster_view import Roster
+from kvflash.adapters.ray.client_stats import ClientStats
+from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Wait, block
-from kvflash.adapters.ray.payload import Piece, flat, parcels_of
+from kvflash.adapters.ray.payload import Piece, flat, payloads_of
 from kvflash.adapters.ray.pins import Pins
 from kvflash.adapters.ray.reader import Found, Reader, leading
 from kvflash.adapters.ray.writer import Writer
@@ -35,23 +35,23 @@ class Session:
     """Making one blocks. Any thread may call it."""
 
     def __init__(self, name: str, deadline_s: float, staging_bytes: int) -> None:
-        self._roster = Roster(name, deadline_s)
-        self._tally = Tally(self._roster)
-        self._pins = Pins(self._roster)
-        self._writer = Writer(self._roster, self._tally, staging_bytes)
-        self._reader = Reader(self._roster, self._writer.outbox)
+        self._view = ClusterView(name, deadline_s)
+        self._client_stats = ClientStats(self._view)
+        self._pins = Pins(self._view)
+        self._writer = Writer(self._view, self._client_stats, staging_bytes)
+        self._reader = Reader(self._view, self._writer.send_queue)
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._closed = threading.Event()
-        self._tally.stats()
+        self._client_stats.stats()
         self._thread = threading.Thread(target=self._run, name="kvflash-client", daemon=True)
         self._thread.start()
         atexit.register(self._close_at_exit)  # After Ray's own, so it runs before that.
 
     def count(self) -> int:
         self._check()
-        run_blocking(self._writer.outbox.drain(block))
-        asked = [link.send("stats", {}) for link in self._roster.usable().values()]
+        run_blocking(self._writer.send_queue.drain(block))
+        asked = [link.send("stats", {}) for link in self._view.usable().values()]
         return sum(stats.blocks for each in asked if (stats := run_blocking(each.answer(block))))
 
     def contains(self, key: bytes) -> bool:
@@ -64,7 +64,7 @@ class Session:
 
     def touch(self, keys: Keys) -> None:
         chain = self._chain(keys)
-        for link in self._roster.usable().values():
+        for link in self._view.usable().values():
             link.send("touch", chain)
 
     @contextlib.contextmanager
@@ -74,8 +74,8 @@ class Session:
 
     def stats(self) -> Stats:
         if self._closed.is_set() or self._pid != os.getpid():
-            return self._tally.last
-        return self._tally.stats()
+            return self._client_stats.last
+        return self._client_stats.stats()
 
     def put_nowait(self, keys: Keys, blocks: Iterable[Block], start: int) -> list[PutStatus]:
         return self._writer.put_nowait(self._chain(keys), blocks, start)
@@ -101,13 +101,13 @@ class Session:
         return [view for view in views[: leading(views)] if view is not None]
 
     async def get_into(self, keys: Keys, buffers: Iterable[Block], wait: Wait) -> list[bool]:
-        chain, parcels = self._chain(keys), parcels_of(buffers, writable=True)
-        if len(parcels) != len(chain):
-            raise ValueError(f"got {len(chain)} keys but {len(parcels)} buffers")
-        wanted = [position for position, parcel in enumerate(parcels) if parcel.size]
+        chain, payloads = self._chain(keys), payloads_of(buffers, writable=True)
+        if len(payloads) != len(chain):
+            raise ValueError(f"got {len(chain)} keys but {len(payloads)} buffers")
+        wanted = [position for position, payload in enumerate(payloads) if payload.size]
         found = await self._reader.find([chain[position] for position in wanted], wait)
         for position, size in zip(wanted, found.sizes, strict=True):
-            if size not in (0, room := parcels[position].size):
+            if size not in (0, room := payloads[position].size):
                 raise ValueError(
                     f"buffers[{position}] has {room} bytes but its block has {size}; "
                     "store.sizes(keys) gives the sizes"
@@ -115,11 +115,11 @@ class Session:
         hits = [False] * len(chain)
 
         def take(number: int, source: Piece) -> None:
-            parcels[wanted[number]].fill(source)
+            payloads[wanted[number]].fill(source)
             hits[wanted[number]] = True
 
         await self._reader.fetch(found, range(len(wanted)), take, wait)
-        self._tally.add("misses", len(wanted) - sum(hits))
+        self._client_stats.add("misses", len(wanted) - sum(hits))
         return hits
 
     async def delete(self, keys: Keys, wait: Wait) -> list[str]:
@@ -144,9 +144,9 @@ class Session:
                     logger.warning("kvflash: %s", _UNVOUCHED)
             finally:
                 self._thread.join(_TICK_S)
-                self._writer.outbox.close()
+                self._writer.send_queue.close()
                 self._pins.release_all()
-                self._tally.stats()
+                self._client_stats.stats()
 
     async def _copies(self, found: Found, count: int, wait: Wait) -> list[memoryview | None]:
         """Of the first `count` blocks. A view of Ray's memory would be read-only, and hold it."""
@@ -157,7 +157,7 @@ class Session:
             np.copyto(flat(view), source)
 
         await self._reader.fetch(found, range(count), take, wait)
-        self._tally.add("misses", sum(view is None for view in views))
+        self._client_stats.add("misses", sum(view is None for view in views))
         return views
 
     def _chain(self, keys: Keys) -> list[bytes]:
@@ -175,7 +175,7 @@ class Session:
 
     def _run(self) -> None:
         while not self._closed.wait(_TICK_S) and ray.is_initialized():
-            for part in (self._pins, self._tally, self._roster):
+            for part in (self._pins, self._client_stats, self._view):
                 try:
                     part.tick()
                 except Exception:

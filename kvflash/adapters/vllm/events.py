@@ -17,7 +17,7 @@ from kvflash.adapters.backend import Adoption, Backend
 _MOST_NAMES_PER_STEP = 2048
 
 
-class Announcer:
+class KvEventPublisher:
     """Any thread may call. It is silent if vLLM's events are off, and on a cluster.
 
     Each chunk's events alternate between stored and removed. So their queue is bounded by the

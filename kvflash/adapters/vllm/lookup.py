@@ -16,7 +16,7 @@ logger = logging.getLogger("kvflash")
 _MOST_LOADS_PER_CHUNK = 2
 
 
-class Finder:
+class Lookup:
     """Only vLLM's threads, which take turns, may call."""
 
     def __init__(

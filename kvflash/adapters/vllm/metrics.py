@@ -27,7 +27,7 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
     }
 
 
-class Reporter:
+class Metrics:
     """Only vLLM's threads, which take turns, may call."""
 
     def __init__(self, backend: Backend, store_name: str) -> None:

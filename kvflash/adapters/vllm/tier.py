@@ -21,11 +21,11 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 
 from kvflash.adapters.versions import warn_if_untested
 from kvflash.adapters.vllm import identity, opening
-from kvflash.adapters.vllm.events import Announcer
-from kvflash.adapters.vllm.lookup import Finder
-from kvflash.adapters.vllm.metrics import Reporter, define_metrics
+from kvflash.adapters.vllm.events import KvEventPublisher
+from kvflash.adapters.vllm.lookup import Lookup
+from kvflash.adapters.vllm.metrics import Metrics, define_metrics
 from kvflash.adapters.vllm.request import Request
-from kvflash.adapters.vllm.transfers import Mover
+from kvflash.adapters.vllm.transfers import Transfers
 
 
 class KVFlashTier(SecondaryTierManager):
@@ -61,29 +61,29 @@ class KVFlashTier(SecondaryTierManager):
         self._adoption = adoption = backend.adopt(
             self._scope, opening.make_scope(config, chunk_bytes, settings.namespace)
         )
-        self._finder = Finder(backend, config, len(primary_kv_view), min_tokens)
-        self._announcer = Announcer(
+        self._lookup = Lookup(backend, config, len(primary_kv_view), min_tokens)
+        self._publisher = KvEventPublisher(
             backend, adoption, offloading_spec.kv_events_config, self.locality
         )
         deadline_s = local.deadline_s if local else None
-        self._mover = Mover(backend, self._announcer, primary_kv_view, deadline_s)
-        self._reporter = Reporter(backend, str(local.paths[0] if local else settings.cluster))
+        self._transfers = Transfers(backend, self._publisher, primary_kv_view, deadline_s)
+        self._metrics = Metrics(backend, str(local.paths[0] if local else settings.cluster))
         self._requests: dict[str, Request] = {}
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
-        return self._finder.find(key, self._request(req_context))
+        return self._lookup.find(key, self._request(req_context))
 
     def submit_load(self, job_metadata: TransferJob) -> None:
-        self._mover.submit_load(job_metadata, self._request(job_metadata.req_context))
+        self._transfers.submit_load(job_metadata, self._request(job_metadata.req_context))
 
     def submit_store(self, job_metadata: TransferJob) -> None:
-        self._mover.submit_store(job_metadata, self._request(job_metadata.req_context))
+        self._transfers.submit_store(job_metadata, self._request(job_metadata.req_context))
 
     def get_finished_jobs(self) -> list[JobResult]:
-        return self._mover.take_results()
+        return self._transfers.take_results()
 
     def on_schedule_end(self, context: ScheduleEndContext) -> None:
-        self._finder.end_step()
+        self._lookup.end_step()
         for req_id in context.preempted_req_ids:  # It has to load its prefix again.
             self._requests.pop(req_id, None)
 
@@ -91,22 +91,22 @@ class KVFlashTier(SecondaryTierManager):
         request = self._request(req_context)
         del self._requests[req_context.req_id]
         if not request.has_jobs:  # Or the prefixes that the GPU keeps would look the coldest.
-            self._mover.submit_touch(request)
+            self._transfers.submit_touch(request)
 
     def has_pending_work(self) -> bool:
-        return self._announcer.has_events()
+        return self._publisher.has_events()
 
     def take_events(self) -> list[OffloadingEvent]:
-        return self._announcer.take()
+        return self._publisher.take()
 
     def drain_jobs(self) -> None:
-        self._mover.drain()
+        self._transfers.drain()
         self._requests.clear()  # vLLM is about to empty its buffer, so each starts over.
 
     def shutdown(self) -> None:
-        self._finder.end_step()
+        self._lookup.end_step()
         self._backend.close()
-        self._mover.close()
+        self._transfers.close()
 
     @classmethod
     def build_metric_definitions(
@@ -115,7 +115,7 @@ class KVFlashTier(SecondaryTierManager):
         return define_metrics()
 
     def get_stats(self) -> OffloadingConnectorStats | None:
-        return self._reporter.take()
+        return self._metrics.take()
 
     def _request(self, context: ReqContext) -> Request:
         request = self._requests.get(context.req_id)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
 from kvflash.adapters.backend import Backend
-from kvflash.adapters.vllm.events import Announcer
+from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.request import Request
 from kvflash.core.stats import PutStatus
 
@@ -37,14 +37,18 @@ class _Transfer:
     """Once set, the fields above are final and nothing touches the rows."""
 
 
-class Mover:
+class Transfers:
     """Only vLLM's threads, which take turns, may call. Only `drain` waits."""
 
     def __init__(
-        self, backend: Backend, announcer: Announcer, buffer: memoryview, deadline_s: float | None
+        self,
+        backend: Backend,
+        publisher: KvEventPublisher,
+        buffer: memoryview,
+        deadline_s: float | None,
     ) -> None:
         self._backend = backend
-        self._announcer = announcer
+        self._publisher = publisher
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
         self._deadline_s = deadline_s
@@ -128,7 +132,7 @@ class Mover:
         loaded = {n: key for (n, key), hit in zip(chain.items(), hits, strict=True) if hit}
         transfer.done = rows.keys() & loaded.keys()
         transfer.moved_chunks = len(transfer.done)
-        self._announcer.add({n: loaded[n] for n in rows if n in loaded}, transfer.request.context)
+        self._publisher.add({n: loaded[n] for n in rows if n in loaded}, transfer.request.context)
 
     def _store(self, transfer: _Transfer) -> None:
         chain = transfer.request.find(transfer.chain)
@@ -144,7 +148,7 @@ class Mover:
         dropped = {n for n, each in zip(new, statuses, strict=True) if each == PutStatus.DROPPED}
         kept = [name for name in chain if name in transfer.rows and name not in dropped]
         transfer.done, transfer.moved_chunks = set(kept), statuses.count(PutStatus.STORED)
-        self._announcer.add({name: chain[name] for name in kept}, transfer.request.context)
+        self._publisher.add({name: chain[name] for name in kept}, transfer.request.context)
 
     def _touch(self, request: Request) -> None:
         self._backend.store.touch(request.find(request.chain()).values())
