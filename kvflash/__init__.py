@@ -14,15 +14,20 @@ from kvflash.core.keys import Namespace
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.policy import EvictionAction, EvictionDestination, EvictionPolicy
 from kvflash.store.api import Store, SyncStore
+from kvflash.store.interface import BlockEvent, BlockStore, EventStream, Lease
 from kvflash.store.opening import open, open_sync
 
 __all__ = [
+    "BlockEvent",
+    "BlockStore",
     "CapacityError",
     "DriveError",
     "Error",
+    "EventStream",
     "EvictionAction",
     "EvictionDestination",
     "EvictionPolicy",
+    "Lease",
     "Namespace",
     "NotAStoreError",
     "PutStatus",

@@ -65,6 +65,7 @@ void Index::enter(Id id, uint64_t used_ns) {
   account(record, +1);
   note(Change::kAdded, record.key);
   count_shared(record.key, +1);
+  for (Watcher* watcher : watchers_) watcher->note(*this, id, true);
 }
 
 void Index::leave(Id id) {
@@ -73,7 +74,7 @@ void Index::leave(Id id) {
   records_.erase(id);
   note(record.evictable ? Change::kRemovedEvictable : Change::kRemoved, record.key);
   count_shared(record.key, -1);
-  if (departures) departures->push_back(record.key);
+  for (Watcher* watcher : watchers_) watcher->note(*this, id, false);
   if (!record.busy) discard(id);
 }
 

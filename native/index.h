@@ -10,14 +10,17 @@
 
 #include "resource.h"
 #include "segments.h"
+#include "watcher.h"
 
 namespace kvflash {
 
-// A directory slot, as `kvflash/log/layout.py` draws it. Empty if `size` is 0.
+// A directory slot on flash. Python treats it as opaque bytes.
 struct __attribute__((packed)) Entry {
   Key key;
   uint64_t used_ns;
-  uint32_t page, size, crc;
+  uint32_t page;  // Where the payload starts in the segment.
+  uint32_t size;  // In bytes; 0 if the slot is empty.
+  uint32_t crc;   // Of the key and then the payload.
 };
 
 // What a directory page says of its segment.
@@ -101,10 +104,10 @@ class Index {
   uint64_t shared_count = 0;  // Keys that the other tier has too.
   uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
-  std::optional<std::deque<Key>> departures;  // What has left, for whatever reason.
 
  private:
   friend class Read;
+  friend class Watcher;
   friend class Write;
 
   uint64_t stamp(uint64_t now_ns) { return advance(now_ns), ++last_ns_; }
@@ -122,6 +125,7 @@ class Index {
   std::unordered_map<Id, Copy> copies_;
   std::unordered_map<Key, uint32_t, KeyHash> pins_;
   std::vector<Id> stale_copies_;
+  std::vector<Watcher*> watchers_;
   Index* other_tier_ = nullptr;
   uint64_t last_ns_ = 0;
   uint64_t set_back_ns_ = 0;  // What the clock was last set back to.

@@ -49,6 +49,7 @@ class Records {
   Records() { buckets_.push_back(kNone); }
 
   Record& operator[](Id id) const { return records_[id]; }
+  size_t allocated_count() const { return records_.size(); }
   size_t live_count() const { return live_count_; }
 
   // A record that is not live and has no place.

@@ -4,8 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
-from kvflash.core.paths import parse_paths
 from kvflash.core.units import parse_duration, parse_size
+from kvflash.volume.paths import parse_paths
 
 
 def size(text: str) -> int:

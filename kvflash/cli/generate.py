@@ -14,8 +14,8 @@ import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.cli.prompt import MOST_PROMPT_BYTES, read_prompt
-from kvflash.core.paths import parse_path
 from kvflash.core.units import format_size
+from kvflash.volume.paths import parse_path
 
 if TYPE_CHECKING:
     from kvflash.cli.checkpoint import Answer

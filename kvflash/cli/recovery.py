@@ -14,7 +14,7 @@ from kvflash.bench import recovery_report
 from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, measure
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
-from kvflash.core.paths import parse_path
+from kvflash.volume.paths import parse_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

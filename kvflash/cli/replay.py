@@ -15,10 +15,10 @@ from typing import Any
 
 from kvflash.cli import arguments, plots
 from kvflash.cli.failures import CommandError
-from kvflash.core.paths import parse_path
 from kvflash.sizing import replay
 from kvflash.sizing.trace import Request, read_trace
 from kvflash.sizing.trace_file import LIMITS
+from kvflash.volume.paths import parse_path
 
 Row = dict[str, Any]
 

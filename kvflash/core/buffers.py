@@ -16,9 +16,12 @@ def allocate(nbytes: int) -> memoryview:
     return _native.allocate(parse_size(nbytes, "nbytes"))
 
 
-def borrow(blocks: Iterable[Block], *, writable: bool) -> _native.Blocks:
-    """Checks the blocks and holds their memory for as long as the result lives."""
-    return _native.Blocks(blocks, writable, to_buffer)
+def borrow(blocks: Iterable[Block], *, writable: bool, gaps: bool = False) -> _native.Blocks:
+    """Checks the blocks and holds their memory for as long as the result lives.
+
+    Among buffers, or with `gaps`, None skips a key and has size 0.
+    """
+    return _native.Blocks(blocks, writable, writable or gaps, to_buffer)
 
 
 def to_buffer(piece: Any, name: str) -> Any:

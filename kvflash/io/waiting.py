@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import queue
 from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from kvflash import _native
@@ -23,6 +24,12 @@ class Waiter(Protocol):
         If the task is cancelled, so are they. Where they `borrowed` the caller's memory, it still
         waits for them, or the end of the call that holds them would block the loop to do so.
         """
+
+    async def wait(self, future: Future[Any], timeout_s: float | None) -> None:
+        """Returns when the future is done, or after that many seconds."""
+
+    async def pause(self) -> None:
+        """Lets a caller that must not be held up go on, before work that takes CPU time."""
 
 
 class Wakeup:
@@ -42,6 +49,12 @@ class Wakeup:
         except queue.Empty:
             return False
         return True
+
+
+def completion_of(future: Future[Any]) -> _native.Completion:
+    done = _native.Completion()
+    future.add_done_callback(lambda _: done.resolve(True))
+    return done
 
 
 async def succeeded(work: _native.Completion, waiter: Waiter) -> bool:
@@ -68,6 +81,16 @@ class BlockingWaiter:
     async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
         for batch in batches:
             wait_for(batch)
+
+    async def wait(self, future: Future[Any], timeout_s: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            future.exception(timeout_s)
+
+    async def pause(self) -> None:
+        pass
+
+
+BLOCKING = BlockingWaiter()
 
 
 class LoopWaiter:
@@ -99,6 +122,14 @@ class LoopWaiter:
                     with contextlib.suppress(asyncio.CancelledError):
                         await self._settle(batch)
             raise
+
+    async def wait(self, future: Future[Any], timeout_s: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._settle(completion_of(future))
+
+    async def pause(self) -> None:
+        await asyncio.sleep(0)
 
     async def _settle(self, batch: _native.Pending) -> None:
         token = next(self._tokens)

@@ -43,19 +43,11 @@ HEAD = np.dtype(
         ("next", "<u4"),  # The segment into which the last block runs on. Page 0 decides.
     ]
 )
-ENTRY = np.dtype(
-    [
-        ("key", "V32"),
-        ("used_ns", "<u8"),
-        ("page", "<u4"),  # Where the payload starts in the segment.
-        ("size", "<u4"),  # In bytes; 0 if the slot is empty.
-        ("crc", "<u4"),  # Of the key and then the payload.
-    ]
-)
+_ENTRIES_BYTES = _native.ENTRY_BYTES * _native.ENTRIES_PER_PAGE  # `native/index.h` has the fields.
 DIRECTORY_PAGE = np.dtype(
     {
         "names": ["crc", "magic", "drive_id", "head", "entries"],
-        "formats": ["<u4", "S4", "<u8", HEAD, (ENTRY, _native.ENTRIES_PER_PAGE)],
+        "formats": ["<u4", "S4", "<u8", HEAD, ("u1", _ENTRIES_BYTES)],
         "offsets": [0, 4, 8, 16, 64],
         "itemsize": PAGE_BYTES,
     }
@@ -79,7 +71,8 @@ class Geometry:
         """The most that fits `capacity_bytes`, with room for a file system's extent tree."""
         usable = capacity_bytes - capacity_bytes // 16384 - 16 * KIB - 2 * PAGE_BYTES
         if segment_pages is None:
-            # Below 85 MiB, directories would cost 256 segments more than spare ones do fewer.
+            # Each segment spends two pages on its directory, and compaction keeps some segments
+            # empty. Below 85 MiB, fewer than 256 segments make the sum of both costs smallest.
             balanced = max(usable // 256, math.isqrt(usable * 1365))
             segment_pages = min(balanced, _MOST_SEGMENT_BYTES) // PAGE_BYTES
         return cls(segment_pages, usable // (segment_pages * PAGE_BYTES))
@@ -204,8 +197,8 @@ def pack_pages(drive_id: int, heads: Array, entries: Array | None = None) -> Arr
 
 def entry_bytes(rows: Array) -> Array:
     """The part of each page that holds its entries."""
-    start = DIRECTORY_PAGE.fields["entries"][1]  # type: ignore[index]
-    return rows[..., start : start + ENTRY.itemsize * _native.ENTRIES_PER_PAGE]
+    entries: Array = rows.view(DIRECTORY_PAGE)[..., 0]["entries"]
+    return entries
 
 
 def is_directory_page(rows: Array) -> Array:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvflash.core.errors import DriveError
-from kvflash.core.paths import parse_path
 from kvflash.core.units import KIB
 from kvflash.log.files import LOG_NAME
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
@@ -21,6 +20,7 @@ from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
 from kvflash.sizing.trace import Request
 from kvflash.store.opening import open_sync
+from kvflash.volume.paths import parse_path
 
 OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB

@@ -1,64 +1,103 @@
-"""The public faces of a store: `Store` for asyncio, `SyncStore` for threads.
+"""`Store` for asyncio and `SyncStore` for threads: two faces on any kind of store.
 
-`keys` is always a chain, or part of one, in order. docs/api.md has the contract of each call.
+`interface.py` and docs/api.md have the contract of each call.
 """
 
 import asyncio
 import contextlib
 from collections.abc import Iterable
-from typing import Self
+from concurrent.futures import Future
+from typing import Any, Protocol, Self
 
 from kvflash._native import Chain
 from kvflash.core.buffers import Block
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.io.waiting import BlockingWaiter, LoopWaiter, run_blocking
-from kvflash.store.local import LocalStore
+from kvflash.io.futures import FutureWaiter
+from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
+from kvflash.store.interface import EventStream, Keys, Lease
+from kvflash.store.lifetime import Lifetime
 
-Keys = Iterable[bytes]
+
+class StoreCore(Protocol):
+    """One kind of store. Each call is written once, and waits only through its `Waiter`."""
+
+    lifetime: Lifetime
+
+    @property
+    def largest_block_bytes(self) -> int: ...
+    def count(self) -> int: ...
+    def stats(self) -> Stats: ...
+    def touch(self, chain: Chain) -> None: ...
+    def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]: ...
+    def watch(self) -> EventStream | None: ...
+    def begin_close(self) -> None: ...
+    def put_nowait(self, chain: Chain, blocks: Iterable[Block], start: int) -> list[PutStatus]: ...
+    async def put(
+        self, chain: Chain, blocks: Iterable[Block], start: int, waiter: Waiter, direct: bool
+    ) -> list[PutStatus]: ...
+    async def match(self, chain: Chain, waiter: Waiter) -> int: ...
+    async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]: ...
+    async def lease(self, chain: Chain, waiter: Waiter) -> Lease: ...
+    async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]: ...
+    async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]: ...
+    async def get_into(
+        self, chain: Chain, buffers: Iterable[Block], waiter: Waiter
+    ) -> list[bool]: ...
+    async def prefetch(self, chain: Chain, waiter: Waiter) -> int: ...
+    async def delete(self, chain: Chain, waiter: Waiter, durably: bool = True) -> Any: ...
+    async def flush(self, waiter: Waiter) -> None: ...
 
 
-class _Front:
-    """The calls that never wait. Any thread may make them."""
+class _Face:
+    """The calls that are never awaited. Any thread may make them."""
 
-    def __init__(self, engine: LocalStore) -> None:
-        self._engine = engine
+    def __init__(self, core: StoreCore) -> None:
+        self._core = core
 
     def __len__(self) -> int:
-        return len(self._engine)
+        return self._core.count()
 
     def __bool__(self) -> bool:
         return True  # Or `if store:` would skip an empty one.
 
     def __contains__(self, key: bytes) -> bool:
-        return self._engine.contains(key)
+        return bool(run_blocking(self._core.match(Chain.of(key), BLOCKING)))
+
+    @property
+    def largest_block_bytes(self) -> int:
+        return self._core.largest_block_bytes
 
     def put_nowait(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
         """Like `put`, but copies on this thread; what does not fit staging is dropped."""
-        return self._engine.put_nowait(keys, blocks, start)
+        return self._core.put_nowait(Chain(keys), blocks, start)
 
     def sizes(self, keys: Keys) -> list[int | None]:
         """The bytes of each block, or None if it is absent."""
-        return self._engine.sizes(Chain(keys))
+        return run_blocking(self._core.sizes(Chain(keys), BLOCKING))
 
     def touch(self, keys: Keys) -> None:
         """Marks the blocks as used."""
-        self._engine.touch(Chain(keys))
+        self._core.touch(Chain(keys))
 
     def pin(self, keys: Keys) -> contextlib.AbstractContextManager[None]:
         """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""
-        return self._engine.pin(Chain(keys))
+        return self._core.pin(Chain(keys))
+
+    def watch(self) -> EventStream | None:
+        """The blocks that are present, and then each that is stored or removed."""
+        return self._core.watch()
 
     def stats(self) -> Stats:
         """Works on a closed store too."""
-        return self._engine.stats()
+        return self._core.stats()
 
 
-class Store(_Front):
+class Store(_Face):
     """A store for asyncio. `kvflash.open` makes one."""
 
-    def __init__(self, engine: LocalStore) -> None:
-        super().__init__(engine)
+    def __init__(self, core: StoreCore) -> None:
+        super().__init__(core)
         self._loop_waiter: LoopWaiter | None = None
         self._prefetches: set[asyncio.Task[int]] = set()
 
@@ -70,23 +109,23 @@ class Store(_Front):
 
     async def put(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
         """Stores the blocks of `keys[start:]`, and returns once their buffers may be reused."""
-        return await self._engine.put(keys, blocks, start, self._waiter())
+        return await self._core.put(Chain(keys), blocks, start, self._waiter(), direct=False)
 
     async def match(self, keys: Keys) -> int:
-        """How many leading keys are present. It does no I/O and does not count as use."""
-        return self._engine.match(Chain(keys))
+        """How many leading keys are present. It reads no drive and does not count as use."""
+        return await self._core.match(Chain(keys), self._waiter())
 
     async def get(self, keys: Keys) -> list[memoryview | None]:
         """Each block, in memory that the caller now owns, or None."""
-        return await self._engine.get(Chain(keys), self._waiter())
+        return await self._core.get(Chain(keys), self._waiter())
 
     async def get_prefix(self, keys: Keys) -> list[memoryview]:
         """The blocks of the longest leading run that reads back whole."""
-        return await self._engine.get_prefix(Chain(keys), self._waiter())
+        return await self._core.get_prefix(Chain(keys), self._waiter())
 
     async def get_into(self, keys: Keys, buffers: Iterable[Block]) -> list[bool]:
         """Reads into buffers of the blocks' sizes. After False, a buffer holds anything."""
-        return await self._engine.get_into(Chain(keys), buffers, self._waiter())
+        return await self._core.get_into(Chain(keys), buffers, self._waiter())
 
     def prefetch(self, keys: Keys) -> asyncio.Task[int]:
         """Starts to read blocks into the RAM tier.
@@ -97,33 +136,33 @@ class Store(_Front):
 
         async def warm() -> int:
             with contextlib.suppress(StoreClosedError):  # Before the task began.
-                return await self._engine.prefetch(chain, waiter)
+                return await self._core.prefetch(chain, waiter)
             return 0
 
         self._prefetches.add(task := asyncio.create_task(warm()))
         task.add_done_callback(self._prefetches.discard)
         return task
 
-    async def delete(self, keys: Keys) -> None:
+    async def delete(self, keys: Keys) -> Any:
         """Removes the blocks that are present, pinned or not."""
-        self._engine.delete(Chain(keys))
+        return await self._core.delete(Chain(keys), self._waiter())
 
     async def flush(self) -> None:
         """Makes all earlier puts and deletions durable, or raises `DriveError`."""
-        await self._engine.flush(self._waiter())
+        await self._core.flush(self._waiter())
 
     async def close(self) -> None:
         """Flushes, and releases everything even if that fails. Closing again does nothing."""
-        self._engine.begin_close()
+        self._core.begin_close()
         self._detach()
         waiter = LoopWaiter(asyncio.get_running_loop())
         try:
-            await self._engine.close(waiter)
+            await self._core.lifetime.close(waiter)
         finally:
             waiter.detach()
 
     def _waiter(self) -> LoopWaiter:
-        self._engine.lifetime.check()
+        self._core.lifetime.check()
         loop, waiter = asyncio.get_running_loop(), self._loop_waiter
         if waiter is None or waiter.loop is not loop:
             self._detach()
@@ -137,10 +176,12 @@ class Store(_Front):
                 waiter.loop.call_soon_threadsafe(waiter.detach)
 
 
-class SyncStore(_Front):
-    """The calls of `Store`, blocking. `kvflash.open_sync` makes one. Any thread may call it."""
+class SyncStore(_Face):
+    """A `BlockStore`. `kvflash.open_sync` makes one. Any thread may call it."""
 
-    _waiter = BlockingWaiter()
+    def __init__(self, core: StoreCore) -> None:
+        super().__init__(core)
+        self._futures = FutureWaiter()
 
     def __enter__(self) -> Self:
         return self
@@ -149,28 +190,47 @@ class SyncStore(_Front):
         self.close()
 
     def put(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
-        return run_blocking(self._engine.put(keys, blocks, start, self._waiter))
+        return run_blocking(self._core.put(Chain(keys), blocks, start, BLOCKING, direct=False))
+
+    def submit_put(
+        self, keys: Keys, blocks: Iterable[Block | None], start: int = 0
+    ) -> Future[list[PutStatus]]:
+        call = self._core.put(Chain(keys), blocks, start, self._futures, direct=True)
+        return self._futures.submit(call)
 
     def match(self, keys: Keys) -> int:
-        return self._engine.match(Chain(keys))
+        return run_blocking(self._core.match(Chain(keys), BLOCKING))
+
+    def submit_lease(self, keys: Keys) -> Future[Lease]:
+        return self._futures.submit(self._core.lease(Chain(keys), self._futures))
 
     def get(self, keys: Keys) -> list[memoryview | None]:
-        return run_blocking(self._engine.get(Chain(keys), self._waiter))
+        return run_blocking(self._core.get(Chain(keys), BLOCKING))
 
     def get_prefix(self, keys: Keys) -> list[memoryview]:
-        return run_blocking(self._engine.get_prefix(Chain(keys), self._waiter))
+        return run_blocking(self._core.get_prefix(Chain(keys), BLOCKING))
 
-    def get_into(self, keys: Keys, buffers: Iterable[Block]) -> list[bool]:
-        return run_blocking(self._engine.get_into(Chain(keys), buffers, self._waiter))
+    def get_into(self, keys: Keys, buffers: Iterable[Block | None]) -> list[bool]:
+        return run_blocking(self._core.get_into(Chain(keys), buffers, BLOCKING))
+
+    def submit_get_into(self, keys: Keys, buffers: Iterable[Block | None]) -> Future[list[bool]]:
+        return self._futures.submit(self._core.get_into(Chain(keys), buffers, self._futures))
 
     def prefetch(self, keys: Keys) -> int:
-        return run_blocking(self._engine.prefetch(Chain(keys), self._waiter))
+        return run_blocking(self._core.prefetch(Chain(keys), BLOCKING))
 
-    def delete(self, keys: Keys) -> None:
-        self._engine.delete(Chain(keys))
+    def delete(self, keys: Keys) -> Any:
+        return run_blocking(self._core.delete(Chain(keys), BLOCKING))
+
+    def discard(self, keys: Keys) -> None:
+        run_blocking(self._core.delete(Chain(keys), BLOCKING, durably=False))
 
     def flush(self) -> None:
-        run_blocking(self._engine.flush(self._waiter))
+        run_blocking(self._core.flush(BLOCKING))
 
     def close(self) -> None:
-        run_blocking(self._engine.close(self._waiter))
+        self._core.begin_close()
+        try:
+            run_blocking(self._core.lifetime.close(BLOCKING))
+        finally:
+            self._futures.close()

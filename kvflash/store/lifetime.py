@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from kvflash import _native
 from kvflash.core.errors import Error, StoreClosedError
-from kvflash.io.waiting import BlockingWaiter, Waiter, Wakeup, run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, Wakeup, run_blocking
 
 logger = logging.getLogger("kvflash")
 
@@ -23,8 +23,9 @@ class Lifetime:
     """Owns the thread that calls `tick` now and then, and `release` in the end."""
 
     def __init__(
-        self, tick: Callable[[], None], release: Callable[[], None], timeout_s: float
+        self, tick: Callable[[], None], release: Callable[[], None], timeout_s: float, subject: str
     ) -> None:
+        self._subject = subject
         self._tick = tick
         self._release = release
         self._timeout_s = timeout_s
@@ -63,12 +64,17 @@ class Lifetime:
         if failure:
             raise failure
 
+    def close_at_exit(self) -> None:
+        self._timeout_s = 0
+        with contextlib.suppress(Error):  # A drive's failure is in the log already.
+            run_blocking(self.close(BLOCKING))
+
     def _refuse(self) -> NoReturn:
         if self._forked:
             raise StoreClosedError(
-                "the store was opened before a fork, and only the parent can use it"
+                f"the {self._subject} was opened before a fork, and only the parent can use it"
             )
-        raise StoreClosedError("the store is closed")
+        raise StoreClosedError(f"the {self._subject} is closed")
 
     def _run(self) -> None:
         while not self._calls.closed:
@@ -112,9 +118,7 @@ _open: set[Lifetime] = set()
 @atexit.register
 def _close_all() -> None:
     for lifetime in list(_open):
-        lifetime._timeout_s = 0
-        with contextlib.suppress(Error):  # The drive's failure is in the log already.
-            run_blocking(lifetime.close(BlockingWaiter()))
+        lifetime.close_at_exit()
 
 
 def _disown_all() -> None:

@@ -1,23 +1,25 @@
-"""The store's calls, written once for both fronts."""
+"""The store of one process: its calls, over the RAM tier and the drives."""
 
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import whole_pages
-from kvflash.io.waiting import BlockingWaiter, Waiter, run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy import EvictionDestination
 from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
+from kvflash.store.interface import BlockEvent, Lease
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import Options
-from kvflash.store.puts import PutPath
+from kvflash.store.puts import PutPath, largest_block_bytes
 from kvflash.store.ram import RamTier
+from kvflash.store.staging import Staging
 from kvflash.store.stats import StatsCollector
 from kvflash.volume.volume import Volume
 
@@ -34,57 +36,58 @@ class LocalStore:
         ram_tier = options.ram_bytes and Tier(
             _native.Index(), options.ram_bytes, options.clock, ram_policy, EvictionDestination.FLASH
         )
-        self.lifetime = Lifetime(self._tick, self._release, options.deadline_s)
+        self.lifetime = Lifetime(self._tick, self._release, options.deadline_s, "store")
         with contextlib.ExitStack() as undo:
             self._volume = volume = Volume(options, flash_policy, undo)
             self._tiers = [volume.tier, ram_tier] if ram_tier else [volume.tier]
             self._expiry = Expiry(options.retention_s, self._tiers)
-            self._ram = ram = RamTier(ram_tier, volume, self._expiry) if ram_tier else None
+            staging = Staging(volume, options.staging_bytes)
+            ram = RamTier(ram_tier, volume, staging, self._expiry) if ram_tier else None
+            self._ram = ram
             self._index, self._upper = volume.index, ram.index if ram else None
-            self._puts = PutPath(volume, ram, volume.budget, options.write_back)
+            self._puts = PutPath(volume, staging, ram, options.write_back, self._record_use)
             self._stats = StatsCollector(volume, self._upper, self._puts.counts)
             undo.callback(self.lifetime.begin_close)
             self.lifetime.start()
             undo.pop_all()
 
-    def __len__(self) -> int:
+    @property
+    def largest_block_bytes(self) -> int:
+        return largest_block_bytes(self._volume.capacity_bytes)
+
+    def count(self) -> int:
         self._enter()
         return self._stats.blocks()
 
-    def contains(self, key: bytes) -> bool:
-        self._enter()
-        if not any(tier.size(key) for tier in self._tiers):
-            return False
-        return bool(self.match(_native.Chain([key])))  # Unless it has expired.
-
-    def match(self, chain: _native.Chain) -> int:
+    async def match(self, chain: _native.Chain, waiter: Waiter) -> int:
         self._enter(chain)
         return self._index.match(chain, self._upper)
 
-    def sizes(self, chain: _native.Chain) -> list[int | None]:
+    async def sizes(self, chain: _native.Chain, waiter: Waiter) -> list[int | None]:
         self._enter(chain)
         return self._index.sizes(chain, self._upper)
 
+    async def lease(self, chain: _native.Chain, waiter: Waiter) -> Lease:
+        return Lease(release=self.pin(chain).release, sizes=self._index.sizes(chain, self._upper))
+
     def touch(self, chain: _native.Chain) -> None:
         self._enter(chain)
-        self._volume.tier.touch(chain)
-        if self._ram:
-            self._ram.touch(chain)
+        self._record_use(chain)
 
     def pin(self, chain: _native.Chain) -> _native.Pin:
         self._enter(chain)
         return _native.Pin(self._index, chain)
 
-    def delete(self, chain: _native.Chain) -> None:
+    async def delete(self, chain: _native.Chain, waiter: Waiter, durably: bool = True) -> None:
         with self.lifetime.call():
-            self._remove(chain)
-            if len(chain):
+            if self._ram:
+                self._ram.delete(chain)
+            else:
+                self._index.remove(chain)
+            if durably and len(chain):
                 self._volume.note_deletion()
-
-    def discard(self, keys: Iterable[bytes]) -> None:
-        """Removes blocks that do no harm if a drive that is away brings them back."""
-        with self.lifetime.call():
-            self._remove(_native.Chain(keys))
+            for tier in self._tiers:
+                tier.notify()
 
     async def flush(self, waiter: Waiter) -> None:
         with self.lifetime.call():
@@ -94,35 +97,30 @@ class LocalStore:
         self._volume.loss_reports.note_close()
         self.lifetime.begin_close()
 
-    async def close(self, waiter: Waiter) -> None:
-        self.begin_close()
-        await self.lifetime.close(waiter)
-
     def put_nowait(
-        self, keys: Iterable[bytes], blocks: Iterable[Block], start: int
+        self, chain: _native.Chain, blocks: Iterable[Block], start: int
     ) -> list[PutStatus]:
         with self.lifetime.call() as call:
-            self._expiry.step(chain := _native.Chain(keys))
+            self._expiry.step(chain)
             return self._puts.put_nowait(call, chain, blocks, start)
 
     async def put(
         self,
-        keys: Iterable[bytes],
+        chain: _native.Chain,
         blocks: Iterable[Block],
         start: int,
         waiter: Waiter,
-        unstaged: bool = False,
+        direct: bool,
     ) -> list[PutStatus]:
-        """With `unstaged`, even a small put is written before it returns."""
         with self.lifetime.call() as call:
-            self._expiry.step(chain := _native.Chain(keys))
-            return await self._puts.put(call, chain, blocks, start, waiter, unstaged)
+            self._expiry.step(chain)
+            return await self._puts.put(call, chain, blocks, start, waiter, direct)
 
     async def get(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview | None]:
         return (await self._read(chain, None, waiter)).views()
 
     async def get_prefix(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview]:
-        matched = self.match(chain)
+        matched = await self.match(chain, waiter)
         self._stats.unmatched += len(chain) - matched
         views = await self.get(chain.head(matched), waiter)
         whole = itertools.takewhile(lambda view: view is not None, views)
@@ -144,23 +142,12 @@ class LocalStore:
             positions, reservation = self._reserve_ram(call, self._ram, chain)
             keys = chain.to_list()
             read = await self._read_in_background(call, [keys[i] for i in positions], waiter)
-            self._ram.promote(read.copies(), reservation)
-            self._ram.touch(chain)
+            self._ram.promote(read.copies(), reservation, chain)
             return self._ram.index.match(chain, None)
 
-    def watch_departures(self) -> Callable[[], list[bytes]]:
-        """For one watcher, who must go on calling the result for the keys that have left."""
-
-        def take() -> list[bytes]:
-            gone: list[bytes] = []
-            for tier in self._tiers:
-                while left := tier.index.take_departures(STEP_KEYS):
-                    absent = self._index.absent(_native.Chain(left), 0, self._upper)[0]
-                    gone += map(left.__getitem__, absent)
-            return gone
-
-        take()
-        return take
+    def watch(self) -> "_Events":
+        self._enter()
+        return _Events(_native.Watcher(self._index, self._upper))
 
     def stats(self) -> Stats:
         with contextlib.suppress(StoreClosedError):
@@ -174,19 +161,18 @@ class LocalStore:
             self._expiry.step(chain)
             ram, keep = self._ram, list[int]()
             if ram:
-                ram.touch(chain)  # Or the room for one part of the chain would cost it another.
+                self._record_use(chain)  # Or making room for its tail could evict its head.
                 keep, reservation = self._reserve_ram(call, ram, chain)
             read = call.hold(
                 _native.Read(self._index, self._volume.copier, chain, buffers, self._upper, keep)
             )
             read.submit()
-            self._volume.tier.touch(chain)  # While the drive is at work.
+            if not ram:
+                self._record_use(chain)  # While the drive is at work.
             await waiter.settle([read], borrowed=buffers is not None)
             read.finish()
             if ram and keep:
-                ram.promote(read.copies(), reservation)
-                ram.index.touch(chain, ram.tier.now_ns(), quietly=True)
-                ram.tier.notify()
+                ram.promote(read.copies(), reservation, chain)
             if buffers is not None and (suspects := read.suspects):
                 await self._check_again(call, suspects, waiter)
             return read
@@ -220,13 +206,11 @@ class LocalStore:
         reservation = call.hold(ram.reserve(list(wanted.values()), ram.index.unpinned_bytes(chain)))
         return list(wanted)[: reservation.count], reservation
 
-    def _remove(self, chain: _native.Chain) -> None:
+    def _record_use(self, chain: _native.Chain) -> None:
+        """Every call that uses a chain comes here once, with all of the chain that it knows."""
+        self._volume.tier.touch(chain)
         if self._ram:
-            self._ram.delete(chain)
-        else:
-            self._index.remove(chain)
-        for tier in self._tiers:
-            tier.notify()
+            self._ram.touch(chain)
 
     async def _flush(self, waiter: Waiter) -> None:
         known = self._volume.loss_reports.known()
@@ -253,4 +237,15 @@ class LocalStore:
             cleanup.callback(_native.trim_heap, 0)
             cleanup.callback(self._stats.close)
             cleanup.callback(self._volume.close)
-            run_blocking(self._flush(BlockingWaiter()))
+            run_blocking(self._flush(BLOCKING))
+
+
+class _Events:
+    def __init__(self, watcher: _native.Watcher) -> None:
+        self._watcher = watcher
+
+    def take(self) -> list[BlockEvent]:
+        return list(map(BlockEvent._make, self._watcher.take(STEP_KEYS)))
+
+    def close(self) -> None:
+        self._watcher.release()

@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, Unpack
 
-from kvflash.store.api import Store, SyncStore
+from kvflash.store.api import Store, StoreCore, SyncStore
 from kvflash.store.local import LocalStore
 from kvflash.store.options import OpenOptions, Options, PathArgument
 
@@ -15,6 +15,7 @@ class _Closable(Protocol):
     async def close(self) -> None: ...
 
 
+Core = TypeVar("Core", bound=StoreCore)
 Opened = TypeVar("Opened", bound=_Closable)
 
 
@@ -24,7 +25,8 @@ def open(
     **options: Unpack[OpenOptions],
 ) -> "Opening[Store]":
     """Opens the store at `paths`, or makes one. Await the result, or use it in `async with`."""
-    return Opening(_open_on_thread(Options.parse(paths, capacity, options)))
+    parsed = Options.parse(paths, capacity, options)
+    return Opening(open_on_thread(lambda: LocalStore(parsed), Store))
 
 
 def open_sync(
@@ -33,7 +35,11 @@ def open_sync(
     **options: Unpack[OpenOptions],
 ) -> SyncStore:
     """The same as `open`, for code without an event loop."""
-    return SyncStore(LocalStore(Options.parse(paths, capacity, options)))
+    return open_parsed(Options.parse(paths, capacity, options))
+
+
+def open_parsed(options: Options) -> SyncStore:
+    return SyncStore(LocalStore(options))
 
 
 class Opening(Coroutine[Any, Any, Opened]):
@@ -62,19 +68,19 @@ class Opening(Coroutine[Any, Any, Opened]):
         await self._store.close()
 
 
-async def _open_on_thread(options: Options) -> Store:
-    opened: Future[LocalStore] = Future()
+async def open_on_thread(make: Callable[[], Core], face: Callable[[Core], Opened]) -> Opened:
+    opened: Future[Core] = Future()
     opened.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            opened.set_result(LocalStore(options))
+            opened.set_result(make())
         except Exception as error:
             opened.set_exception(error)
 
     threading.Thread(target=work, name="kvflash-open").start()
     try:
-        return Store(await asyncio.wrap_future(opened))
+        return face(await asyncio.wrap_future(opened))
     except asyncio.CancelledError:
         opened.add_done_callback(lambda _: opened.exception() or opened.result().begin_close())
         raise

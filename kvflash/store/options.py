@@ -5,16 +5,16 @@ import numbers
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from kvflash.core.paths import PathArgument as PathArgument
-from kvflash.core.paths import parse_paths
 from kvflash.core.units import format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
+from kvflash.volume.options import VolumeOptions
+from kvflash.volume.paths import PathArgument as PathArgument
+from kvflash.volume.paths import parse_paths
 
 _LONGEST_DEADLINE_S = 1e6
 
@@ -47,19 +47,11 @@ _DEFAULTS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Options:
-    paths: tuple[Path, ...]
-    capacity_bytes: int | None
+class Options(VolumeOptions):
     ram_bytes: int
-    staging_bytes: int
-    deadline_s: float
-    resize: bool
-    ioengine: str
     policy: Any
     write_back: bool
     retention_s: float | None
-    write_budget_bytes: int | None
-    clock: Callable[[], float]
 
     @classmethod
     def parse(cls, paths: Any, capacity: int | str | None, given: OpenOptions) -> "Options":

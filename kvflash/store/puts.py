@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
@@ -12,8 +12,8 @@ from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, format_size
 from kvflash.io.waiting import Waiter
 from kvflash.store.ram import RamTier
+from kvflash.store.staging import Staging
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
-from kvflash.volume.write_budget import WriteBudget
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
@@ -42,13 +42,20 @@ class PutPath:
     """Any thread may call."""
 
     def __init__(
-        self, volume: Volume, ram: RamTier | None, budget: WriteBudget, write_back: bool
+        self,
+        volume: Volume,
+        staging: Staging,
+        ram: RamTier | None,
+        write_back: bool,
+        record_use: Callable[[_native.Chain], None],
     ) -> None:
         self.counts = dict.fromkeys((STORED, DUPLICATE, DROPPED), 0)
         self._volume = volume
         self._index = volume.index
         self._ram = ram
-        self._budget = budget
+        self._staging = staging
+        self._budget = volume.budget
+        self._record_use = record_use
         self._write_back = write_back
         self._largest_bytes = largest_block_bytes(volume.capacity_bytes)
         self._lock = threading.Lock()
@@ -70,17 +77,17 @@ class PutPath:
         blocks: Iterable[Block],
         start: int,
         waiter: Waiter,
-        unstaged: bool,
+        direct: bool,
     ) -> list[PutStatus]:
-        put = self._begin(call, chain, blocks, start)
+        """With `direct`, even a small put bypasses staging, and `blocks` may have gaps."""
+        put = self._begin(call, chain, blocks, start, gaps=direct)
         if self._ram and self._write_back:
             positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
             copies = await self._copy_aside(put, positions, waiter)
             self._hold(self._ram, put, positions, copies, reservation)
         nbytes = put.bytes_of(put.wanted)
         # Half of staging is left to `put_nowait`, which has no other way.
-        fits = self._index.memory_bytes + nbytes <= self._volume.staging_bytes // 2
-        if nbytes < _DIRECT_BYTES and fits and not unstaged:
+        if nbytes < _DIRECT_BYTES and not direct and self._staging.is_half_free_after(nbytes):
             self._stage(put)
         if not put.wanted:
             return self._end(put)
@@ -94,13 +101,21 @@ class PutPath:
         return self._end(put)
 
     def _begin(
-        self, call: _native.Call, chain: _native.Chain, blocks: Iterable[Block], start: int
+        self,
+        call: _native.Call,
+        chain: _native.Chain,
+        blocks: Iterable[Block],
+        start: int,
+        gaps: bool = False,
     ) -> Put:
-        borrowed = borrow(blocks, writable=False)
+        borrowed = borrow(blocks, writable=False, gaps=gaps)
         sizes, start = borrowed.sizes, operator.index(start)
         check_put(len(chain), sizes, start, self._largest_bytes)
         self._volume.loss_reports.note_put()
         absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
+        if gaps and 0 in sizes:
+            absent = [i for i in absent if sizes[i]]
+            repeats = [(i, first) for i, first in repeats if sizes[i]]
         outcomes = bytearray([DUPLICATE]) * len(sizes)
         put = Put(call, chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
         for position in absent:
@@ -125,13 +140,11 @@ class PutPath:
         return admitted
 
     def _end(self, put: Put) -> list[PutStatus]:
-        self._volume.tier.touch(put.chain)
-        if self._ram:
-            self._ram.touch(put.chain)
-            if DUPLICATE in put.outcomes:
-                given = zip(put.chain.to_list()[put.start :], put.outcomes, strict=True)
-                again = [key for key, outcome in given if outcome == DUPLICATE]
-                self._ram.renew(again, self._write_back)
+        self._record_use(put.chain)
+        if self._ram and DUPLICATE in put.outcomes:
+            given = zip(put.chain.to_list()[put.start :], put.sizes, put.outcomes, strict=True)
+            again = [key for key, size, outcome in given if size and outcome == DUPLICATE]
+            self._ram.renew(again, self._write_back)
         if self._budget.limited:
             self._budget.refund(put.bytes_of(i for i in put.admitted if put.outcomes[i] != STORED))
         for repeat, first in put.repeats:
@@ -139,15 +152,16 @@ class PutPath:
         with _native.Locked(self._lock):
             for outcome in self.counts:
                 self.counts[outcome] += put.outcomes.count(outcome)
+            self.counts[DUPLICATE] -= put.sizes.count(0)
         return [_STATUSES[outcome] for outcome in put.outcomes]
 
     def _stage(self, put: Put) -> None:
         """Copies the leading wanted blocks that fit staging; the rest stay wanted."""
         sizes = [put.sizes[i] for i in put.wanted]
-        room = put.call.hold(_native.Reservation(self._index, sizes, self._volume.staging_bytes))
+        room = put.call.hold(self._staging.reserve(sizes))
         positions, put.wanted = put.wanted[: room.count], put.wanted[room.count :]
         copies = self._copy(put, positions)
-        outcomes = self._volume.stage(copies, put.streams_of(positions), room)
+        outcomes = self._staging.add(copies, put.streams_of(positions), room)
         for position, outcome in zip(positions, outcomes, strict=True):
             put.outcomes[position] = outcome
         if self._ram and not self._write_back:  # The two tiers share the one copy.
@@ -160,7 +174,7 @@ class PutPath:
     ) -> tuple[list[int], _native.Reservation]:
         largest = ram.tier.capacity_bytes
         if self._write_back:  # What RAM evicts passes through staging.
-            largest = min(largest, self._volume.staging_bytes)
+            largest = min(largest, self._staging.limit_bytes)
         positions = [i for i in positions if put.padded_sizes[i] <= largest]
         reservation = put.call.hold(ram.reserve([put.sizes[i] for i in positions]))
         return positions[: reservation.count], reservation

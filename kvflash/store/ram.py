@@ -8,18 +8,20 @@ from kvflash.core.units import whole_pages
 from kvflash.io.waiting import Waiter
 from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
+from kvflash.store.staging import Staging
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
 
 
 class RamTier:
     """Any thread may call."""
 
-    def __init__(self, tier: Tier, volume: Volume, expiry: Expiry) -> None:
+    def __init__(self, tier: Tier, volume: Volume, staging: Staging, expiry: Expiry) -> None:
         self.tier = tier
         self.index = tier.index
         self.index.stack_on(volume.index)
         self._volume = volume
         self._budget = volume.budget
+        self._staging = staging
         self._expiry = expiry
         self._dirty = _native.Index()  # The keys that are owed to flash, in order of use.
         self._flushes = _native.Calls()
@@ -47,14 +49,25 @@ class RamTier:
                     break
             return _native.Reservation(self.index, sizes[:count], limit)
 
-    def promote(self, copies: Sequence[_native.Copy], reservation: _native.Reservation) -> None:
-        """Keeps copies of blocks that are on flash, unless they were deleted meanwhile."""
+    def promote(
+        self,
+        copies: Sequence[_native.Copy],
+        reservation: _native.Reservation,
+        chain: _native.Chain | None = None,
+    ) -> None:
+        """Keeps copies of blocks that are on flash, unless they were deleted meanwhile.
+
+        With their `chain`, they take their places in its order of eviction, tail first.
+        """
         with _native.Locked(self._lock):
             reservation.release()
             now_ns = self.tier.now_ns()
             for copy in copies:
                 if self._volume.index.has(copy):
                     self.index.hold(copy, now_ns)
+        if chain is not None:
+            self.index.touch(chain, now_ns, quietly=True)
+            self.tier.notify()
 
     def hold(self, copies: Sequence[_native.Copy], reservation: _native.Reservation) -> list[int]:
         """Keeps new blocks, which go to flash only on eviction or flush."""
@@ -137,12 +150,10 @@ class RamTier:
         sizes: dict[int, int] = {}
         for position in volume.index.absent(chain, 0, None)[0]:
             size = self.tier.size(keys[position])
-            if size and (self._is_owed(keys[position]) or size <= volume.staging_bytes):
+            if size and (self._is_owed(keys[position]) or size <= self._staging.limit_bytes):
                 sizes[position] = size
-        # An owed block that is larger than all of staging passes through it alone.
-        limit = max(volume.staging_bytes, whole_pages(next(iter(sizes.values()), 0)))
         with _native.Scope(_native.Calls()) as call:
-            room = call.hold(_native.Reservation(volume.index, list(sizes.values()), limit))
+            room = call.hold(self._staging.reserve(list(sizes.values()), at_least_one=True))
             positions = list(sizes)
             sinking = [
                 keys[i]
@@ -151,7 +162,7 @@ class RamTier:
             ]
             copies = self.index.copies(_native.Chain(sinking))
             streams = volume.tier.streams([copy.key for copy in copies], moved=False)
-            for copy, outcome in zip(copies, volume.stage(copies, streams, room), strict=True):
+            for copy, outcome in zip(copies, self._staging.add(copies, streams, room), strict=True):
                 volume.lost_blocks += outcome == DROPPED and self._is_dirty(copy.key)
         volume.tier.notify()
         passed = positions[room.count] if room.count < len(positions) else len(keys)

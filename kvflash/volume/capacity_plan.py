@@ -11,8 +11,8 @@ from kvflash.core.errors import CapacityError
 from kvflash.core.units import GIB, format_size
 from kvflash.log import files
 from kvflash.log.layout import LEAST_CAPACITY_BYTES, UNCLAIMED, Member, Superblock
-from kvflash.store.options import Options
 from kvflash.volume import members
+from kvflash.volume.options import VolumeOptions
 
 DEFAULT_CAPACITY_BYTES = 10 * GIB
 
@@ -30,7 +30,7 @@ class NoRoomToJoinError(CapacityError):
 
 
 def plan_shares(
-    options: Options,
+    options: VolumeOptions,
     directories: Mapping[Path, Superblock],
     raw: Mapping[Path, Superblock],
     new: Sequence[Path],
@@ -78,7 +78,7 @@ def plan_shares(
     return Shares(total, absent, _split(spare, held | dict.fromkeys(new, 0)))
 
 
-def _plan_raw(options: Options, raw_bytes: int, absent: list[Member]) -> Shares:
+def _plan_raw(options: VolumeOptions, raw_bytes: int, absent: list[Member]) -> Shares:
     """Raw devices have the size that they were formatted with."""
     if options.resize and options.capacity_bytes == raw_bytes:
         absent = members.replace_members(absent, len(absent))

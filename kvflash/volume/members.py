@@ -30,17 +30,19 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
             return True
         if drive.drive_id in _known(other) or not _fenced(other):
             continue
-        # A drive cannot bar one that joined while it was away, but it bars the one that was there.
+        # `other` was away when `drive` joined, so it could not fence `drive` by id. But it has
+        # fenced a drive that `drive` served beside, so `drive` missed the same deletions.
         if _fenced(other) & _in_step(drive):
             return True
-        # Each has missed deletions of the other's side, unless a third drive saw both.
+        # `drive` has fenced `other`, and `other` has fenced someone: they took deletions apart.
+        # Only a third drive that is in step with `other` and knows `drive` can clear it.
         witnesses = (each for each in present if each.drive_id in _in_step(other))
         if other.drive_id in _fenced(drive) and not any(
             drive.drive_id in _known(witness) for witness in witnesses
         ):
             return True
         if len(other.members) == MOST_MEMBERS and drive.epoch < other.epoch:
-            return True  # Its bar may have been forgotten.
+            return True  # A full member table may have dropped its fence.
     return False
 
 

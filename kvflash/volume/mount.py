@@ -16,9 +16,9 @@ from kvflash.log import files
 from kvflash.log.drive import Drive
 from kvflash.log.layout import UNCLAIMED, Geometry, Member, Superblock
 from kvflash.log.superblock import format_segments, read_copies, write_copies
-from kvflash.store.options import Options
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
+from kvflash.volume.options import VolumeOptions
 from kvflash.volume.resize import resize
 
 logger = logging.getLogger("kvflash")
@@ -31,13 +31,13 @@ class _Found:
     superblock: Superblock
 
 
-def mount(options: Options, index: _native.Index, undo: contextlib.ExitStack) -> list[Drive]:
+def mount(options: VolumeOptions, index: _native.Index, undo: contextlib.ExitStack) -> list[Drive]:
     """Opens or makes the drives and fills `index` from them. Blocks."""
     return _Mount(options, undo).run(index)
 
 
 class _Mount:
-    def __init__(self, options: Options, undo: contextlib.ExitStack) -> None:
+    def __init__(self, options: VolumeOptions, undo: contextlib.ExitStack) -> None:
         self._options = options
         self._undo = undo
         self._opener = Opener(options.ioengine, options.deadline_s)
@@ -54,7 +54,7 @@ class _Mount:
         store_id, shares = self._store_id(), self._plan()
         claimed = [found.superblock for found in self._claimed()]
         stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
-        # One that fails from here on stays a member, or no deletion would bar it.
+        # A drive that fails from here on stays a member, so that a deletion can still fence it.
         before = [Member(d.drive_id, d.capacity_bytes, d.drive_id in stale) for d in claimed]
         shared: dict[str, Any] = {
             "store_id": store_id,
@@ -196,7 +196,7 @@ class _Mount:
     def _tolerating(
         self, path: Path, device: Device | None = None, fatal: bool = False
     ) -> Iterator[None]:
-        """An I/O error costs the store one drive. A lack of permission is the user's to mend."""
+        """An I/O error costs the store one drive. A lack of permission is the user's to fix."""
         try:
             yield
         except OSError as error:

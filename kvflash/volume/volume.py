@@ -1,4 +1,4 @@
-"""The flash tier: the drives as one place to write to, and the staging in front of them."""
+"""The flash tier: the open drives as one place to write to and to flush."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from kvflash import _native
@@ -17,10 +17,10 @@ from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.tier import Tier, predicts_lifetimes, to_ns
-from kvflash.store.losses import Losses, LossReports
-from kvflash.store.options import Options
 from kvflash.volume import members
+from kvflash.volume.losses import Losses, LossReports
 from kvflash.volume.mount import mount
+from kvflash.volume.options import VolumeOptions
 from kvflash.volume.striping import DriveWriter, Striper
 from kvflash.volume.write_budget import WriteBudget
 
@@ -59,14 +59,13 @@ class Volume:
     """Any thread may call."""
 
     def __init__(
-        self, options: Options, policy: EvictionPolicy | None, undo: contextlib.ExitStack
+        self, options: VolumeOptions, policy: EvictionPolicy | None, undo: contextlib.ExitStack
     ) -> None:
         """Opens the drives, which blocks. `undo` gets what releases them if the open fails."""
         self.index = _native.Index()
         self.drives = drives = mount(options, self.index, undo)
         self.path_count = len(options.paths)
         self.capacity_bytes = members.latest([d.superblock for d in drives]).store_capacity_bytes
-        self.staging_bytes = options.staging_bytes
         plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
         keep_bytes = sum(plan.keep_bytes for plan in plans)
         self.tier = Tier(self.index, keep_bytes, options.clock, policy)
@@ -85,9 +84,9 @@ class Volume:
         """Accepted into RAM, and then taken by no drive."""
         self.loss_reports = LossReports(self._losses)
         self.writers = [
-            DriveWriter(drive, self.tier, self.copier, self.staging_bytes) for drive in drives
+            DriveWriter(drive, self.tier, self.copier, options.staging_bytes) for drive in drives
         ]
-        self._stripe = Striper(self.writers).stripe
+        self.stripe = Striper(self.writers).stripe
         for writer in self.writers:
             undo.callback(writer.stop)
             writer.start()
@@ -115,21 +114,6 @@ class Volume:
             for writer in serving:
                 writer.worker.commit(functools.partial(writer.drive.update, **self._debt()))
 
-    def stage(
-        self, copies: Sequence[_native.Copy], streams: Sequence[int], room: _native.Reservation
-    ) -> bytearray:
-        """Queues copies for the drives. They can be read from now on."""
-        outcomes = bytearray([DROPPED]) * len(copies)
-        now_ns = self.tier.now_ns()
-        for writer, run in self._stripe(range(len(copies)), [copy.size for copy in copies]):
-            allocator = writer.drive.allocator
-            number, before = allocator.number, allocator.staged_total_bytes
-            for i in run:
-                stored = self.index.stage(copies[i], room, number, streams[i], now_ns)
-                outcomes[i] = STORED if stored else DUPLICATE
-            writer.appender.staged(allocator.staged_total_bytes - before)
-        return outcomes
-
     async def write(self, put: Put, waiter: Waiter) -> None:
         """Writes the wanted blocks straight from the caller's memory, waiting for room."""
         in_flight: list[tuple[_native.Write, list[int]]] = []
@@ -147,9 +131,9 @@ class Volume:
         await self.drain(waiter)
         commits = [(writer, writer.worker.commit()) for writer in self.writers]
         failed = [writer for writer, commit in commits if not await succeeded(commit, waiter)]
-        # A drive that fails here has recorded the deletions itself.
+        # A drive that fails only now needs no fence: the commit above gave it the deletions.
         failed += [
-            writer for writer, bar in self._fence_absent() if not await succeeded(bar, waiter)
+            writer for writer, fence in self._fence_absent() if not await succeeded(fence, waiter)
         ]
         self._flushed_deletions = max(self._flushed_deletions, deletions)
         losses = Losses(frozenset(map(self.writers.index, failed)), self._losses().blocks)
@@ -182,7 +166,7 @@ class Volume:
     async def _place(
         self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
     ) -> None:
-        runs = deque(self._stripe(put.wanted, put.sizes))
+        runs = deque(self.stripe(put.wanted, put.sizes))
         full: set[DriveWriter] = set()
         had_to_wait = False
         while runs:
@@ -204,7 +188,7 @@ class Volume:
                 self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
                 if not await succeeded(writer.worker.room(put.sizes[rest[0]]), waiter):
                     full.add(writer)  # Of pins, or it has failed; another may yet have room.
-                    runs = deque(self._stripe([i for _, run in runs for i in run], put.sizes, full))
+                    runs = deque(self.stripe([i for _, run in runs for i in run], put.sizes, full))
 
     async def _complete(
         self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
@@ -216,7 +200,11 @@ class Volume:
         in_flight.clear()
 
     def _fence_absent(self) -> list[tuple[DriveWriter, _native.Completion]]:
-        """After a deletion, has the drives in service record which others have missed it."""
+        """After a deletion, fences the drives that are away or have failed.
+
+        Such a drive may still list those blocks. The drives in service record it as fenced, so
+        that it is wiped when it returns.
+        """
         if self._deletions == self._flushed_deletions:
             return []
         serving = [writer for writer in self.writers if not writer.drive.failure]
@@ -225,7 +213,7 @@ class Volume:
         def missed(drive: Drive) -> bool:
             return any(m.drive_id not in present and not m.fenced for m in drive.superblock.members)
 
-        def bar(drive: Drive) -> None:
+        def fence(drive: Drive) -> None:
             if missed(drive):
                 drive.update(
                     members=tuple(
@@ -235,7 +223,7 @@ class Volume:
                 )
 
         return [
-            (writer, writer.worker.commit(functools.partial(bar, writer.drive)))
+            (writer, writer.worker.commit(functools.partial(fence, writer.drive)))
             for writer in serving
             if missed(writer.drive)
         ]

@@ -77,11 +77,12 @@ bool View::open(nb::handle object, int flags) {
   return false;
 }
 
-BorrowedBlocks::BorrowedBlocks(nb::handle sequence, bool writable, nb::handle to_buffer)
+BorrowedBlocks::BorrowedBlocks(nb::handle sequence, bool writable, bool gaps,
+                               nb::handle to_buffer)
     : writable_(writable) {
   for (nb::handle block : items_of(sequence, writable ? "buffers" : "blocks", "buffers")) {
     size_t first = pieces.size(), size = 0;
-    bool skipped = writable && block.is_none();
+    bool skipped = gaps && block.is_none();
     if (PyList_Check(block.ptr()) || PyTuple_Check(block.ptr()))
       for (nb::handle piece : nb::tuple(block)) add_piece(piece, to_buffer);
     else if (!skipped)
@@ -137,6 +138,14 @@ void bind_arguments(nb::module_& module) {
 
   nb::class_<Chain>(module, "Chain")
       .def(nb::init<nb::handle>(), "keys"_a.none())
+      .def_static(
+          "of",
+          [](nb::handle key) {
+            Chain chain;
+            chain.keys = {parse_key(key)};
+            return chain;
+          },
+          "key"_a.none())
       .def("__len__", [](const Chain& chain) { return chain.keys.size(); })
       .def("head",
            [](Chain chain, size_t count) {
@@ -150,7 +159,8 @@ void bind_arguments(nb::module_& module) {
       });
 
   nb::class_<BorrowedBlocks>(module, "Blocks")
-      .def(nb::init<nb::handle, bool, nb::handle>(), "blocks"_a.none(), "writable"_a, "to_buffer"_a)
+      .def(nb::init<nb::handle, bool, bool, nb::handle>(), "blocks"_a.none(), "writable"_a,
+           "gaps"_a, "to_buffer"_a)
       .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; })
       .def_prop_ro("padded_sizes", [](const BorrowedBlocks& blocks) {
         auto sizes = blocks.sizes;

@@ -39,6 +39,7 @@ class ReleasedGil {
 
 // Keys that were checked once, for all the native calls that one store call makes.
 struct Chain {
+  Chain() = default;
   explicit Chain(nb::handle sequence);
   Keys keys;
 };
@@ -59,9 +60,10 @@ class View {
 };
 
 // The caller's blocks or buffers. `to_buffer` converts what lacks the buffer protocol.
+// With `gaps`, None stands for a key that is skipped, and has size 0.
 class BorrowedBlocks : public Blocks {
  public:
-  BorrowedBlocks(nb::handle sequence, bool writable, nb::handle to_buffer);
+  BorrowedBlocks(nb::handle sequence, bool writable, bool gaps, nb::handle to_buffer);
   BorrowedBlocks(const BorrowedBlocks&) = delete;
 
  private:

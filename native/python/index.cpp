@@ -169,14 +169,6 @@ void bind_changes(nb::class_<Index>& type) {
             index.touch(chain.keys, now_ns, quietly);
           },
           "chain"_a, "now_ns"_a, "quietly"_a = false)
-      .def("take_departures",
-           [](Index& index, size_t most) {
-             if (!index.departures) index.departures.emplace();
-             nb::list keys;
-             for (auto& left = *index.departures; most-- && !left.empty(); left.pop_front())
-               keys.append(to_bytes(left.front()));
-             return keys;
-           })
       .def("start_journal", [](Index& index) { index.journal.emplace(); })
       .def("stop_journal", [](Index& index) { index.journal.reset(); })
       .def("take_journal", [](Index& index) {
@@ -368,6 +360,15 @@ void bind_index(nb::module_& module) {
           "__init__",
           [](Pin* self, Index& index, const Chain& chain) { new (self) Pin(index, chain.keys); },
           nb::keep_alive<1, 2>());
+  nb::class_<Watcher, Resource>(module, "Watcher")
+      .def(nb::init<Index&, Index*>(), "flash"_a, "ram"_a.none(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def("take", [](Watcher& watcher, size_t most) {
+        std::vector<std::tuple<bool, nb::bytes, uint32_t>> events;
+        for (BlockEvent& each : watcher.take(most))
+          events.emplace_back(each.stored, to_bytes(each.key), each.size);
+        return events;
+      });
   bind_allocator(module);
   bind_transfers(module);
 }

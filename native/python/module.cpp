@@ -85,6 +85,7 @@ void bind_io(nb::module_& module) {
   nb::class_<Notifier>(module, "Notifier")
       .def(nb::new_([] { return std::make_shared<Notifier>(); }))
       .def("fileno", &Notifier::fd)
+      .def("post", &Notifier::post)
       .def("drain", &Notifier::drain);
 
   nb::class_<Pending, Resource>(module, "Pending")
@@ -160,6 +161,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.attr("HAS_URING") = Queue::kHasRings;
   module.attr("ENTRIES_PER_PAGE") = kEntriesPerPage;
+  module.attr("ENTRY_BYTES") = sizeof(Entry);
   module.attr("STREAMS") = kStreams;
   module.def("allocate", [](size_t size) {
     auto memory = std::make_shared<Memory>(size);

@@ -4,7 +4,7 @@ import pytest
 
 import kvflash
 
-places = pytest.importorskip("kvflash.adapters.ray.node_dirs", exc_type=ModuleNotFoundError)
+node_dirs = pytest.importorskip("kvflash.adapters.ray.node_dirs", exc_type=ModuleNotFoundError)
 
 
 def claim(paths, user, live="abc"):

@@ -241,7 +241,7 @@ def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, mo
     put(client, [*chain, *fresh(1)], 3) if use == "put" else getattr(client, use)(chain)
 
     def oldest_first(node):
-        index = node._store._engine._index
+        index = node._store._core._index
         return index.coldest(len(index))
 
     eventually(lambda: rig.in_store(1, NAME, oldest_first)[-4:] == [*other, *chain[::-1]])
@@ -360,7 +360,7 @@ def test_killed_store_restarts_with_its_blocks_and_pins_and_flush_tells(rig, cli
 
 def test_loss_that_another_client_heard_of_first_still_fails_the_flush(rig, client, hasty):
     def lose_a_block(node):
-        node._store._engine._volume.writers[0].appender.lost_blocks += 1
+        node._store._core._volume.writers[0].appender.lost_blocks += 1
 
     put(client, fresh(1))
     rig.in_store(0, NAME, lose_a_block)

@@ -70,7 +70,7 @@ def test_call_expires_few_blocks_but_never_finds_an_expired_one(path, monkeypatc
             clock.now += DAY
             assert store.sizes(keys(2)) == [None, None]  # A chain's head is the last to expire.
             assert store.stats().expired_blocks < count / 2
-        eventually(lambda: store._engine._index.counters.expired_blocks == count)
+        eventually(lambda: store._core._index.counters.expired_blocks == count)
 
 
 @pytest.mark.parametrize("options", [{}, {"ram": "1MiB", "write_back": True}], ids=["flash", "ram"])

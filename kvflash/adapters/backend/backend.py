@@ -18,7 +18,6 @@ from kvflash.core.buffers import Block
 from kvflash.core.errors import CapacityError, DriveError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
-from kvflash.io.waiting import BlockingWaiter, run_blocking
 from kvflash.log.files import LOG_NAME
 from kvflash.store.api import SyncStore
 from kvflash.store.local import LocalStore
@@ -70,9 +69,7 @@ class Backend:
 
         With `write_back`, or on a cluster, it returns when `put` would.
         """
-        if self._engine is None:
-            return self.store.put(keys, blocks, start)
-        return run_blocking(self._engine.put(keys, blocks, start, BlockingWaiter(), unstaged=True))
+        return self.store.submit_put(keys, blocks, start).result()
 
     def adopt(self, scope: Scope, earlier: Scope) -> Adoption:
         """Gives `scope` the blocks of `earlier`, unless another scope has them. It blocks."""
@@ -90,8 +87,9 @@ class Backend:
         if self._engine is None:
             return None
         find = adoption.find if adoption else scope.keys
-        departures = self._engine.watch_departures()
-        catalog = Catalog(self.store, departures, self._engine.discard, scope, listener, find)
+        events = self.store.watch()
+        assert events
+        catalog = Catalog(self.store, events, scope, listener, find)
         if adoption and adoption.adopted:
             for names in saved_names(self.store, adoption.adopted):
                 catalog.add(find(names), names)

@@ -11,6 +11,7 @@ block whose name a crash lost still hits, and is listed again when it is next ad
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import threading
 import time
@@ -22,6 +23,7 @@ from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, whole_pages
 from kvflash.store.api import SyncStore
+from kvflash.store.interface import EventStream
 
 logger = logging.getLogger("kvflash")
 
@@ -44,8 +46,7 @@ class Catalog:
     def __init__(
         self,
         store: SyncStore,
-        take_departures: Callable[[], list[bytes]],
-        discard: Callable[[Iterable[bytes]], None],
+        events: EventStream,
         scope: Scope,
         listener: Listener,
         find: Callable[[list[bytes]], list[bytes]],
@@ -53,8 +54,10 @@ class Catalog:
         """`find` gives the keys of names. Pages go by `discard`: a deletion would have a drive
         that is away wiped on its return."""
         self._store = store
-        self._take_departures = take_departures
-        self._discard = discard
+        self._events = events
+        self._discard = store.discard
+        while events.take():  # A block's removal is told only after the block itself.
+            pass
         self._listener = listener
         self._entries: dict[bytes, tuple[bytes, int]] = {}
         self._name_bytes = 0
@@ -98,8 +101,9 @@ class Catalog:
         """Tells the listener now of the blocks that have gone. It does no I/O."""
         with self._lock:
             names, sizes = [], []
-            for key in self._take_departures():
-                if entry := self._entries.pop(key, None):
+            for _, key, _ in itertools.chain.from_iterable(iter(self._events.take, [])):
+                if key in self._entries and key not in self._store:
+                    entry = self._entries.pop(key)
                     self._unsaved.pop(key, None)
                     names.append(entry[0])
                     sizes.append(entry[1])

@@ -6,9 +6,9 @@ from collections import Counter
 from typing import Any
 
 from kvflash.adapters.ray.cluster_view import ClusterView
-from kvflash.adapters.ray.links import Request, block
+from kvflash.adapters.ray.links import Request
 from kvflash.core.stats import Stats
-from kvflash.io.waiting import run_blocking
+from kvflash.io.waiting import BLOCKING, run_blocking
 
 _NOTHING: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)} | {
     "eviction_age_s": None,
@@ -22,8 +22,8 @@ _NOTHING: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)
 class ClientStats:
     """Counts the misses, duplicates and drops that no store sees, and hands them to the node."""
 
-    def __init__(self, view: ClusterView) -> None:
-        self._view = view
+    def __init__(self, cluster: ClusterView) -> None:
+        self._cluster = cluster
         self._lock = threading.Lock()
         self._counts = Counter[str]()
         self.last: Stats = Stats(**_NOTHING)
@@ -36,7 +36,7 @@ class ClientStats:
     def stats(self) -> Stats:
         """If the node does not answer, its last stats, with all its drives failed."""
         request = self._send()
-        stats: Stats | None = run_blocking(request.answer(block)) if request else None
+        stats: Stats | None = run_blocking(request.answer(BLOCKING)) if request else None
         if stats:
             self.last = stats
             return stats
@@ -47,7 +47,7 @@ class ClientStats:
             self._send()
 
     def _send(self) -> Request | None:
-        if (link := self._view.usable_own()) is None:
+        if (link := self._cluster.usable_own()) is None:
             return None
         with self._lock:
             counts, self._counts = self._counts, Counter()

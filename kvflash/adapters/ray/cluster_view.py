@@ -7,8 +7,9 @@ from typing import Any
 from ray.exceptions import ActorDiedError
 
 from kvflash.adapters.ray import control, membership
-from kvflash.adapters.ray.links import Link, Request, Wait
+from kvflash.adapters.ray.links import Link, Request
 from kvflash.adapters.ray.supervisor import Member
+from kvflash.io.waiting import Waiter
 
 logger = logging.getLogger("kvflash")
 
@@ -52,9 +53,9 @@ class ClusterView:
     def usable_peers(self) -> list[Link]:
         return [link for node_id, link in self.usable().items() if node_id != self.node_id]
 
-    async def refresh(self, wait: Wait) -> None:
+    async def refresh(self, waiter: Waiter) -> None:
         link = self._supervisor
-        if link.usable and (answer := await link.send("members", self._version).answer(wait)):
+        if link.usable and (answer := await link.send("members", self._version).answer(waiter)):
             self._adopt(*answer)
 
     def tick(self) -> None:

@@ -11,11 +11,11 @@ from typing import Any, Unpack
 import ray
 
 from kvflash.adapters.ray import membership
-from kvflash.adapters.ray.links import Link, block
+from kvflash.adapters.ray.links import Link
 from kvflash.adapters.ray.supervisor import Member, spawn_supervisor
 from kvflash.core.errors import DriveError, Error
 from kvflash.core.stats import Stats
-from kvflash.io.waiting import run_blocking
+from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.store.options import OpenOptions, Options, PathArgument
 
 logger = logging.getLogger("kvflash")
@@ -77,7 +77,7 @@ def stop(name: str = "kvflash") -> None:
     closing = [_link(member).send("close", patient=True) for member in members]
     failures = []
     for member, request in zip(members, closing, strict=True):
-        outcome = run_blocking(request.answer(block))
+        outcome = run_blocking(request.answer(BLOCKING))
         if isinstance(outcome, DriveError):
             failures.append(f"{label(member)}: {outcome}")
         ray.kill(member.actor)
@@ -94,7 +94,7 @@ def survey(name: str) -> list[tuple[Member, Stats | None]]:
     """Each node, with its store's stats if it answers."""
     members: list[Member] = _ask(find_supervisor(name).members.remote())[1]
     asked = [_link(m).send("stats", {}) if m.state == "serving" else None for m in members]
-    stats = [run_blocking(request.answer(block)) if request else None for request in asked]
+    stats = [run_blocking(request.answer(BLOCKING)) if request else None for request in asked]
     return list(zip(members, stats, strict=True))
 
 

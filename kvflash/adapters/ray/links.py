@@ -1,49 +1,21 @@
-"""Requests to an actor, with a deadline, and the memory of which actors have missed theirs.
-
-A client's calls are written once, as coroutines that suspend only in a `Wait`. With `block` they
-never suspend, so `run_blocking` runs them without an event loop.
-"""
+"""Requests to an actor, with a deadline, and the memory of which actors have missed theirs."""
 
 import asyncio
-import contextlib
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import ray
 
-logger = logging.getLogger("kvflash")
+from kvflash.io.waiting import Waiter
 
-Wait: TypeAlias = Callable[[Future[Any], float | None], Awaitable[None]]
-"""Returns when the future is done, or after that many seconds."""
+logger = logging.getLogger("kvflash")
 
 _LEAST_REST_S, _MOST_REST_S = 0.5, 16.0
 _PING_AFTER_S = 0.25
-
-
-async def block(future: Future[Any], timeout_s: float | None) -> None:
-    with contextlib.suppress(TimeoutError):
-        future.exception(timeout_s)
-
-
-async def suspend(future: Future[Any], timeout_s: float | None) -> None:
-    if future.done():
-        await asyncio.sleep(0)  # Or a long read would keep the loop to itself.
-        return
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
-            loop.call_soon_threadsafe(done.set)
-
-    future.add_done_callback(wake)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await done.wait()
 
 
 class Link:
@@ -128,12 +100,12 @@ class Request:
     future: Future[Any]
     due_s: float | None
 
-    async def answer(self, wait: Wait) -> Any:
+    async def answer(self, waiter: Waiter) -> Any:
         """The actor's answer, or None if it failed or is late."""
         if self.due_s is not None:
-            await wait(self.future, max(0.0, self.due_s - time.monotonic()))
+            await waiter.wait(self.future, max(0.0, self.due_s - time.monotonic()))
         else:
-            await self._wait_while_alive(wait)
+            await self._wait_while_alive(waiter)
         if not self.future.done():
             self.link.note_timeout()
         elif error := self.future.exception():
@@ -143,13 +115,13 @@ class Request:
             return self.future.result()
         return None
 
-    async def _wait_while_alive(self, wait: Wait) -> None:
+    async def _wait_while_alive(self, waiter: Waiter) -> None:
         try:
-            await wait(self.future, _PING_AFTER_S)
+            await waiter.wait(self.future, _PING_AFTER_S)
             while not self.future.done() and not self.link.stuck:
-                if not await self.link.send("ping").answer(wait):
+                if not await self.link.send("ping").answer(waiter):
                     break
-                await wait(self.future, _PING_AFTER_S)
+                await waiter.wait(self.future, _PING_AFTER_S)
         except asyncio.CancelledError:
             self.link.watch(self.future)  # Or cancelled puts would pile up in Ray's memory.
             raise

@@ -19,7 +19,7 @@ from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.store.api import SyncStore
-from kvflash.store.local import LocalStore
+from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
 
 # The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
@@ -46,7 +46,7 @@ class NodeStore:
     def __init__(self, name: str, options: Options) -> None:
         self._name = name
         self._options = options
-        self._life = secrets.token_hex(8)
+        self._epoch = secrets.token_hex(8)
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
         self._open: tuple[SyncStore, Opened] | None = None
@@ -109,18 +109,18 @@ class NodeStore:
         self, keys: list[bytes], blocks: list[list[Any]], start: int
     ) -> tuple[str, list[PutStatus]]:
         pieces = [[flat(piece) for piece in block] for block in blocks]
-        return self._life, self._store.put(keys, pieces, start)
+        return self._epoch, self._store.put(keys, pieces, start)
 
     @ray.method(concurrency_group="writes")
     def flush(self) -> str | DriveError:
-        """Gives the store's mark: puts that it took under another one may be lost."""
+        """Gives the store's epoch. Puts that were answered with another epoch may be lost."""
         return self._flusher.submit(self._flush).result()
 
     @ray.method(concurrency_group="writes")
     def delete(self, keys: list[bytes]) -> bool:
         """True once the blocks cannot come back, even if the node dies at once."""
         self._store.delete(keys)
-        return not isinstance(self.flush(), DriveError)
+        return not isinstance(self._flusher.submit(self._flush).result(), DriveError)
 
     def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> bool:
         with self._leasing:
@@ -129,6 +129,14 @@ class NodeStore:
                 held.enter_context(self._store.pin(pins[token]))
                 self._leases[token] = _Lease(held, time.monotonic() + lease_s)
         return True
+
+    def lease(self, token: str, keys: list[bytes], lease_s: float) -> list[int | None]:
+        self.pin({token: keys}, lease_s)
+        return self._store.sizes(keys)
+
+    @ray.method(concurrency_group="reads")
+    def prefetch(self, keys: list[bytes]) -> int:
+        return self._store.prefetch(keys)
 
     def renew(self, tokens: list[str], lease_s: float) -> list[str]:
         """Gives those of the pins that this store does not have."""
@@ -153,9 +161,11 @@ class NodeStore:
         try:
             self._store.flush()
         except DriveError as error:
-            self._life = secrets.token_hex(8)  # The store tells once; all clients must hear.
+            self._epoch = secrets.token_hex(
+                8
+            )  # So that every client with unflushed puts hears of it.
             return error
-        return self._life
+        return self._epoch
 
     def _open_store(self) -> tuple[SyncStore, Opened]:
         def live_users() -> list[str]:
@@ -164,8 +174,7 @@ class NodeStore:
         with contextlib.ExitStack() as held:
             user = f"{self._name}/{own_node_id()}"
             paths = held.enter_context(node_dirs.claim(self._options.paths, user, live_users))
-            engine = LocalStore(dataclasses.replace(self._options, paths=paths))
-            store = held.enter_context(SyncStore(engine))
+            store = held.enter_context(open_parsed(dataclasses.replace(self._options, paths=paths)))
             capacity_bytes = store.stats().capacity_bytes
             opened = Opened(tuple(map(str, paths)), node_dirs.store_id(paths), capacity_bytes)
             self._held = held.pop_all()

@@ -35,10 +35,10 @@ class Payload:
         return np.concatenate(self.pieces)
 
 
-def payloads_of(blocks: Iterable[Block], *, writable: bool) -> list[Payload]:
+def payloads_of(blocks: Iterable[Block], *, writable: bool, gaps: bool = False) -> list[Payload]:
     """Refuses what a store refuses, in its words."""
     blocks = list(blocks) if isinstance(blocks, Iterator) else blocks
-    sizes = borrow(blocks, writable=writable).sizes
+    sizes = borrow(blocks, writable=writable, gaps=gaps).sizes
     return [Payload(_pieces(block), size) for block, size in zip(blocks, sizes, strict=True)]
 
 

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvflash.adapters.ray.cluster_view import ClusterView
-from kvflash.adapters.ray.links import Link, Request, block
-from kvflash.io.waiting import run_blocking
+from kvflash.adapters.ray.links import Link, Request
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.store.interface import Lease
 
 LEASE_S = 10.0
 
 
 class Pins:
-    def __init__(self, view: ClusterView) -> None:
-        self._view = view
+    def __init__(self, cluster: ClusterView) -> None:
+        self._cluster = cluster
         self._held: dict[str, list[bytes]] = {}
         self._renewals: dict[Link, Request] = {}
 
@@ -28,6 +29,16 @@ class Pins:
         finally:
             self._release(token)
 
+    async def lease(self, keys: list[bytes], sizes: list[int | None], waiter: Waiter) -> Lease:
+        """Pins and looks up in one round trip. `sizes` has those that are known already."""
+        token = secrets.token_hex(16)
+        self._held[token] = keys
+        links = self._cluster.usable().values()
+        for request in [link.send("lease", token, keys, LEASE_S) for link in links]:
+            if found := await request.answer(waiter):
+                sizes = [known or size for known, size in zip(sizes, found, strict=True)]
+        return Lease(sizes, lambda: self._release(token, wait=False))
+
     def release_all(self) -> None:
         for token in list(self._held):
             self._release(token)
@@ -35,7 +46,7 @@ class Pins:
     def tick(self) -> None:
         """Renews the leases, and pins again on a node that is new or was restarted."""
         held, earlier, self._renewals = self._held.copy(), self._renewals, {}
-        for link in self._view.links.values() if held else ():
+        for link in self._cluster.links.values() if held else ():
             if (last := earlier.get(link)) and not last.future.done():
                 self._renewals[link] = last
             elif not link.stuck:
@@ -44,10 +55,11 @@ class Pins:
                     link.send("pin", pins, LEASE_S)
                 self._renewals[link] = link.send("renew", list(held), LEASE_S)
 
-    def _release(self, token: str) -> None:
+    def _release(self, token: str, wait: bool = True) -> None:
         if self._held.pop(token, None) is not None:
-            self._tell_all("unpin", token)
+            self._tell_all("unpin", token, wait=wait)
 
-    def _tell_all(self, method: str, *arguments: Any) -> None:
-        for request in [link.send(method, *arguments) for link in self._view.usable().values()]:
-            run_blocking(request.answer(block))
+    def _tell_all(self, method: str, *arguments: Any, wait: bool = True) -> None:
+        for request in [link.send(method, *arguments) for link in self._cluster.usable().values()]:
+            if wait:
+                run_blocking(request.answer(BLOCKING))

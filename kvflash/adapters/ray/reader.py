@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvflash.adapters.ray.cluster_view import ClusterView
-from kvflash.adapters.ray.links import Link, Request, Wait
+from kvflash.adapters.ray.links import Link, Request
 from kvflash.adapters.ray.payload import Piece, batches, checksum, flat
 from kvflash.adapters.ray.send_queue import SendQueue
 from kvflash.core.units import MIB
+from kvflash.io.waiting import Waiter
 
 logger = logging.getLogger("kvflash")
 
@@ -48,32 +49,38 @@ def leading(flags: Iterable[object]) -> int:
 class Reader:
     """Any thread may call it."""
 
-    def __init__(self, view: ClusterView, send_queue: SendQueue) -> None:
-        self._view = view
+    def __init__(self, cluster: ClusterView, send_queue: SendQueue) -> None:
+        self._cluster = cluster
         self._send_queue = send_queue
 
-    async def find(self, keys: list[bytes], wait: Wait) -> Found:
+    async def find(self, keys: list[bytes], waiter: Waiter) -> Found:
         """Asks this node, and then all its peers at once for what it lacks."""
         found = Found(keys, [0] * len(keys), self._send_queue.find(keys), {})
         for position, block in found.unsent.items():
             found.sizes[position] = block.size
-        if own := self._view.usable_own():
-            await self._ask([own], found, wait)
-        await self._ask(self._view.usable_peers(), found, wait)
+        if own := self._cluster.usable_own():
+            await self._ask([own], found, waiter)
+        await self._ask(self._cluster.usable_peers(), found, waiter)
         return found
 
-    async def locate(self, keys: list[bytes], wait: Wait) -> dict[str, int]:
-        held = defaultdict(set, {self._view.node_id: set(self._send_queue.find(keys))})
-        asked = {node: link.send("sizes", keys) for node, link in self._view.usable().items()}
+    async def locate(self, keys: list[bytes], waiter: Waiter) -> dict[str, int]:
+        held = defaultdict(set, {self._cluster.node_id: set(self._send_queue.find(keys))})
+        asked = {node: link.send("sizes", keys) for node, link in self._cluster.usable().items()}
         for node, request in asked.items():
-            held[node].update(i for i, size in enumerate(await request.answer(wait) or ()) if size)
+            held[node].update(
+                i for i, size in enumerate(await request.answer(waiter) or ()) if size
+            )
         anywhere = set().union(*held.values())
         prefix = range(leading(position in anywhere for position in range(len(keys))))
         counts = [(node, len(positions.intersection(prefix))) for node, positions in held.items()]
         return {node: count for node, count in sorted(counts, key=lambda c: -c[1]) if count}
 
     async def fetch(
-        self, found: Found, wanted: Iterable[int], take: Callable[[int, Piece], None], wait: Wait
+        self,
+        found: Found,
+        wanted: Iterable[int],
+        take: Callable[[int, Piece], None],
+        waiter: Waiter,
     ) -> None:
         """Calls `take` with each wanted block that arrives whole, in memory that is only lent.
 
@@ -85,7 +92,7 @@ class Reader:
                 take(position, found.unsent[position])
             elif holder := found.holders.get(position):
                 shares[holder].append(position)
-        own = self._view.own
+        own = self._cluster.own
         plan = [
             _Batch(link, positions, sum(found.sizes[i] for i in positions), link is not own)
             for link, share in shares.items()
@@ -96,22 +103,22 @@ class Reader:
             while (
                 in_flight and batch.nbytes + sum(b.nbytes for b, _ in in_flight) > _IN_FLIGHT_BYTES
             ):
-                await self._complete(found, *in_flight.popleft(), take, wait)
+                await self._complete(found, *in_flight.popleft(), take, waiter)
             if batch.link.usable:
                 keys = [found.keys[position] for position in batch.positions]
                 in_flight.append((batch, batch.link.send("read", keys, batch.checksummed)))
         while in_flight:
-            await self._complete(found, *in_flight.popleft(), take, wait)
+            await self._complete(found, *in_flight.popleft(), take, waiter)
         for link, count in Counter(batch.link for batch in plan).items():
-            # Read batch by batch, the chain's head would look older than its tail.
+            # The node saw each batch as a chain of its own, so the head looks older than the tail.
             if count > 1 and link.usable:
                 link.send("touch", [found.keys[position] for position in shares[link]])
 
-    async def _ask(self, links: list[Link], found: Found, wait: Wait) -> None:
+    async def _ask(self, links: list[Link], found: Found, waiter: Waiter) -> None:
         lacking = [position for position, size in enumerate(found.sizes) if not size]
         keys = [found.keys[position] for position in lacking]
         for request in [link.send("sizes", keys) for link in links if keys]:
-            for position, size in zip(lacking, await request.answer(wait) or (), strict=False):
+            for position, size in zip(lacking, await request.answer(waiter) or (), strict=False):
                 if size and not found.sizes[position]:
                     found.sizes[position], found.holders[position] = size, request.link
             if all(found.sizes):
@@ -123,9 +130,12 @@ class Reader:
         batch: _Batch,
         request: Request,
         take: Callable[[int, Piece], None],
-        wait: Wait,
+        waiter: Waiter,
     ) -> None:
-        for position, sent in zip(batch.positions, await request.answer(wait) or (), strict=False):
+        await waiter.pause()  # Or the copies of a long read would keep an event loop to themselves.
+        for position, sent in zip(
+            batch.positions, await request.answer(waiter) or (), strict=False
+        ):
             if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
                 continue
             if batch.checksummed and checksum(found.keys[position], block) != sent[1]:

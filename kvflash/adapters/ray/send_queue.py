@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kvflash.adapters.ray.links import Wait
 from kvflash.adapters.ray.payload import Payload, Piece
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import whole_pages
+from kvflash.io.waiting import Waiter
 
 logger = logging.getLogger("kvflash")
 
@@ -63,12 +63,12 @@ class SendQueue:
         job.add_done_callback(self._forget)
         return statuses | dict.fromkeys(taken, PutStatus.STORED)
 
-    async def drain(self, wait: Wait) -> None:
+    async def drain(self, waiter: Waiter) -> None:
         """Waits for what was added so far. Each delivery ends, since its requests do."""
         with self._lock:
             jobs = list(self._jobs)
         for job in jobs:
-            await wait(job, None)
+            await waiter.wait(job, None)
 
     def close(self) -> None:
         self._senders.shutdown(wait=False)

@@ -1,33 +1,30 @@
-"""A client's calls, written once for both fronts."""
+"""A client's calls: the stores of all nodes as one."""
 
 import atexit
 import contextlib
 import logging
-import os
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import ray
 
 from kvflash import _native
+from kvflash._native import Chain
 from kvflash.adapters.ray.client_stats import ClientStats
 from kvflash.adapters.ray.cluster_view import ClusterView
-from kvflash.adapters.ray.links import Wait, block
 from kvflash.adapters.ray.payload import Piece, flat, payloads_of
 from kvflash.adapters.ray.pins import Pins
 from kvflash.adapters.ray.reader import Found, Reader, leading
 from kvflash.adapters.ray.writer import Writer
 from kvflash.core.buffers import Block
-from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.core.errors import DriveError, StoreClosedError
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.io.waiting import run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.store.interface import Lease
+from kvflash.store.lifetime import Lifetime
 
 logger = logging.getLogger("kvflash")
 
-Keys = Iterable[bytes]
-
-_TICK_S = 0.5
 _UNVOUCHED = "this node's store stopped or does not answer, so recent puts may not be durable"
 
 
@@ -35,77 +32,88 @@ class Session:
     """Making one blocks. Any thread may call it."""
 
     def __init__(self, name: str, deadline_s: float, staging_bytes: int) -> None:
-        self._view = ClusterView(name, deadline_s)
-        self._client_stats = ClientStats(self._view)
-        self._pins = Pins(self._view)
-        self._writer = Writer(self._view, self._client_stats, staging_bytes)
-        self._reader = Reader(self._view, self._writer.send_queue)
-        self._pid = os.getpid()
-        self._closing = threading.Lock()
-        self._closed = threading.Event()
+        self._cluster = ClusterView(name, deadline_s)
+        self._client_stats = ClientStats(self._cluster)
+        self._pins = Pins(self._cluster)
+        self._writer = Writer(self._cluster, self._client_stats, staging_bytes)
+        self._reader = Reader(self._cluster, self._writer.send_queue)
         self._client_stats.stats()
-        self._thread = threading.Thread(target=self._run, name="kvflash-client", daemon=True)
-        self._thread.start()
-        atexit.register(self._close_at_exit)  # After Ray's own, so it runs before that.
+        self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
+        self.lifetime.start()
+        atexit.register(self.lifetime.close_at_exit)  # After Ray's own, so it runs before that.
+
+    @property
+    def largest_block_bytes(self) -> int:
+        return self._writer.largest_block_bytes
 
     def count(self) -> int:
-        self._check()
-        run_blocking(self._writer.send_queue.drain(block))
-        asked = [link.send("stats", {}) for link in self._view.usable().values()]
-        return sum(stats.blocks for each in asked if (stats := run_blocking(each.answer(block))))
+        self.lifetime.check()
+        run_blocking(self._writer.send_queue.drain(BLOCKING))
+        asked = [link.send("stats", {}) for link in self._cluster.usable().values()]
+        return sum(stats.blocks for each in asked if (stats := run_blocking(each.answer(BLOCKING))))
 
-    def contains(self, key: bytes) -> bool:
-        _NO_BLOCKS.size_of(key)  # For its check of the key.
-        return self.sizes([key]) != [None]
+    def touch(self, chain: Chain) -> None:
+        keys = self._keys(chain)
+        for link in self._cluster.usable().values():
+            link.send("touch", keys)
 
-    def sizes(self, keys: Keys) -> list[int | None]:
-        found = run_blocking(self._reader.find(self._chain(keys), block))
-        return [size or None for size in found.sizes]
+    def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
+        return self._pins.hold(self._keys(chain))
 
-    def touch(self, keys: Keys) -> None:
-        chain = self._chain(keys)
-        for link in self._view.usable().values():
-            link.send("touch", chain)
-
-    @contextlib.contextmanager
-    def pin(self, keys: Keys) -> Iterator[None]:
-        with self._pins.hold(self._chain(keys)):
-            yield
+    def watch(self) -> None:
+        self.lifetime.check()
 
     def stats(self) -> Stats:
-        if self._closed.is_set() or self._pid != os.getpid():
+        try:
+            self.lifetime.check()
+        except StoreClosedError:
             return self._client_stats.last
         return self._client_stats.stats()
 
-    def put_nowait(self, keys: Keys, blocks: Iterable[Block], start: int) -> list[PutStatus]:
-        return self._writer.put_nowait(self._chain(keys), blocks, start)
+    def put_nowait(self, chain: Chain, blocks: Iterable[Block], start: int) -> list[PutStatus]:
+        return self._writer.put_nowait(self._keys(chain), blocks, start)
 
     async def put(
-        self, keys: Keys, blocks: Iterable[Block], start: int, wait: Wait
+        self, chain: Chain, blocks: Iterable[Block], start: int, waiter: Waiter, direct: bool
     ) -> list[PutStatus]:
-        return await self._writer.put(self._chain(keys), blocks, start, wait)
+        return await self._writer.put(self._keys(chain), blocks, start, waiter, gaps=direct)
 
-    async def match(self, keys: Keys, wait: Wait) -> int:
-        return (await self._reader.find(self._chain(keys), wait)).leading
+    async def match(self, chain: Chain, waiter: Waiter) -> int:
+        return (await self._reader.find(self._keys(chain), waiter)).leading
 
-    async def locate(self, keys: Keys, wait: Wait) -> dict[str, int]:
-        return await self._reader.locate(self._chain(keys), wait)
+    async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
+        return [size or None for size in (await self._reader.find(self._keys(chain), waiter)).sizes]
 
-    async def get(self, keys: Keys, wait: Wait) -> list[memoryview | None]:
-        found = await self._reader.find(self._chain(keys), wait)
-        return await self._copies(found, len(found.keys), wait)
+    async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
+        keys = self._keys(chain)
+        unsent = self._writer.send_queue.find(keys)
+        sizes = [unsent[i].size if i in unsent else None for i in range(len(chain))]
+        return await self._pins.lease(keys, sizes, waiter)
 
-    async def get_prefix(self, keys: Keys, wait: Wait) -> list[memoryview]:
-        found = await self._reader.find(self._chain(keys), wait)
-        views = await self._copies(found, found.leading, wait)
+    async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
+        """Of the blocks that this node has."""
+        keys, own = self._keys(chain), self._cluster.usable_own()
+        return (own and await own.send("prefetch", keys, patient=True).answer(waiter)) or 0
+
+    async def locate(self, chain: Chain, waiter: Waiter) -> dict[str, int]:
+        return await self._reader.locate(self._keys(chain), waiter)
+
+    async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
+        found = await self._reader.find(self._keys(chain), waiter)
+        return await self._copies(found, len(found.keys), waiter)
+
+    async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
+        found = await self._reader.find(self._keys(chain), waiter)
+        views = await self._copies(found, found.leading, waiter)
         return [view for view in views[: leading(views)] if view is not None]
 
-    async def get_into(self, keys: Keys, buffers: Iterable[Block], wait: Wait) -> list[bool]:
-        chain, payloads = self._chain(keys), payloads_of(buffers, writable=True)
+    async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
+        keys, payloads = self._keys(chain), payloads_of(buffers, writable=True)
         if len(payloads) != len(chain):
             raise ValueError(f"got {len(chain)} keys but {len(payloads)} buffers")
+        await waiter.pause()
         wanted = [position for position, payload in enumerate(payloads) if payload.size]
-        found = await self._reader.find([chain[position] for position in wanted], wait)
+        found = await self._reader.find([keys[position] for position in wanted], waiter)
         for position, size in zip(wanted, found.sizes, strict=True):
             if size not in (0, room := payloads[position].size):
                 raise ValueError(
@@ -118,37 +126,22 @@ class Session:
             payloads[wanted[number]].fill(source)
             hits[wanted[number]] = True
 
-        await self._reader.fetch(found, range(len(wanted)), take, wait)
+        await self._reader.fetch(found, range(len(wanted)), take, waiter)
         self._client_stats.add("misses", len(wanted) - sum(hits))
         return hits
 
-    async def delete(self, keys: Keys, wait: Wait) -> list[str]:
-        return await self._writer.delete(self._chain(keys), wait)
+    async def delete(self, chain: Chain, waiter: Waiter, durably: bool = True) -> list[str]:
+        return await self._writer.delete(self._keys(chain), waiter)
 
-    async def flush(self, wait: Wait) -> None:
-        self._check()
-        if not await self._writer.flush(wait):
+    async def flush(self, waiter: Waiter) -> None:
+        self.lifetime.check()
+        if not await self._writer.flush(waiter):
             raise DriveError(_UNVOUCHED)
 
-    def close(self) -> None:
-        """Blocks."""
-        self._check_process()
-        with self._closing:
-            if self._closed.is_set():
-                return
-            self._closed.set()
-            atexit.unregister(self._close_at_exit)
-            try:
-                # Not an error, since stopping the cluster first is a fair way to end.
-                if not run_blocking(self._writer.flush(block)):
-                    logger.warning("kvflash: %s", _UNVOUCHED)
-            finally:
-                self._thread.join(_TICK_S)
-                self._writer.send_queue.close()
-                self._pins.release_all()
-                self._client_stats.stats()
+    def begin_close(self) -> None:
+        self.lifetime.begin_close()
 
-    async def _copies(self, found: Found, count: int, wait: Wait) -> list[memoryview | None]:
+    async def _copies(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
         """Of the first `count` blocks. A view of Ray's memory would be read-only, and hold it."""
         views: list[memoryview | None] = [None] * len(found.keys)
 
@@ -156,34 +149,26 @@ class Session:
             views[position] = view = _native.allocate(source.size)
             np.copyto(flat(view), source)
 
-        await self._reader.fetch(found, range(count), take, wait)
+        await self._reader.fetch(found, range(count), take, waiter)
         self._client_stats.add("misses", sum(view is None for view in views))
         return views
 
-    def _chain(self, keys: Keys) -> list[bytes]:
-        self._check()
-        return _native.Chain(keys).to_list()
+    def _keys(self, chain: Chain) -> list[bytes]:
+        self.lifetime.check()
+        return chain.to_list()
 
-    def _check(self) -> None:
-        self._check_process()
-        if self._closed.is_set():
-            raise StoreClosedError("the client is closed")
+    def _tick(self) -> None:
+        if ray.is_initialized():
+            for part in (self._pins, self._client_stats, self._cluster):
+                part.tick()
 
-    def _check_process(self) -> None:
-        if self._pid != os.getpid():
-            raise StoreClosedError("the client was made before a fork; only the parent can use it")
-
-    def _run(self) -> None:
-        while not self._closed.wait(_TICK_S) and ray.is_initialized():
-            for part in (self._pins, self._client_stats, self._view):
-                try:
-                    part.tick()
-                except Exception:
-                    logger.exception("kvflash: a client's housekeeping failed")
-
-    def _close_at_exit(self) -> None:
-        with contextlib.suppress(Error):
-            self.close()
-
-
-_NO_BLOCKS = _native.Index()
+    def _release(self) -> None:
+        atexit.unregister(self.lifetime.close_at_exit)
+        try:
+            # Not an error, since stopping the cluster first is a fair way to end.
+            if not run_blocking(self._writer.flush(BLOCKING)):
+                logger.warning("kvflash: %s", _UNVOUCHED)
+        finally:
+            self._writer.send_queue.close()
+            self._pins.release_all()
+            self._client_stats.stats()

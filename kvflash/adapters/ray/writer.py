@@ -10,13 +10,12 @@ from pickle import PickleBuffer
 
 from kvflash.adapters.ray.client_stats import ClientStats
 from kvflash.adapters.ray.cluster_view import ClusterView
-from kvflash.adapters.ray.links import Wait, block
 from kvflash.adapters.ray.payload import Payload, batches, payloads_of
 from kvflash.adapters.ray.send_queue import SendQueue
 from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError
 from kvflash.core.stats import PutStatus
-from kvflash.io.waiting import run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.store.puts import check_put, largest_block_bytes
 
 logger = logging.getLogger("kvflash")
@@ -27,36 +26,44 @@ _LOST = "lost"
 class Writer:
     """Any thread may call it."""
 
-    def __init__(self, view: ClusterView, client_stats: ClientStats, staging_bytes: int) -> None:
-        self._view = view
+    def __init__(self, cluster: ClusterView, client_stats: ClientStats, staging_bytes: int) -> None:
+        self._cluster = cluster
         self._client_stats = client_stats
         self._lock = threading.Lock()
         self._puts = itertools.count()
         self._unflushed: dict[str, int] = {}
-        """The marks of the store processes that took blocks, each with its latest put's number."""
+        """The epochs of the store processes that took blocks, each with its latest put's number."""
         self.send_queue = SendQueue(staging_bytes, self._deliver)
 
+    @property
+    def largest_block_bytes(self) -> int:
+        return largest_block_bytes(self._cluster.capacity_bytes or sys.maxsize)
+
     async def put(
-        self, keys: list[bytes], blocks: Iterable[Block], start: int, wait: Wait
+        self, keys: list[bytes], blocks: Iterable[Block], start: int, waiter: Waiter, gaps: bool
     ) -> list[PutStatus]:
-        payloads, start = self._check(keys, blocks, start)
-        return self._statuses(keys, start, payloads, await self._store(keys, payloads, wait))
+        payloads, start = self._check(keys, blocks, start, gaps)
+        await waiter.pause()
+        given = {i: payload for i, payload in payloads.items() if payload.size}
+        known = dict.fromkeys(payloads.keys() - given.keys(), PutStatus.DUPLICATE)
+        known |= await self._store(keys, given, waiter)
+        return self._statuses(keys, start, payloads, known)
 
     def put_nowait(self, keys: list[bytes], blocks: Iterable[Block], start: int) -> list[PutStatus]:
         payloads, start = self._check(keys, blocks, start)
-        known = self.send_queue.add(keys, payloads) if self._view.usable_own() else {}
+        known = self.send_queue.add(keys, payloads) if self._cluster.usable_own() else {}
         self._client_stats.add(
             "duplicate_blocks", operator.countOf(known.values(), PutStatus.DUPLICATE)
         )
         self._client_stats.add("dropped_blocks", len(payloads) - len(known))
         return self._statuses(keys, start, payloads, known)
 
-    async def delete(self, keys: list[bytes], wait: Wait) -> list[str]:
+    async def delete(self, keys: list[bytes], waiter: Waiter) -> list[str]:
         if not keys:
             return []
-        await self.send_queue.drain(wait)
-        await self._view.refresh(wait)
-        members, links = self._view.members, self._view.links
+        await self.send_queue.drain(waiter)
+        await self._cluster.refresh(waiter)
+        members, links = self._cluster.members, self._cluster.links
         asked = {
             node_id: link.send("delete", keys, patient=True)
             for node_id, link in links.items()
@@ -64,34 +71,35 @@ class Writer:
         }
         for request in asked.values():  # So that the deadlines of stuck nodes run side by side.
             request.link.send("ping")
-        done = {node_id for node_id, request in asked.items() if await request.answer(wait)}
+        done = {node_id for node_id, request in asked.items() if await request.answer(waiter)}
         if missed := [member.node_id for member in members if member.node_id not in done]:
             nodes = ", ".join(node_id[:8] for node_id in missed)
             logger.warning("kvflash: a delete did not reach these nodes: %s", nodes)
         return missed
 
-    async def flush(self, wait: Wait) -> bool:
+    async def flush(self, waiter: Waiter) -> bool:
         """False if blocks were taken by a store that cannot vouch for them now."""
-        await self.send_queue.drain(wait)
+        await self.send_queue.drain(waiter)
         with self._lock:
             owed = self._unflushed.copy()
-        life = None
-        if (own := self._view.own) and not own.stuck:
-            life = await own.send("flush", patient=True).answer(wait)
-        if life is not None:
+        epoch = None
+        if (own := self._cluster.own) and not own.stuck:
+            epoch = await own.send("flush", patient=True).answer(waiter)
+        if epoch is not None:
             with self._lock:
                 self._unflushed = dict(self._unflushed.items() - owed.items())
-        if isinstance(life, DriveError):
-            raise life
-        return owed.keys() <= {life}
+        if isinstance(epoch, DriveError):
+            raise epoch
+        return owed.keys() <= {epoch}
 
     def _check(
-        self, keys: list[bytes], blocks: Iterable[Block], start: int
+        self, keys: list[bytes], blocks: Iterable[Block], start: int, gaps: bool = False
     ) -> tuple[dict[int, Payload], int]:
         """The blocks by position, each key's first only. Refuses what a store refuses."""
-        payloads, start = payloads_of(blocks, writable=False), operator.index(start)
-        limit_bytes = largest_block_bytes(self._view.capacity_bytes or sys.maxsize)
-        check_put(len(keys), [payload.size for payload in payloads], start, limit_bytes)
+        payloads, start = payloads_of(blocks, writable=False, gaps=gaps), operator.index(start)
+        check_put(
+            len(keys), [payload.size for payload in payloads], start, self.largest_block_bytes
+        )
         firsts: dict[bytes, int] = {}
         for position in range(start, len(keys)):
             firsts.setdefault(keys[position], position)
@@ -114,38 +122,38 @@ class Writer:
         return statuses
 
     def _deliver(self, keys: list[bytes], payloads: dict[int, Payload]) -> None:
-        if len(run_blocking(self._store(keys, payloads, block))) < len(payloads):
+        if len(run_blocking(self._store(keys, payloads, BLOCKING))) < len(payloads):
             self._owe(_LOST)  # The caller was told that they were stored.
 
     async def _store(
-        self, keys: list[bytes], payloads: dict[int, Payload], wait: Wait
+        self, keys: list[bytes], payloads: dict[int, Payload], waiter: Waiter
     ) -> dict[int, PutStatus]:
         """Leaves out the positions whose fate the node did not tell."""
         known: dict[int, PutStatus] = {}
         # A second copy would cost the cluster another block's place.
-        for request in [peer.send("sizes", keys, True) for peer in self._view.usable_peers()]:
-            if sizes := await request.answer(wait):
+        for request in [peer.send("sizes", keys, True) for peer in self._cluster.usable_peers()]:
+            if sizes := await request.answer(waiter):
                 known |= {i: PutStatus.DUPLICATE for i in payloads if sizes[i]}
         self._client_stats.add("duplicate_blocks", len(known))
         end = None
         for run in _runs({i: payload for i, payload in payloads.items() if i not in known}):
-            if (own := self._view.usable_own()) is None:
+            if (own := self._cluster.usable_own()) is None:
                 break
             blocks = [[PickleBuffer(piece) for piece in payloads[i].pieces] for i in run]  # type: ignore[arg-type]
             end = run[-1] + 1
             request = own.send("put", keys[:end], blocks, run[0], patient=True)
-            if (answer := await request.answer(wait)) is None:
+            if (answer := await request.answer(waiter)) is None:
                 break
             self._owe(answer[0])
             known.update(zip(run, answer[1], strict=True))
-        if end != len(keys) and (own := self._view.usable_own()):
-            await own.send("touch", keys).answer(wait)
+        if end != len(keys) and (own := self._cluster.usable_own()):
+            await own.send("touch", keys).answer(waiter)
         self._client_stats.add("dropped_blocks", len(payloads) - len(known))
         return known
 
-    def _owe(self, life: str) -> None:
+    def _owe(self, epoch: str) -> None:
         with self._lock:
-            self._unflushed[life] = next(self._puts)
+            self._unflushed[epoch] = next(self._puts)
 
 
 def _runs(payloads: dict[int, Payload]) -> Iterable[list[int]]:

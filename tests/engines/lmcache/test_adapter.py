@@ -174,7 +174,7 @@ def test_head_of_a_chain_is_hottest_on_every_rank(start, path, ranks, last):
     by_depth = [key for column in zip(*rows, strict=True) for key in column]
     wanted = Scope("lmcache", "").keys(names.name_of(key, tag) for key in by_depth)
     with kvflash.open_sync(path) as store:
-        coldest = store._engine._index.coldest(len(store))
+        coldest = store._core._index.coldest(len(store))
     assert [key for key in reversed(coldest) if key in wanted] == wanted
 
 

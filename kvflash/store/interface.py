@@ -1,0 +1,126 @@
+"""`BlockStore`: all that adapters, the page pool and the commands know of a store."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+
+from kvflash.core.buffers import Block
+from kvflash.core.stats import PutStatus, Stats
+
+Keys: TypeAlias = Iterable[bytes]
+"""A chain, or a part of one, in order."""
+
+
+class Lease:
+    """The result of a lookup. Its blocks are not evicted until `release`, or the end of `with`."""
+
+    def __init__(self, sizes: list[int | None], release: Callable[[], None]) -> None:
+        self.sizes = sizes
+        """The bytes of each block, or None if it was absent."""
+        self._release = release
+
+    def release(self) -> None:
+        """It does not wait. Releasing again does nothing."""
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class BlockEvent(NamedTuple):
+    stored: bool
+    """False if the block has left the store."""
+    key: bytes
+    size: int
+
+
+class EventStream(Protocol):
+    """Tells of each block that is present, and then of each change. A key's events alternate.
+
+    It holds what has not been taken, so go on taking or close it.
+    """
+
+    def take(self) -> list[BlockEvent]:
+        """The next few thousand events at most, or none if there are no more. It does not wait."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class BlockStore(Protocol):
+    """Any thread may call. docs/api.md has the contract of each call.
+
+    A `submit_` call never waits. Its future cannot be cancelled, may be done at once, and runs its
+    callbacks on a thread that all futures share. The other calls that look at blocks may wait, for
+    a drive or for another process.
+    """
+
+    @property
+    def largest_block_bytes(self) -> int: ...
+
+    def put(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
+        """Stores the blocks of `keys[start:]`, and returns once their buffers may be reused."""
+
+    def put_nowait(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
+        """Like `put`, but copies on this thread; what does not fit staging is dropped."""
+
+    def submit_put(
+        self, keys: Keys, blocks: Iterable[Block | None], start: int = 0
+    ) -> Future[list[PutStatus]]:
+        """A `put` that bypasses staging. A block of None is skipped, and is a `DUPLICATE`."""
+
+    def match(self, keys: Keys) -> int:
+        """How many leading keys are present. It does not count as use."""
+
+    def sizes(self, keys: Keys) -> list[int | None]:
+        """The bytes of each block, or None if it is absent."""
+
+    def submit_lease(self, keys: Keys) -> Future[Lease]:
+        """`sizes`, which stay true until the lease is released, but for deletions and faults."""
+
+    def get(self, keys: Keys) -> list[memoryview | None]:
+        """Each block, in memory that the caller now owns, or None."""
+
+    def get_prefix(self, keys: Keys) -> list[memoryview]:
+        """The blocks of the longest leading run that reads back whole."""
+
+    def get_into(self, keys: Keys, buffers: Iterable[Block | None]) -> list[bool]:
+        """Reads into buffers of the blocks' sizes. After False, a buffer holds anything."""
+
+    def submit_get_into(self, keys: Keys, buffers: Iterable[Block | None]) -> Future[list[bool]]:
+        """The buffers are the store's until the future is done."""
+
+    def prefetch(self, keys: Keys) -> int:
+        """Reads blocks into the RAM tier, and gives how many leading keys are then there."""
+
+    def touch(self, keys: Keys) -> None:
+        """Marks the blocks as used. It does not wait."""
+
+    def pin(self, keys: Keys) -> AbstractContextManager[None]:
+        """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""
+
+    def delete(self, keys: Keys) -> object:
+        """Removes the blocks that are present, pinned or not."""
+
+    def discard(self, keys: Keys) -> None:
+        """Removes blocks that do no harm if a drive that is away brings them back."""
+
+    def watch(self) -> EventStream | None:
+        """None if the store cannot tell of its changes, as a cluster cannot."""
+
+    def flush(self) -> None:
+        """Makes all earlier puts and deletions durable, or raises `DriveError`."""
+
+    def close(self) -> None:
+        """Flushes, and releases everything even if that fails. Closing again does nothing."""
+
+    def stats(self) -> Stats:
+        """Works on a closed store too."""
+
+    def __len__(self) -> int: ...
+
+    def __contains__(self, key: bytes) -> bool: ...
