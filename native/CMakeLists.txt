@@ -37,7 +37,7 @@ if(KVFLASH_URING)
       try_compile(URING_WORKS ${CMAKE_BINARY_DIR}/uring ${CMAKE_BINARY_DIR}/uring.cpp
         CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${URING_HEADERS}
         COMPILE_DEFINITIONS -fPIC LINK_OPTIONS -shared LINK_LIBRARIES ${library})
-      set(URING_LIBRARY ${library})
+      set(URING_LIBRARY ${library} CACHE INTERNAL "Cached, as URING_WORKS is")
     endif()
   endforeach()
 endif()

@@ -155,8 +155,7 @@ bool Index::expire_oldest(uint64_t ttl_ns, const Index& pins, size_t most) {
   return true;
 }
 
-// A time of use in the future counts as the time to which the clock was set back. It is not
-// overwritten, so the block survives if that setting was the wrong one and is corrected.
+// A time of use in the future counts as the time to which the clock was set back.
 bool Index::expire(const Key& key, uint64_t ttl_ns, const Index& pins) {
   Id id = records_.find(key);
   if (id == kNone) return false;
@@ -280,6 +279,17 @@ void Index::finish_restore() {
   for (SegmentAllocator& each : drives) each.confine(each.segments.size());
 }
 
+void Index::clamp_uses(uint64_t now_ns) {
+  advance(now_ns);
+  if (last_ns_ != set_back_ns_) return;
+  for (Id id = records_.oldest(); id != kNone; id = records_[id].newer) {
+    Record& record = records_[id];
+    if (record.used_ns <= now_ns) continue;
+    record.used_ns = ++last_ns_;
+    drives[record.drive].mark_touched(record);
+  }
+}
+
 Reservation::Reservation(Index& index, const std::vector<size_t>& sizes, size_t limit_bytes)
     : index_(index) {
   for (; count < sizes.size(); ++count) {
@@ -296,12 +306,15 @@ void Reservation::release(size_t pages) {
   pages_ -= pages;
 }
 
-Pin::Pin(Index& index, Keys keys) : index_(index), keys_(std::move(keys)) {
+void Pin::acquire() {
+  ++depth_;
   for (const Key& key : keys_) index_.pin(key, +1);
 }
 
 void Pin::release() {
-  for (const Key& key : std::exchange(keys_, {})) index_.pin(key, -1);
+  if (!depth_) return;
+  --depth_;
+  for (const Key& key : keys_) index_.pin(key, -1);
 }
 
 }  // namespace kvflash

@@ -97,6 +97,8 @@ class Index {
   size_t restore(uint8_t drive, PageAddress address, const Entry* entries);
   void expect(size_t count) { records_.expect(count); }
   void finish_restore();
+  // After a restore: times of use that lie ahead become `now_ns`, in their order and for good.
+  void clamp_uses(uint64_t now_ns);
 
   std::deque<SegmentAllocator> drives;
   Counters counters;
@@ -147,16 +149,20 @@ class Reservation : public Resource {
   size_t pages_ = 0;
 };
 
-// Keeps blocks from eviction until it is released.
+// Keeps blocks from eviction from each `acquire` to its `release`.
 class Pin : public Resource {
  public:
-  Pin(Index& index, Keys keys);
-  ~Pin() { release(); }
+  Pin(Index& index, Keys keys) : index_(index), keys_(std::move(keys)) {}
+  ~Pin() {
+    while (depth_) release();
+  }
+  void acquire();
   void release() override;
 
  private:
   Index& index_;
-  Keys keys_;
+  const Keys keys_;
+  size_t depth_ = 0;
 };
 
 }  // namespace kvflash

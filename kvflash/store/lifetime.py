@@ -30,10 +30,10 @@ class Lifetime:
         self._release = release
         self._timeout_s = timeout_s
         self._calls = _native.Calls()
-        self._forked = self._ended = False
+        self._forked = self._ended = self._told = False
         self._wake = Wakeup()
         self._closers: deque[_native.Completion] = deque()
-        self._failure: Exception | None = None  # Of `release`, until a caller has been told.
+        self._failure: Exception | None = None
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="kvflash-store", daemon=True).start()
@@ -56,13 +56,14 @@ class Lifetime:
 
     async def close(self, waiter: Waiter) -> None:
         self.begin_close()
+        was_told = self._told
         self._closers.append(ended := _native.Completion())
         if self._ended:
             self._wake_closers()
         await waiter.settle([ended], borrowed=False)
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
+        self._told = True
+        if self._failure and not was_told:
+            raise self._failure
 
     def close_at_exit(self) -> None:
         self._timeout_s = 0

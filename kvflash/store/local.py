@@ -1,9 +1,11 @@
 """The store of one process: its calls, over the RAM tier and the drives."""
 
 import contextlib
+import functools
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
@@ -68,7 +70,9 @@ class LocalStore:
         return self._index.sizes(chain, self._upper)
 
     async def lease(self, chain: _native.Chain, waiter: Waiter) -> Lease:
-        return Lease(release=self.pin(chain).release, sizes=self._index.sizes(chain, self._upper))
+        pin = self.pin(chain)
+        pin.acquire()
+        return Lease(self._index.sizes(chain, self._upper), pin.release)
 
     def touch(self, chain: _native.Chain) -> None:
         self._enter(chain)
@@ -76,7 +80,7 @@ class LocalStore:
 
     def pin(self, chain: _native.Chain) -> _native.Pin:
         self._enter(chain)
-        return _native.Pin(self._index, chain)
+        return _Pin(self._index, chain)
 
     async def delete(self, chain: _native.Chain, waiter: Waiter, durably: bool = True) -> None:
         with self.lifetime.call():
@@ -238,6 +242,16 @@ class LocalStore:
             cleanup.callback(self._stats.close)
             cleanup.callback(self._volume.close)
             run_blocking(self._flush(BLOCKING))
+
+
+class _Pin(_native.Pin):
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def pinning(*arguments: Any, **keywords: Any) -> Any:
+            with self:
+                return function(*arguments, **keywords)
+
+        return pinning
 
 
 class _Events:

@@ -53,6 +53,7 @@ class PutPath:
         self._volume = volume
         self._index = volume.index
         self._ram = ram
+        self._upper = ram.index if ram else None
         self._staging = staging
         self._budget = volume.budget
         self._record_use = record_use
@@ -92,7 +93,7 @@ class PutPath:
         if not put.wanted:
             return self._end(put)
         # Making room for a chain's tail must not cost it its head.
-        call.hold(_native.Pin(self._index, self._index.present(put.chain)))
+        call.hold(_native.Pin(self._index, self._index.present(put.chain))).acquire()
         await self._volume.write(put, waiter)
         if self._ram and not self._write_back:
             written = [i for i in put.wanted if put.outcomes[i] == STORED]
@@ -112,7 +113,7 @@ class PutPath:
         sizes, start = borrowed.sizes, operator.index(start)
         check_put(len(chain), sizes, start, self._largest_bytes)
         self._volume.loss_reports.note_put()
-        absent, repeats = self._index.absent(chain, start, self._ram.index if self._ram else None)
+        absent, repeats = self._index.absent(chain, start, self._upper)
         if gaps and 0 in sizes:
             absent = [i for i in absent if sizes[i]]
             repeats = [(i, first) for i, first in repeats if sizes[i]]
@@ -120,7 +121,7 @@ class PutPath:
         put = Put(call, chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
         for position in absent:
             outcomes[position] = DROPPED
-        put.admitted = put.wanted = self._admit(put, absent)
+        put.wanted = self._admit(put, absent)
         if self._volume.tier.predicts_lifetimes:
             put.streams = self._volume.tier.streams(chain.to_list()[start:], moved=False)
         return put
@@ -135,9 +136,18 @@ class PutPath:
             room -= self._index.pinned_above_bytes
         totals = list(itertools.accumulate(map(put.padded_sizes.__getitem__, absent)))
         admitted = absent[: min(bisect.bisect_right(totals, room), bisect.bisect_left(absent, end))]
-        if self._budget.limited and not self._budget.spend(put.bytes_of(admitted)):
-            return []
+        if self._budget.limited:
+            if not self._budget.spend(put.bytes_of(admitted)):
+                return []
+            put.call.hold(_native.Deferred(lambda: self._refund(put, admitted)))
         return admitted
+
+    def _refund(self, put: Put, admitted: list[int]) -> None:
+        """A put that was interrupted has no outcomes, but some of its blocks may have arrived."""
+        absent = set(self._index.absent(put.chain, put.start, self._upper)[0])
+        for i in admitted:
+            if put.outcomes[i] == DUPLICATE or (put.outcomes[i] == DROPPED and i in absent):
+                self._budget.refund(put.padded_sizes[i])
 
     def _end(self, put: Put) -> list[PutStatus]:
         self._record_use(put.chain)
@@ -145,8 +155,6 @@ class PutPath:
             given = zip(put.chain.to_list()[put.start :], put.sizes, put.outcomes, strict=True)
             again = [key for key, size, outcome in given if size and outcome == DUPLICATE]
             self._ram.renew(again, self._write_back)
-        if self._budget.limited:
-            self._budget.refund(put.bytes_of(i for i in put.admitted if put.outcomes[i] != STORED))
         for repeat, first in put.repeats:
             put.outcomes[repeat] = DROPPED if put.outcomes[first] == DROPPED else DUPLICATE
         with _native.Locked(self._lock):

@@ -120,6 +120,7 @@ class RamTier:
                 with _native.Locked(self._lock):
                     left -= self._sink(keys)
                 await self._volume.drain(waiter)
+                await waiter.pause()  # The drain does not wait if these blocks had expired.
 
     def _is_dirty(self, key: bytes) -> bool:
         return self._dirty.size_of(key) is not None

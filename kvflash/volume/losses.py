@@ -1,10 +1,12 @@
 """Which callers have yet to be told that accepted blocks were lost."""
 
 import asyncio
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 
 class Losses(NamedTuple):
@@ -20,9 +22,20 @@ class Losses(NamedTuple):
         return Losses(self.drives | other.drives, max(self.blocks, other.blocks))
 
 
+@dataclass
+class _Unflushed:
+    """The puts of one task or thread since its last flush."""
+
+    known: Losses
+    """What had been lost before the first of them."""
+    told_to_child: Losses | None = None
+    """What a task that it started has been told since, as with `wait_for(store.flush())`."""
+    child: "weakref.ref[Any] | None" = None
+
+
 class LossReports:
     """A flush raises for a loss that nobody had been told of when it began. It also raises for
-    one that came after its own task or thread last put a block, whoever else has been told.
+    one that came after a put of its own task or thread, or of the task that started it.
 
     Any thread may call.
     """
@@ -30,23 +43,53 @@ class LossReports:
     def __init__(self, current: Callable[[], Losses]) -> None:
         self._current = current
         self._reported = Losses()
-        self._before_put: weakref.WeakKeyDictionary[object, Losses] = weakref.WeakKeyDictionary()
+        self._unflushed: weakref.WeakKeyDictionary[object, _Unflushed] = weakref.WeakKeyDictionary()
+        # Where a task has put blocks and ended, as with `gather`, any other may flush for it.
+        self._orphaned_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
     def note_put(self) -> None:
-        if (caller := _caller()) not in self._before_put:
-            self._before_put[caller] = self._current()
+        if (caller := _caller()) not in self._unflushed:
+            self._unflushed[caller] = _Unflushed(self._current())
+            if isinstance(caller, asyncio.Task):
+                caller.remove_done_callback(self._note_end)
+                caller.add_done_callback(self._note_end)
+            _last_to_put.set(weakref.ref(caller))
 
     def known(self) -> Losses:
         """The losses for which a flush that this caller begins now need not raise."""
-        return self._reported.common(self._before_put.get(_caller(), self._reported))
+        known = self._reported
+        if own := self._unflushed.get(_caller()):
+            child = own.child and own.child()
+            is_told = child is None or (isinstance(child, asyncio.Task) and child.done())
+            return known.common((is_told and own.told_to_child) or own.known)
+        if parent := self._of_parent():
+            return known.common(parent.told_to_child or parent.known)
+        return known
 
     def note_flush(self, losses: Losses) -> None:
-        self._reported = self._reported.union(losses)
-        self._before_put.pop(_caller(), None)
+        before, self._reported = self._reported, self._reported.union(losses)
+        loops, self._orphaned_loops = self._orphaned_loops, weakref.WeakSet()
+        for loop in loops if self._reported != before else ():
+            for task in asyncio.all_tasks(loop):
+                self._unflushed.setdefault(task, _Unflushed(before))
+        self._unflushed.pop(caller := _caller(), None)
+        if parent := self._of_parent():
+            parent.told_to_child, parent.child = losses, weakref.ref(caller)
 
     def note_close(self) -> None:
         """The last flush runs on another thread, on behalf of this caller."""
         self._reported = self.known()
+
+    def _of_parent(self) -> _Unflushed | None:
+        parent = (reference := _last_to_put.get(None)) and reference()
+        return self._unflushed.get(parent) if parent else None
+
+    def _note_end(self, task: "asyncio.Task[Any]") -> None:
+        if self._unflushed.pop(task, None):
+            self._orphaned_loops.add(task.get_loop())
+
+
+_last_to_put: "contextvars.ContextVar[weakref.ref[Any]]" = contextvars.ContextVar("kvflash")
 
 
 def _caller() -> object:

@@ -28,11 +28,12 @@ _WRAPPED = "has quotes or white space around it; remove them"
 _FORMS = (
     (r"^[A-Za-z][\w+.@-]*:[/\\]|^file:", _URL, False),
     (r"^\$[\w{(]", _VARIABLE, False),
-    (r"[,;:]\s*/|\s/|[,;:\s]~/|^\[.*\]$", _LIST, False),
+    (r"[,;:]\s*/|\s/|[,;:\s](~|\.\.?)/|^\[.*\]$", _LIST, False),
     (r"\$[\w{(]|%[A-Za-z_]\w*%|`", _VARIABLE, True),
     (r"[*?]|\{[^{}]*\}|\[\w+-\w+\]", _PATTERN, True),
     (r"[,;]|\n\S", _LIST, True),
-    (r"""^["'\s]|["\s]$""", _WRAPPED, True),
+    (r"""^["'\s\u2018\u201c\ufeff]|["\s]$""", _WRAPPED, True),
+    (r"^[\w-]+=/", "starts with an option's name; give the path alone", True),
 )
 
 

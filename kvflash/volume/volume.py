@@ -43,9 +43,8 @@ class Put:
     outcomes: bytearray
     repeats: list[tuple[int, int]]
     """The position of each repeat of a new key, with that of its first."""
-    admitted: list[int] = field(default_factory=list)
     wanted: list[int] = field(default_factory=list)
-    """Those of the admitted that no tier has taken yet."""
+    """The new blocks that were admitted, and that no tier has taken yet."""
     streams: list[int] | None = None
 
     def bytes_of(self, positions: Iterable[int]) -> int:
@@ -69,7 +68,7 @@ class Volume:
         plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
         keep_bytes = sum(plan.keep_bytes for plan in plans)
         self.tier = Tier(self.index, keep_bytes, options.clock, policy)
-        self.index.advance(self.tier.now_ns())
+        self.index.clamp_uses(self.tier.now_ns())
         self.copier = _native.Queue(-1, options.deadline_s)
         undo.callback(self.copier.close)
         self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))

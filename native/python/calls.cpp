@@ -5,6 +5,7 @@
 // exception bypasses `__exit__`, the `with` statement drops the only reference, which does the
 // same.
 #include <unordered_set>
+#include <utility>
 
 #include "arguments.h"
 #include "transfers.h"
@@ -41,8 +42,8 @@ class Call {
       while (!each.io->batch->wait(60)) continue;
     }
     calls_->running.erase(this);
-    for (Held& each : held_) each.resource->release();
-    held_.clear();
+    auto held = std::exchange(held_, {});
+    for (auto each = held.rbegin(); each != held.rend(); ++each) each->resource->release();
   }
 
   // Finishes the I/O that has settled. True if other I/O is running on drives that still answer.
@@ -78,24 +79,27 @@ struct Scope {
   const std::shared_ptr<Call> call;
 };
 
-// Holds a lock of Python's.
-class Locked : public Resource {
+// Calls a function of Python's when it is released.
+class Deferred : public Resource {
  public:
-  explicit Locked(nb::object lock) {
-    lock.attr("acquire")();
-    lock_ = std::move(lock);
-  }
-  ~Locked() { release(); }
+  explicit Deferred(nb::object function) : function_(std::move(function)) {}
+  ~Deferred() { release(); }
 
   void release() override {
-    if (!lock_.is_valid()) return;
+    if (!function_.is_valid()) return;
     nb::error_scope keep_pending_exception;
-    nb::object lock = std::move(lock_);
-    Py_XDECREF(PyObject_CallMethod(lock.ptr(), "release", nullptr));
+    nb::object function = std::move(function_);
+    if (!nb::steal(PyObject_CallNoArgs(function.ptr())).is_valid())
+      PyErr_WriteUnraisable(function.ptr());
   }
 
  private:
-  nb::object lock_;
+  nb::object function_;
+};
+
+// Holds a lock of Python's.
+struct Locked : Deferred {
+  explicit Locked(nb::object lock) : Deferred((lock.attr("acquire")(), lock.attr("release"))) {}
 };
 
 }  // namespace
@@ -106,6 +110,7 @@ void bind_calls(nb::module_& module) {
       .def("__enter__", [](Resource&) {})
       .def("__exit__", [](Resource& self, nb::args) { self.release(); });
 
+  nb::class_<Deferred, Resource>(module, "Deferred").def(nb::init<nb::object>());
   nb::class_<Locked, Resource>(module, "Locked").def(nb::init<nb::object>());
 
   nb::class_<Call>(module, "Call").def("hold", &Call::hold, nb::rv_policy::reference);

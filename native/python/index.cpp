@@ -157,6 +157,7 @@ void bind_changes(nb::class_<Index>& type) {
              return index.stage(copy, drive, stream, now_ns);
            })
       .def("stack_on", &Index::stack_on)
+      .def("clamp_uses", &Index::clamp_uses, nb::call_guard<ReleasedGil>())
       .def("advance", &Index::advance)
       .def("expire_oldest", &Index::expire_oldest)
       .def("expire",
@@ -359,7 +360,9 @@ void bind_index(nb::module_& module) {
       .def(
           "__init__",
           [](Pin* self, Index& index, const Chain& chain) { new (self) Pin(index, chain.keys); },
-          nb::keep_alive<1, 2>());
+          nb::keep_alive<1, 2>())
+      .def("acquire", &Pin::acquire)
+      .def("__enter__", &Pin::acquire);
   nb::class_<Watcher, Resource>(module, "Watcher")
       .def(nb::init<Index&, Index*>(), "flash"_a, "ram"_a.none(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())

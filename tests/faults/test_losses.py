@@ -108,3 +108,34 @@ def test_deleting_no_keys_wipes_no_drive_that_is_away(pair):
         store.delete([])
     with kvflash.open_sync(pair) as store:
         assert len(store) == 40
+
+
+@pytest.mark.parametrize("child", ["put", "flush"])
+async def test_task_is_told_once_of_a_loss_when_its_child_makes_the_call(pair, child):
+    async with kvflash.open(pair, "16MiB") as store:
+        lost = asyncio.Event()
+
+        async def flush_first():
+            await lost.wait()
+            with pytest.raises(kvflash.DriveError):
+                await store.flush()
+
+        def run(call, name):
+            return asyncio.create_task(call) if child == name else call
+
+        other = asyncio.create_task(flush_first())
+        await run(store.put(keys(32), blocks(keys(32), SIZE)), "put")
+        cut(pair[0])
+        lost.set()
+        await other
+        with pytest.raises(kvflash.DriveError):
+            await run(store.flush(), "flush")
+        await run(store.flush(), "flush")
+
+
+async def test_every_concurrent_close_is_told(path):
+    store = await kvflash.open(path, "4MiB")
+    cut(path)
+    results = await asyncio.gather(store.close(), store.close(), return_exceptions=True)
+    assert list(map(type, results)) == [kvflash.DriveError] * 2
+    await store.close()

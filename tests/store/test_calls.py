@@ -290,3 +290,12 @@ async def test_skipping_a_present_block_is_no_miss(store):
     await store.put(keys(1), [b"a"])
     assert await store.get_into(keys(2), [None, None]) == [False, False]
     assert store.stats().misses == 1
+
+
+def test_pin_holds_only_inside_its_block_and_decorates_a_function(path):
+    with kvflash.open_sync(path, "4MiB") as store:
+        store.put([key(0)], [b"x"])
+        pin = store.pin([key(0)])
+        assert store.stats().pinned_bytes == 0
+        assert pin(store.stats)().pinned_bytes == 4096
+        assert store.stats().pinned_bytes == 0

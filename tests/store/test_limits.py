@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -146,3 +147,39 @@ def test_writing_back_revives_no_expired_block(open_sync):
         clock.now += 2 * DAY
     with open_sync(**options) as store:
         assert len(store) == 0
+
+
+def test_restarts_do_not_renew_a_block_that_was_put_while_the_clock_was_ahead(path):
+    clock, present = Clock(), []
+    with kvflash.open_sync(path, "4MiB", clock=lambda: clock() + 365 * DAY) as store:
+        fill(store, [0])
+    for _ in range(4):
+        with kvflash.open_sync(path, retention="60h", clock=clock) as store:
+            present.append(key(0) in store)
+        clock.now += DAY
+    assert present == [True, True, True, False]
+
+
+async def test_cancelled_put_gives_back_the_write_budget_that_it_did_not_use(path):
+    options = {"write_budget": "40MiB", "ram": "64MiB", "write_back": True, "clock": Clock()}
+    async with kvflash.open(path, "256MiB", **options) as store:
+        for number in range(4):
+            task = asyncio.create_task(store.put([key(number)], [bytes(30 * MIB)]))
+            await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+        await store.put([key(9)], [bytes(30 * MIB)])
+        assert len(store) == 1
+
+
+async def test_flush_lets_the_loop_run_while_it_passes_over_expired_blocks(path, monkeypatch):
+    monkeypatch.setattr("kvflash.store.local.LocalStore._tick", lambda _: None)
+    options = {"ram": "64MiB", "write_back": True, "retention": "1h", "clock": Clock()}
+    async with kvflash.open(path, "64MiB", **options) as store:
+        await store.put(keys(12_000), [b"x"] * 12_000)
+        options["clock"].now += DAY
+        flush = asyncio.create_task(store.flush())
+        await asyncio.sleep(0)
+        assert store._core._ram.index.counters.expired_blocks < 6000
+        await flush
+        assert (len(store), store.stats().written_bytes) == (0, 0)

@@ -26,6 +26,10 @@ MISREAD = {
     "{0}/nvme{{0,1}}": "pattern",
     '"{0}/kv"': "quotes",
     "{0}/kv\n": "white space",
+    "./a:./b": "several paths",
+    "disk={0}/kv": "option's name",
+    "\u201c{0}/kv\u201d": "quotes",
+    "\ufeff{0}/kv": "white space",
     "~nobody-of-this-name/kv": "unknown home",
 }
 
