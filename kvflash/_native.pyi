@@ -136,7 +136,7 @@ class Queue:
     def sync(self) -> Pending: ...
     def take_down(self, errno: int, /) -> None: ...
     def close(self) -> None: ...
-    def forsake(self) -> None: ...
+    def close_descriptors(self) -> None: ...
 
 class Counters:
     memory_hits: int
@@ -153,7 +153,7 @@ class Counters:
     evicted_age_s: float
 
 class Index:
-    """The blocks of one tier. A evictable block is one that the policy has given up."""
+    """The blocks of one tier. One that is marked as evictable hits until it is reclaimed."""
 
     counters: Counters
     stored_bytes: int

@@ -85,7 +85,7 @@ CRC_TARGET uint32_t update_instruction(uint32_t crc, const char* data, size_t si
 #endif
 
 #ifdef __x86_64__
-// Carry-less multiplication folds each 16-byte ring_state onto the one a stride further on, which
+// Carry-less multiplication folds each 16-byte lane onto the one a stride further on, which
 // keeps the remainder. What is left in the end is one stride of bytes with the same checksum.
 #define FOLDING_KERNEL(name, features, Vector, clmul)                                            \
   __attribute__((target(features))) uint32_t name(uint32_t crc, const char* data, size_t size) { \

@@ -1,7 +1,7 @@
 // CRC32C on the fastest instructions that this CPU has.
 //
 // These functions work on the bare register: start from ~0 and invert the end result for the
-// standard checksum. The register is linear, so slices checksummed apart combine with crc_shift and
+// standard checksum. The register is linear, so slices summed apart combine with crc_shift and
 // XOR.
 #pragma once
 

@@ -48,7 +48,7 @@ Queue::Queue(int fd, double deadline_s) : fd_(fd), deadline_s_(deadline_s) {}
 
 Queue::~Queue() {
   for (std::thread& thread : threads_) thread.detach();
-  forsake();
+  close_descriptors();
 }
 
 void Queue::start_threads(int most) {
@@ -72,7 +72,7 @@ void Queue::spawn(std::function<void()> work) {
     work();
     work = nullptr;
     std::lock_guard lock(self->mutex_);
-    if (--self->running_ == 0) self->forsake();
+    if (--self->running_ == 0) self->close_descriptors();
     self->change_.notify_all();
   });
   ++running_;
@@ -88,13 +88,13 @@ void Queue::close() {
   change_.notify_all();
   bool ended = change_.wait_for(lock, std::chrono::duration<double>(hung ? 0.1 : deadline_s_),
                                 [this] { return running_ == 0; });
-  if (ended) forsake();
+  if (ended) close_descriptors();
   auto threads = std::move(threads_);
   lock.unlock();
   for (std::thread& thread : threads) ended ? thread.join() : thread.detach();
 }
 
-void Queue::forsake() {
+void Queue::close_descriptors() {
   if (fd_ >= 0) ::close(fd_);
   fd_ = -1;
   for (RingState& ring_state : ring_states_)

@@ -26,7 +26,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // Fails what is waiting and ends the workers. The file closes when the last of them has ended.
   void close();
   // Closes the descriptors, which ends the file's lock. No worker may run, as in a forked child.
-  void forsake();
+  void close_descriptors();
 
   void push(const std::shared_ptr<Batch>& batch);
   void withdraw(const Batch* batch);

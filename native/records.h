@@ -21,7 +21,7 @@ struct Record {
   bool live : 1;     // Found by its key.
   bool busy : 1;     // Its payload is on its way to flash, so no directory lists it yet.
   bool copied : 1;   // It has a copy in memory.
-  bool evictable : 1;   // The policy gave it up. It hits until its segment is reclaimed.
+  bool evictable : 1;   // Marked as a victim. It hits until its segment is reclaimed.
   bool pinned : 1;
 
   bool kept() const { return live && (!evictable || pinned); }

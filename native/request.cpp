@@ -8,7 +8,7 @@
 namespace kvflash {
 namespace {
 
-// Copying and summing take turns at this size, so that the second finds the bytes in the cache.
+// Copying and checksumming alternate at this size, so the bytes are still in the CPU's cache.
 constexpr size_t kChunkBytes = 64 << 10;
 
 // Calls `visit(span, direct, bounce_at)` for each span. Its first `direct` bytes stay in place;
@@ -94,7 +94,7 @@ void IoRequest::lay_out() {
   const Operation& operation = *job.operation;
   vectors_.clear();
   first_vector_ = done_ = 0;
-  lends_ = false;
+  uses_caller_memory_ = false;
   if (size_t size = split_spans(*job.batch, operation, [](auto&&...) {}))
     bounce_ = std::make_unique<Memory>(size);
   auto extend = [this](char* data, size_t size) {
@@ -111,7 +111,7 @@ void IoRequest::lay_out() {
     extend(span.data, direct);
     extend(bounced, rest);
     if (operation.action == Action::kRead) {
-      lends_ |= direct && !span.transfer->memory;
+      uses_caller_memory_ |= direct && !span.transfer->memory;
     } else if (!span.data) {
       memset(bounced, 0, rest);
     } else {
@@ -156,7 +156,8 @@ void IoRequest::complete() {
 
 void IoRequest::abandon() {
   Stage expected = Stage::kKernel;
-  if (with_kernel() && !lends_ && stage_.compare_exchange_strong(expected, Stage::kAbandoned))
+  if (with_kernel() && !uses_caller_memory_ &&
+      stage_.compare_exchange_strong(expected, Stage::kAbandoned))
     job.batch->complete(*job.operation, ETIMEDOUT);
 }
 

@@ -1,4 +1,4 @@
-// An operation in a worker's hands: what happens to its bytes before and after the kernel.
+// One operation on an I/O thread: what happens to its bytes before and after the kernel.
 //
 // O_DIRECT moves aligned pages straight to and from their place. All else goes through a bounce
 // buffer, so any address and any size works.
@@ -17,11 +17,11 @@ struct Job {
 
 class IoRequest {
  public:
-  // Sums and lays out the operation. False if that ended it: a copy, or no memory.
+  // Checksums and lays out the operation. False if that ended it: a copy, or no memory.
   bool prepare();
   // Takes the result of one system call. False if the rest has to be asked for again.
   bool advance(int64_t result);
-  // Delivers and sums what was read, and completes the operation unless it was abandoned.
+  // Delivers and checksums what was read, and completes the operation unless it was abandoned.
   void complete();
   // From another thread: fails the operation now, unless it is not with the kernel or the kernel
   // could still write to the caller's memory.
@@ -44,7 +44,7 @@ class IoRequest {
   std::vector<iovec> vectors_;
   size_t first_vector_ = 0, done_ = 0;
   std::unique_ptr<Memory> bounce_;
-  bool lends_ = false;
+  bool uses_caller_memory_ = false;
   int error_ = 0;
 };
 

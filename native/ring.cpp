@@ -57,7 +57,7 @@ class Ring {
 
  private:
   static constexpr size_t kDepth = Queue::kRingDepth, kEntries = kDepth + 1;
-  // Summing a write takes time, and the drive should not wait until all are checksummed.
+  // Checksumming writes takes time, and the drive should not idle until all are done.
   static constexpr size_t kWriteBytesPerSubmit = 8 << 20;
 
   // Hands the queue what has completed and takes this ring's share of what waits. False at the end.
@@ -109,7 +109,7 @@ class Ring {
     completed_.push_back(request);
   }
 
-  // Stops after a few, to give the drive new requests before summing the rest.
+  // Stops after a few, to give the drive new requests before checksumming the rest.
   void reap(Queue::RingState& ring_state) {
     size_t summed_bytes = 0;
     io_uring_cqe* cqe;

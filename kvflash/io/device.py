@@ -221,11 +221,11 @@ def _close(queue: _native.Queue) -> None:
     _open_queues.discard(queue)
 
 
-def _forsake_queues() -> None:
+def _close_inherited_queues() -> None:
     """A forked child would otherwise hold the lock for as long as it lives."""
     for queue in _open_queues:
-        queue.forsake()
+        queue.close_descriptors()
     _open_queues.clear()
 
 
-os.register_at_fork(after_in_child=_forsake_queues)
+os.register_at_fork(after_in_child=_close_inherited_queues)

@@ -25,11 +25,11 @@ class Appender:
         self.lost_blocks = 0
         self._worker = worker
         self._allocator = worker.drive.allocator
-        self._ripe_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
+        self._least_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
         self._wake = Wakeup()
         # Running totals. Staged blocks leave in the order in which they came.
         self._taken_bytes = self._done_bytes = 0
-        self._marks: deque[tuple[int, _native.Completion]] = deque()
+        self._drains: deque[tuple[int, _native.Completion]] = deque()
         self._stopping = self._ended = False
         self._thread = threading.Thread(target=self._run, name="kvflash-appender", daemon=True)
 
@@ -39,14 +39,14 @@ class Appender:
     def staged(self, nbytes: int) -> None:
         """Tells of blocks that have just been staged for this drive."""
         waiting = self.waiting_bytes()
-        if waiting <= nbytes or waiting - nbytes < self._ripe_bytes <= waiting:
+        if waiting <= nbytes or waiting - nbytes < self._least_run_bytes <= waiting:
             self._wake.set()
 
     def drained(self) -> _native.Completion:
         """Resolved when all that has been staged so far is written or dropped."""
         done, staged_bytes = _native.Completion(), self._allocator.staged_total_bytes
         if self._done_bytes < staged_bytes:
-            self._marks.append((staged_bytes, done))
+            self._drains.append((staged_bytes, done))
             self._wake.set()
         if self._done_bytes >= staged_bytes or self._ended:
             done.resolve(True)
@@ -66,8 +66,8 @@ class Appender:
             logger.exception("kvflash: cannot write to %s", self._worker.drive.name)
             self._worker.drive.device.queue.take_down(errno.EIO)
         self._ended = True
-        while self._marks:
-            self._marks.popleft()[1].resolve(True)
+        while self._drains:
+            self._drains.popleft()[1].resolve(True)
 
     def _write_until_stopped(self) -> None:
         in_flight: deque[_native.Write] = deque()
@@ -79,7 +79,7 @@ class Appender:
                 self._complete(in_flight.popleft())
             if write.blocked_bytes and not self._wait_for_room(write.blocked_bytes):
                 self._complete(self._take(give_up=True))
-            while in_flight and not self._is_ripe():
+            while in_flight and not self._has_run():
                 self._complete(in_flight.popleft())
 
     def _wait_for_room(self, nbytes: int) -> bool:
@@ -90,17 +90,17 @@ class Appender:
         while not self.waiting_bytes() and not self._stopping:
             self._wake.wait(1.0)  # A caller that is interrupted may stage blocks and never tell.
         due = time.monotonic() + _LINGER_S
-        while not (self._stopping or self._is_ripe()) and (left_s := due - time.monotonic()) > 0:
+        while not (self._stopping or self._has_run()) and (left_s := due - time.monotonic()) > 0:
             self._wake.wait(left_s)
         return self.waiting_bytes() > 0
 
     def waiting_bytes(self) -> int:
         return self._allocator.staged_total_bytes - self._taken_bytes
 
-    def _is_ripe(self) -> bool:
+    def _has_run(self) -> bool:
         waiting = self.waiting_bytes()
-        hurried = bool(self._marks) and self._marks[-1][0] > self._taken_bytes
-        return waiting >= self._ripe_bytes or bool(waiting and (hurried or self._stopping))
+        flushing = bool(self._drains) and self._drains[-1][0] > self._taken_bytes
+        return waiting >= self._least_run_bytes or bool(waiting and (flushing or self._stopping))
 
     def _take(self, give_up: bool = False) -> _native.Write:
         write = _native.Write(self._allocator, self._worker.headroom.reserve)
@@ -114,5 +114,5 @@ class Appender:
         wait_for(write)
         self.lost_blocks += write.finish().count(2)
         self._done_bytes += write.staged_bytes
-        while self._marks and self._marks[0][0] <= self._done_bytes:
-            self._marks.popleft()[1].resolve(True)
+        while self._drains and self._drains[0][0] <= self._done_bytes:
+            self._drains.popleft()[1].resolve(True)

@@ -42,7 +42,7 @@ def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
         find("size", clean or size < stated, f"it has {size} bytes and should have {stated}")
     for offset in copies.damaged:
         find("superblock", clean, f"the copy at byte {offset} is not sound")
-    scan = drive.recover(heal=False)
+    scan = drive.recover(repair=False)
     # A crash can tear one copy of a page, and leave a new page, or a segment that an entry runs
     # on into, unwritten. It never takes both copies of a segment's first page.
     for segment, page in scan.lost_pages:
@@ -82,13 +82,13 @@ def check_payload(drive: Drive, progress: Callable[[int], object]) -> list[Findi
 
 
 def repair(device: Device, findings: list[Finding]) -> None:
-    """Drops the damaged blocks and mends all else, in the steps of an open and a commit."""
+    """Drops the damaged blocks and repairs all else, in the steps of an open and a commit."""
     superblock = read_copies(device).current
     if not device.raw:
         files.tidy(device, superblock)
     superblock = write_copies(device, dataclasses.replace(superblock, clean=False))
     drive = Drive(device, superblock, _native.Index())
-    drive.recover(heal=True)
+    drive.recover(repair=True)
     drive.index.finish_restore()
     drive.index.remove(_native.Chain([finding.key for finding in findings if finding.key]))
     drive.commit()

@@ -60,8 +60,8 @@ class Drive:
         except OSError as error:
             self.device.queue.take_down(error.errno or errno.EIO)
 
-    def recover(self, *, heal: bool) -> Scan:
-        return Recovery(self.device, self.superblock, self.allocator, heal).run()
+    def recover(self, *, repair: bool) -> Scan:
+        return Recovery(self.device, self.superblock, self.allocator, repair).run()
 
     def update(self, **changes: Any) -> None:
         """Changes fields of the superblock, durably."""

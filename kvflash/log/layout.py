@@ -145,7 +145,7 @@ class Superblock:
 
     @classmethod
     def unpack(cls, page: bytes) -> "Superblock | None":
-        """None if the page is no sound superblock. Raises if it is one of an unknown format."""
+        """None if the page is no valid superblock. Raises if it is one of an unknown format."""
         version, magic, features, store_id, drive_id, sequence, capacity, *rest = (
             _SUPERBLOCK.unpack_from(page, 4)
         )

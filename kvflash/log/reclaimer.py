@@ -17,21 +17,22 @@ _BURST_SEGMENTS = 16
 _LEAST_AHEAD_SEGMENTS = 3
 # Emptying a segment this little used frees far more than it copies, so it is always worth it.
 _CHEAP_SHARE = 0.25
-# Emptying one that keeps more than this would gain next to nothing.
+# Emptying a segment whose live share is above this would gain next to nothing.
 _FUTILE_SHARE = 0.9
 # Of a free segment, what is left for payload beside the largest directory.
 _ROOM_SHARE = 0.97
-# The policy keeps this much of the segments in use. The rest is what makes victims cheap.
+# The share of the segments in use that holds live blocks. The rest is over-provisioning, which
+# keeps compaction from copying much.
 _KEPT_SHARE = 0.94
 # Segments that are sorted by lifetime empty more evenly, and need less of that.
 _SORTED_KEPT_SHARE = 0.97
-# For each byte that is moved beyond this rate, the policy keeps a byte less, up to a share of its
-# capacity. Its coldest few percent give few hits, and make the victims much dearer.
+# While compaction copies more than this for each new byte, extra cold blocks are evicted, up to a
+# share of the capacity. They give few hits, and without them there is much less to copy.
 _EASY_COPY_RATE = 0.18
 _MOST_SLACK_SHARE = 0.06
 
 
-class Retainer(Protocol):
+class Evictor(Protocol):
     """What compaction asks of the tier above it."""
 
     capacity_bytes: int
@@ -43,10 +44,10 @@ class Retainer(Protocol):
         """Tells the policy what has changed in the index."""
 
     def make_room(self, nbytes: int) -> None:
-        """Has the policy give up blocks until `nbytes` more fit what it may keep."""
+        """Marks blocks as evictable until `nbytes` more fit the tier's capacity."""
 
-    def give_up(self, nbytes: int) -> bool:
-        """Has the policy give up about this much more. False if it has nothing left to give."""
+    def mark_victims(self, nbytes: int) -> bool:
+        """Marks about this much more as evictable. False if the policy has no victims left."""
 
     def streams(self, keys: Sequence[bytes], moved: bool) -> list[int]:
         """The stream for each block. Blocks of one stream are expected to die together."""
@@ -82,13 +83,13 @@ class Reclaimer:
     def __init__(
         self,
         drive: Drive,
-        retainer: Retainer,
+        evictor: Evictor,
         copier: _native.Queue,
         new_bytes: Callable[[], int],
     ) -> None:
         self._drive = drive
         self._allocator = drive.allocator
-        self._retainer = retainer
+        self._evictor = evictor
         self._copier = copier
         self._new_bytes = new_bytes
         self._payload_bytes = drive.geometry.payload_bytes
@@ -101,7 +102,7 @@ class Reclaimer:
         earned = self._new_bytes() - self._credited_bytes
         self._credited_bytes += earned
         self._credit = min(self._credit + earned * _COPY_BUDGET, self._most_credit)
-        self._loosen(earned)
+        self._evict_for_slack(earned)
         if self._allocator.free_count < reserve and self._allocator.freeing_count:
             return False  # Survivors will have more room after the commit.
         moving: dict[bytes, None] = {}
@@ -112,13 +113,13 @@ class Reclaimer:
             self.drop(evictable)
         return self.move(list(moving)) > 0 or self._allocator.freeing_count > before
 
-    def _loosen(self, new_bytes: int) -> None:
+    def _evict_for_slack(self, new_bytes: int) -> None:
         """Trades the coldest kept blocks for fewer copies, while there are many of those."""
-        if self._retainer.predicts_lifetimes:
+        if self._evictor.predicts_lifetimes:
             return  # Such a policy holds blocks for hits that it expects, which pay for the copies.
-        most = self._retainer.capacity_bytes * _MOST_SLACK_SHARE
+        most = self._evictor.capacity_bytes * _MOST_SLACK_SHARE
         self._slack_bytes = min(max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), most)
-        self._retainer.make_room(int(self._slack_bytes))
+        self._evictor.make_room(int(self._slack_bytes))
 
     def _victims(self, count: int, free_segments: int) -> Iterator[int]:
         """The cheapest segments whose kept blocks the budget and the free space let it move.
@@ -149,7 +150,7 @@ class Reclaimer:
                 return
             if last_resort:
                 return
-            last_resort = not self._retainer.give_up(step)
+            last_resort = not self._evictor.mark_victims(step)
 
     def drop(self, keys: list[bytes]) -> None:
         self._drive.index.evict(_native.Chain(keys))
@@ -163,7 +164,7 @@ class Reclaimer:
         wait_for(read)
         read.finish()
         write = _native.Write(self._allocator, 0)
-        write.add_moved(read, self._retainer.streams(keys, moved=True))
+        write.add_moved(read, self._evictor.streams(keys, moved=True))
         write.submit()
         wait_for(write)
         return write.finish().count(0)

@@ -30,20 +30,20 @@ class Scan:
 
 
 class Recovery:
-    """Reads one drive into `allocator`. With `heal`, it makes the copies of each page equal."""
+    """Reads one drive into `allocator`. With `repair`, it makes each page's copies equal."""
 
     def __init__(
         self,
         device: Device,
         superblock: Superblock,
         allocator: _native.SegmentAllocator,
-        heal: bool,
+        repair: bool,
     ):
         self._device = device
         self._superblock = superblock
         self._geometry = superblock.geometry
         self._allocator = allocator
-        self._heal = heal
+        self._repair = repair
         self._scan = Scan()
 
     def run(self) -> Scan:
@@ -58,7 +58,7 @@ class Recovery:
             entries = np.ascontiguousarray(layout.entry_bytes(rows))
             rejected = self._allocator.restore_entries(addresses, entries)
             self._scan.bad_entries += addresses[rejected].tolist()
-        if self._heal:
+        if self._repair:
             self._device.sync()
         return self._scan
 
@@ -92,7 +92,7 @@ class Recovery:
         rows: Array = pairs[:, 0]
         rows[~valid[:, 0]] = pairs[~valid[:, 0], 1]
         rows[lost] = layout.pack_pages(self._superblock.drive_id, expected[lost])
-        if self._heal and behind.any():
+        if self._repair and behind.any():
             numbers, copies = behind.nonzero()
             self._device.write((offsets[numbers] + copies * PAGE_BYTES).tolist(), rows[numbers])
         return rows

@@ -12,7 +12,7 @@ from kvflash import _native
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Wakeup
 from kvflash.log.drive import Drive
-from kvflash.log.reclaimer import Headroom, Reclaimer, Retainer
+from kvflash.log.reclaimer import Headroom, Reclaimer, Evictor
 
 logger = logging.getLogger("kvflash")
 
@@ -26,30 +26,30 @@ _RECENCY_STEP_PAGES = 2048
 class DriveWorker:
     """Any thread may call. Every completion is resolved, also on a drive that has failed."""
 
-    def __init__(self, drive: Drive, retainer: Retainer, copier: _native.Queue) -> None:
+    def __init__(self, drive: Drive, evictor: Evictor, copier: _native.Queue) -> None:
         self.drive = drive
-        self.headroom = Headroom.plan(drive.geometry, retainer.predicts_lifetimes)
+        self.headroom = Headroom.plan(drive.geometry, evictor.predicts_lifetimes)
         self.new_bytes = 0
         self._allocator = drive.allocator
-        self._retainer = retainer
-        self._reclaimer = Reclaimer(drive, retainer, copier, lambda: self.new_bytes)
+        self._evictor = evictor
+        self._reclaimer = Reclaimer(drive, evictor, copier, lambda: self.new_bytes)
         self._wake = Wakeup()
         self._tasks: deque[tuple[Callable[[], None] | None, _native.Completion]] = deque()
         self._waiters: deque[tuple[int, _native.Completion]] = deque()
         self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
-        self._stopping = self._cleared = False
+        self._stopping = self._forgotten = False
         self._thread = threading.Thread(target=self._run, name="kvflash-worker", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     @property
-    def crowded(self) -> bool:
+    def has_waiters(self) -> bool:
         """Someone waits for room, and a new write should queue behind them."""
         return bool(self._waiters)
 
     def placed(self, nbytes: int) -> None:
-        """Tells of new blocks that have taken space."""
+        """Counts newly allocated bytes, and wakes the thread if free segments run short."""
         self.new_bytes += nbytes
         if self._shortfall(0) > 0:
             self._wake.set()
@@ -69,7 +69,7 @@ class DriveWorker:
         return done
 
     def stop(self) -> None:
-        """Leaves the drive to the calling thread."""
+        """Ends the thread. The caller may then commit the drive itself."""
         self._stopping = True
         self._wake.set()
         if self._thread.is_alive():
@@ -92,14 +92,14 @@ class DriveWorker:
     def _run(self) -> None:
         while not self._stopping:
             with self._failing_on_any_error():
-                self._rest()
+                self._wait_for_round()
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
             with self._failing_on_any_error():
                 if not self.drive.failure:
                     self._serve([then for then, _ in tasks])
                     self.drive.check_file()
             if self.drive.failure:
-                self._clear()
+                self._forget_blocks()
             for _, done in tasks:
                 done.resolve(not self.drive.failure)
             if self.drive.failure:
@@ -115,13 +115,13 @@ class DriveWorker:
             logger.exception("kvflash: cannot look after %s", self.drive.name)
             self.drive.device.queue.take_down(errno.EIO)
 
-    def _rest(self) -> None:
-        """Waits for the next round. Beside readers, it syncs in small steps meanwhile.
+    def _wait_for_round(self) -> None:
+        """While there are reads, it syncs in small steps until the next round.
 
         Some drives serve no read while they empty their write cache, which would otherwise hold
         all the writes since the last commit.
         """
-        # What a waiter lacks may come from a read or write that ends without telling us.
+        # Poll while a write waits for room: a read that ends frees segments and gives no signal.
         due = time.monotonic() + (0.002 if self._waiters else _COMMIT_INTERVAL_S)
         queue = self.drive.device.queue
         while (left_s := due - time.monotonic()) > 0:
@@ -134,7 +134,8 @@ class DriveWorker:
         self.drive.check_file()
         new_bytes = self.new_bytes
         more = self._round(final=bool(tasks))
-        # Unless writes go on, a flush leaves the drive at rest: nothing is evicted after it.
+        # A flush finishes compaction, so that no block is evicted after it returns. If new writes
+        # keep coming that would never end, and it stops early.
         while more and tasks and new_bytes == self.new_bytes:
             more = self._round(final=True)
         for task in filter(None, tasks):
@@ -145,21 +146,21 @@ class DriveWorker:
     def _round(self, final: bool) -> bool:
         """Reclaims and commits once. True if another round may have more to do."""
         demand = max((segments for segments, _ in self._waiters.copy()), default=0)
-        self._retainer.make_room(max(0, demand - 1) * self.drive.geometry.payload_bytes)
+        self._evictor.make_room(max(0, demand - 1) * self.drive.geometry.payload_bytes)
         was_busy, was_freeing = self._is_busy(), self._allocator.freeing_count > 0
         shortfall = self._shortfall(demand)
         emptied = shortfall > 0 and self._reclaimer.empty(shortfall, self.headroom.reserve)
         committed = self.drive.commit(self._recency_pages())
         # Until the next commit, a moved block is listed twice, and a deletion would miss one.
-        if (stale_copies := self._allocator.drop_stale_copies()) and final:
+        if (stale_count := self._allocator.drop_stale_copies()) and final:
             self.drive.commit()
         if demand:
-            stuck = shortfall > 0 and not (emptied or stale_copies or was_busy or self._is_busy())
+            stuck = shortfall > 0 and not (emptied or stale_count or was_busy or self._is_busy())
             self._answer_waiters(demand, give_up=stuck)
-        return emptied or stale_copies > 0 or (shortfall > 0 and committed and was_freeing)
+        return emptied or stale_count > 0 or (shortfall > 0 and committed and was_freeing)
 
     def _is_busy(self) -> bool:
-        """Whether space is about to come free, or to become reclaimable, of itself."""
+        """Whether I/O in flight will free a segment, or make one reclaimable."""
         return self._allocator.writing_count > 0 or self._allocator.freeing_count > 0
 
     def _answer_waiters(self, demand: int, give_up: bool) -> None:
@@ -184,11 +185,11 @@ class DriveWorker:
         self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
         return _RECENCY_STEP_PAGES
 
-    def _clear(self) -> None:
+    def _forget_blocks(self) -> None:
         """Forgets the blocks of a drive that has failed, so that they can be put again."""
-        if self._cleared:
+        if self._forgotten:
             return
-        self._cleared = True
+        self._forgotten = True
         logger.error(
             "kvflash: %s is out of service until the store is reopened (%s); its blocks now miss",
             *(self.drive.name, self.drive.failure),
@@ -196,4 +197,4 @@ class DriveWorker:
         for segment in range(self.drive.geometry.segment_count):
             kept, evictable = self._allocator.residents(segment)
             self.drive.index.remove(_native.Chain(kept + evictable))
-            self._retainer.notify()
+            self._evictor.notify()

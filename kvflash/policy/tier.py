@@ -102,13 +102,13 @@ class Tier:
         return predicts_lifetimes(self._policy)
 
     def make_room(self, nbytes: int) -> None:
-        """Has the policy give up blocks until `nbytes` more fit what it may keep."""
+        """Marks blocks as evictable until `nbytes` more fit the capacity."""
         while (excess := self.index.kept_bytes + nbytes - self.capacity_bytes) > 0:
-            if not self.give_up(excess):
+            if not self.mark_victims(excess):
                 return
 
-    def give_up(self, nbytes: int) -> bool:
-        """Has the policy give up about this much more. False if it has nothing left to give."""
+    def mark_victims(self, nbytes: int) -> bool:
+        """Marks about this much more as evictable. False if the policy has no victims left."""
         with _native.Locked(self._lock):
             evictable = self.index.mark_evictable(_native.Chain(self.victims(nbytes)))
             self.notify()

@@ -80,11 +80,11 @@ class Lifetime:
     def _run(self) -> None:
         while not self._calls.closed:
             if not self._wake.wait(_TICK_S):
-                self._keep_house()
+                self._housekeeping()
         # A call whose event loop has stopped would never end.
         give_up = time.monotonic() + self._timeout_s
         while True:
-            if self._keep_house():
+            if self._housekeeping():
                 give_up = time.monotonic() + self._timeout_s
             elif not len(self._calls) or time.monotonic() >= give_up:
                 break
@@ -98,7 +98,7 @@ class Lifetime:
         self._ended = True
         self._wake_closers()
 
-    def _keep_house(self) -> bool:
+    def _housekeeping(self) -> bool:
         """True while a call has I/O under way."""
         try:
             self._tick()

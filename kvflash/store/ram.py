@@ -23,14 +23,14 @@ class RamTier:
         self._budget = volume.budget
         self._staging = staging
         self._expiry = expiry
-        self._dirty = _native.Index()  # The keys that are owed to flash, in order of use.
+        self._dirty = _native.Index()  # The keys that flash has yet to get, in order of use.
         self._flushes = _native.Calls()
         # Held while a block passes between the tiers, so that no deletion can miss it.
         self._lock = threading.RLock()
 
     def touch(self, chain: _native.Chain) -> None:
         self.tier.touch(chain)
-        if not len(self._flushes):  # A flush counts on the order that it found.
+        if not len(self._flushes):  # A flush writes the N coldest, and must not lose one of them.
             self._dirty.touch(chain, 0)
 
     def reserve(self, sizes: Sequence[int], spared_bytes: int = 0) -> _native.Reservation:
@@ -83,7 +83,7 @@ class RamTier:
             return outcomes
 
     def renew(self, keys: list[bytes], write_back: bool) -> None:
-        """Of blocks that were put again, those that only RAM still has are owed to flash anew."""
+        """Of blocks that were put again, those that flash has evicted become dirty again."""
         with _native.Locked(self._lock):
             absent = self._volume.index.absent(_native.Chain(keys), 0, None)[0]
             sizes = {keys[i]: whole_pages(self.tier.size(keys[i])) for i in absent}
@@ -104,7 +104,7 @@ class RamTier:
             self._dirty.remove(chain)
 
     def forget_expired(self) -> None:
-        """Blocks that have expired are no longer owed to flash."""
+        """Removes expired blocks from the dirty list."""
         while True:
             with _native.Locked(self._lock):
                 keys = self._dirty.coldest(STEP_KEYS)
@@ -126,13 +126,13 @@ class RamTier:
         return self._dirty.size_of(key) is not None
 
     def _evict(self, keys: list[bytes]) -> bool:
-        keys = self._without_stranded(keys)
+        keys = self._without_ram_only_pins(keys)
         chain = _native.Chain(keys[: self._sink(keys)])
         evicted = self.index.remove(chain)
         self.tier.notify()
         return bool(evicted)
 
-    def _without_stranded(self, keys: list[bytes]) -> list[bytes]:
+    def _without_ram_only_pins(self, keys: list[bytes]) -> list[bytes]:
         """Leaves out the pinned blocks that flash lacks and, being full of pins, cannot take."""
         volume = self._volume
         room, free = volume.tier.capacity_bytes - volume.index.pinned_bytes, []
@@ -151,7 +151,9 @@ class RamTier:
         sizes: dict[int, int] = {}
         for position in volume.index.absent(chain, 0, None)[0]:
             size = self.tier.size(keys[position])
-            if size and (self._is_owed(keys[position]) or size <= self._staging.limit_bytes):
+            if size and (
+                self._must_reach_flash(keys[position]) or size <= self._staging.limit_bytes
+            ):
                 sizes[position] = size
         with _native.Scope(_native.Calls()) as call:
             room = call.hold(self._staging.reserve(list(sizes.values()), at_least_one=True))
@@ -159,7 +161,7 @@ class RamTier:
             sinking = [
                 keys[i]
                 for i in positions[: room.count]
-                if self._is_owed(keys[i]) or self._budget.spend(whole_pages(sizes[i]))
+                if self._must_reach_flash(keys[i]) or self._budget.spend(whole_pages(sizes[i]))
             ]
             copies = self.index.copies(_native.Chain(sinking))
             streams = volume.tier.streams([copy.key for copy in copies], moved=False)
@@ -170,6 +172,6 @@ class RamTier:
         self._dirty.remove(chain.head(passed))
         return passed
 
-    def _is_owed(self, key: bytes) -> bool:
+    def _must_reach_flash(self, key: bytes) -> bool:
         """Flash has evicted the others once already, so they are worth less than a new write."""
         return self._is_dirty(key) or self._volume.index.is_pinned(key)

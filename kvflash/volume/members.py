@@ -78,7 +78,7 @@ def replace_members(absent: Sequence[Member], count: int) -> list[Member]:
 
 
 def member_table(present: Sequence[Superblock], absent: Sequence[Member]) -> tuple[Member, ...]:
-    """Where there are too many, the longest replaced are forgotten."""
+    """If the table is full, it drops the drives that were replaced longest ago."""
     here = [Member(drive.drive_id, drive.capacity_bytes) for drive in present]
     others = sorted(absent, key=lambda member: member.capacity_bytes > 0)
     return tuple([*others, *here][-MOST_MEMBERS:])

@@ -100,7 +100,7 @@ class _Mount:
             superblock = read_copies(device).current
             files.check_plausible(device, superblock)
         except OSError:
-            device.close()  # The store goes on without it, and would hold its lock for good.
+            device.close()  # The store opens without it, and must not keep its lock.
             raise
         except NotAStoreError as error:
             if device.raw:
@@ -178,7 +178,7 @@ class _Mount:
         for drive in drives:
             with drive.failing_on_error():
                 drive.update(**shared)
-                if lost := len(drive.recover(heal=True).lost_pages):
+                if lost := len(drive.recover(repair=True).lost_pages):
                     logger.warning("kvflash: %s has lost %d directory pages", drive.name, lost)
         index.finish_restore()
         for drive in drives:

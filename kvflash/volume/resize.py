@@ -72,20 +72,22 @@ def _evacuate(device: Device, superblock: Superblock, geometry: Geometry) -> Non
         cheapest = allocator.cheapest(headroom.reserve)
         allocator.confine(superblock.geometry.segment_count)
         for segment, _ in cheapest:
-            reclaimer.move(_sweep(drive, segment, reclaimer))
-        _settle(drive)
+            reclaimer.move(_evict_marked(drive, segment, reclaimer))
+        _free_empty(drive)
         allocator.confine(geometry.segment_count)
     for segment in range(geometry.segment_count, superblock.geometry.segment_count):
-        while kept := _sweep(drive, segment, reclaimer):
+        while kept := _evict_marked(drive, segment, reclaimer):
             needed = sum(map(whole_pages, map(tier.size, kept))) // geometry.payload_bytes + 2
             if (lacking := needed + headroom.reserve - allocator.free_count) <= 0:
                 progress = reclaimer.move(kept) > 0
             else:
                 progress = reclaimer.empty(lacking + headroom.ahead, headroom.reserve)
-                progress = _settle(drive) or progress or tier.give_up(geometry.payload_bytes)
+                progress = (
+                    _free_empty(drive) or progress or tier.mark_victims(geometry.payload_bytes)
+                )
             if not progress:
                 reclaimer.drop(kept)
-    _settle(drive)
+    _free_empty(drive)
 
 
 def _copy(device: Device, superblock: Superblock, draft: Device, target: Superblock) -> Superblock:
@@ -100,8 +102,8 @@ def _copy(device: Device, superblock: Superblock, draft: Device, target: Superbl
 
 
 def _recover(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Reclaimer]:
-    """Reads `source`, and marks as evictable its coldest blocks until the rest fit `headroom`."""
-    source.recover(heal=True)
+    """Reads `source`, and marks its coldest blocks as evictable until the rest fit."""
+    source.recover(repair=True)
     source.index.finish_restore()
     source.commit()
     tier = Tier(source.index, headroom.keep_bytes, time.time)
@@ -110,13 +112,13 @@ def _recover(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Re
     return tier, Reclaimer(target, tier, source.device.queue, unlimited)
 
 
-def _sweep(drive: Drive, segment: int, reclaimer: Reclaimer) -> list[bytes]:
+def _evict_marked(drive: Drive, segment: int, reclaimer: Reclaimer) -> list[bytes]:
     kept, evictable = drive.allocator.residents(segment)
     reclaimer.drop(evictable)
     return kept
 
 
-def _settle(drive: Drive) -> bool:
+def _free_empty(drive: Drive) -> bool:
     """Frees all that is empty. False if nothing had changed."""
     changed = drive.commit()
     drive.allocator.drop_stale_copies()

@@ -40,14 +40,14 @@ class DriveWriter:
 
 
 class Striper:
-    """Drives take turns, each in proportion to its size. Those that are full wait for the rest.
+    """Weighted fair queueing over the drives. A full one is skipped while others have room.
 
     Any thread may call.
     """
 
     def __init__(self, writers: Sequence[DriveWriter]) -> None:
         self._writers = writers
-        self._turns = dict.fromkeys(writers, 0.0)  # The lowest is next.
+        self._virtual_times = dict.fromkeys(writers, 0.0)  # The lowest is next.
         self._current = writers[0]
         self._run_left_bytes = 0
         self._lock = threading.Lock()
@@ -78,12 +78,14 @@ class Striper:
             if not (fitting := [each for each in room if size <= each.keep_bytes]):
                 return None
             roomy = [each for each in fitting if room[each] >= size]
-            writer = self._current = min(roomy or fitting, key=self._turns.__getitem__)
+            writer = self._current = min(roomy or fitting, key=self._virtual_times.__getitem__)
             self._run_left_bytes = min(_RUN_BYTES, writer.keep_bytes // _LEAST_RUNS_PER_DRIVE)
-            # A drive that is passed over saves up no turns, or it would later take all writes.
-            now = self._turns[writer]
-            self._turns = {each: max(turn, now) for each, turn in self._turns.items()}
+            # A skipped drive must not build up credit, or it would later take all writes.
+            now = self._virtual_times[writer]
+            self._virtual_times = {
+                each: max(turn, now) for each, turn in self._virtual_times.items()
+            }
         self._run_left_bytes -= size
         room[writer] -= size
-        self._turns[writer] += size / writer.keep_bytes
+        self._virtual_times[writer] += size / writer.keep_bytes
         return writer

@@ -173,7 +173,7 @@ class Volume:
             write = put.call.hold(
                 _native.Write(writer.drive.allocator, writer.worker.headroom.reserve)
             )
-            if had_to_wait or not writer.worker.crowded:
+            if had_to_wait or not writer.worker.has_waiters:
                 in_flight.append((write, run))
                 write.add_borrowed(put.chain, put.blocks, put.start, run, put.streams_of(run))
                 write.submit()
@@ -186,7 +186,7 @@ class Volume:
                 await self._complete(put, in_flight, waiter)
                 self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
                 if not await succeeded(writer.worker.room(put.sizes[rest[0]]), waiter):
-                    full.add(writer)  # Of pins, or it has failed; another may yet have room.
+                    full.add(writer)  # Pins fill it, or it has failed. Another may have room.
                     runs = deque(self.stripe([i for _, run in runs for i in run], put.sizes, full))
 
     async def _complete(
@@ -240,5 +240,5 @@ class Volume:
             while drive.commit(4096):
                 pass
             drive.update(clean=not drive.allocator.writing_count, **self._debt())
-        except OSError as error:  # All that was promised has been flushed.
+        except OSError as error:  # Only recency is lost: the flush came first.
             logger.warning("kvflash: cannot mark %s as closed: %s", drive.name, error.strerror)

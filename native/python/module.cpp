@@ -120,7 +120,7 @@ void bind_io(nb::module_& module) {
       .def("start_rings", &Queue::start_rings)
       .def("start_threads", &Queue::start_threads)
       .def("close", &Queue::close, WithoutGil())
-      .def("forsake", &Queue::forsake)
+      .def("close_descriptors", &Queue::close_descriptors)
       .def("take_down", &Queue::take_down)
       .def_prop_ro("failure", &Queue::failure)
       .def_prop_ro("read_lately", &Queue::read_lately)
