@@ -12,7 +12,7 @@ from kvflash import _native
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Wakeup
 from kvflash.log.drive import Drive
-from kvflash.log.reclaimer import Headroom, Reclaimer, Evictor
+from kvflash.log.reclaimer import Evictor, Headroom, Reclaimer
 
 logger = logging.getLogger("kvflash")
 
