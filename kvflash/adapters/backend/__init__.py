@@ -3,7 +3,8 @@
 from kvflash.adapters.backend.adoption import Adoption
 from kvflash.adapters.backend.backend import Backend
 from kvflash.adapters.backend.catalog import Catalog
+from kvflash.adapters.backend.jobs import Jobs, result_of
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
 
-__all__ = ["Adoption", "Backend", "Catalog", "Scope", "Settings"]
+__all__ = ["Adoption", "Backend", "Catalog", "Jobs", "Scope", "Settings", "result_of"]

@@ -9,11 +9,12 @@ import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import Error
 from kvflash.core.stats import PutStatus
-from kvflash.log.files import ADOPTION_PREFIX, LOG_NAME, sync_directory
-from kvflash.store.api import SyncStore
+from kvflash.store.interface import BlockStore, Lease
+from kvflash.volume.folders import add_adoption_marker, adoption_markers, holds_store
 
 logger = logging.getLogger("kvflash")
 
@@ -27,7 +28,7 @@ class Adoption:
     """
 
     def __init__(
-        self, store: SyncStore, paths: Sequence[Path], scope: Scope, earlier: Scope
+        self, store: BlockStore, paths: Sequence[Path], scope: Scope, earlier: Scope
     ) -> None:
         self.scope = scope
         """New blocks get its keys."""
@@ -52,18 +53,35 @@ class Adoption:
     def find(self, names: Iterable[bytes], keys: list[bytes] | None = None) -> list[bytes]:
         """Each block's own key, which `keys` may give, unless only an adopted block is present.
 
-        On a cluster it may wait.
+        On a cluster it waits, so a job calls `resolve`.
         """
         names = list(names)
         keys = keys or self.scope.keys(names)
         if self.adopted is None:
             return keys
-        old = self.adopted.keys(names)
-        sizes = self._store.sizes(keys + old)
-        found = [old[n] if sizes[len(keys) + n] and not sizes[n] else k for n, k in enumerate(keys)]
-        if self._record and found != keys:  # A process that is killed leaves no pins.
-            self._store.touch(self._record)
-        return found
+        both = keys + self.adopted.keys(names)
+        return [both[i] for i in self._choose(self._store.sizes(both))]
+
+    async def resolve(self, names: Iterable[bytes], keys: list[bytes] | None = None) -> list[bytes]:
+        """`find` for a job. If nothing was adopted, it does not ask the store."""
+        if self.adopted is None:
+            return keys or self.scope.keys(names)
+        keys, lease = await self.lease(names, keys)
+        lease.release()
+        return keys
+
+    async def lease(
+        self, names: Iterable[bytes], keys: list[bytes] | None = None
+    ) -> tuple[list[bytes], Lease]:
+        """For a job: the keys that `find` gives, and a lease with one size for each."""
+        names = list(names)
+        keys = keys or self.scope.keys(names)
+        if self.adopted is None:
+            return keys, await result_of(self._store.submit_lease(keys))
+        both = keys + self.adopted.keys(names)
+        lease = await result_of(self._store.submit_lease(both))
+        chosen = self._choose(lease.sizes)
+        return [both[i] for i in chosen], Lease([lease.sizes[i] for i in chosen], lease.release)
 
     def close(self) -> None:
         """Leaves a record that lies in the store as the last thing to be evicted."""
@@ -71,18 +89,27 @@ class Adoption:
             if self._record:
                 self._store.touch(self._record)
 
+    def _choose(self, sizes: list[int | None]) -> list[int]:
+        """Given the sizes under all own keys and then all adopted ones, the index of each block."""
+        count = len(sizes) // 2
+        chosen = [count + i if sizes[count + i] and not sizes[i] else i for i in range(count)]
+        # A killed process leaves no pins, so the record must be as recently used as its blocks.
+        if self._record and max(chosen, default=-1) >= count:
+            self._store.touch(self._record)
+        return chosen
+
     def _claim(self, paths: Sequence[Path], earlier: Scope) -> bool:
-        folders = [path for path in paths if (path / LOG_NAME).exists()]
-        stem = f"{ADOPTION_PREFIX}{earlier.root[:16].hex()}-by-"
+        folders = [path for path in paths if holds_store(path)]
+        stem = f"{earlier.root[:16].hex()}-by-"
         own = stem + self.scope.root[:16].hex()
-        if any(file.name != own for folder in folders for file in folder.glob(f"{stem}*")):
+        markers = {marker for folder in folders for marker in adoption_markers(folder)}
+        if any(marker.startswith(stem) for marker in markers - {own}):
             return False
         in_store = not folders or any(path.is_block_device() for path in paths)
         if in_store and not self._claim_in_store(earlier):
             return False
-        for folder in folders:  # A file outlasts eviction and expiry, and an empty one is free.
-            (folder / own).touch()
-            sync_directory(folder)
+        for folder in folders:
+            add_adoption_marker(folder, own)
         return True
 
     def _claim_in_store(self, earlier: Scope) -> bool:

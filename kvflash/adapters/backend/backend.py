@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from kvflash.adapters.backend.adoption import Adoption
 from kvflash.adapters.backend.catalog import Catalog, Listener, saved_names
+from kvflash.adapters.backend.jobs import Jobs
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
 from kvflash.adapters.backend.workers import Workers
@@ -18,10 +19,10 @@ from kvflash.core.buffers import Block
 from kvflash.core.errors import CapacityError, DriveError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
-from kvflash.log.files import LOG_NAME
-from kvflash.store.api import SyncStore
-from kvflash.store.local import LocalStore
+from kvflash.store.interface import BlockStore
+from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
+from kvflash.volume.folders import holds_store
 
 logger = logging.getLogger("kvflash")
 
@@ -43,18 +44,20 @@ class Backend:
 
     def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
         """A store that has `smaller_bytes` in place of the stated capacity opens too."""
-        self.store: SyncStore
+        self.store: BlockStore
         self._paths = settings.options.paths if settings.options else ()
-        patience_s = settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
+        self._timeout_s = patience_s = (
+            settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
+        )
         if settings.options is None:
             # Each process reports its node's totals, which one series would add up.
-            self._engine, name = None, f"{settings.cluster}/{os.getpid()}"
+            name = f"{settings.cluster}/{os.getpid()}"
             cluster = importlib.import_module("kvflash.adapters.ray")
             self.store = cluster.connect_sync(settings.cluster)
         else:
-            self._engine, name = _open(settings.options, smaller_bytes), str(self._paths[0])
-            self.store = SyncStore(self._engine)
-        self.local = self._engine is not None
+            self.store, name = _open(settings.options, smaller_bytes), str(self._paths[0])
+        self.jobs = Jobs()
+        self.local = settings.options is not None
         self.readers = Workers(_READERS, "kvflash-load", patience_s)
         self.writers = Workers(_WRITERS, "kvflash-save", patience_s)
         self.exporter = Exporter(self.store, name)
@@ -84,11 +87,9 @@ class Backend:
 
         A cluster has no catalog, since other processes add and evict its blocks too.
         """
-        if self._engine is None:
+        if (events := self.store.watch()) is None:
             return None
         find = adoption.find if adoption else scope.keys
-        events = self.store.watch()
-        assert events
         catalog = Catalog(self.store, events, scope, listener, find)
         if adoption and adoption.adopted:
             for names in saved_names(self.store, adoption.adopted):
@@ -104,6 +105,7 @@ class Backend:
         self.readers.shutdown(wait=False)  # So that both pools' patience runs at once.
         self.writers.shutdown()
         self.readers.shutdown()
+        self.jobs.drain(self._timeout_s)
         self._closing.set()
         if self._tender:
             self._tender.join()
@@ -123,15 +125,15 @@ class Backend:
                 return
 
 
-def _open(options: Options, smaller_bytes: int | None) -> LocalStore:
+def _open(options: Options, smaller_bytes: int | None) -> BlockStore:
     try:
-        return LocalStore(options)
+        return open_parsed(options)
     except CapacityError as refusal:
-        exists = any((path / LOG_NAME).exists() for path in options.paths)
+        exists = any(map(holds_store, options.paths))
         if not exists or options.resize or smaller_bytes in (None, options.capacity_bytes):
             raise
         try:
-            engine = LocalStore(dataclasses.replace(options, capacity_bytes=smaller_bytes))
+            store = open_parsed(dataclasses.replace(options, capacity_bytes=smaller_bytes))
         except CapacityError:
             raise refusal from None
     logger.warning(
@@ -140,4 +142,4 @@ def _open(options: Options, smaller_bytes: int | None) -> LocalStore:
         format_size(smaller_bytes or 0),
         format_size(options.capacity_bytes or 0),
     )
-    return engine
+    return store

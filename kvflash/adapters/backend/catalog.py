@@ -22,8 +22,7 @@ from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, whole_pages
-from kvflash.store.api import SyncStore
-from kvflash.store.interface import EventStream
+from kvflash.store.interface import BlockStore, EventStream
 
 logger = logging.getLogger("kvflash")
 
@@ -45,7 +44,7 @@ class Catalog:
 
     def __init__(
         self,
-        store: SyncStore,
+        store: BlockStore,
         events: EventStream,
         scope: Scope,
         listener: Listener,
@@ -159,7 +158,7 @@ class Catalog:
         return True
 
 
-def saved_names(store: SyncStore, scope: Scope) -> Iterator[list[bytes]]:
+def saved_names(store: BlockStore, scope: Scope) -> Iterator[list[bytes]]:
     """Those of each page."""
     keys = _page_keys(scope)
     for key, size in zip(keys, store.sizes(keys), strict=True):
