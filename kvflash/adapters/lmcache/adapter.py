@@ -22,7 +22,7 @@ from kvflash.adapters.lmcache.names import Layouts, key_of
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.tasks import Tasks
 
-_AUDIENCE_INTERVAL_S = 0.2
+_SUBSCRIBER_POLL_S = 0.2
 _KEYS_PER_EVENT = 4096
 _FAILED = L2StoreResult(False, 0)
 
@@ -53,7 +53,7 @@ class KVFlashAdapter(L2AdapterInterface):
         self._closing = threading.Event()
         self._backend = backend = Backend(settings)
         try:
-            self._catalog = backend.open_catalog(scope, self._changed)
+            self._catalog = backend.open_catalog(scope, self._on_change)
         except BaseException:
             backend.close()
             raise
@@ -118,19 +118,21 @@ class KVFlashAdapter(L2AdapterInterface):
     def register_listener(self, listener: L2AdapterListener) -> None:
         """The listener hears at once of the objects that are already there."""
 
-        def join(names: list[bytes], sizes: list[int]) -> None:
+        def register(names: list[bytes], sizes: list[int]) -> None:
             L2AdapterInterface.register_listener(self, listener)
             if names:
                 listener.on_l2_keys_stored([key_of(name) for name in names], sizes)
 
         if self._catalog:
-            self._catalog.replay(join)
+            self._catalog.replay(register)
 
     def set_backend_identity(self, name: str, shared: bool = False) -> None:
         super().set_backend_identity(name, shared)
         self._event_bus = self._bus
         if self._total_bytes_used and self._bus.enabled:
-            threading.Thread(target=self._announce, name="kvflash-announce", daemon=True).start()
+            threading.Thread(
+                target=self._publish_existing, name="kvflash-events", daemon=True
+            ).start()
 
     # Quoted, since LMCache 0.5.6 has no memory tags. It never makes this call.
     def get_memory_tags(self) -> "api.MemoryTags":
@@ -191,28 +193,32 @@ class KVFlashAdapter(L2AdapterInterface):
         else:
             self._backend.readers.submit(call, keys)
 
-    def _changed(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
+    def _on_change(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
         keys = [key_of(name) for name in names]
         if stored:
             self._layouts.learn(keys, names)
             self._notify_keys_stored(keys, sizes)
             return
         self._notify_keys_deleted(keys, sizes)
-        positions, twins = self._layouts.candidates(keys, {})
-        if len(twins) > len(keys):  # To LMCache, an object in another layout is the same object.
-            found = zip(positions, self._backend.store.sizes(self._scope.keys(twins)), strict=True)
+        positions, candidates = self._layouts.candidates(keys, {})
+        if len(candidates) > len(
+            keys
+        ):  # To LMCache, an object in another layout is the same object.
+            found = zip(
+                positions, self._backend.store.sizes(self._scope.keys(candidates)), strict=True
+            )
             if left := {keys[i]: size for i, size in found if size}:
                 for listener in self._listeners:
                     listener.on_l2_keys_stored(list(left), list(left.values()))
                 self._publish(list(left), list(left.values()))
 
-    def _announce(self) -> None:
+    def _publish_existing(self) -> None:
         """Tells the event bus of an earlier run's objects, once it has someone to tell.
 
         LMCache subscribes its coordinator's reporter only after it has made the adapters.
         """
         while not self._bus.has_subscribers(EventType.L2_KEYS_STORED):
-            if self._closing.wait(_AUDIENCE_INTERVAL_S):
+            if self._closing.wait(_SUBSCRIBER_POLL_S):
                 return
         assert self._catalog
         self._catalog.replay(lambda names, sizes: self._publish(list(map(key_of, names)), sizes))

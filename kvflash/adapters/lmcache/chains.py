@@ -16,27 +16,29 @@ def depths(keys: Sequence[ObjectKey]) -> list[int]:
     return [next(rows[key.kv_rank, key.object_group_id]) for key in keys]
 
 
-class Chains:
+class RecentChains:
     """Forgets the older half of its chains when it is full. Any thread may call."""
 
     def __init__(self) -> None:
-        self._young: dict[bytes, list[bytes]] = {}
-        self._old: dict[bytes, list[bytes]] = {}
-        self._young_keys = 0
+        self._current: dict[bytes, list[bytes]] = {}
+        self._previous: dict[bytes, list[bytes]] = {}
+        self._current_keys = 0
         self._lock = threading.Lock()
 
     def remember(self, chain: list[bytes]) -> None:
         with self._lock:
-            if self._young_keys >= _GENERATION_KEYS:
-                self._old, self._young, self._young_keys = self._young, {}, 0
-            self._young.update(dict.fromkeys(chain, chain))
-            self._young_keys += len(chain)
+            if self._current_keys >= _GENERATION_KEYS:
+                self._previous, self._current, self._current_keys = self._current, {}, 0
+            self._current.update(dict.fromkeys(chain, chain))
+            self._current_keys += len(chain)
 
     def leading_to(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         """The chains that have any of the keys, each cut after the last of them."""
         with self._lock:
-            young, old = self._young, self._old
-            found = {id(chain): chain for key in keys if (chain := young.get(key) or old.get(key))}
+            current, previous = self._current, self._previous
+            found = {
+                id(chain): chain for key in keys if (chain := current.get(key) or previous.get(key))
+            }
         wanted = set(keys) if found else set()
         return [
             chain[: next(end for end in range(len(chain), 0, -1) if chain[end - 1] in wanted)]

@@ -66,8 +66,8 @@ class Layouts:
 
     def learn(self, keys: Iterable[ObjectKey], names: Iterable[bytes]) -> None:
         pairs = zip(keys, names, strict=True)
-        met = {(key.model_name, key.object_group_id, name[:_LAYOUT_BYTES]) for key, name in pairs}
-        for model, group, layout in met:
+        seen = {(key.model_name, key.object_group_id, name[:_LAYOUT_BYTES]) for key, name in pairs}
+        for model, group, layout in seen:
             self._known.setdefault((model, group), set()).add(layout)
 
     def candidates(
@@ -75,11 +75,11 @@ class Layouts:
     ) -> tuple[list[int], list[bytes]]:
         """The names that the keys' objects may have, and for each the position of its key."""
         kinds = [(key.model_name, key.object_group_id) for key in keys]
-        layouts = {kind: self._fitting(kind, hints.get(kind[1])) for kind in set(kinds)}
+        layouts = {kind: self._layouts_for(kind, hints.get(kind[1])) for kind in set(kinds)}
         pairs = [(i, layout) for i, kind in enumerate(kinds) for layout in layouts[kind]]
         return [i for i, _ in pairs], [name_of(keys[i], layout) for i, layout in pairs]
 
-    def _fitting(self, kind: tuple[str, int], hint: MemoryLayoutDesc | None) -> list[bytes]:
+    def _layouts_for(self, kind: tuple[str, int], hint: MemoryLayoutDesc | None) -> list[bytes]:
         known = self._known.setdefault(kind, set())
         if hint is None or not hint.shapes:
             return sorted(known)

@@ -46,7 +46,7 @@ _FILE_FIELDS = (
     "decrypted_config_file",
     "modelopt_checkpoint_restore_path",
 )
-_REMEMBERED_KEYS = 1 << 15
+_CACHED_KEYS = 1 << 15
 
 
 def describe(owner: object, fields: Iterable[str]) -> dict[str, str]:
@@ -107,7 +107,7 @@ class Model:
         return tuple(weights.identify(path, get_model().revision, get_model().download_dir))
 
 
-class Keyer:
+class PoolKeys:
     """Gives the store's keys for the page hashes of one pool. Any thread may call."""
 
     def __init__(
@@ -122,7 +122,7 @@ class Keyer:
 
         self._model, self._adopt, self._lock = model, adopt, threading.Lock()
         # Each batch of a long prompt brings the whole prefix again.
-        self._key = functools.lru_cache(_REMEMBERED_KEYS)(Scope.key)
+        self._key = functools.lru_cache(_CACHED_KEYS)(Scope.key)
         self._adoption()  # The first to open a store adopts, not the first to get a request.
 
     def keys(self, page_hashes: Sequence[str]) -> list[bytes]:

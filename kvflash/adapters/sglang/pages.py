@@ -55,7 +55,7 @@ class Pages:
     def targets(self, indices: torch.Tensor) -> list[Block]:
         return self.sources(indices)
 
-    def deliver(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
+    def finish_read(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
         """Completes a read into `targets`."""
 
 
@@ -69,7 +69,7 @@ class CopiedPages(Pages):
     def targets(self, indices: torch.Tensor) -> list[Block]:
         return [self._pool.get_dummy_flat_data_page() for _ in range(len(indices) // self.slots)]
 
-    def deliver(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
+    def finish_read(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
         for start, page, hit in zip(indices[:: self.slots].tolist(), targets, hits, strict=True):
             if hit:
                 self._pool.set_from_flat_data_page(start, page)
@@ -77,16 +77,16 @@ class CopiedPages(Pages):
 
 def pages_of(pool: Any, name: str) -> Pages:
     """Raises `ValueError` for a pool that does not hand over whole pages."""
-    refusal = f"kvflash: cannot store SGLang's {name} pool ({type(pool).__name__}, {pool.layout})"
+    message = f"kvflash: cannot store SGLang's {name} pool ({type(pool).__name__}, {pool.layout})"
     if type(pool).__name__ == "NPUModelSlimMXFP8KDynamicVPerChannelHost":
-        raise ValueError(f"{refusal}: its pages leave out their scales; use another KV dtype")
+        raise ValueError(f"{message}: its pages leave out their scales; use another KV dtype")
     try:
         return Pages(pool)
     except (NotImplementedError, ValueError) as error:
         try:
             return CopiedPages(pool)
         except (NotImplementedError, ValueError):
-            raise ValueError(f"{refusal}: {error}; try another --hicache-mem-layout") from None
+            raise ValueError(f"{message}: {error}; try another --hicache-mem-layout") from None
 
 
 def _flatten(values: Sequence[Any]) -> list[int]:

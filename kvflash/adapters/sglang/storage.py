@@ -18,7 +18,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvflash.adapters.backend import Settings
-from kvflash.adapters.sglang.identity import Keyer, Model
+from kvflash.adapters.sglang.identity import Model, PoolKeys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.ranks import Rank
@@ -52,7 +52,7 @@ _KV: str = PoolName.KV.value
 class _Pool(NamedTuple):
     pages: Pages
     facts: dict[str, object]
-    keyer: Keyer
+    pool_keys: PoolKeys
 
 
 class KVFlashStorage(HiCacheStorage):
@@ -95,7 +95,7 @@ class KVFlashStorage(HiCacheStorage):
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
-        return self._backend.store.match(self._pools[_KV].keyer.keys(keys))
+        return self._backend.store.match(self._pools[_KV].pool_keys.keys(keys))
 
     def batch_exists_v2(
         self,
@@ -106,7 +106,9 @@ class KVFlashStorage(HiCacheStorage):
         count = self.batch_exists(keys)
         longest, lengths = {_KV: count}, set(range(1, count + 1))
         for transfer in pool_transfers or ():
-            sizes = self._backend.store.sizes(self._pools[transfer.name].keyer.keys(keys[:count]))
+            sizes = self._backend.store.sizes(
+                self._pools[transfer.name].pool_keys.keys(keys[:count])
+            )
             own = restorable_lengths(transfer, [size is not None for size in sizes])
             longest[transfer.name] = max(own, default=0)
             lengths.intersection_update(own)
@@ -173,11 +175,11 @@ class KVFlashStorage(HiCacheStorage):
     def close(self) -> None:
         self._backend.close()
 
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+    def _require_v1(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise NotImplementedError(_NEEDS_V1)
 
     # Abstract in SGLang, which calls them only without `interface_v1`.
-    get = set = batch_get = batch_set = _refuse
+    get = set = batch_get = batch_set = _require_v1
 
     def _register(self, pool: Any, name: str) -> None:
         pages, config = pages_of(pool, name), self._config
@@ -194,29 +196,29 @@ class KVFlashStorage(HiCacheStorage):
         self._add_pool(name, pages, {"pool": name, "page": pages.facts, "tp": tp})
 
     def _add_pool(self, name: str, pages: Pages, facts: dict[str, object]) -> None:
-        keyer = Keyer(self._backend, self._settings.namespace, self._model, facts)
-        self._pools[name] = _Pool(pages, facts, keyer)
+        pool_keys = PoolKeys(self._backend, self._settings.namespace, self._model, facts)
+        self._pools[name] = _Pool(pages, facts, pool_keys)
 
     def _read(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, _, keyer = self._pools[name]
-        if not _fit(name, hashes, indices, pages):
+        pages, _, pool_keys = self._pools[name]
+        if not _slots_match(name, hashes, indices, pages):
             return [False] * len(hashes)
         targets = pages.targets(indices)
-        hits = self._backend.store.get_into(keyer.keys(hashes), targets)
+        hits = self._backend.store.get_into(pool_keys.keys(hashes), targets)
         if prefix:  # Last, so that the head outlives the tail.
-            self._backend.store.touch(keyer.keys(prefix))
-        pages.deliver(indices, targets, hits)
+            self._backend.store.touch(pool_keys.keys(prefix))
+        pages.finish_read(indices, targets, hits)
         return hits
 
     def _write(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, _, keyer = self._pools[name]
-        if not _fit(name, hashes, indices, pages):
+        pages, _, pool_keys = self._pools[name]
+        if not _slots_match(name, hashes, indices, pages):
             return [False] * len(hashes)
-        chain, own = keyer.keys_and_own([*prefix, *hashes])
+        chain, own = pool_keys.keys_and_own([*prefix, *hashes])
         # Nothing is ever written under an adopted page's key, so those join the prefix.
         sources = dict(enumerate(pages.sources(indices), len(prefix)))
         new = {n: source for n, source in sources.items() if chain[n] == own[n]}
@@ -232,7 +234,9 @@ def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
     return (extra_info and extra_info.prefix_keys) or ()
 
 
-def _fit(name: str, hashes: Sequence[str], indices: torch.Tensor | None, pages: Pages) -> bool:
+def _slots_match(
+    name: str, hashes: Sequence[str], indices: torch.Tensor | None, pages: Pages
+) -> bool:
     """Whether there is something to move, and a whole page of the pool for each hash."""
     slots = 0 if indices is None else len(indices)
     if hashes and slots != len(hashes) * pages.slots:
