@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kvflash.bench.driver import Buffers, drive, drop_page_cache, fill
-from kvflash.bench.job import Job, Result, Side, scratch
+from kvflash.bench.job import IoStats, Job, Result, scratch
 from kvflash.core.errors import Error
 
 
@@ -33,7 +33,9 @@ def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
             "rw": "write",
         }
         if job.rw != "write":
-            _fio(options | {"bs": max(job.block_bytes, 1 << 20)} if _is_mibs(job) else options)
+            _fio(
+                options | {"bs": max(job.block_bytes, 1 << 20)} if _is_whole_mibs(job) else options
+            )
         if batched:
             step = max(1, job.iodepth // 4)
             options |= {"iodepth_batch_submit": step, "iodepth_batch_complete_max": job.iodepth}
@@ -41,12 +43,12 @@ def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
         report = _fio(
             options | ({"runtime": f"{job.runtime_s * 1e3:.0f}ms"} if job.runtime_s else {})
         )
-    elapsed_s = max(report[side]["runtime"] for side in ("read", "write")) / 1e3
+    elapsed_s = max(report[name]["runtime"] for name in ("read", "write")) / 1e3
     busy_s = report["job_runtime"] / 1e3
     return Result(
         job.block_bytes,
-        read=Side(report["read"]["io_bytes"] // job.block_bytes),
-        write=Side(report["write"]["io_bytes"] // job.block_bytes),
+        read=IoStats(report["read"]["io_bytes"] // job.block_bytes),
+        write=IoStats(report["write"]["io_bytes"] // job.block_bytes),
         elapsed_s=max(elapsed_s, 1e-3),
         user_s=busy_s * report["usr_cpu"] / 100,
         system_s=busy_s * report["sys_cpu"] / 100,
@@ -59,7 +61,7 @@ def fio_gets_huge_pages() -> bool:
     return libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35)
 
 
-def _is_mibs(job: Job) -> bool:
+def _is_whole_mibs(job: Job) -> bool:
     return job.blocks * job.block_bytes % (1 << 20) == 0
 
 
@@ -97,7 +99,7 @@ class FileForEachBlock:
         files, self._unflushed = self._unflushed, []
         await asyncio.gather(*(asyncio.to_thread(_sync, file) for file in files))
 
-    async def chill(self) -> None:
+    async def drop_caches(self) -> None:
         for file in (file for path in self._paths for file in path.iterdir()):
             drop_page_cache(file)
 
@@ -156,7 +158,7 @@ def _run_ring(job: Job, fds: list[int], schedule: Iterator[tuple[bool, list[int]
     buffers = Buffers(depth, job.block_bytes)
     vectors = [liburing.Iovec([view]) for view in buffers.views]
     ring, cqe = liburing.Ring(), liburing.Cqe()
-    flying: dict[int, tuple[Side, int]] = {}
+    inflight: dict[int, tuple[IoStats, int]] = {}
 
     def start(slot: int) -> None:
         for reads, (number,) in itertools.islice(schedule, 1):
@@ -165,21 +167,21 @@ def _run_ring(job: Job, fds: list[int], schedule: Iterator[tuple[bool, list[int]
             sqe = liburing.io_uring_get_sqe(ring)
             prepare(sqe, fds[drive_number], vectors[slot], place * job.block_bytes)
             sqe.user_data = slot + 1
-            flying[slot] = (result.read if reads else result.write), time.perf_counter_ns()
+            inflight[slot] = (result.read if reads else result.write), time.perf_counter_ns()
 
     liburing.io_uring_queue_init(depth, ring)
     try:
         with result.timing(job) as stop_ns:
             for slot in range(depth):
                 start(slot)
-            while flying:
+            while inflight:
                 liburing.io_uring_submit_and_wait(ring, 1)
                 for _ in range(liburing.io_uring_cq_ready(ring)):
                     liburing.io_uring_wait_cqe(ring, cqe)
                     slot, whole = cqe[0].user_data - 1, cqe[0].res == job.block_bytes
                     liburing.io_uring_cqe_seen(ring, cqe[0])
-                    side, began_ns = flying.pop(slot)
-                    side.add(whole, began_ns)
+                    stats, began_ns = inflight.pop(slot)
+                    stats.add(whole, began_ns)
                     result.errors += not whole
                     if time.perf_counter_ns() < stop_ns:
                         start(slot)

@@ -27,7 +27,7 @@ Contenders = dict[tuple[str, str], Callable[[], Result]]
 
 
 @dataclass(frozen=True)
-class Standing:
+class Measurement:
     name: str
     settings: str
     runs: list[Result]
@@ -95,8 +95,8 @@ def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
     return contenders, skipped
 
 
-def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Standing], dict[str, str]]:
-    """The best standing under each name, and the cause for each baseline run that failed."""
+def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Measurement], dict[str, str]]:
+    """The best measurement under each name, and the cause for each baseline run that failed."""
     runs: dict[tuple[str, str], list[Result]] = {entry: [] for entry in contenders}
     failures = {}
     with tqdm(total=rounds * len(runs), unit="run", leave=False, disable=None) as bar:
@@ -113,8 +113,8 @@ def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Standing], dict
                     failures[f"{name} ({settings})"] = str(error)
                     del runs[name, settings]
                 bar.update()
-    best: dict[str, Standing] = {}
+    best: dict[str, Measurement] = {}
     for (name, settings), results in runs.items():
-        rivals = Standing(name, settings, results), best.get(name)
-        best[name] = max(filter(None, rivals), key=lambda each: each.median.bytes_per_s)
+        candidates = Measurement(name, settings, results), best.get(name)
+        best[name] = max(filter(None, candidates), key=lambda each: each.median.bytes_per_s)
     return best, failures

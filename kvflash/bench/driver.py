@@ -27,7 +27,7 @@ class Target(Protocol):
 
     async def flush(self) -> None: ...
 
-    async def chill(self) -> None:
+    async def drop_caches(self) -> None:
         """Leaves nothing that was written in any cache."""
 
 
@@ -48,12 +48,12 @@ class Buffers:
         self._heads[:count] = self._tails[:count] = numbers
         return self.views[:count]
 
-    def blank(self, count: int) -> list[memoryview]:
+    def clear_stamps(self, count: int) -> list[memoryview]:
         """So that a read which moved nothing cannot pass on an earlier one's stamps."""
         self._heads[:count] = self._tails[:count] = _NO_NUMBER
         return self.views[:count]
 
-    def count_right(self, numbers: list[int], hits: list[bool]) -> int:
+    def count_valid(self, numbers: list[int], hits: list[bool]) -> int:
         count = len(numbers)
         heads, tails = self._heads[:count].tolist(), self._tails[:count].tolist()
         if heads == numbers == tails and all(hits):
@@ -67,10 +67,10 @@ async def drive(job: Job, target: Target) -> Result:
     calls = next(n for n in (*_CALLS_IN_FLIGHT, job.iodepth) if job.iodepth % n == 0)
     batch = job.iodepth // calls
     schedules = [job.schedule(number, batch) for number in range(job.numjobs)]
-    lanes = [(each, Buffers(batch, job.block_bytes)) for each in schedules for _ in range(calls)]
+    workers = [(each, Buffers(batch, job.block_bytes)) for each in schedules for _ in range(calls)]
     result = Result(job.block_bytes)
     with result.timing(job) as stop_ns:
-        await _together([_run_lane(target, *lane, result, stop_ns) for lane in lanes])
+        await _run_all([_run_worker(target, *worker, result, stop_ns) for worker in workers])
         if result.write.blocks:
             await target.flush()
     return result
@@ -82,13 +82,15 @@ async def fill(job: Job, target: Target) -> None:
     writes = (
         (False, numbers) for n in range(job.numjobs) for _, numbers in whole.schedule(n, batch)
     )
-    lanes = [Buffers(batch, job.block_bytes) for _ in range(2)]
+    workers = [Buffers(batch, job.block_bytes) for _ in range(2)]
     result = Result(job.block_bytes)
-    await _together([_run_lane(target, writes, lane, result, float("inf")) for lane in lanes])
+    await _run_all(
+        [_run_worker(target, writes, worker, result, float("inf")) for worker in workers]
+    )
     if result.errors:
         raise Error(f"{result.errors} of the blocks to be read could not be written")
     await target.flush()
-    await target.chill()
+    await target.drop_caches()
 
 
 def drop_page_cache(file: Path) -> None:
@@ -99,17 +101,17 @@ def drop_page_cache(file: Path) -> None:
         os.close(fd)
 
 
-async def _together(lanes: list[Coroutine[Any, Any, None]]) -> None:
+async def _run_all(workers: list[Coroutine[Any, Any, None]]) -> None:
     """If one fails, the others have ended before its exception comes out."""
     try:
         async with asyncio.TaskGroup() as group:
-            for lane in lanes:
-                group.create_task(lane)
+            for worker in workers:
+                group.create_task(worker)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 
 
-async def _run_lane(
+async def _run_worker(
     target: Target,
     schedule: Iterator[tuple[bool, list[int]]],
     buffers: Buffers,
@@ -119,8 +121,8 @@ async def _run_lane(
     for reads, numbers in schedule:
         began_ns = time.perf_counter_ns()
         if reads:
-            hits = await target.read(numbers, buffers.blank(len(numbers)))
-            result.read.add(done := buffers.count_right(numbers, hits), began_ns)
+            hits = await target.read(numbers, buffers.clear_stamps(len(numbers)))
+            result.read.add(done := buffers.count_valid(numbers, hits), began_ns)
         else:
             result.write.add(done := await target.write(numbers, buffers.stamp(numbers)), began_ns)
         result.errors += len(numbers) - done

@@ -37,7 +37,7 @@ def in_new_process(work: Callable[[Tick], T], tick: Tick) -> T:
     _start_server()
     context = multiprocessing.get_context("forkserver")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_report, args=(work, sender))
+    process = context.Process(target=_run_in_child, args=(work, sender))
     with receiver:
         with sender:
             process.start()
@@ -58,18 +58,18 @@ def in_new_process(work: Callable[[Tick], T], tick: Tick) -> T:
     return result
 
 
-def _report(work: Callable[[Tick], Any], sender: Connection) -> None:
+def _run_in_child(work: Callable[[Tick], Any], sender: Connection) -> None:
     try:
-        if not _parent_waits():
+        if not _parent_is_alive():
             return
         message: object = (work(lambda: sender.send(None)),)
     except Exception as error:
         error.add_note(traceback.format_exc())
         message = error
-    if _parent_waits():
+    if _parent_is_alive():
         sender.send(message)
 
 
-def _parent_waits() -> bool:
+def _parent_is_alive() -> bool:
     parent = multiprocessing.parent_process()
     return parent is not None and parent.is_alive()

@@ -43,19 +43,20 @@ class Job:
         rng, first = np.random.default_rng(number), number * self.blocks
         fresh = itertools.count(self.numjobs * self.blocks + number, self.numjobs)
         share = {"write": 0, "randrw": self.rwmixread}.get(self.rw, 100)
-        owed = 50  # Reads and writes take turns, so that even a short run has the stated mix.
+        # Reads and writes take turns, so that even a short run has the stated mix.
+        read_credit = 50
         for _ in itertools.count() if self.time_based else range(1):
             order = first + np.arange(self.blocks)
             if self.rw.startswith("rand"):
                 rng.shuffle(order)
             for start in range(0, self.blocks, batch):
                 numbers = order[start : start + batch].tolist()
-                reads, owed = divmod(owed + share, 100)
+                reads, read_credit = divmod(read_credit + share, 100)
                 yield bool(reads), numbers if reads else [next(fresh) for _ in numbers]
 
 
 @dataclass
-class Side:
+class IoStats:
     """The reads or the writes of a run. Only blocks that were right count."""
 
     blocks: int = 0
@@ -71,8 +72,8 @@ class Side:
 @dataclass
 class Result:
     block_bytes: int
-    read: Side = field(default_factory=Side)
-    write: Side = field(default_factory=Side)
+    read: IoStats = field(default_factory=IoStats)
+    write: IoStats = field(default_factory=IoStats)
     errors: int = 0
     """Blocks that missed, were dropped or were wrong."""
     elapsed_s: float = 0

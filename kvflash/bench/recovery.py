@@ -13,7 +13,7 @@ from tqdm import tqdm
 from kvflash.bench.driver import drop_page_cache
 from kvflash.bench.isolation import Tick, in_new_process, preload
 from kvflash.bench.job import scratch
-from kvflash.bench.recovery_report import MODES, FirstVisit, Measured, Return
+from kvflash.bench.recovery_report import MODES, FirstVisit, Measured, ReturnVisit
 from kvflash.core.units import MIB
 
 BLOCK_TOKENS = 32
@@ -51,7 +51,7 @@ def drive_read_bytes() -> int:
 
 def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:
     """Works in a new store under `directory`, which is gone afterwards."""
-    returns: dict[str, list[Return]] = {mode: [] for mode in MODES}
+    returns: dict[str, list[ReturnVisit]] = {mode: [] for mode in MODES}
     steps = scenario.conversations * (1 + 2 * len(MODES) * rounds)
     with (
         scratch((directory,)) as (path,),
@@ -69,7 +69,7 @@ def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:
             bar.set_description(mode)
             for file in path.iterdir():
                 drop_page_cache(file)  # For where O_DIRECT is refused.
-            work = functools.partial(_come_back, scenario, *tiers[mode])
+            work = functools.partial(_return_visit, scenario, *tiers[mode])
             returns[mode].append(in_new_process(work, bar.update))
     return Measured(first, returns, scenario.restorable_blocks, scenario.pool_blocks)
 
@@ -96,7 +96,7 @@ def _first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
     return first_visit(scenario, path, tick)
 
 
-def _come_back(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick) -> Return:
-    from kvflash.bench.recovery_visits import come_back
+def _return_visit(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick) -> ReturnVisit:
+    from kvflash.bench.recovery_visits import return_visit
 
-    return come_back(scenario, path, ram_bytes, tick)
+    return return_visit(scenario, path, ram_bytes, tick)

@@ -43,7 +43,7 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Return:
+class ReturnVisit:
     served: Served
     open_s: float
     ram_hits: int
@@ -56,7 +56,7 @@ class Return:
 @dataclass(frozen=True)
 class Measured:
     first: FirstVisit
-    returns: dict[str, list[Return]]
+    returns: dict[str, list[ReturnVisit]]
     """The rounds of each mode."""
     restorable_blocks: int
     pool_blocks: int
@@ -101,16 +101,16 @@ def describe(measured: Measured) -> dict[str, Any]:
     }
 
 
-def _median(runs: list[Return]) -> Return:
+def _median(runs: list[ReturnVisit]) -> ReturnVisit:
     return sorted(runs, key=lambda run: float(np.median(run.served.ttft_s)))[len(runs) // 2]
 
 
 def _speed(served: Served, sink_s: Sequence[float] = ()) -> dict[str, Any]:
     # A conversation waits for its own sinking, and for that of all those served ahead of it.
-    turns = np.argsort(served.ttft_s)
-    ttft_s = np.array(served.ttft_s, float)[turns]
+    order = np.argsort(served.ttft_s)
+    ttft_s = np.array(served.ttft_s, float)[order]
     if sink_s:
-        ttft_s += np.cumsum(np.take(sink_s, turns))
+        ttft_s += np.cumsum(np.take(sink_s, order))
     return {
         "ttft_s": {name: float(np.percentile(ttft_s, p)) for name, p in _PERCENTILES.items()},
         "tokens_per_s": sum(map(len, served.answers)) / (served.elapsed_s + sum(sink_s)),

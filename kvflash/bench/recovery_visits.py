@@ -14,7 +14,7 @@ from kvflash.adapters.transformers.support import Unsupported, probe_layout
 from kvflash.bench.document import QUESTION, logbook
 from kvflash.bench.isolation import Tick
 from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, drive_read_bytes
-from kvflash.bench.recovery_report import FirstVisit, Return
+from kvflash.bench.recovery_report import FirstVisit, ReturnVisit
 from kvflash.bench.serving import first_token, serve
 from kvflash.core.units import MIB, whole_pages
 
@@ -43,7 +43,7 @@ def first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
     return FirstVisit(sink_s, block_bytes, str(model.device), torch.get_num_threads(), stats)
 
 
-def come_back(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick) -> Return:
+def return_visit(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick) -> ReturnVisit:
     """Serves all the conversations: with no store, from flash, or from a RAM tier, warmed first."""
     model, prompts, block_bytes = _prepare(scenario)
     started = time.perf_counter()
@@ -56,7 +56,7 @@ def come_back(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Tick)
         before = _counters(store)
         served = serve(paged, () if store is None else store, prompts, scenario.new_tokens, tick)
         ram_hits, flash_hits, read_bytes = map(operator.sub, _counters(store), before)
-    return Return(
+    return ReturnVisit(
         served, open_s, ram_hits, flash_hits, read_bytes, paged.pool.stats().evicted_blocks
     )
 

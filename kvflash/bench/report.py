@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kvflash.bench.compare import OURS, Standing
-from kvflash.bench.job import Job, Result, Side
+from kvflash.bench.compare import OURS, Measurement
+from kvflash.bench.job import IoStats, Job, Result
 from kvflash.core.units import format_size
 
 _PERCENTILES = (50.0, 90.0, 95.0, 99.0, 99.9)
@@ -28,25 +28,25 @@ def describe_job(job: Job, result: Result, errors: int) -> dict[str, Any]:
             "ioengine": result.ioengine,
             "direct": str(int(result.direct)),
         },
-        "read": _describe_side(result.read, result),
-        "write": _describe_side(result.write, result),
+        "read": _describe_direction(result.read, result),
+        "write": _describe_direction(result.write, result),
         "usr_cpu": 100 * result.user_s / result.elapsed_s,
         "sys_cpu": 100 * result.system_s / result.elapsed_s,
         "cpu_s_per_gb": result.cpu_s_per_gb,
     }
 
 
-def describe_baselines(standings: Mapping[str, Standing]) -> list[dict[str, Any]]:
-    ours = standings[OURS].median.bytes_per_s
+def describe_baselines(measurements: Mapping[str, Measurement]) -> list[dict[str, Any]]:
+    ours = measurements[OURS].median.bytes_per_s
     return [
         {
             "name": name,
-            "settings": standing.settings,
-            "bw_bytes": round(standing.median.bytes_per_s),
-            "cpu_s_per_gb": standing.median.cpu_s_per_gb,
-            "ratio": ours / max(1, standing.median.bytes_per_s),
+            "settings": measurement.settings,
+            "bw_bytes": round(measurement.median.bytes_per_s),
+            "cpu_s_per_gb": measurement.median.cpu_s_per_gb,
+            "ratio": ours / max(1, measurement.median.bytes_per_s),
         }
-        for name, standing in standings.items()
+        for name, measurement in measurements.items()
         if name != OURS
     ]
 
@@ -58,13 +58,13 @@ def as_text(report: Mapping[str, Any]) -> Iterator[str]:
     }
     yield "kvflash: " + ", ".join(f"{name}={value}" for name, value in options.items())
     for name in ("read", "write"):
-        if (side := job[name])["io_bytes"]:
+        if (stats := job[name])["io_bytes"]:
             yield (
-                f"  {name}: IOPS={side['iops']:.0f}, BW={side['bw_bytes'] / 1e6:.0f} MB/s "
-                f"({format_size(side['io_bytes'])} in {side['runtime']} ms)"
+                f"  {name}: IOPS={stats['iops']:.0f}, BW={stats['bw_bytes'] / 1e6:.0f} MB/s "
+                f"({format_size(stats['io_bytes'])} in {stats['runtime']} ms)"
             )
-            latencies = [(f"p{float(p):g}", ns) for p, ns in side["clat_ns"]["percentile"].items()]
-            latencies.append(("max", side["clat_ns"]["max"]))
+            latencies = [(f"p{float(p):g}", ns) for p, ns in stats["clat_ns"]["percentile"].items()]
+            latencies.append(("max", stats["clat_ns"]["max"]))
             yield "    clat (usec): " + ", ".join(f"{p}={ns / 1e3:.0f}" for p, ns in latencies)
     yield (
         f"  cpu: usr={job['usr_cpu']:.1f}%, sys={job['sys_cpu']:.1f}%, "
@@ -79,21 +79,24 @@ def as_text(report: Mapping[str, Any]) -> Iterator[str]:
             )
 
 
-def _describe_side(side: Side, result: Result) -> dict[str, Any]:
-    nbytes, latencies = side.blocks * result.block_bytes, np.array(side.latencies_ns or [0])
+def _describe_direction(stats: IoStats, result: Result) -> dict[str, Any]:
+    nbytes, latencies = (
+        stats.blocks * result.block_bytes,
+        np.array(stats.latencies_ns or [0]),
+    )
     return {
         "io_bytes": nbytes,
         "bw_bytes": round(nbytes / result.elapsed_s),
         "bw": round(nbytes / result.elapsed_s / 1024),
-        "iops": side.blocks / result.elapsed_s,
-        "total_ios": side.blocks,
-        "runtime": round(result.elapsed_s * 1e3) if side.blocks else 0,
+        "iops": stats.blocks / result.elapsed_s,
+        "total_ios": stats.blocks,
+        "runtime": round(result.elapsed_s * 1e3) if stats.blocks else 0,
         "clat_ns": {
             "min": int(latencies.min()),
             "max": int(latencies.max()),
             "mean": float(latencies.mean()),
             "stddev": float(latencies.std()),
-            "N": len(side.latencies_ns),
+            "N": len(stats.latencies_ns),
             "percentile": {f"{p:f}": int(np.percentile(latencies, p)) for p in _PERCENTILES},
         },
     }

@@ -44,8 +44,8 @@ def serve(
     """
     arrival, pool = time.perf_counter(), paged.pool
     total_blocks = pool.available_blocks
-    everyone = [_arrive(paged, prompt, new_tokens, arrival) for prompt in prompts]
-    waiting, running = everyone.copy(), dict[_Conversation, PagedSequence]()
+    conversations = [_arrive(paged, prompt, new_tokens, arrival) for prompt in prompts]
+    waiting, running = conversations.copy(), dict[_Conversation, PagedSequence]()
     while waiting or running:
         order = order_requests(
             [conversation.request for conversation in waiting],
@@ -64,11 +64,11 @@ def serve(
             running.pop(conversation).close()
             tick()
     return Served(
-        [conversation.ttft_s for conversation in everyone],
+        [conversation.ttft_s for conversation in conversations],
         time.perf_counter() - arrival,
-        [conversation.answer for conversation in everyone],
-        sum(conversation.cached_tokens for conversation in everyone),
-        sum(conversation.restore_s for conversation in everyone),
+        [conversation.answer for conversation in conversations],
+        sum(conversation.cached_tokens for conversation in conversations),
+        sum(conversation.restore_s for conversation in conversations),
     )
 
 

@@ -37,7 +37,7 @@ class StoreTarget:
     async def flush(self) -> None:
         await self.store.flush()
 
-    async def chill(self) -> None:
+    async def drop_caches(self) -> None:
         await self.store.close()
         for file in (file for path in self.paths for file in path.iterdir()):
             drop_page_cache(file)  # For where O_DIRECT is refused.

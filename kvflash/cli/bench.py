@@ -136,22 +136,22 @@ def _run(job: Job, args: argparse.Namespace) -> int:
     rounds = args.rounds or (3 if args.compare else 1)
     ours = {(OURS, ""): lambda: run_store(job)}
     contenders, skipped = all_contenders(job) if args.compare else (ours, {})
-    standings, failed = race(contenders, rounds)
+    measurements, failed = race(contenders, rounds)
     for name, cause in (skipped | failed).items():
         print(f"kvflash-bench: no {name} baseline: {cause}", file=sys.stderr)
-    if "fio" in standings and not fio_gets_huge_pages():
+    if "fio" in measurements and not fio_gets_huge_pages():
         warnings.warn("before glibc 2.35 fio gets no huge pages, which flatters us", stacklevel=1)
-    if job.time_based and not standings[OURS].median.direct:
+    if job.time_based and not measurements[OURS].median.direct:
         warnings.warn("without O_DIRECT, only the first pass reads the drive", stacklevel=1)
-    errors = sum(run.errors for run in standings[OURS].runs)
-    result = {"jobs": [report.describe_job(job, standings[OURS].median, errors)]}
+    errors = sum(run.errors for run in measurements[OURS].runs)
+    result = {"jobs": [report.describe_job(job, measurements[OURS].median, errors)]}
     if args.compare:
-        result["baselines"] = report.describe_baselines(standings)
+        result["baselines"] = report.describe_baselines(measurements)
     print(json.dumps(result) if args.output_format == "json" else "\n".join(report.as_text(result)))
     if errors:
         raise CommandError(f"{errors} blocks missed, were dropped or were wrong, and do not count")
     if args.plot:
-        _draw(job, args.plot, rounds, with_fio="fio" in standings)
+        _draw(job, args.plot, rounds, with_fio="fio" in measurements)
     return 0
 
 
@@ -176,10 +176,10 @@ def _draw(job: Job, path: str, rounds: int, with_fio: bool) -> None:
                 if with_fio:  # At its best for each size; the first shape is our own depth.
                     shapes = list(fio_contenders(point).items())
                     contenders |= dict(shapes if points is by_size else shapes[:1])
-                for name, standing in race(contenders, rounds)[0].items():
-                    if any(run.errors for run in standing.runs):
+                for name, measurement in race(contenders, rounds)[0].items():
+                    if any(run.errors for run in measurement.runs):
                         raise CommandError(f"blocks missed or were wrong at {label} {tick}")
-                    lines.setdefault(name, {})[tick] = standing.median.bytes_per_s / 1e9
+                    lines.setdefault(name, {})[tick] = measurement.median.bytes_per_s / 1e9
             for name, line in lines.items():
                 axes.plot(list(line), list(line.values()), marker="o", label=name)
             axes.set(xlabel=label, ylabel="GB/s", ylim=(0, None))

@@ -23,7 +23,7 @@ import torch
 import transformers
 
 # Below this, sampling is greedy in all but name, and dividing the logits may overflow.
-_COLDEST = 1e-5
+_LEAST_TEMPERATURE = 1e-5
 # The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
 _PARSED = re.compile(
     r"(tokenizer|vocab|added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
@@ -111,7 +111,7 @@ class Checkpoint:
         room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
-        sampling = {"temperature": temperature} if temperature >= _COLDEST else {}
+        sampling = {"temperature": temperature} if temperature >= _LEAST_TEMPERATURE else {}
         model = CachedModel(self.model, store, codec=codec)
         streamer = _Streamer(self.tokenizer, stream)
 
@@ -149,7 +149,9 @@ class Checkpoint:
         try:
             yield
         except Exception as error:  # Each file format has errors of its own.
-            raise CommandError(f"cannot load the {part} of {self._name}: {_gist(error)}") from error
+            raise CommandError(
+                f"cannot load the {part} of {self._name}: {_first_line(error)}"
+            ) from error
 
 
 class _Streamer(transformers.TextStreamer):
@@ -186,7 +188,7 @@ def _load_config(name: str) -> Any:
                 f"cannot find the model {name}: it is not a folder, and the Hugging Face Hub did "
                 "not give it; check the name, the network and, for a gated model, your login"
             ) from error
-        raise CommandError(f"cannot load the config of {name}: {_gist(error)}") from error
+        raise CommandError(f"cannot load the config of {name}: {_first_line(error)}") from error
 
 
 def _check_limits(folder: Path) -> None:
@@ -196,5 +198,5 @@ def _check_limits(folder: Path) -> None:
             raise ValueError(f"{file} is over the limit of {format_size(_MOST_PARSED_BYTES)}")
 
 
-def _gist(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -98,7 +98,7 @@ def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str
     label = f"{policy}, {capacity} blocks"
     with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as bar:
         if store:
-            with _unwinding_on_sigterm():
+            with _exit_on_sigterm():
                 outcome = replay.replay_through_store(requests, policy, capacity, store, bar.update)
         else:
             outcome = replay.simulate(requests, policy, capacity, bar.update)
@@ -109,7 +109,7 @@ def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str
 
 
 @contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def _exit_on_sigterm() -> Iterator[None]:
     """Or `kill` and `timeout` would leave a store of many GiB behind."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

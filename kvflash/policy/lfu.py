@@ -20,7 +20,7 @@ class LfuPolicy(CountingPolicy):
         self._age = 0.0
         self._ticks = itertools.count()
 
-    def _worth(self, key: bytes, uses: int) -> float:
+    def _value(self, key: bytes, uses: int) -> float:
         return uses
 
     def _add(self, key: bytes) -> None:
@@ -29,7 +29,7 @@ class LfuPolicy(CountingPolicy):
 
     def _use(self, key: bytes, counts: bool) -> None:
         self._uses[key] = uses = self._uses[key] + counts
-        self._ranking.set(key, self._age + self._worth(key, uses), next(self._ticks))
+        self._ranking.set(key, self._age + self._value(key, uses), next(self._ticks))
 
     def _remove(self, key: bytes) -> None:
         # Deleting a popular block must not age all the others.

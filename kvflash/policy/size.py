@@ -6,6 +6,6 @@ from kvflash.policy.lfu import LfuPolicy
 class SizePolicy(LfuPolicy):
     """LFU with aging, in which a use is worth less the larger the block is."""
 
-    def _worth(self, key: bytes, uses: int) -> float:
+    def _value(self, key: bytes, uses: int) -> float:
         size = self.tier.size(key)
         return uses / size if size else 0.0  # It has left the tier, which is about to say so.

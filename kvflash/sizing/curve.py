@@ -50,7 +50,7 @@ def traced_points(
     `times_s` must not fall, and at least one chain must have a key.
     """
     total = sum(map(len, chains))
-    stack = _Stack(total)
+    stack = _LruStack(total)
     limits = np.array(capacities_blocks, dtype=np.float64)
     hits, writes = np.zeros((2, len(limits)), dtype=np.int64)
     ages: list[list[float]] = [[] for _ in limits]
@@ -82,7 +82,7 @@ def traced_points(
     ]
 
 
-class _Stack:
+class _LruStack:
     """Keys by recency. An LRU cache of N blocks holds just those at a depth below N.
 
     Each use takes the next stamp, and a key's depth is the number of live stamps above its own.

@@ -72,16 +72,16 @@ def _object(line: str) -> dict[str, Any]:
             "a trace has one object on each line"
         ) from None
     if not isinstance(fields, dict):
-        raise ValueError(f"a trace has one JSON object on each line, not {_shown(fields)}")
+        raise ValueError(f"a trace has one JSON object on each line, not {_excerpt(fields)}")
     return fields
 
 
 def _keys(fields: dict[str, Any], to_key: Callable[[int | str], bytes]) -> list[bytes]:
     if "hash_ids" not in fields:
-        raise ValueError(f"it has no hash_ids, only {_shown(list(fields))}")
+        raise ValueError(f"it has no hash_ids, only {_excerpt(list(fields))}")
     ids = fields["hash_ids"]
     if not isinstance(ids, list):
-        raise ValueError(f"hash_ids must be a list, not {_shown(ids)}")
+        raise ValueError(f"hash_ids must be a list, not {_excerpt(ids)}")
     return [to_key(each if type(each) is int else _block_id(each)) for each in ids]
 
 
@@ -91,7 +91,7 @@ def _block_id(value: object) -> int | str:
     # A larger float has lost digits, so that different ids may have become equal.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    raise ValueError(f"an id in hash_ids must be a whole number or a string, not {_shown(value)}")
+    raise ValueError(f"an id in hash_ids must be a whole number or a string, not {_excerpt(value)}")
 
 
 def _number(fields: dict[str, Any], name: str) -> float | None:
@@ -104,7 +104,7 @@ def _number(fields: dict[str, Any], name: str) -> float | None:
         number = math.inf
     if math.isinf(number):
         unit = "milliseconds" if name == "timestamp" else "tokens"
-        raise ValueError(f"{name} must be a number of {unit}, not {_shown(value)}")
+        raise ValueError(f"{name} must be a number of {unit}, not {_excerpt(value)}")
     return None if math.isnan(number) else number  # NaN is how a data frame says "missing".
 
 
@@ -113,7 +113,7 @@ def _count(fields: dict[str, Any], name: str) -> int | None:
     if number is None:
         return None
     if number < 0 or not number.is_integer():
-        raise ValueError(f"{name} must be a whole number of tokens, not {_shown(fields[name])}")
+        raise ValueError(f"{name} must be a whole number of tokens, not {_excerpt(fields[name])}")
     return int(number)
 
 
@@ -128,6 +128,6 @@ def _times_s(stamps_ms: list[float | None]) -> Iterator[float]:
         yield now_s
 
 
-def _shown(value: object) -> str:
+def _excerpt(value: object) -> str:
     text = json.dumps(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

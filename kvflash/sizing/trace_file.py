@@ -37,14 +37,14 @@ def read_lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, s
     with ExitStack() as stack:
         raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         if path != "-" and os.path.isfile(path):
-            for _ in _measured(_unpacked(raw), name):
+            for _ in _within_limits(_decompressed(raw), name):
                 pass
             raw.seek(0)
             if _is_gzip(raw):
                 raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
         else:  # It can be read only once.
             copy = stack.enter_context(tempfile.SpooledTemporaryFile(64 * MIB))
-            for chunk in _measured(_unpacked(raw), name):
+            for chunk in _within_limits(_decompressed(raw), name):
                 copy.write(chunk)
             raw = copy
         raw.seek(0)
@@ -64,18 +64,18 @@ def _is_gzip(file: io.BufferedReader) -> bool:
     return file.peek(2).startswith(b"\x1f\x8b")
 
 
-def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
+def _decompressed(file: io.BufferedReader) -> Iterator[bytes]:
     if not _is_gzip(file):
         yield from iter(lambda: file.read(MIB), b"")
         return
-    packed: Any = _Packed(file)
+    packed: Any = _LimitedGzipInput(file)
     with gzip.GzipFile(fileobj=packed, mode="rb") as unpacking:
         while chunk := unpacking.read1(MIB):
             packed.allowed_bytes += 4 * len(chunk)
             yield chunk
 
 
-class _Packed:
+class _LimitedGzipInput:
     """Gzip's input. Padding and empty members give no text, so no other limit would end them."""
 
     def __init__(self, file: io.BufferedReader) -> None:
@@ -90,9 +90,9 @@ class _Packed:
         return data
 
 
-def _measured(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     """Passes on chunks, each shorter than the longest line, until a limit is passed."""
-    nbytes = feeds = returns = commas = line_bytes = lines = 0
+    nbytes = lf_count = cr_count = commas = line_bytes = lines = 0
     try:
         for chunk in chunks:
             ends = [end for end in (b"\n", b"\r") if end in chunk]
@@ -105,9 +105,9 @@ def _measured(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
             if ends:
                 line_bytes = len(chunk) - 1 - max(map(chunk.rfind, ends))
             nbytes, commas = nbytes + len(chunk), commas + chunk.count(b",")
-            feeds += chunk.count(b"\n")
-            returns += chunk.count(b"\r") if b"\r" in ends else 0
-            lines = max(feeds, returns)
+            lf_count += chunk.count(b"\n")
+            cr_count += chunk.count(b"\r") if b"\r" in ends else 0
+            lines = max(lf_count, cr_count)
             for passed, limit in (
                 (nbytes > MOST_BYTES, f"{format_size(MOST_BYTES)} of text"),
                 (lines > MOST_LINES, f"{MOST_LINES:,} lines"),

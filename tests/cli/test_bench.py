@@ -43,7 +43,7 @@ def test_every_byte_is_counted_once_and_nothing_is_left(run, tmp_path, ioengine,
 
 
 def test_block_that_misses_is_an_error_and_no_bandwidth(run, monkeypatch):
-    write, chill = StoreTarget.write, StoreTarget.chill
+    write, drop_caches = StoreTarget.write, StoreTarget.drop_caches
     first = []
 
     async def remember(self, numbers, buffers):
@@ -52,10 +52,10 @@ def test_block_that_misses_is_an_error_and_no_bandwidth(run, monkeypatch):
 
     async def damage(self):
         corrupt_block(self.paths[0], first[0], at=1000)
-        await chill(self)
+        await drop_caches(self)
 
     monkeypatch.setattr(StoreTarget, "write", remember)
-    monkeypatch.setattr(StoreTarget, "chill", damage)
+    monkeypatch.setattr(StoreTarget, "drop_caches", damage)
     report, errors = run("--size=8m", status=1)
     assert (report["jobs"][0]["total_err"], report["jobs"][0]["read"]["io_bytes"]) == (1, 7 * MIB)
     assert "do not count" in errors

@@ -13,7 +13,7 @@ import kvflash
 from kvflash.adapters.transformers import CachedModel, PagedModel
 from kvflash.bench import recovery
 from kvflash.bench.isolation import in_new_process
-from kvflash.bench.recovery_report import FirstVisit, Measured, Return, Served, describe
+from kvflash.bench.recovery_report import FirstVisit, Measured, ReturnVisit, Served, describe
 from kvflash.bench.recovery_visits import conversation
 from kvflash.bench.serving import serve
 from kvflash.cli.bench import main
@@ -145,7 +145,7 @@ def measured(sink_s=1.0, answer=2, **flash):
 
     def run(step_s, last_token, *counts):
         served = Served([step_s, 2 * step_s], 4 * step_s, [[0, 1], [1, last_token]], 0, 0.0)
-        return Return(served, 0.0, *counts, evicted_blocks=5)
+        return ReturnVisit(served, 0.0, *counts, evicted_blocks=5)
 
     stats = SimpleNamespace(ioengine="threads", direct_io=True, written_bytes=1000)
     returns = {

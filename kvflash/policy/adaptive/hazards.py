@@ -18,7 +18,7 @@ _LOWER, _UPPER = np.array(_EDGES[:-1]), np.array(_EDGES[1:])
 _WIDTHS = _UPPER - _LOWER
 _BUCKETS = len(_WIDTHS)
 # It falls with age, so that the policy is LRU until it has learned better.
-_FIRST_GUESS = 0.2 / (_UPPER + 30)
+_PRIOR_HAZARDS = 0.2 / (_UPPER + 30)
 # How many reuses of its own it takes for a class to count as much as its parent.
 _PARENT_REUSES = 5.0
 _HALF_LIVES = np.maximum(20_000, 10 * _UPPER)
@@ -90,7 +90,7 @@ class Hazards:
         middles = (starts + ends) / 2
         # Not `@`, which would wake the threads of BLAS.
         self._waited += np.einsum("cg,cb->gb", weights, self._spent(middles, self.now))
-        self._pool(starts, ends, weights)
+        self._merge_cohorts(starts, ends, weights)
         self._ticks.clear()
         self._begun.clear()
         self._ended.clear()
@@ -103,7 +103,7 @@ class Hazards:
         spent: Floats = by_end - by_fit
         return spent
 
-    def _pool(self, starts: Floats, ends: Floats, weights: Floats) -> None:
+    def _merge_cohorts(self, starts: Floats, ends: Floats, weights: Floats) -> None:
         widths = 2 ** np.floor(np.log2(np.maximum(1, (self.now - starts) / _COHORTS_PER_DOUBLING)))
         firsts = np.flatnonzero(
             np.append(True, starts[1:] // widths[1:] > starts[:-1] // widths[1:])
@@ -118,7 +118,7 @@ class Hazards:
         waited = self._waited.reshape(*SHAPE, _BUCKETS)
         # Most waits after a read end with that request's own put, which says nothing of others.
         root = (sums[: Kind.READ].sum((0, 1, 2)) for sums in (reuses, waited))
-        hazards = _shrink(next(root), next(root), _FIRST_GUESS, 1.0)
+        hazards = _shrink(next(root), next(root), _PRIOR_HAZARDS, 1.0)
         for axes in ((1, 2), (2,), ()):
             level = reuses.sum(axes, keepdims=True), waited.sum(axes, keepdims=True)
             hazards = _shrink(*level, hazards, _PARENT_REUSES)

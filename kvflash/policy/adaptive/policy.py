@@ -29,7 +29,7 @@ class AdaptivePolicy(EvictionPolicy):
         self._hazards = Hazards()
         self._pace = Pace()
         self._block_bytes = 0.0
-        self._bar = 0.0  # The usual score of a victim.
+        self._victim_score = 0.0  # The usual score of a victim.
         self._last_created: Run | None = None
 
     def admit(self, keys: Sequence[bytes]) -> int:
@@ -39,19 +39,19 @@ class AdaptivePolicy(EvictionPolicy):
         """
         if not keys:
             return 0
-        self._put(self._carve(keys), announced=True)
-        if not (self._bar and self._block_bytes):  # It has never been full.
+        self._put(self._runs_of(keys), announced=True)
+        if not (self._victim_score and self._block_bytes):  # It has never been full.
             return len(keys)
-        absent = [run for run in self._carve(keys) if not run.held]
+        absent = [run for run in self._runs_of(keys) if not run.held]
         needed = self._forest.held_count + sum(len(run.keys) for run in absent)
         excess = needed - int(self.tier.capacity_bytes / self._block_bytes)
         if not absent or excess <= 0:
             return len(keys)
         for run in absent:
-            self._hold(run, True)
+            self._set_held(run, True)
         victims = set(self._forest.worst(excess, self._hazards.score))
         for run in reversed(absent):
-            self._hold(run, False)
+            self._set_held(run, False)
         count = len(keys)
         while count and keys[count - 1] in victims:
             count -= 1
@@ -64,7 +64,7 @@ class AdaptivePolicy(EvictionPolicy):
         if len(keys) == 1 and self._restore(keys[0]):
             return
         parent = None
-        for piece in self._forest.carve(list(dict.fromkeys(keys))):
+        for piece in self._forest.partition(list(dict.fromkeys(keys))):
             if isinstance(piece, list):
                 run = Run(piece, parent, True, classes.UNCHAINED, self._hazards.now)
                 self._forest.add(run)
@@ -72,11 +72,11 @@ class AdaptivePolicy(EvictionPolicy):
             elif not piece.held:
                 if not piece.putting:  # Promoted, or read after it was given up.
                     self._read(piece)
-                self._hold(piece, True)
+                self._set_held(piece, True)
                 parent = None
 
     def on_keys_touched(self, keys: Sequence[bytes]) -> None:
-        if not (runs := self._carve(keys)):
+        if not (runs := self._runs_of(keys)):
             return
         if runs[-1].putting:
             for run in runs:
@@ -91,10 +91,10 @@ class AdaptivePolicy(EvictionPolicy):
     def on_keys_removed(self, keys: Sequence[bytes]) -> None:
         self._last_created = None
         # Victims come tail first, and runs are found head first.
-        for piece in reversed(self._forest.carve(list(dict.fromkeys(reversed(keys))))):
+        for piece in reversed(self._forest.partition(list(dict.fromkeys(reversed(keys))))):
             if isinstance(piece, Run) and piece.held:
                 piece.putting = piece.read = False
-                self._hold(piece, False)
+                self._set_held(piece, False)
         self._trim_history(len(keys))
 
     def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
@@ -102,13 +102,17 @@ class AdaptivePolicy(EvictionPolicy):
         keys = self._forest.worst(count, self._hazards.score)
         if not keys:
             return []
-        self._bar += _SMOOTHING * (self._score(self._forest.runs[keys[-1]]) - self._bar)
+        self._victim_score += _SMOOTHING * (
+            self._score(self._forest.runs[keys[-1]]) - self._victim_score
+        )
         return [EvictionAction(keys, self.destination)]
 
     def lifetime_classes(self, keys: Sequence[bytes]) -> Sequence[int]:
         """1 for a block that scores better than recent victims, and so will stay a while."""
         runs = list(map(self._forest.runs.get, keys))
-        stays = {run: int(run is not None and self._score(run) > self._bar) for run in set(runs)}
+        stays = {
+            run: int(run is not None and self._score(run) > self._victim_score) for run in set(runs)
+        }
         return [stays[run] for run in runs]
 
     def _score(self, run: Run) -> float:
@@ -125,17 +129,17 @@ class AdaptivePolicy(EvictionPolicy):
         self._forest.prepend(run, key)
         return True
 
-    def _carve(self, keys: Sequence[bytes]) -> list[Run]:
+    def _runs_of(self, keys: Sequence[bytes]) -> list[Run]:
         self._last_created = None
         runs = []
-        for piece in self._forest.carve(list(dict.fromkeys(keys))):
+        for piece in self._forest.partition(list(dict.fromkeys(keys))):
             if isinstance(piece, list):
                 piece = Run(piece, None, False, classes.UNCHAINED, self._hazards.now)
                 self._forest.add(piece)
             runs.append(piece)
         return runs
 
-    def _hold(self, run: Run, held: bool) -> None:
+    def _set_held(self, run: Run, held: bool) -> None:
         self._forest.unlink(run)
         run.held = held
         self._forest.link(run)

@@ -84,8 +84,10 @@ class Forest:
             self._leaves[run.group].add((run.since, run.serial, run))
         if (parent := run.parent) is not None:
             count = self._held_children[parent] = self._held_children.get(parent, 0) + 1
-            if count == 1 and (above := self._ending_in(parent)):
-                self._leaves[above.group].discard((above.since, above.serial, above))
+            if count == 1 and (parent_run := self._ending_in(parent)):
+                self._leaves[parent_run.group].discard(
+                    (parent_run.since, parent_run.serial, parent_run)
+                )
 
     def unlink(self, run: Run) -> None:
         """Takes it out of the leaves, the ghosts and the counts. Its keys stay known."""
@@ -98,8 +100,10 @@ class Forest:
         if (parent := run.parent) is not None:
             if count := self._held_children.pop(parent) - 1:
                 self._held_children[parent] = count
-            elif above := self._ending_in(parent):
-                self._leaves[above.group].add((above.since, above.serial, above))
+            elif parent_run := self._ending_in(parent):
+                self._leaves[parent_run.group].add(
+                    (parent_run.since, parent_run.serial, parent_run)
+                )
 
     def reclassify(self, run: Run, group: int, since: float) -> None:
         if run.held and run.keys[-1] not in self._held_children:
@@ -107,7 +111,7 @@ class Forest:
             self._leaves[group].add((since, run.serial, run))
         run.group, run.since = group, since
 
-    def carve(self, keys: list[bytes]) -> list[Run | list[bytes]]:
+    def partition(self, keys: list[bytes]) -> list[Run | list[bytes]]:
         """Splits runs until these distinct keys are whole runs, and lists of unknown keys."""
         pieces: list[Run | list[bytes]] = []
         start = 0
@@ -140,9 +144,9 @@ class Forest:
         """Up to `count` held keys, the lowest score first, and none before its children."""
         queues = (_worst_first(leaves, score) for leaves in self._leaves.values() if leaves)
         heap: list[_Candidate] = [(*next(queue)[:4], queue) for queue in queues]
-        return self._peel(heap, count, score)
+        return self._pop_victims(heap, count, score)
 
-    def _peel(self, heap: list[_Candidate], count: int, score: Score) -> list[bytes]:
+    def _pop_victims(self, heap: list[_Candidate], count: int, score: Score) -> list[bytes]:
         """Changes nothing, since the tier may take less than it is offered."""
         heapq.heapify(heap)
         victims: list[bytes] = []
@@ -164,12 +168,12 @@ class Forest:
             if length or (parent := run.parent) is None:
                 continue
             gone_children[parent] = gone_children.get(parent, 0) + 1
-            above = self.runs.get(parent)
-            if not (above and above.held) or gone_children[parent] < children[parent]:
+            parent_run = self.runs.get(parent)
+            if not (parent_run and parent_run.held) or gone_children[parent] < children[parent]:
                 continue
-            if above.keys[lengths.get(above, 0) - 1] == parent:
-                worth = score(above.group, above.since)
-                heapq.heappush(heap, (worth, above.since, above.serial, above, None))
+            if parent_run.keys[lengths.get(parent_run, 0) - 1] == parent:
+                worth = score(parent_run.group, parent_run.since)
+                heapq.heappush(heap, (worth, parent_run.since, parent_run.serial, parent_run, None))
         return victims
 
     def _ending_in(self, key: bytes) -> Run | None:
