@@ -2,11 +2,7 @@
 
 import functools
 import os
-import resource
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -14,39 +10,8 @@ from kvflash.bench.driver import drop_page_cache
 from kvflash.bench.isolation import Tick, in_new_process, preload
 from kvflash.bench.job import scratch
 from kvflash.bench.recovery_report import MODES, FirstVisit, Measured, ReturnVisit
+from kvflash.bench.recovery_scenario import Scenario, drive_read_bytes
 from kvflash.core.units import MIB
-
-BLOCK_TOKENS = 32
-_SECTOR_BYTES = 512
-
-
-@dataclass(frozen=True)
-class Scenario:
-    load: Callable[[], tuple[Any, Any]]
-    """Gives the model and its tokenizer. It is pickled, and called in each new process."""
-    conversations: int
-    prompt_tokens: int
-    new_tokens: int
-
-    @property
-    def restorable_blocks(self) -> int:
-        """A hit still computes its last token."""
-        return self.conversations * ((self.prompt_tokens - 1) // BLOCK_TOKENS)
-
-    @property
-    def conversation_blocks(self) -> int:
-        """The last new token is never run."""
-        return -(-(self.prompt_tokens + self.new_tokens - 1) // BLOCK_TOKENS)
-
-    @property
-    def pool_blocks(self) -> int:
-        """Room for half of the conversations."""
-        return max(1, self.conversations // 2) * self.conversation_blocks
-
-
-def drive_read_bytes() -> int:
-    """What the kernel has fetched from drives for this process. The page cache does not count."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * _SECTOR_BYTES
 
 
 def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:

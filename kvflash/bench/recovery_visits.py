@@ -13,8 +13,8 @@ from kvflash.adapters.transformers import PagedModel
 from kvflash.adapters.transformers.support import Unsupported, probe_layout
 from kvflash.bench.document import QUESTION, logbook
 from kvflash.bench.isolation import Tick
-from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, drive_read_bytes
 from kvflash.bench.recovery_report import FirstVisit, ReturnVisit
+from kvflash.bench.recovery_scenario import BLOCK_TOKENS, Scenario, drive_read_bytes
 from kvflash.bench.serving import first_token, serve
 from kvflash.core.units import MIB, whole_pages
 

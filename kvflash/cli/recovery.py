@@ -11,7 +11,8 @@ import json
 from typing import Any
 
 from kvflash.bench import recovery_report
-from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, measure
+from kvflash.bench.recovery import measure
+from kvflash.bench.recovery_scenario import BLOCK_TOKENS, Scenario
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.volume.paths import parse_path
