@@ -8,7 +8,6 @@ import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -19,10 +18,10 @@ from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
 from kvflash.paged.ferry import Ferry
 from kvflash.paged.layout import Layout
+from kvflash.paged.stager import check_store, count_leading
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
-from kvflash.store.api import SyncStore
-from kvflash.store.puts import largest_block_bytes
+from kvflash.store.interface import BlockStore
 
 __all__ = ["PagePool", "PagedSequence", "PoolStats"]
 
@@ -56,7 +55,7 @@ class PagePool:
         self,
         layout: Layout,
         namespace: Namespace,
-        store: SyncStore | None,
+        store: BlockStore | None,
         *,
         capacity: int | str,
         policy: Policy = "lru",
@@ -83,7 +82,8 @@ class PagePool:
                 for p in halves
             ]
             """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
-            self._ferry = None if store is None else Ferry(store, layout, self.kv)
+            blocks = pages // self.block_pages
+            self._ferry = None if store is None else Ferry(store, layout, self.kv, blocks)
         ahead_pages = min(pages // 8, _MOST_AHEAD_BYTES // self.page_bytes)
         sink = self._ferry.sink if self._ferry else None
         self.allocator = Allocator(pages, self.page_bytes, made, sink, ahead_pages)
@@ -111,13 +111,11 @@ class PagePool:
         with ferry.store.pin(chain) if ferry else contextlib.nullcontext():
             stored = ferry.has(chain) if ferry else [False] * len(chain)
             found = (has or key in self for key, has in zip(chain, stored, strict=True))
-            del chain[sum(takewhile(bool, found)) :]
+            del chain[count_leading(found) :]
             table, restored = self._fetch(chain)
         del chain[table.shape[2] :]
         sequence = PagedSequence(self, tokens[: len(chain) * self.block_tokens], chain, table)
         self.allocator.publish(chain, restored)
-        if ferry:
-            ferry.store.touch(chain)  # Read in batches, the head would look older than the tail.
         self._store_hits += len(restored)
         self._pool_hits += len(chain) - len(restored)
         return sequence
@@ -161,7 +159,7 @@ class PagePool:
             fresh = books.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
             table[:, :, absent] = fresh.reshape(*self.grid, len(absent))
             blocks = [Block(chain, number, table[:, :, number].copy()) for number in absent]
-            count = self._ferry.restore(blocks) if self._ferry else 0
+            count = self._ferry.restore(chain, blocks) if self._ferry else 0
             end = [*absent, len(chain)][count]
         finally:
             books.release(pages_of(table[:, :, end:]))
@@ -261,11 +259,10 @@ def as_tokens(token_ids: Any) -> list[int]:
     return list(tokens.ravel().tolist())
 
 
-def _check(layout: Layout, namespace: Namespace, store: SyncStore | None) -> None:
+def _check(layout: Layout, namespace: Namespace, store: BlockStore | None) -> None:
     if not isinstance(layout, Layout) or not isinstance(namespace, Namespace):
         raise TypeError("a pool needs a Layout, and a Namespace such as layout.namespace(model)")
-    if store is not None and not isinstance(store, SyncStore):
-        raise TypeError(f"store must come from kvflash.open_sync, not {type(store).__name__}")
+    check_store(store)
     keys, values = layout.planes[:2]
     if layout.planes != (keys, values) * (len(layout.planes) // 2) or keys.heads != values.heads:
         raise ValueError("pages have one size, so all layers need the same heads and channels")
@@ -274,13 +271,11 @@ def _check(layout: Layout, namespace: Namespace, store: SyncStore | None) -> Non
     own = layout.namespace(namespace.model)
     if (own.layout, own.block_tokens) != (namespace.layout, namespace.block_tokens):
         raise ValueError("the namespace is not this layout's; make it with layout.namespace(model)")
-    if store is not None:
-        largest = largest_block_bytes(store.stats().capacity_bytes)
-        if layout.block_bytes > largest:
-            raise ValueError(
-                f"a block has {format_size(layout.block_bytes)}, and the largest that this store "
-                f"takes is {format_size(largest)}; lower block_tokens, or use a larger store"
-            )
+    if store is not None and layout.block_bytes > (largest := store.largest_block_bytes):
+        raise ValueError(
+            f"a block has {format_size(layout.block_bytes)}, and the largest that this store "
+            f"takes is {format_size(largest)}; lower block_tokens, or use a larger store"
+        )
 
 
 def _make_policy(policy: Any) -> EvictionPolicy:

@@ -2,7 +2,7 @@
 
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,8 +10,9 @@ import transformers
 
 import kvflash
 from kvflash.adapters import versions
-from kvflash.adapters.transformers import CachedModel, UncachedWarning, shuttle
+from kvflash.adapters.transformers import CachedModel, UncachedWarning
 from kvflash.adapters.transformers.prefill import CACHE_NAME
+from kvflash.paged import Layout, stager
 from tests.adapters.models import assert_close, assert_identical, run, run_from_ram, tiny, tokens
 from tests.support import python_command
 
@@ -34,7 +35,7 @@ class Faulty:
 @pytest.fixture
 def small_batches(monkeypatch):
     """Three blocks of the tiny model to a batch."""
-    monkeypatch.setattr(shuttle, "BATCH_BYTES", 3 * 32 * 256)
+    monkeypatch.setattr(stager, "BATCH_BYTES", 3 * 32 * 256)
 
 
 @pytest.mark.parametrize("name", ["smollm", "gpt2"])
@@ -300,15 +301,16 @@ def test_block_that_fails_its_read_ends_the_prefix(kv, small_batches, bad):
         chain[:] = keys
         return kv.sizes(keys)
 
-    def get_into(keys, buffers):
+    def submit_get_into(keys, buffers):
+        buffers, index, read = list(buffers), keys.index(chain[bad]), Future()
         results = kv.get_into(keys, buffers)
-        if chain[bad] in keys:
-            index = keys.index(chain[bad])
+        if buffers[index] is not None:
             buffers[index][:] = b"\xff" * len(buffers[index])
             results[index] = False
-        return results
+        read.set_result(results)
+        return read
 
-    cached = CachedModel(model, Faulty(kv, sizes=sizes, get_into=get_into))
+    cached = CachedModel(model, Faulty(kv, sizes=sizes, submit_get_into=submit_get_into))
     run(cached, prompt)
     assert_close(run(cached, prompt), run(model, prompt))
     assert cached.report.cached_tokens == 32 * bad
@@ -389,10 +391,10 @@ def test_prompt_longer_than_the_store_keeps_its_head_and_warns(tmp_path):
 
 @pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
 def test_sink_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
-    def gather(*args):
+    def encode(*args):
         raise error
 
-    monkeypatch.setattr(shuttle.Shuttle, "gather", gather)
+    monkeypatch.setattr(Layout, "encode", encode)
     model, prompt = tiny(), tokens(70)
     with pytest.warns(UncachedWarning, match="MemoryError"):
         assert_identical(run(CachedModel(model, kv), prompt), run_from_ram(model, prompt, 64))

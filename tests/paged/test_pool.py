@@ -138,7 +138,7 @@ def test_a_step_never_waits_for_the_store_and_saves_the_head_first(path, monkeyp
         pool = make_pool(5, store)
         fill(pool, A).close()
         sequence = pool.open()
-        for waiting in ("put", "flush", "get_into"):
+        for waiting in ("put", "flush", "get_into", "submit_put", "submit_get_into"):
             monkeypatch.setattr(store, waiting, None)
         run([sequence], [B])
         assert [key in store for key in pool.namespace.keys(A)] == [True, True, False, False]
@@ -158,20 +158,20 @@ def test_a_block_that_fails_to_read_ends_the_prefix(kv, monkeypatch):
     pool = make_pool(5, kv)
     for tokens in (A, B):
         fill(pool, tokens).close()
-    read = kv.get_into
+    read = kv.submit_get_into
 
     def lose_one(keys, buffers):
         kv.delete(keys[2:3])
         return read(keys, buffers)
 
-    monkeypatch.setattr(kv, "get_into", lose_one)
+    monkeypatch.setattr(kv, "submit_get_into", lose_one)
     sequence = pool.open(A)
     assert_holds(sequence, exact(A[:8]))
     assert_no_page_leaks(pool, [sequence])
 
 
 def test_flushed_blocks_serve_another_pool_after_a_restart(path, monkeypatch):
-    monkeypatch.setattr("kvflash.paged.ferry._BATCH_BYTES", 3 * BLOCK_BYTES)
+    monkeypatch.setattr("kvflash.paged.stager.BATCH_BYTES", 3 * BLOCK_BYTES)
     with kvflash.open_sync(path, "8MiB", staging="8KiB") as store:
         pool = make_pool(16, store)
         fill(pool, A)
@@ -275,6 +275,11 @@ def test_misused_sequences_are_refused():
     with pytest.raises(ValueError, match="keys must be"), Step([sequence], [[1]]) as step:
         step.attend(0, *(part[0] for part in project([1, 2])))
     assert_no_page_leaks(pool, [sequence])
+
+
+async def test_an_asyncio_store_is_refused(store):
+    with pytest.raises(TypeError, match=r"open_sync.*not Store"):
+        make_pool(4, store)
 
 
 def test_pools_that_cannot_work_are_refused(kv):

@@ -4,10 +4,10 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-import kvflash
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.support import check_model, probe_layout
 from kvflash.adapters.versions import warn_if_untested
+from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec, as_codec
 from kvflash.paged.layout import Layout
 
@@ -22,12 +22,12 @@ class Identity:
         self._model = model
         self._codec = as_codec(codec)
         # Checks the arguments at once, even for a model that will never get a namespace.
-        self._template = kvflash.Namespace("unknown", "unknown", block_tokens, salt=salt)
+        self._template = Namespace("unknown", "unknown", block_tokens, salt=salt)
         self._lock = threading.Lock()
         self._probed: tuple[object, Layout] | None = None
         self._hashed: tuple[object, str] | None = None
 
-    def current(self) -> tuple[kvflash.Namespace, Layout]:
+    def current(self) -> tuple[Namespace, Layout]:
         """Raises `Unsupported` if the model's cache cannot be restored exactly."""
         with self._lock:
             snapshot = Snapshot(self._model)

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, StoppingCriteriaList
 
-import kvflash
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.prefill import CACHE_NAME, new_cache, prefill, settle_allocator
 from kvflash.adapters.transformers.restore import restore
 from kvflash.adapters.transformers.sink import Sink
 from kvflash.adapters.transformers.support import Unsupported, check_call
+from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
+from kvflash.paged.stager import check_store
+from kvflash.store.interface import BlockStore
 
 
 class UncachedWarning(UserWarning):
@@ -51,7 +53,7 @@ class CachedModel:
     def __init__(
         self,
         model: Any,
-        store: kvflash.SyncStore | None,
+        store: BlockStore | None,
         *,
         block_tokens: int = 32,
         min_tokens: int = 0,
@@ -60,9 +62,7 @@ class CachedModel:
     ) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
-        get_into = getattr(store, "get_into", None)
-        if store is not None and (get_into is None or inspect.iscoroutinefunction(get_into)):
-            raise TypeError(f"store must come from kvflash.open_sync, not {type(store).__name__}")
+        check_store(store)
         if isinstance(min_tokens, bool) or not isinstance(min_tokens, int):
             raise TypeError(f"min_tokens must be an int, not {type(min_tokens).__name__}")
         if min_tokens < 0:
@@ -130,7 +130,7 @@ class CachedModel:
 
     def _generate_cached(
         self,
-        namespace: kvflash.Namespace,
+        namespace: Namespace,
         layout: Layout,
         token_ids: torch.Tensor,
         config: Any,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-import kvflash
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.paged_cache import PagedCache
 from kvflash.adapters.transformers.prefill import forward_arguments, settle_allocator
@@ -15,6 +14,7 @@ from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
 from kvflash.paged.pool import PagedSequence, PagePool, Policy
 from kvflash.paged.step import Step
+from kvflash.store.interface import BlockStore
 
 _PROBE = [3, 4, 5, 6, 7]
 
@@ -34,7 +34,7 @@ class PagedModel:
     def __init__(
         self,
         model: Any,
-        store: kvflash.SyncStore | None,
+        store: BlockStore | None,
         *,
         capacity: int | str,
         policy: Policy = "lru",

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
-import kvflash
 from kvflash.adapters.transformers.layout import planes_of
-from kvflash.adapters.transformers.shuttle import Shuttle, batches, make_shuttle
+from kvflash.core.errors import Error
+from kvflash.core.keys import Namespace
+from kvflash.core.stats import PutStatus
 from kvflash.paged.layout import Layout
+from kvflash.paged.stager import HostStager
+from kvflash.store.interface import BlockStore
 
 _DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
 
@@ -34,8 +37,8 @@ class Sink(StoppingCriteria):
 
     def __init__(
         self,
-        store: kvflash.SyncStore,
-        namespace: kvflash.Namespace,
+        store: BlockStore,
+        namespace: Namespace,
         layout: Layout,
         cache: Any,
         first_block: int,
@@ -81,23 +84,23 @@ class Sink(StoppingCriteria):
         full = (self._token_ids.shape[1] - 1) // self._layout.block_tokens
         if blocks := range(self._next_block, full):
             self._next_block = full
-            shuttle = make_shuttle(self._layout, len(blocks))
-            self._job = self._thread.submit(self._put, self._token_ids.cpu(), blocks, shuttle)
+            stager = HostStager(self._store, self._layout, len(blocks), side_stream=True)
+            self._job = self._thread.submit(self._put, self._token_ids.cpu(), blocks, stager)
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
     @torch.inference_mode()
-    def _put(self, token_ids: torch.Tensor, blocks: range, shuttle: Shuttle) -> None:
+    def _put(self, token_ids: torch.Tensor, blocks: range, stager: HostStager) -> None:
         keys = self._namespace.keys(token_ids.numpy())
-        for run in batches(self._layout, blocks):
+        for batch in stager.batches(blocks):
             if self._stopped:
                 return
+            planes = (self._layout.in_plane(plane, batch) for plane in planes_of(self._cache))
             try:
-                shuttle.gather(planes_of(self._cache), run)
-                statuses = self._store.put(keys[: run.stop], shuttle.buffers(len(run)), run.start)
-            except (kvflash.Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+                statuses = stager.write(keys, batch, planes)
+            except (Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
                 self.problem, self._stopped = str(error) or type(error).__name__, True
                 return
-            self.stored_blocks += statuses.count(kvflash.PutStatus.STORED)
-            if kvflash.PutStatus.DROPPED in statuses:
+            self.stored_blocks += statuses.count(PutStatus.STORED)
+            if PutStatus.DROPPED in statuses:
                 # No block after a gap can be restored.
                 self.problem, self._stopped = _DROPPED, True

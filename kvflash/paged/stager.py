@@ -1,0 +1,164 @@
+"""Moves blocks between a device and a store, in batches, through host memory of a fixed size."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
+
+import torch
+
+from kvflash.core.buffers import allocate
+from kvflash.core.stats import PutStatus
+from kvflash.core.units import MIB, whole_pages
+from kvflash.paged.layout import Layout
+from kvflash.store.interface import BlockStore
+
+BATCH_BYTES = 16 * MIB
+
+
+def check_store(store: object) -> None:
+    # Not `isinstance`: from Python 3.12 on, that refuses a proxy that uses `__getattr__`.
+    if store is not None and not hasattr(store, "submit_get_into"):
+        raise TypeError(
+            "store must be a BlockStore, from kvflash.open_sync or a cluster's connect_sync, "
+            f"not {type(store).__name__}"
+        )
+
+
+def count_leading(flags: Iterable[bool]) -> int:
+    return sum(takewhile(bool, flags))
+
+
+class HostStager:
+    """Host buffers for `depth` batches, each of `BATCH_BYTES` or `max_blocks`, whichever is less.
+
+    For one thread at a time. A call's copies run on the caller's stream, or with `side_stream` on
+    a CUDA stream of their own. In that case, make it on the thread that runs the model: copies
+    wait for the stream that is current there.
+    """
+
+    def __init__(
+        self,
+        store: BlockStore,
+        layout: Layout,
+        max_blocks: int,
+        *,
+        depth: int = 1,
+        side_stream: bool = False,
+    ) -> None:
+        self._store, self._layout = store, layout
+        # Counted before the codec too, which bounds the temporaries on the device.
+        raw_bytes = layout.block_tokens * sum(plane.token_bytes for plane in layout.planes)
+        self._batch = max(1, min(max_blocks, BATCH_BYTES // max(raw_bytes, layout.block_bytes)))
+        self._hosts = [self._allocate() for _ in self.batches(range(max_blocks))[:depth]]
+        self._reads: deque[concurrent.futures.Future[list[bool]]] = deque()
+        self._side = None
+        if side_stream and layout.device.type == "cuda":
+            self._compute = torch.cuda.current_stream(layout.device)
+            self._side = _side_stream(layout.device)
+
+    def batches(self, blocks: range) -> list[range]:
+        return [blocks[n : n + self._batch] for n in range(0, len(blocks), self._batch)]
+
+    def write(
+        self, chain: list[bytes], batch: range, planes: Iterable[torch.Tensor], *, wait: bool = True
+    ) -> list[PutStatus]:
+        """Puts one batch of a chain's blocks, from `planes` as `Layout.encode` takes them.
+
+        Without `wait`, the store drops what does not fit its staging.
+        """
+        self._drain()
+        host, device = self._hosts[0][: len(batch)], self._layout.device
+        with self._copy_stream():
+            rows = host if device.type == "cpu" else torch.zeros_like(host, device=device)
+            self._layout.encode(map(self._share_with_side_stream, planes), rows)
+            host.copy_(rows, non_blocking=self._side is not None)
+        # Not `submit_put`, which bypasses staging: small puts would no longer be merged.
+        put = self._store.put if wait else self._store.put_nowait
+        return put(chain[: batch.stop], self._buffers(host), batch.start)
+
+    def read(
+        self,
+        chain: list[bytes],
+        positions: Sequence[int],
+        decode: Callable[[torch.Tensor, range], None],
+    ) -> int:
+        """Reads the blocks at `positions` up to the first miss, and returns their number.
+
+        `decode` gets each batch's rows, on the device, and their indices in `positions`. Meanwhile
+        the store fills the other host buffers.
+        """
+        self._drain()
+        batches, depth = self.batches(range(len(positions))), len(self._hosts)
+        try:
+            for number, batch in enumerate(batches):
+                for ahead in range(number + len(self._reads), min(number + depth, len(batches))):
+                    wanted = [positions[index] for index in batches[ahead]]
+                    self._submit_read(chain, wanted, self._hosts[ahead % depth])
+                hits = self._reads[0].result()
+                self._reads.popleft()
+                if valid := batch[: count_leading(hits[positions[index]] for index in batch)]:
+                    self._upload(self._hosts[number % depth][: len(valid)], valid, decode)
+                if valid != batch:
+                    return batch.start + len(valid)
+        finally:
+            self._drain()
+        return len(positions)
+
+    def _submit_read(self, chain: list[bytes], positions: list[int], host: torch.Tensor) -> None:
+        # Given only this batch's keys, the store would rank the chain's head as older than its
+        # tail, and evict it first.
+        buffers = dict(zip(positions, self._buffers(host[: len(positions)]), strict=True))
+        self._reads.append(self._store.submit_get_into(chain, map(buffers.get, range(len(chain)))))
+
+    def _upload(
+        self, host: torch.Tensor, batch: range, decode: Callable[[torch.Tensor, range], None]
+    ) -> None:
+        with self._copy_stream():
+            if self._side is not None:
+                # The destination may be recycled memory that queued kernels still use.
+                self._side.wait_stream(self._compute)
+            decode(host.to(self._layout.device, non_blocking=self._side is not None), batch)
+
+    def _drain(self) -> None:
+        """Waits for reads that a miss or an interrupt left running: they still fill the buffers."""
+        concurrent.futures.wait(self._reads)
+        self._reads.clear()
+
+    @contextlib.contextmanager
+    def _copy_stream(self) -> Iterator[None]:
+        if self._side is None:
+            yield
+            return
+        # A new thread's device is GPU 0, and leaving `torch.cuda.stream` would switch back to it
+        # and create a CUDA context there. Leaving `torch.cuda.device` creates none.
+        with torch.cuda.device(self._layout.device), torch.cuda.stream(self._side):
+            yield
+            self._side.synchronize()
+
+    def _share_with_side_stream(self, plane: torch.Tensor) -> torch.Tensor:
+        if self._side is not None:
+            # Each decode step replaces the plane. The kernel that fills it may still be queued,
+            # and the next step may free it during the copy.
+            self._side.wait_stream(self._compute)
+            plane.record_stream(self._side)
+        return plane
+
+    def _buffers(self, host: torch.Tensor) -> list[memoryview]:
+        return [row[: self._layout.block_bytes].data for row in host.numpy()]
+
+    def _allocate(self) -> torch.Tensor:
+        # Rows are page-aligned, so that the drive reads straight into them.
+        shape = self._batch, whole_pages(self._layout.block_bytes)
+        if self._layout.device.type != "cuda":
+            return torch.frombuffer(allocate(shape[0] * shape[1]), dtype=torch.uint8).view(shape)
+        with torch.cuda.device(self._layout.device):  # Or pinning creates a context on GPU 0.
+            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch caches freed memory for each stream, so every new stream would reserve another batch.
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
