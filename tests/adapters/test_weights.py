@@ -48,6 +48,46 @@ def test_copy_with_another_path_time_and_tokenizer_is_the_same(model, tmp_path):
     assert identify(str(copy)) == identify(str(model))
 
 
+def test_copy_with_other_weight_formats_and_results_is_the_same(model, tmp_path, reads):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    for name in ("pytorch_model.bin", "consolidated.00.pth", "q4.gguf", "eval_results.json"):
+        (copy / name).write_text("other")
+    index = {"weight_map": {"w": "pytorch_model.bin"}}
+    (copy / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert identify(str(copy)) == identify(str(model))
+    assert set(reads) == {WEIGHTS, "config.json"}
+
+
+@pytest.mark.parametrize(
+    ("load_format", "counted"),
+    [
+        ("auto", {WEIGHTS}),
+        ("npcache", {"model.bin"}),
+        ("pt", {"model.pt"}),
+        ("a_plugins_loader", {WEIGHTS, "model.bin", "model.pt"}),
+    ],
+)
+def test_load_format_picks_the_weights_that_count(model, reads, load_format, counted):
+    for name in ("model.bin", "model.pt"):
+        (model / name).write_text("weights")
+    identify(str(model), load_format=load_format)
+    assert set(reads) == {"config.json", *counted}
+
+
+def test_bin_files_count_where_there_are_no_safetensors(model):
+    file = (model / WEIGHTS).rename(model / "pytorch_model.bin")
+    before = identify(str(model))
+    file.write_text("retrained")
+    assert identify(str(model)) != before
+
+
+@pytest.mark.parametrize("name", ["params.json", "hf_quant_config.json", "adapter_config.json"])
+def test_settings_file_makes_another_model(model, name):
+    before = identify(str(model))
+    (model / name).write_text("{}")
+    assert identify(str(model)) != before
+
+
 @pytest.mark.parametrize(
     "name", [WEIGHTS, "config.json", "trained.safetensors", "modeling.py", "part/1.safetensors"]
 )

@@ -19,34 +19,58 @@ from kvflash.core.units import MIB
 
 logger = logging.getLogger("kvflash")
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
-_SETTINGS = (".json", ".py")
-# Copies of a checkpoint often differ in these, which have no bearing on the KV of given tokens.
-_UNRELATED = re.compile(
-    r"\..*|(tokenizer|vocab|special_tokens|added_tokens|chat_template|generation_config).*\.json"
-    r"|trainer_state\.json|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.(bin|pth?)"
-)
+# Of the weight formats in a folder, a loader reads only the first that it knows.
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
+_SUFFIXES_OF_LOAD_FORMAT = {
+    "auto": _SUFFIXES,
+    "hf": _SUFFIXES,
+    "safetensors": (".safetensors",),
+    "fastsafetensors": (".safetensors",),
+    "instanttensor": (".safetensors",),
+    "runai_streamer": (".safetensors",),
+    "mistral": (".safetensors",),
+    "npcache": (".bin", ".pt"),
+    "pt": (".pt",),
+}
+_SETTINGS = {
+    "adapter_config.json",
+    "config.json",
+    "hf_quant_config.json",
+    "params.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quant_config.json",
+    "quant_model_description.json",
+    "quantization_config.json",
+    "quantize_config.json",
+    "torchao_config.json",
+    "video_preprocessor_config.json",
+}
+# Hidden files and a trainer's state, which only have the suffix of weights.
+_IGNORED = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.(bin|pth?)")
 _LEAST_CACHED_BYTES = 64 * MIB
 _TIMESTAMP_STEP_S = 2.0  # That of the coarsest file system.
 _THREADS = 16
 
 
-def identify(model: str, revision: str | None = None, cache: str | None = None) -> list[str]:
+def identify(
+    model: str, revision: str | None = None, cache: str | None = None, load_format: str = "auto"
+) -> list[str]:
     """What tells `model` from others: a file, a folder, or a name in the Hugging Face `cache`.
 
     That is a digest of its files, and its name too if its weights are not among them. It uses no
-    network. If reading fails, the result matches no other.
+    network. If reading fails, the result matches no other. `load_format` is the engine's option.
     """
     try:
         path = Path(model) if os.path.exists(model) else _snapshot(model, revision, cache)
-        files = _list_files(path) if path else {}
+        files = _list_files(path, load_format) if path else {}
         with ThreadPoolExecutor(_THREADS, "kvflash-hash") as pool:
             digests = dict(zip(files, pool.map(_digest, files.values()), strict=True))
     except OSError as error:
         logger.warning("kvflash: cannot read %s, so no other run's KV is used: %s", model, error)
         return [uuid.uuid4().hex]
     digest = hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
-    if os.path.isfile(model) or any(name.endswith(_WEIGHTS) for name in files):
+    if os.path.isfile(model) or any(name.endswith(_SUFFIXES) for name in files):
         return [digest]
     logger.warning(
         'kvflash: the weights of %s are not on this host; change "namespace" if they change', model
@@ -65,21 +89,34 @@ def _snapshot(model: str, revision: str | None, cache: str | None) -> Path | Non
     return folder if os.path.isdir(folder) else None
 
 
-def _list_files(path: Path) -> dict[str, Path]:
+def _list_files(path: Path, load_format: str) -> dict[str, Path]:
     if path.is_file():  # Its name is no part of it, but GGUF's further parts lie beside it.
         first = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
         parts = first and (p for p in path.parent.iterdir() if p.name.startswith(f"{first[1]}-"))
         return {str(number): part for number, part in enumerate(sorted(parts or [path]))}
-    names = {
-        name
-        for name in os.listdir(path)
-        if name.endswith(_WEIGHTS + _SETTINGS) and not _UNRELATED.fullmatch(name)
-    }
-    for index in path.glob("*.index.json"):  # It may name files in other folders.
-        with contextlib.suppress(ValueError, LookupError):  # The engine did not load from it.
-            names.update(json.loads(index.read_bytes())["weight_map"].values())
-    files = {name: path / name for name in names}
-    return {name: file for name, file in files.items() if file.is_file()}
+    names = {name for name in os.listdir(path) if not _IGNORED.fullmatch(name)}
+    indexes = {name: _read_index(path / name) for name in names if name.endswith(".index.json")}
+    present = {name for name in names.union(*indexes.values()) if (path / name).is_file()}
+    counted = _pick_weights(present, load_format)
+    counted |= {index for index, shards in indexes.items() if shards & counted}
+    counted |= {name for name in present if name in _SETTINGS or name.endswith(".py")}
+    return {name: path / name for name in counted}
+
+
+def _read_index(index: Path) -> set[str]:
+    """The files that it names, which may be in other folders."""
+    try:
+        return set(json.loads(index.read_bytes())["weight_map"].values())
+    except (ValueError, LookupError):  # Then the engine did not load from it either.
+        return set()
+
+
+def _pick_weights(names: set[str], load_format: str) -> set[str]:
+    """Those of the format that the loader reads, or of every format if that is not known."""
+    for suffix in _SUFFIXES_OF_LOAD_FORMAT.get(load_format, ()):
+        if picked := {name for name in names if name.endswith(suffix)}:
+            return picked
+    return {name for name in names if name.endswith(_SUFFIXES)}
 
 
 def _digest(path: Path) -> str:

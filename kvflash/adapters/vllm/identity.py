@@ -71,9 +71,10 @@ def describe_model(config: OffloadingConfig, engine: Any | None) -> object:
 def _describe_checkpoint(model: Any, load: Any) -> dict[str, object]:
     # vLLM pins a branch to a commit, and loads that one even if the cache's branch moves on.
     commit = getattr(model.revision, "resolved", model.revision)
+    # For weights in an object store, `model_weights` is their URL and `model` a temporary folder.
+    source = model.model_weights or model.model
     return {
-        # Weights in an object store have their URL here, and `model` is a temporary folder.
-        "files": weights.identify(model.model_weights or model.model, commit, load.download_dir),
+        "files": weights.identify(source, commit, load.download_dir, load.load_format),
         "revision": model.revision or "main",
         "quantization": model.quantization,
         "config": model.hf_config.to_dict(),
