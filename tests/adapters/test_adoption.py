@@ -6,8 +6,9 @@ import errno
 import pytest
 
 import kvflash
-from kvflash.adapters.backend import Backend, Scope, Settings, adoption
+from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.cli.main import main
+from kvflash.volume import folders
 from tests.faults.conftest import rig  # noqa: F401
 
 EARLIER = Scope("engine", "", model="name")
@@ -61,7 +62,7 @@ def test_nothing_is_adopted_where_that_cannot_be_recorded(path, monkeypatch, cap
         raise OSError(errno.ENOSPC, "No space left on device")
 
     write_earlier(path)
-    monkeypatch.setattr(adoption, "sync_directory", refuse)
+    monkeypatch.setattr(folders, "sync_directory", refuse)
     assert read(path, FIRST) is None
     assert "No space left" in caplog.text
 
