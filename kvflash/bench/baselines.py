@@ -17,6 +17,7 @@ from typing import Any
 from kvflash.bench.driver import Buffers, drive, drop_page_cache, fill
 from kvflash.bench.job import IoStats, Job, Result, scratch
 from kvflash.core.errors import Error
+from kvflash.core.units import MIB
 
 
 def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
@@ -33,9 +34,9 @@ def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
             "rw": "write",
         }
         if job.rw != "write":
-            _fio(
-                options | {"bs": max(job.block_bytes, 1 << 20)} if _is_whole_mibs(job) else options
-            )
+            # Writes the files that are to be read, in large blocks if those cover them exactly.
+            whole_mibs = job.blocks * job.block_bytes % MIB == 0
+            _fio(options | {"bs": max(job.block_bytes, MIB)} if whole_mibs else options)
         if batched:
             step = max(1, job.iodepth // 4)
             options |= {"iodepth_batch_submit": step, "iodepth_batch_complete_max": job.iodepth}
@@ -59,10 +60,6 @@ def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
 def fio_gets_huge_pages() -> bool:
     libc, version = platform.libc_ver()
     return libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35)
-
-
-def _is_whole_mibs(job: Job) -> bool:
-    return job.blocks * job.block_bytes % (1 << 20) == 0
 
 
 def _fio(options: dict[str, object]) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from kvflash import _native
 from kvflash.bench.baselines import liburing_runs, run_aiofiles, run_fio, run_liburing
 from kvflash.bench.job import Job, Result
 from kvflash.bench.store import run_store
 from kvflash.core.errors import Error
 from kvflash.core.units import MIB
+from kvflash.volume.raw import io_uring_available
 
 OURS = "kvflash"
 _MOST_FIO_BYTES_IN_FLIGHT = 1024 * MIB
@@ -43,7 +43,7 @@ def fio_contenders(job: Job, name: str = "fio") -> Contenders:
     """A few depths and job counts, over the same bytes in all."""
     shapes = [(job.iodepth, job.numjobs, False), (64, 1, True), (32, 2, False)]
     shapes.append((16 if job.block_bytes <= 4 * MIB else 2, 1, False))
-    drives, engine = len(job.directories), "io_uring" if _rings_work() else "libaio"
+    drives, engine = len(job.directories), "io_uring" if io_uring_available() else "libaio"
     contenders: Contenders = {}
     for depth, jobs, batched in shapes:
         jobs = -(-jobs // drives) * drives
@@ -53,13 +53,6 @@ def fio_contenders(job: Job, name: str = "fio") -> Contenders:
             settings = f"iodepth={depth} numjobs={jobs}" + ", in batches" * batched
             contenders[name, settings] = functools.partial(run_fio, shaped, engine, batched)
     return contenders
-
-
-def _rings_work() -> bool:
-    queue = _native.Queue(-1, 1)
-    refusal = queue.start_rings(1)
-    queue.close()
-    return not refusal
 
 
 def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:

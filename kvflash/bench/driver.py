@@ -13,10 +13,11 @@ import numpy as np
 import kvflash
 from kvflash.bench.job import Job, Result
 from kvflash.core.errors import Error
+from kvflash.core.units import MIB, whole_pages
 
 _CALLS_IN_FLIGHT = (4, 3, 2, 5, 7)  # For each job: the first that can share its depth evenly.
 _NO_NUMBER = 2**64 - 1
-_FILL_BYTES = 32 << 20
+_FILL_BYTES = 32 * MIB
 
 
 class Target(Protocol):
@@ -35,7 +36,7 @@ class Buffers:
     """Random blocks on huge pages, each stamped with its number at both ends."""
 
     def __init__(self, count: int, block_bytes: int) -> None:
-        stride = -(-block_bytes // 4096) * 4096
+        stride = whole_pages(block_bytes)
         memory = kvflash.allocate(count * stride)
         words = np.frombuffer(memory, np.uint64).reshape(count, -1)
         for row in words:

@@ -61,11 +61,11 @@ def return_visit(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Ti
     )
 
 
-def _paged(model: Any, store: kvflash.SyncStore | None, pool_bytes: int) -> PagedModel:
+def _paged(model: Any, store: kvflash.BlockStore | None, pool_bytes: int) -> PagedModel:
     return PagedModel(model, store, capacity=pool_bytes, block_tokens=BLOCK_TOKENS)
 
 
-def _counters(store: kvflash.SyncStore | None) -> tuple[int, int, int]:
+def _counters(store: kvflash.BlockStore | None) -> tuple[int, int, int]:
     if store is None:
         return 0, 0, drive_read_bytes()
     stats = store.stats()

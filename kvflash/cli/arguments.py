@@ -7,6 +7,8 @@ from pathlib import Path
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.volume.paths import parse_paths
 
+MODEL_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
 
 def size(text: str) -> int:
     try:
@@ -28,12 +30,16 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
-def non_negative_float(text: str) -> float:
+def float_or_nan(text: str) -> float:
+    """NaN fails every check of a range, so one message serves for both mistakes."""
     try:
-        value = float(text)
+        return float(text)
     except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
+        return math.nan
+
+
+def non_negative_float(text: str) -> float:
+    if not 0 <= (value := float_or_nan(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"it must be a number, zero or above, not {text!r}")
     return value
 

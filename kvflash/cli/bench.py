@@ -26,8 +26,8 @@ from kvflash.cli import arguments, recovery
 from kvflash.cli.failures import CommandError, Parser, run_guarded
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size
-from kvflash.io.device import IOENGINES
 from kvflash.volume.paths import parse_path
+from kvflash.volume.raw import IOENGINES
 
 _PLOT_BLOCK_BYTES = (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB)
 _PLOT_DEPTHS = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -101,7 +101,7 @@ class Checkpoint:
     def answer(
         self,
         token_ids: list[int],
-        store: kvflash.SyncStore | None,
+        store: kvflash.BlockStore | None,
         max_new_tokens: int,
         temperature: float,
         stream: bool,

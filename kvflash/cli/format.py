@@ -5,15 +5,12 @@ formatting.
 """
 
 import argparse
-import contextlib
 import json
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths, size
-from kvflash.cli.failures import CommandError
 from kvflash.core.units import format_size
-from kvflash.io.device import Opener
-from kvflash.log.raw import format_raw, plan_raw
 from kvflash.store.options import parse_capacity
+from kvflash.volume.raw import format_devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,21 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     capacity = None if args.capacity is None else parse_capacity(args.capacity)
-    opener, plans = Opener(), []
-    with contextlib.ExitStack() as cleanup:
-        for path in drive_paths(args):  # All are checked before any is written.
-            if not path.is_block_device():
-                cause = "is not a block device" if path.exists() else "does not exist"
-                raise CommandError(f"{path} {cause}; a store in a directory needs no formatting")
-            device = opener.open(path)
-            cleanup.callback(device.close)
-            plans.append((device, plan_raw(device, capacity, args.force)))
-        for device, superblock in plans:
-            format_raw(device, superblock)
+    formatted = format_devices(drive_paths(args), capacity, args.force)
     if args.json:
-        drives = [{"path": str(d.path), "capacity_bytes": s.capacity_bytes} for d, s in plans]
+        drives = [{"path": str(path), "capacity_bytes": n} for path, n in formatted.items()]
         print(json.dumps({"drives": drives}))
     else:
-        for device, superblock in plans:
-            print(f"{device.path}: formatted, {format_size(superblock.capacity_bytes)}")
+        for path, capacity_bytes in formatted.items():
+            print(f"{path}: formatted, {format_size(capacity_bytes)}")
     return 0

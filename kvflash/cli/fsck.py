@@ -14,9 +14,7 @@ from tqdm import tqdm
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.cli.failures import Parser, run_guarded
-from kvflash.io.device import Opener
-from kvflash.log.check import Finding
-from kvflash.volume.survey import survey
+from kvflash.volume.survey import survey_locked
 
 CLEAN, REPAIRED, DAMAGED, NOT_CHECKED, BAD_USAGE = 0, 1, 4, 8, 16
 _MOST_LINES = 50
@@ -37,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    with survey(drive_paths(args), Opener(writable=args.repair)) as found:
+    with survey_locked(drive_paths(args), writable=args.repair) as found:
         if not args.quick:
             total = found.index.stored_bytes
             with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
@@ -55,7 +53,7 @@ def _run(args: argparse.Namespace) -> int:
                 )
     blocks = len(found.index)
     if args.json:
-        findings = [_as_json(finding) for finding in found.findings]
+        findings = [vars(each) | {"key": each.key and each.key.hex()} for each in found.findings]
         result = {"blocks": blocks, "damaged": damaged, "repaired": status == REPAIRED}
         print(json.dumps(result | {"findings": findings}))
         return status
@@ -67,10 +65,6 @@ def _run(args: argparse.Namespace) -> int:
     kind = "listed" if args.quick else "sound"
     print(f"{blocks} {kind} blocks, {damaged} damaged: {verdict[status]}")
     return status
-
-
-def _as_json(finding: Finding) -> dict[str, object]:
-    return vars(finding) | {"key": finding.key and finding.key.hex()}
 
 
 if __name__ == "__main__":

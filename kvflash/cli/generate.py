@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import json
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import kvflash
 from kvflash.cli import arguments
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
+        choices=arguments.MODEL_DTYPES,
         default="auto",
         help="of the weights and the KV (default: the checkpoint's)",
     )
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[kvflash.BlockStore | None]:
     if args.no_cache:
         return contextlib.nullcontext()
     if args.cluster:

@@ -8,7 +8,6 @@ report lists every value that it assumed.
 import argparse
 import dataclasses
 import json
-import math
 from typing import Any
 
 from tqdm import tqdm
@@ -31,11 +30,7 @@ _CAPACITIES = "16GiB,64GiB,256GiB,1TiB,4TiB,16TiB"
 
 
 def _positive(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 1e-12 <= value <= 1e18:
+    if not 1e-12 <= (value := arguments.float_or_nan(text)) <= 1e18:
         raise argparse.ArgumentTypeError(f"it must be a number above zero, not {text!r}")
     return value
 

@@ -1,19 +1,13 @@
 """Reads a prompt file, however an editor saved it."""
 
-import codecs
 import contextlib
 import sys
 
 from kvflash.cli.failures import CommandError
 from kvflash.core.units import MIB, format_size
+from kvflash.sizing.encoding import encoding_of
 
 MOST_PROMPT_BYTES = 16 * MIB
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-)
 
 
 def read_prompt(path: str) -> str:
@@ -27,7 +21,7 @@ def read_prompt(path: str) -> str:
     if len(data) > MOST_PROMPT_BYTES:
         limit = format_size(MOST_PROMPT_BYTES)
         raise CommandError(f"the prompt in {name} is over the limit of {limit}; shorten it")
-    encoding = next((encoding for marks, encoding in _MARKS if data.startswith(marks)), "UTF-8")
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:

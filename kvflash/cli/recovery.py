@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=count, default=8, metavar="N", help="in each answer (8)")
     add(
         "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
+        choices=arguments.MODEL_DTYPES,
         default="auto",
         help="of the weights and the KV (the checkpoint's)",
     )

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from kvflash.cli import arguments, plots
 from kvflash.cli.failures import CommandError
 from kvflash.sizing import replay
@@ -93,8 +95,6 @@ def _capacities(text: str) -> list[int]:
 
 
 def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str | None) -> Row:
-    from tqdm import tqdm
-
     label = f"{policy}, {capacity} blocks"
     with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as bar:
         if store:

@@ -6,14 +6,10 @@ approximate.
 
 import argparse
 import json
-from typing import Any
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.core.units import format_size
-from kvflash.io.device import Opener
-from kvflash.log.layout import FORMAT_VERSION
-from kvflash.volume import members
-from kvflash.volume.survey import Survey, survey
+from kvflash.volume.survey import describe_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with survey(drive_paths(args), Opener(writable=False, locking=False)) as found:
-        store = _describe(found)
+    store = describe_store(drive_paths(args))
     if args.json:
         print(json.dumps(store))
         return 0
@@ -40,26 +35,3 @@ def run(args: argparse.Namespace) -> int:
     if store["missing_drives"]:
         print(f"missing   {store['missing_drives']} more of its drives")
     return 0
-
-
-def _describe(found: Survey) -> dict[str, Any]:
-    superblocks = [drive.superblock for drive in found.drives]
-    latest = members.latest(superblocks)
-    return {
-        "store_id": latest.store_id.hex(),
-        "format_version": FORMAT_VERSION,
-        "capacity_bytes": latest.store_capacity_bytes,
-        "blocks": len(found.index),
-        "stored_bytes": found.index.stored_bytes,
-        "missing_drives": sum(m.capacity_bytes > 0 for m in members.absent_members(superblocks)),
-        "drives": [
-            {
-                "path": drive.name,
-                "capacity_bytes": drive.superblock.capacity_bytes,
-                "segments": drive.geometry.segment_count,
-                "segment_bytes": drive.geometry.segment_bytes,
-                "clean": drive.superblock.clean,
-            }
-            for drive in found.drives
-        ],
-    }

@@ -13,13 +13,12 @@ from pathlib import Path
 
 from kvflash.core.errors import DriveError
 from kvflash.core.units import KIB
-from kvflash.log.files import LOG_NAME
-from kvflash.log.layout import LEAST_CAPACITY_BYTES
 from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
 from kvflash.sizing.trace import Request
 from kvflash.store.opening import open_sync
+from kvflash.volume.folders import LEAST_CAPACITY_BYTES, holds_store
 from kvflash.volume.paths import parse_path
 
 OPTIMAL = "optimal"
@@ -171,7 +170,7 @@ def _verify(chain: Sequence[bytes], found: Sequence[memoryview]) -> None:
 @contextlib.contextmanager
 def _scratch(directory: Path) -> Iterator[str]:
     """A new folder under `directory`. Afterwards all is as it was before."""
-    if (directory / LOG_NAME).exists():
+    if holds_store(directory):
         raise ValueError(f"{directory} holds a store; a replay makes its own, so pass another one")
     if directory.exists() and not directory.is_dir():
         raise ValueError(f"{directory} is not a directory")

@@ -3,7 +3,6 @@
 Parsing takes far more time and memory than reading, so the whole text is measured first.
 """
 
-import codecs
 import gzip
 import io
 import os
@@ -15,6 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from kvflash.core.units import GIB, MIB, format_size
+from kvflash.sizing.encoding import encoding_of
 
 MOST_BYTES = GIB
 MOST_LINE_BYTES = 16 * MIB
@@ -23,12 +23,6 @@ MOST_IDS = 100_000_000
 LIMITS = (
     f"at most {format_size(MOST_BYTES)} unpacked, {MOST_LINES:,} lines, {MOST_IDS:,} ids and "
     f"{format_size(MOST_LINE_BYTES)} in a line"
-)
-
-# UTF-32 first, since its mark begins like that of UTF-16.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 
 
@@ -48,11 +42,10 @@ def read_lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, s
                 copy.write(chunk)
             raw = copy
         raw.seek(0)
-        start = raw.read(4)
+        encoding = encoding_of(raw.read(4))
         raw.seek(0)
-        encoding = next((e for marks, e in _ENCODINGS if start.startswith(marks)), "utf-8")
         # A field that is not read may be in any encoding.
-        errors = "surrogateescape" if encoding == "utf-8" else "replace"
+        errors = "surrogateescape" if encoding == "UTF-8" else "replace"
         text = stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
         for number, line in enumerate(text, 1):
             # Files that were joined have a mark on later lines too.

@@ -1,10 +1,11 @@
-"""Looking at a store from outside, for `kvflash-fsck` and `kvflash stat`."""
+"""Reads a store without mounting it, for `kvflash-fsck` and `kvflash stat`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvflash import _native
 from kvflash.core.errors import Error, NotAStoreError
@@ -12,6 +13,7 @@ from kvflash.io.device import Opener
 from kvflash.log import files
 from kvflash.log.check import Finding, check_payload, check_structure, repair
 from kvflash.log.drive import Drive
+from kvflash.log.layout import FORMAT_VERSION
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
 
@@ -62,3 +64,35 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
             else:
                 findings += check_structure(drive, own)
         yield Survey(drives, index, findings)
+
+
+def survey_locked(
+    paths: Sequence[Path], writable: bool
+) -> contextlib.AbstractContextManager[Survey]:
+    """Refuses a store that is in use. `Survey.repair` needs `writable`."""
+    return survey(paths, Opener(writable=writable))
+
+
+def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
+    """The JSON of `kvflash stat`. It takes no lock, so the store may be in use."""
+    with survey(paths, Opener(writable=False, locking=False)) as found:
+        superblocks = [drive.superblock for drive in found.drives]
+    latest = members.latest(superblocks)
+    return {
+        "store_id": latest.store_id.hex(),
+        "format_version": FORMAT_VERSION,
+        "capacity_bytes": latest.store_capacity_bytes,
+        "blocks": len(found.index),
+        "stored_bytes": found.index.stored_bytes,
+        "missing_drives": sum(m.capacity_bytes > 0 for m in members.absent_members(superblocks)),
+        "drives": [
+            {
+                "path": drive.name,
+                "capacity_bytes": drive.superblock.capacity_bytes,
+                "segments": drive.geometry.segment_count,
+                "segment_bytes": drive.geometry.segment_bytes,
+                "clean": drive.superblock.clean,
+            }
+            for drive in found.drives
+        ],
+    }

@@ -1,0 +1,36 @@
+"""What the commands need of devices that hold no store yet: formatting, and the I/O engines."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvflash import _native
+from kvflash.core.errors import Error
+from kvflash.io.device import IOENGINES as IOENGINES
+from kvflash.io.device import Opener
+from kvflash.log.raw import format_raw, plan_raw
+
+
+def format_devices(
+    paths: Sequence[Path], capacity_bytes: int | None, force: bool
+) -> dict[Path, int]:
+    """Gives the capacity of each. All are checked before any is written."""
+    opener, plans = Opener(), []
+    with contextlib.ExitStack() as cleanup:
+        for path in paths:
+            if not path.is_block_device():
+                cause = "is not a block device" if path.exists() else "does not exist"
+                raise Error(f"{path} {cause}; a store in a directory needs no formatting")
+            device = opener.open(path)
+            cleanup.callback(device.close)
+            plans.append((device, plan_raw(device, capacity_bytes, force)))
+        for device, superblock in plans:
+            format_raw(device, superblock)
+    return {device.path: superblock.capacity_bytes for device, superblock in plans}
+
+
+def io_uring_available() -> bool:
+    queue = _native.Queue(-1, 1)
+    refusal = queue.start_rings(1)
+    queue.close()
+    return not refusal
