@@ -10,7 +10,7 @@ from kvflash.adapters.ray.links import Request
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import BLOCKING, run_blocking
 
-_NOTHING: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)} | {
+_EMPTY_STATS: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)} | {
     "eviction_age_s": None,
     "write_amplification": 0.0,
     "drives": 1,
@@ -20,13 +20,13 @@ _NOTHING: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)
 
 
 class ClientStats:
-    """Counts the misses, duplicates and drops that no store sees, and hands them to the node."""
+    """Counts the misses, duplicates and drops that no store sees, and sends them to the node."""
 
     def __init__(self, cluster: ClusterView) -> None:
         self._cluster = cluster
         self._lock = threading.Lock()
         self._counts = Counter[str]()
-        self.last: Stats = Stats(**_NOTHING)
+        self.last: Stats = Stats(**_EMPTY_STATS)
 
     def add(self, field: str, count: int) -> None:
         if count:

@@ -17,7 +17,7 @@ _OPENING_TIMEOUT_S = 60.0
 
 
 class ClusterView:
-    """Making one blocks. While the supervisor is away, the last list holds."""
+    """Making one blocks. While the supervisor is down, the last list of members is used."""
 
     def __init__(self, name: str, deadline_s: float) -> None:
         self._name = name
@@ -33,7 +33,7 @@ class ClusterView:
         self.capacity_bytes: int | None = None
         """Of this node's store, when it last had one."""
         actor = self._supervisor.actor
-        self._adopt("", control.await_members(actor, self.node_id.__eq__, _OPENING_TIMEOUT_S))
+        self._apply("", control.await_members(actor, self.node_id.__eq__, _OPENING_TIMEOUT_S))
         for member in self.members:
             if member.node_id == self.node_id and member.error:
                 logger.warning(
@@ -56,15 +56,15 @@ class ClusterView:
     async def refresh(self, waiter: Waiter) -> None:
         link = self._supervisor
         if link.usable and (answer := await link.send("members", self._version).answer(waiter)):
-            self._adopt(*answer)
+            self._apply(*answer)
 
     def tick(self) -> None:
-        """Takes in the last answer and asks again, without waiting for the supervisor."""
+        """Applies the last answer and asks again, without waiting for the supervisor."""
         if self._asked:
             if not (future := self._asked.future).done():
                 return
             if (error := future.exception()) is None:
-                self._adopt(*future.result())
+                self._apply(*future.result())
             elif isinstance(error, ActorDiedError) and (actor := membership.find_actor(self._name)):
                 self._supervisor = self._link_to(actor)  # It was stopped, and started again.
         self._asked = self._supervisor.send("members", self._version)
@@ -72,13 +72,13 @@ class ClusterView:
     def _link_to(self, supervisor: Any) -> Link:
         return Link(f"the supervisor of {self._name!r}", supervisor, self._deadline_s)
 
-    def _adopt(self, version: str, members: list[Member] | None) -> None:
+    def _apply(self, version: str, members: list[Member] | None) -> None:
         if members is None:
             return
         with self._lock:
             links = {}
             for member in members:
-                # A restarted supervisor lists as opening the stores that have served all along.
+                # Keep the link in any state: a restarted supervisor lists all stores as opening.
                 link = self.links.get(member.node_id)
                 if link and member.actor is not None and link.actor == member.actor:
                     links[member.node_id] = link

@@ -74,7 +74,7 @@ def stop(name: str = "kvflash") -> None:
         logger.warning("kvflash: no cluster named %r is running, so none was stopped", name)
         return
     members = [member for member in _ask(supervisor.retire.remote()) if member.actor]
-    closing = [_link(member).send("close", patient=True) for member in members]
+    closing = [_link(member).send("close", no_deadline=True) for member in members]
     failures = []
     for member, request in zip(members, closing, strict=True):
         outcome = run_blocking(request.answer(BLOCKING))
@@ -113,10 +113,10 @@ def find_supervisor(name: str) -> Any:
 
 
 def await_members(
-    supervisor: Any, matters: Callable[[str], bool], patience_s: float
+    supervisor: Any, matters: Callable[[str], bool], timeout_s: float
 ) -> list[Member]:
     """The members, once the live nodes whose id `matters` have opened their stores or failed."""
-    give_up = time.monotonic() + patience_s
+    give_up = time.monotonic() + timeout_s
     while True:
         members: list[Member] = _ask(supervisor.members.remote())[1]
         settled = {member.node_id for member in members if member.state != "opening"}
@@ -153,10 +153,10 @@ def _ask(reference: Any) -> Any:
 def _check_same(name: str, running: Options, wanted: Options) -> None:
     for field in dataclasses.fields(Options):
         old, new = getattr(running, field.name), getattr(wanted, field.name)
-        # Objects do not come back from another process as equals.
-        opaque = field.name in ("policy", "clock") and str not in (type(old), type(new))
-        unsaid = field.name == "resize" or (field.name == "capacity_bytes" and new is None)
-        if old != new and not opaque and not unsaid:
+        # A policy or clock object that was pickled no longer equals its original.
+        incomparable = field.name in ("policy", "clock") and str not in (type(old), type(new))
+        ignored = field.name == "resize" or (field.name == "capacity_bytes" and new is None)
+        if old != new and not incomparable and not ignored:
             option = field.name.removesuffix("_bytes")
             raise Error(
                 f"a cluster named {name!r} is running with another value of {option}; "

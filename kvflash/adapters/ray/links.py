@@ -1,4 +1,4 @@
-"""Requests to an actor, with a deadline, and the memory of which actors have missed theirs."""
+"""Requests to an actor, with a deadline, and backoff from an actor that misses it."""
 
 import asyncio
 import logging
@@ -14,12 +14,12 @@ from kvflash.io.waiting import Waiter
 
 logger = logging.getLogger("kvflash")
 
-_LEAST_REST_S, _MOST_REST_S = 0.5, 16.0
+_MIN_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 16.0
 _PING_AFTER_S = 0.25
 
 
 class Link:
-    """The way to one actor. Any thread may use it."""
+    """Sends requests to one actor. Any thread may use it."""
 
     def __init__(self, label: str, actor: Any, deadline_s: float) -> None:
         self.label = label
@@ -27,27 +27,27 @@ class Link:
         self._deadline_s = deadline_s
         self._lock = threading.RLock()
         self._due_s: dict[Future[Any], float] = {}
-        self._rest_s = 0.0
-        self._rests_until_s = 0.0
-        self._reported = False
+        self._backoff_s = 0.0
+        self._retry_at_s = 0.0
+        self._warned = False
 
     @property
-    def stuck(self) -> bool:
-        """An answer is overdue. Nothing more is sent then, which bounds Ray's queue."""
+    def overdue(self) -> bool:
+        """An answer is past its deadline. Nothing more is sent then, which bounds Ray's queue."""
         with self._lock:
             oldest_s = next(iter(self._due_s.values()), None)
-        if stuck := oldest_s is not None and oldest_s < time.monotonic():
-            self._report(f"has not answered in {self._deadline_s:g} s")
-        return stuck
+        if overdue := oldest_s is not None and oldest_s < time.monotonic():
+            self._warn_once(f"has not answered in {self._deadline_s:g} s")
+        return overdue
 
     @property
     def usable(self) -> bool:
-        return time.monotonic() >= self._rests_until_s and not self.stuck
+        return time.monotonic() >= self._retry_at_s and not self.overdue
 
-    def send(self, method: str, *arguments: Any, patient: bool = False) -> "Request":
+    def send(self, method: str, *arguments: Any, no_deadline: bool = False) -> "Request":
         """Ray has copied the arguments when this returns.
 
-        A `patient` request waits for a drive, and may take as long as the actor answers others.
+        `no_deadline` is for requests that wait for a drive. Those time out only if a ping does.
         """
         future: Future[Any]
         try:
@@ -57,39 +57,41 @@ class Link:
         except Exception as error:
             future = Future()
             future.set_exception(error.with_traceback(None))
-        return Request(self, future, None if patient else self.watch(future))
+        return Request(self, future, None if no_deadline else self.track(future))
 
-    def watch(self, future: Future[Any]) -> float:
-        """Gives the time from which the link is stuck, unless the answer has come."""
+    def track(self, future: Future[Any]) -> float:
+        """Starts the request's deadline, and gives the time at which it passes."""
         with self._lock:
             self._due_s[future] = due_s = time.monotonic() + self._deadline_s
-        future.add_done_callback(self._settle)
+        future.add_done_callback(self._untrack)
         return due_s
 
     def note_answer(self) -> None:
-        self._reported = False
+        self._warned = False
 
     def note_error(self, error: BaseException) -> None:
         """An error comes at once and costs a caller little, so the next try is soon."""
-        self._rests_until_s = max(self._rests_until_s, time.monotonic() + _LEAST_REST_S)
-        self._report(f"cannot be used ({type(getattr(error, 'cause', None) or error).__name__})")
+        self._retry_at_s = max(self._retry_at_s, time.monotonic() + _MIN_BACKOFF_S)
+        self._warn_once(f"cannot be used ({type(getattr(error, 'cause', None) or error).__name__})")
 
     def note_timeout(self) -> None:
-        """Each try of a slow actor costs a caller the deadline, so tries get rarer."""
+        """Each try of a slow actor costs a caller the deadline, so the backoff doubles."""
         with self._lock:
             now_s = time.monotonic()
-            if now_s >= self._rests_until_s:
-                again = now_s - self._rests_until_s < self._deadline_s + _MOST_REST_S
-                self._rest_s = min(max(2 * self._rest_s * again, _LEAST_REST_S), _MOST_REST_S)
-                self._rests_until_s = now_s + self._rest_s
-        self._report(f"has not answered in {self._deadline_s:g} s")
+            if now_s >= self._retry_at_s:
+                again = now_s - self._retry_at_s < self._deadline_s + _MAX_BACKOFF_S
+                self._backoff_s = min(
+                    max(2 * self._backoff_s * again, _MIN_BACKOFF_S), _MAX_BACKOFF_S
+                )
+                self._retry_at_s = now_s + self._backoff_s
+        self._warn_once(f"has not answered in {self._deadline_s:g} s")
 
-    def _report(self, trouble: str) -> None:
-        if not self._reported:
-            self._reported = True
-            logger.warning("kvflash: %s %s; going on without it for now", self.label, trouble)
+    def _warn_once(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("kvflash: %s %s; going on without it for now", self.label, problem)
 
-    def _settle(self, future: Future[Any]) -> None:
+    def _untrack(self, future: Future[Any]) -> None:
         with self._lock:
             del self._due_s[future]
 
@@ -118,10 +120,10 @@ class Request:
     async def _wait_while_alive(self, waiter: Waiter) -> None:
         try:
             await waiter.wait(self.future, _PING_AFTER_S)
-            while not self.future.done() and not self.link.stuck:
+            while not self.future.done() and not self.link.overdue:
                 if not await self.link.send("ping").answer(waiter):
                     break
                 await waiter.wait(self.future, _PING_AFTER_S)
         except asyncio.CancelledError:
-            self.link.watch(self.future)  # Or cancelled puts would pile up in Ray's memory.
+            self.link.track(self.future)  # Or cancelled puts would pile up in Ray's memory.
             raise

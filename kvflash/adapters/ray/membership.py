@@ -1,4 +1,4 @@
-"""This process's place in a Ray cluster, and the local cluster that is made if there is none.
+"""Joins and leaves a Ray cluster, and starts a local one if there is none.
 
 All use of Ray's private names is in this file.
 """
@@ -25,12 +25,12 @@ from kvflash.core.errors import Error
 NAMESPACE = "kvflash"
 _LOCAL_LABEL = "kvflash-local"
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-# It imports from where this process does. Left alone, `python -c` prefers the working directory.
+# The head gets this process's sys.path, or `python -c` would prefer the working directory.
 _HEAD = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from kvflash.adapters.ray.membership import run_local_head; run_local_head()"
 )
-_ENDING_TIMEOUT_S = 20
+_SHUTDOWN_TIMEOUT_S = 20
 
 _lock = threading.Lock()
 _user_pid: int | None = None
@@ -82,7 +82,7 @@ def leave_if_idle() -> None:
             return
         address, last = context.gcs_address, _drivers() <= 2  # This one, and the head's.
         ray.shutdown()
-        give_up = time.monotonic() + _ENDING_TIMEOUT_S
+        give_up = time.monotonic() + _SHUTDOWN_TIMEOUT_S
         while last and address in _running_here() and time.monotonic() < give_up:
             time.sleep(0.1)
 
@@ -112,9 +112,9 @@ def omit_dashboard() -> None:
 
 
 def run_local_head() -> None:
-    """Holds a cluster of one node for as long as it has stores or users.
+    """Runs a cluster of one node for as long as it has stores or drivers.
 
-    Ray ends the processes of a node that goes away, so the stores' end alone is not enough.
+    It waits for the drivers too, since Ray kills the processes of a node that shuts down.
     """
     omit_dashboard()
     ray.init(
@@ -172,7 +172,7 @@ def _init() -> None:
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = flag
         if callable(handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # A server's own way to shut down.
+            signal.signal(signal.SIGTERM, handler)  # Ray replaced the program's own handler.
     _own_job = ray.get_runtime_context().get_job_id()
 
 

@@ -35,31 +35,33 @@ class Opened:
 
 
 @dataclass
-class _Lease:
+class _ExpiringPin:
     pin: contextlib.ExitStack
     ends_s: float
 
 
 class NodeStore:
-    """No call gives None, which to a client means that there was no answer."""
+    """No call returns None, since a client takes None for a missing answer."""
 
     def __init__(self, name: str, options: Options) -> None:
         self._name = name
         self._options = options
         self._epoch = secrets.token_hex(8)
+        """It changes when unflushed blocks may have been lost: at a restart or a failed flush."""
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
         self._open: tuple[SyncStore, Opened] | None = None
-        # A thread that has put blocks would be told of a loss again, after all clients have heard.
+        # The store reports a lost write to each thread that has put blocks. Flushing on a thread
+        # that never puts gets each loss once.
         self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
         self._leasing = threading.Lock()
-        self._leases: dict[str, _Lease] = {}
+        self._leases: dict[str, _ExpiringPin] = {}
         self._counts = Counter[str]()
-        threading.Thread(target=self._end_leases, name="kvflash-leases", daemon=True).start()
+        threading.Thread(target=self._expire_leases, name="kvflash-leases", daemon=True).start()
 
     @ray.method(concurrency_group="writes")
     def open(self) -> Opened | Exception:
-        """The supervisor calls it again and again, so a restarted actor opens its store too."""
+        """The supervisor calls it periodically, so a restarted actor opens its store too."""
         with self._opening:
             try:
                 self._open = self._open or self._open_store()
@@ -89,11 +91,11 @@ class NodeStore:
         return True
 
     def stats(self, counts: dict[str, int]) -> Stats:
-        """`counts` adds what a client settled without this store, such as misses."""
+        """`counts` adds what a client counted without this store, such as misses."""
         self._counts.update(counts)
         stats = self._store.stats()
-        sums: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
-        return dataclasses.replace(stats, **sums)
+        totals: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
+        return dataclasses.replace(stats, **totals)
 
     @ray.method(concurrency_group="reads")
     def read(self, keys: list[bytes], checksummed: bool) -> list[tuple[PickleBuffer, int] | None]:
@@ -127,7 +129,7 @@ class NodeStore:
             for token in pins.keys() - self._leases.keys():
                 held = contextlib.ExitStack()
                 held.enter_context(self._store.pin(pins[token]))
-                self._leases[token] = _Lease(held, time.monotonic() + lease_s)
+                self._leases[token] = _ExpiringPin(held, time.monotonic() + lease_s)
         return True
 
     def lease(self, token: str, keys: list[bytes], lease_s: float) -> list[int | None]:
@@ -139,7 +141,7 @@ class NodeStore:
         return self._store.prefetch(keys)
 
     def renew(self, tokens: list[str], lease_s: float) -> list[str]:
-        """Gives those of the pins that this store does not have."""
+        """Gives the tokens that this store does not have."""
         with self._leasing:
             for token in self._leases.keys() & tokens:
                 self._leases[token].ends_s = time.monotonic() + lease_s
@@ -161,9 +163,8 @@ class NodeStore:
         try:
             self._store.flush()
         except DriveError as error:
-            self._epoch = secrets.token_hex(
-                8
-            )  # So that every client with unflushed puts hears of it.
+            # The store raises only once. A new epoch fails the other clients' flushes too.
+            self._epoch = secrets.token_hex(8)
             return error
         return self._epoch
 
@@ -180,7 +181,7 @@ class NodeStore:
             self._held = held.pop_all()
             return store, opened
 
-    def _end_leases(self) -> None:
+    def _expire_leases(self) -> None:
         while True:
             time.sleep(_SWEEP_S)
             with self._leasing:

@@ -1,4 +1,4 @@
-"""Where a node's store lies, given that several Ray nodes may share a machine.
+"""Picks the directory of a node's store, since several Ray nodes may share a machine.
 
 A directory holds `node-0`, `node-1` and so on, each with a lock file that names its user. The
 numbers have nothing to do with Ray's node ids, which change when a node returns.
@@ -54,7 +54,7 @@ def _is_drive(path: Path) -> bool:
 
 
 def _first_usable(folders: Sequence[Path]) -> Path:
-    """A store goes on without a lost drive, so its lock must too."""
+    """The folder for the lock. A store opens without a lost drive, so any folder may serve."""
     failures = []
     for folder in folders:
         try:

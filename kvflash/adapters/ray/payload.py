@@ -1,4 +1,4 @@
-"""Blocks as they travel: flat pieces of the caller's memory, cut into batches."""
+"""Blocks in requests: flat views of the caller's memory, grouped into batches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Payload:
 
 
 def payloads_of(blocks: Iterable[Block], *, writable: bool, gaps: bool = False) -> list[Payload]:
-    """Refuses what a store refuses, in its words."""
+    """Raises the same errors for bad blocks as a local store."""
     blocks = list(blocks) if isinstance(blocks, Iterator) else blocks
     sizes = borrow(blocks, writable=writable, gaps=gaps).sizes
     return [Payload(_pieces(block), size) for block, size in zip(blocks, sizes, strict=True)]
@@ -56,7 +56,7 @@ def checksum(key: bytes, block: Any) -> int:
 def batches(
     positions: Iterable[int], sizes: Sequence[int] | Mapping[int, int], between_nodes: bool = False
 ) -> Iterator[list[int]]:
-    """Runs that fit one request. A larger block travels alone."""
+    """Runs that fit one request. A larger block is sent alone."""
     # Within a node, small batches let the drive and the copies overlap. Between nodes, Ray's cost
     # for each object weighs more.
     limit_bytes = 2 * BATCH_BYTES if between_nodes else BATCH_BYTES

@@ -1,4 +1,4 @@
-"""A client's pins. A node holds them on lease, so those of a dead client end by themselves."""
+"""A client's pins. They expire unless renewed, so those of a dead client end by themselves."""
 
 import contextlib
 import secrets
@@ -24,7 +24,7 @@ class Pins:
         token = secrets.token_hex(16)
         self._held[token] = keys
         try:
-            self._tell_all("pin", {token: keys}, LEASE_S)
+            self._broadcast("pin", {token: keys}, LEASE_S)
             yield
         finally:
             self._release(token)
@@ -49,17 +49,17 @@ class Pins:
         for link in self._cluster.links.values() if held else ():
             if (last := earlier.get(link)) and not last.future.done():
                 self._renewals[link] = last
-            elif not link.stuck:
-                lacking = last.future.result() if last and not last.future.exception() else ()
-                if pins := {token: held[token] for token in lacking if token in held}:
+            elif not link.overdue:
+                missing = last.future.result() if last and not last.future.exception() else ()
+                if pins := {token: held[token] for token in missing if token in held}:
                     link.send("pin", pins, LEASE_S)
                 self._renewals[link] = link.send("renew", list(held), LEASE_S)
 
     def _release(self, token: str, wait: bool = True) -> None:
         if self._held.pop(token, None) is not None:
-            self._tell_all("unpin", token, wait=wait)
+            self._broadcast("unpin", token, wait=wait)
 
-    def _tell_all(self, method: str, *arguments: Any, wait: bool = True) -> None:
+    def _broadcast(self, method: str, *arguments: Any, wait: bool = True) -> None:
         for request in [link.send(method, *arguments) for link in self._cluster.usable().values()]:
             if wait:
                 run_blocking(request.answer(BLOCKING))

@@ -1,4 +1,4 @@
-"""Finds a chain's blocks, on whichever nodes they lie, and brings them here."""
+"""Finds a chain's blocks, on whichever nodes have them, and reads them."""
 
 import itertools
 import logging
@@ -82,21 +82,21 @@ class Reader:
         take: Callable[[int, Piece], None],
         waiter: Waiter,
     ) -> None:
-        """Calls `take` with each wanted block that arrives whole, in memory that is only lent.
+        """Calls `take` with each wanted block that arrives whole, valid only during the call.
 
-        It is called from this coroutine alone, so an answer that comes late goes nowhere.
+        Only this coroutine calls it, so a late answer is never written to the caller's buffers.
         """
-        shares: dict[Link, list[int]] = defaultdict(list)
+        by_holder: dict[Link, list[int]] = defaultdict(list)
         for position in wanted:
             if position in found.unsent:
                 take(position, found.unsent[position])
             elif holder := found.holders.get(position):
-                shares[holder].append(position)
+                by_holder[holder].append(position)
         own = self._cluster.own
         plan = [
             _Batch(link, positions, sum(found.sizes[i] for i in positions), link is not own)
-            for link, share in shares.items()
-            for positions in batches(share, found.sizes, link is not own)
+            for link, held in by_holder.items()
+            for positions in batches(held, found.sizes, link is not own)
         ]
         in_flight: deque[tuple[_Batch, Request]] = deque()
         for batch in sorted(plan, key=lambda batch: batch.positions[0]):
@@ -112,7 +112,7 @@ class Reader:
         for link, count in Counter(batch.link for batch in plan).items():
             # The node saw each batch as a chain of its own, so the head looks older than the tail.
             if count > 1 and link.usable:
-                link.send("touch", [found.keys[position] for position in shares[link]])
+                link.send("touch", [found.keys[position] for position in by_holder[link]])
 
     async def _ask(self, links: list[Link], found: Found, waiter: Waiter) -> None:
         lacking = [position for position, size in enumerate(found.sizes) if not size]
@@ -132,7 +132,7 @@ class Reader:
         take: Callable[[int, Piece], None],
         waiter: Waiter,
     ) -> None:
-        await waiter.pause()  # Or the copies of a long read would keep an event loop to themselves.
+        await waiter.pause()  # Or the copies of a long read would starve the event loop.
         for position, sent in zip(
             batch.positions, await request.answer(waiter) or (), strict=False
         ):

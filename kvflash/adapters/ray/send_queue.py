@@ -1,4 +1,4 @@
-"""The blocks of `put_nowait`, between the caller's memory and the node's store."""
+"""Holds copies of the blocks of `put_nowait` until the node's store has them."""
 
 import logging
 import threading
@@ -27,10 +27,10 @@ class SendQueue:
         self._lock = threading.RLock()
         self._blocks: dict[bytes, Piece] = {}
         self._jobs: set[Future[None]] = set()
-        self._senders = ThreadPoolExecutor(_SENDERS, "kvflash-send_queue")
+        self._senders = ThreadPoolExecutor(_SENDERS, "kvflash-send")
 
     def find(self, keys: Sequence[bytes]) -> dict[int, Piece]:
-        """By position. Ask before the nodes, or a block could pass between the two looks."""
+        """By position. Call it before asking the node, or a block sent in between is missed."""
         if not self._blocks:
             return {}
         found = enumerate(map(self._blocks.get, keys))
@@ -64,7 +64,7 @@ class SendQueue:
         return statuses | dict.fromkeys(taken, PutStatus.STORED)
 
     async def drain(self, waiter: Waiter) -> None:
-        """Waits for what was added so far. Each delivery ends, since its requests do."""
+        """Waits for what was added so far. It needs no timeout, since each request has one."""
         with self._lock:
             jobs = list(self._jobs)
         for job in jobs:

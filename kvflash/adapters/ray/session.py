@@ -25,7 +25,7 @@ from kvflash.store.lifetime import Lifetime
 
 logger = logging.getLogger("kvflash")
 
-_UNVOUCHED = "this node's store stopped or does not answer, so recent puts may not be durable"
+_NOT_DURABLE = "this node's store stopped or does not answer, so recent puts may not be durable"
 
 
 class Session:
@@ -91,9 +91,9 @@ class Session:
         return await self._pins.lease(keys, sizes, waiter)
 
     async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
-        """Of the blocks that this node has."""
+        """Only this node's blocks are read, into this node's RAM tier."""
         keys, own = self._keys(chain), self._cluster.usable_own()
-        return (own and await own.send("prefetch", keys, patient=True).answer(waiter)) or 0
+        return (own and await own.send("prefetch", keys, no_deadline=True).answer(waiter)) or 0
 
     async def locate(self, chain: Chain, waiter: Waiter) -> dict[str, int]:
         return await self._reader.locate(self._keys(chain), waiter)
@@ -136,13 +136,13 @@ class Session:
     async def flush(self, waiter: Waiter) -> None:
         self.lifetime.check()
         if not await self._writer.flush(waiter):
-            raise DriveError(_UNVOUCHED)
+            raise DriveError(_NOT_DURABLE)
 
     def begin_close(self) -> None:
         self.lifetime.begin_close()
 
     async def _copies(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
-        """Of the first `count` blocks. A view of Ray's memory would be read-only, and hold it."""
+        """Copies the first `count` blocks. A view would be read-only and pin Ray's memory."""
         views: list[memoryview | None] = [None] * len(found.keys)
 
         def take(position: int, source: Piece) -> None:
@@ -165,9 +165,9 @@ class Session:
     def _release(self) -> None:
         atexit.unregister(self.lifetime.close_at_exit)
         try:
-            # Not an error, since stopping the cluster first is a fair way to end.
+            # Only a warning, since a program may stop the cluster before it closes its client.
             if not run_blocking(self._writer.flush(BLOCKING)):
-                logger.warning("kvflash: %s", _UNVOUCHED)
+                logger.warning("kvflash: %s", _NOT_DURABLE)
         finally:
             self._writer.send_queue.close()
             self._pins.release_all()

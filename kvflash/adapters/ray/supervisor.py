@@ -23,7 +23,7 @@ logger = logging.getLogger("kvflash")
 _TICK_S = 0.25
 _CHECK_S = 1.0
 _RETRY_S = 5.0
-_MOST_AWAY = 1024
+_MAX_AWAY = 1024
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def spawn_supervisor(name: str, options: Options) -> Any:
 
 
 def _spawn(kind: type, name: str, *arguments: Any, **options: Any) -> Any:
-    """The actor of that name, made if need be. It outlives its maker, and Ray restarts it."""
+    """The actor of that name, made if need be. It outlives this process, and Ray restarts it."""
     options |= {"num_cpus": 0, "max_restarts": -1, "enable_task_events": False}
     remote: Any = ray.remote(**options)
     naming = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
@@ -61,7 +61,7 @@ class Supervisor:
         self._published: tuple[str, list[Member]] = ("", [])
         self._lock = threading.Lock()
         self._retired = False
-        self._survey()
+        self._reconcile()
         threading.Thread(target=self._run, name="kvflash-supervisor", daemon=True).start()
 
     @ray.method(max_task_retries=-1)
@@ -85,11 +85,11 @@ class Supervisor:
         while not self._retired:
             time.sleep(_TICK_S)
             try:
-                self._survey()
+                self._reconcile()
             except Exception:
-                logger.exception("kvflash: looking after the nodes failed")
+                logger.exception("kvflash: checking the nodes failed")
 
-    def _survey(self) -> None:
+    def _reconcile(self) -> None:
         live = {node["NodeID"]: node["NodeManagerHostname"] for node in live_nodes()}
         with self._lock:
             if self._retired:
@@ -97,7 +97,7 @@ class Supervisor:
             for node_id, host in live.items():
                 member = self._members.get(node_id) or Member(node_id, host, self._spawn(node_id))
                 self._members[node_id] = self._check(member)
-            self._note_departures(live)
+            self._mark_away(live)
             members, published = list(self._members.values()), self._published[1]
             if list(map(id, members)) != list(map(id, published)):
                 self._published = secrets.token_hex(8), members
@@ -135,7 +135,7 @@ class Supervisor:
             return member
         return replace(member, state="serving", opened=outcome, error=None)
 
-    def _note_departures(self, live: Container[str]) -> None:
+    def _mark_away(self, live: Container[str]) -> None:
         """A store that has left stays listed until it is back, since deletions miss it."""
         here = {
             member.opened.store_id
@@ -146,7 +146,7 @@ class Supervisor:
         for age, member in enumerate(reversed(gone)):
             self._checks.pop(member.node_id, None)
             self._next_check_s.pop(member.node_id, None)
-            if member.opened is None or member.opened.store_id in here or age >= _MOST_AWAY:
+            if member.opened is None or member.opened.store_id in here or age >= _MAX_AWAY:
                 del self._members[member.node_id]
             elif member.state != "away":
                 away = replace(member, state="away", actor=None, error=None)

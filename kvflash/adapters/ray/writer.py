@@ -20,7 +20,7 @@ from kvflash.store.puts import check_put, largest_block_bytes
 
 logger = logging.getLogger("kvflash")
 
-_LOST = "lost"
+_LOST_EPOCH = "lost"  # No store has this epoch, so the next flush fails.
 
 
 class Writer:
@@ -32,7 +32,7 @@ class Writer:
         self._lock = threading.Lock()
         self._puts = itertools.count()
         self._unflushed: dict[str, int] = {}
-        """The epochs of the store processes that took blocks, each with its latest put's number."""
+        """The number of the latest unflushed put, by the epoch of the store that took it."""
         self.send_queue = SendQueue(staging_bytes, self._deliver)
 
     @property
@@ -65,11 +65,11 @@ class Writer:
         await self._cluster.refresh(waiter)
         members, links = self._cluster.members, self._cluster.links
         asked = {
-            node_id: link.send("delete", keys, patient=True)
+            node_id: link.send("delete", keys, no_deadline=True)
             for node_id, link in links.items()
-            if not link.stuck
+            if not link.overdue
         }
-        for request in asked.values():  # So that the deadlines of stuck nodes run side by side.
+        for request in asked.values():  # So that the deadlines of overdue nodes run concurrently.
             request.link.send("ping")
         done = {node_id for node_id, request in asked.items() if await request.answer(waiter)}
         if missed := [member.node_id for member in members if member.node_id not in done]:
@@ -78,19 +78,19 @@ class Writer:
         return missed
 
     async def flush(self, waiter: Waiter) -> bool:
-        """False if blocks were taken by a store that cannot vouch for them now."""
+        """False if the store that took this client's puts has since restarted or is silent."""
         await self.send_queue.drain(waiter)
         with self._lock:
-            owed = self._unflushed.copy()
+            unflushed = self._unflushed.copy()
         epoch = None
-        if (own := self._cluster.own) and not own.stuck:
-            epoch = await own.send("flush", patient=True).answer(waiter)
+        if (own := self._cluster.own) and not own.overdue:
+            epoch = await own.send("flush", no_deadline=True).answer(waiter)
         if epoch is not None:
             with self._lock:
-                self._unflushed = dict(self._unflushed.items() - owed.items())
+                self._unflushed = dict(self._unflushed.items() - unflushed.items())
         if isinstance(epoch, DriveError):
             raise epoch
-        return owed.keys() <= {epoch}
+        return unflushed.keys() <= {epoch}
 
     def _check(
         self, keys: list[bytes], blocks: Iterable[Block], start: int, gaps: bool = False
@@ -112,7 +112,7 @@ class Writer:
         payloads: dict[int, Payload],
         known: dict[int, PutStatus],
     ) -> list[PutStatus]:
-        """A key's repeats share the fate of its first block."""
+        """A repeated key is dropped if its first block was, and otherwise a duplicate."""
         kept = {keys[i] for i, status in known.items() if status is not PutStatus.DROPPED}
         statuses = []
         for position in range(start, len(keys)):
@@ -123,14 +123,14 @@ class Writer:
 
     def _deliver(self, keys: list[bytes], payloads: dict[int, Payload]) -> None:
         if len(run_blocking(self._store(keys, payloads, BLOCKING))) < len(payloads):
-            self._owe(_LOST)  # The caller was told that they were stored.
+            self._note_unflushed(_LOST_EPOCH)  # The caller was told that they were stored.
 
     async def _store(
         self, keys: list[bytes], payloads: dict[int, Payload], waiter: Waiter
     ) -> dict[int, PutStatus]:
-        """Leaves out the positions whose fate the node did not tell."""
+        """The status by position, except where the node did not answer."""
         known: dict[int, PutStatus] = {}
-        # A second copy would cost the cluster another block's place.
+        # A block that a peer has is skipped, since a second copy would only evict another.
         for request in [peer.send("sizes", keys, True) for peer in self._cluster.usable_peers()]:
             if sizes := await request.answer(waiter):
                 known |= {i: PutStatus.DUPLICATE for i in payloads if sizes[i]}
@@ -141,23 +141,23 @@ class Writer:
                 break
             blocks = [[PickleBuffer(piece) for piece in payloads[i].pieces] for i in run]  # type: ignore[arg-type]
             end = run[-1] + 1
-            request = own.send("put", keys[:end], blocks, run[0], patient=True)
+            request = own.send("put", keys[:end], blocks, run[0], no_deadline=True)
             if (answer := await request.answer(waiter)) is None:
                 break
-            self._owe(answer[0])
+            self._note_unflushed(answer[0])
             known.update(zip(run, answer[1], strict=True))
         if end != len(keys) and (own := self._cluster.usable_own()):
             await own.send("touch", keys).answer(waiter)
         self._client_stats.add("dropped_blocks", len(payloads) - len(known))
         return known
 
-    def _owe(self, epoch: str) -> None:
+    def _note_unflushed(self, epoch: str) -> None:
         with self._lock:
             self._unflushed[epoch] = next(self._puts)
 
 
 def _runs(payloads: dict[int, Payload]) -> Iterable[list[int]]:
-    """Batches of neighbours, since a store takes the blocks of `keys[start:]` with no gap."""
+    """Batches of consecutive positions, since `put` takes `keys[start:]` with no gap."""
     sizes = {position: payload.size for position, payload in payloads.items()}
     for _, run in itertools.groupby(enumerate(payloads), lambda pair: pair[1] - pair[0]):
         yield from batches((position for _, position in run), sizes)
