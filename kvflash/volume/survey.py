@@ -96,3 +96,19 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
             for drive in found.drives
         ],
     }
+
+
+def store_id(paths: Sequence[Path]) -> str | None:
+    """From the first drive that can be read. The store may be open."""
+    for path in paths:
+        with contextlib.suppress(OSError, Error):
+            if log := files.find_log(path):
+                device = Opener(writable=False, locking=False).open(log)
+                with contextlib.closing(device):
+                    return read_copies(device).current.store_id.hex()
+    return None
+
+
+def check_usable(path: Path) -> None:
+    """Raises unless `path` has a drive of a store, or one could be made there."""
+    files.find_log(path)

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 import kvflash
+from kvflash.volume.survey import store_id
 
 node_dirs = pytest.importorskip("kvflash.adapters.ray.node_dirs", exc_type=ModuleNotFoundError)
 
@@ -31,7 +32,7 @@ def test_existing_store_is_used_where_it_is(path):
     kvflash.open_sync(path, "1MiB").close()
     with claim([path], "a") as paths:
         assert paths == (path,)
-    assert len(node_dirs.store_id(paths)) == 32
+    assert len(store_id(paths)) == 32
 
 
 def test_lost_first_drive_does_not_cost_the_others(tmp_path):

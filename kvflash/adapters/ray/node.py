@@ -21,6 +21,7 @@ from kvflash.core.stats import PutStatus, Stats
 from kvflash.store.api import SyncStore
 from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
+from kvflash.volume.survey import store_id
 
 # The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
 THREADS = {"reads": 8, "writes": 8}
@@ -177,7 +178,7 @@ class NodeStore:
             paths = held.enter_context(node_dirs.claim(self._options.paths, user, live_users))
             store = held.enter_context(open_parsed(dataclasses.replace(self._options, paths=paths)))
             capacity_bytes = store.stats().capacity_bytes
-            opened = Opened(tuple(map(str, paths)), node_dirs.store_id(paths), capacity_bytes)
+            opened = Opened(tuple(map(str, paths)), store_id(paths), capacity_bytes)
             self._held = held.pop_all()
             return store, opened
 

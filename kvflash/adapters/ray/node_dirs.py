@@ -13,9 +13,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from kvflash.core.errors import Error, StoreInUseError
-from kvflash.io.device import Opener
-from kvflash.log.files import LOG_NAME, find_log
-from kvflash.log.superblock import read_copies
+from kvflash.volume.folders import holds_store
+from kvflash.volume.survey import check_usable
 
 _TIMEOUT_S = 3.0
 
@@ -36,20 +35,9 @@ def claim(
         os.close(lock)
 
 
-def store_id(paths: Sequence[Path]) -> str | None:
-    """What a store is known by when it comes back under another node id or host name."""
-    for path in paths:
-        with contextlib.suppress(OSError, Error):
-            if log := find_log(path):
-                device = Opener(writable=False, locking=False).open(log)
-                with contextlib.closing(device):
-                    return read_copies(device).current.store_id.hex()
-    return None
-
-
 def _is_drive(path: Path) -> bool:
     with contextlib.suppress(OSError):
-        return path.is_block_device() or (path / LOG_NAME).exists()
+        return path.is_block_device() or holds_store(path)
     return False
 
 
@@ -58,7 +46,7 @@ def _first_usable(folders: Sequence[Path]) -> Path:
     failures = []
     for folder in folders:
         try:
-            find_log(folder / "node-0")
+            check_usable(folder / "node-0")
             folder.mkdir(0o700, parents=True, exist_ok=True)
             os.close(_open_lock(folder, 0))
         except OSError as error:
