@@ -48,7 +48,7 @@ class Block:
 class Allocator:
     """Hands out pages, and evicts blocks for them. It is also the `TierView` of its policy.
 
-    `sink` is shown each block before it is evicted, and those that fill the next `ahead_pages`.
+    `offload` is shown each block before it is evicted, and those that fill the next `ahead_pages`.
     """
 
     now = staticmethod(time.time)
@@ -58,7 +58,7 @@ class Allocator:
         pages: int,
         page_bytes: int,
         policy: EvictionPolicy,
-        sink: Callable[[list[Block]], None] | None,
+        offload: Callable[[list[Block]], None] | None,
         ahead_pages: int,
     ) -> None:
         self.capacity_bytes = pages * page_bytes
@@ -70,12 +70,12 @@ class Allocator:
         self._free = np.arange(pages)[::-1].copy()
         self._page_bytes = page_bytes
         self._policy = policy
-        self._sink = sink
-        self._ahead_pages = ahead_pages if sink else 0
+        self._offload = offload
+        self._ahead_pages = ahead_pages if offload else 0
         if hasattr(policy, "attach"):
             # A cycle would keep a dropped pool's device memory until the next collection.
             policy.attach(weakref.proxy(self))
-        below = EvictionDestination.FLASH if sink else EvictionDestination.DISCARD
+        below = EvictionDestination.FLASH if offload else EvictionDestination.DISCARD
         policy.register_eviction_destination(below)
 
     def size(self, key: bytes) -> int:
@@ -104,7 +104,7 @@ class Allocator:
         free_pages = self.free_pages
         self.release(old)
         try:
-            victims = self._choose(count)
+            victims = self._choose_victims(count)
         except BaseException:
             self.free_pages = free_pages
             self.hold(old)
@@ -122,7 +122,7 @@ class Allocator:
         self.hold(pages)
         if evicted:
             self.evicted_blocks += len(evicted)
-            _tell(self._policy.on_keys_removed, evicted)
+            _notify(self._policy.on_keys_removed, evicted)
         return pages
 
     def publish(self, chain: list[bytes], new: Sequence[Block]) -> None:
@@ -131,11 +131,11 @@ class Allocator:
             self.blocks[block.key] = block
             self.findable[block.pages] = True
         if new:
-            _tell(self._policy.on_keys_created, [block.key for block in new])
+            _notify(self._policy.on_keys_created, [block.key for block in new])
         if chain:
-            _tell(self._policy.on_keys_touched, chain.copy())
+            _notify(self._policy.on_keys_touched, chain.copy())
 
-    def _choose(self, count: int) -> list[Block]:
+    def _choose_victims(self, count: int) -> list[Block]:
         """Victims that make room for `count` pages and some more, all of them sunk."""
         if count > self.unheld_pages:
             needed, left, capacity = (
@@ -150,22 +150,22 @@ class Allocator:
         victims: dict[bytes, Block] = {}
         if not count or wanted <= 0:
             return []
-        sinking, spare = [], wanted - (count - self.free_pages)
-        for key in self._offers(wanted / len(self._free)):
+        to_offload, spare = [], wanted - (count - self.free_pages)
+        for key in self._candidates(wanted / len(self._free)):
             block = self.blocks.get(key)
             if block and key not in victims and (gain := (self.references[block.pages] == 0).sum()):
                 victims[key] = block
                 # One that the store has refused gets another try only when it is about to go.
                 if wanted > spare or not block.offered:
-                    sinking.append(block)
+                    to_offload.append(block)
                 block.offered = True
                 if (wanted := wanted - gain) <= 0:
                     break
-        if self._sink:
-            self._sink(sinking)
+        if self._offload:
+            self._offload(to_offload)
         return list(victims.values())
 
-    def _offers(self, ratio: float) -> Iterator[bytes]:
+    def _candidates(self, ratio: float) -> Iterator[bytes]:
         """Ever longer lists of the policy's victims, since it offers held blocks too."""
         while ratio < 2:
             for action in self._policy.get_eviction_actions(min(ratio, 1.0)):
@@ -181,7 +181,7 @@ class Allocator:
         self.free_pages += len(pages)
 
 
-def _tell(callback: Callable[[list[bytes]], None], keys: list[bytes]) -> None:
+def _notify(callback: Callable[[list[bytes]], None], keys: list[bytes]) -> None:
     """The books have changed by now, so a policy's error cannot undo the call."""
     try:
         callback(keys)

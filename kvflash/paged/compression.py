@@ -87,14 +87,14 @@ def select(
     protected = (slots < FIRST_TOKENS) | (slots >= ends - latest)
     scores = scores.masked_fill(protected, math.inf).masked_fill(slots >= ends, -1)
     ranked, order = scores.sort(dim=2, descending=True, stable=True)
-    worth = ranked.clamp(min=0).view(*lengths.shape, -1, size).sum(3)
-    worth[ranked[..., ::size] < 0] = -1
+    page_scores = ranked.clamp(min=0).view(*lengths.shape, -1, size).sum(3)
+    page_scores[ranked[..., ::size] < 0] = -1
     if uniform:
         counts = torch.full_like(lengths, pages // lengths.numel())
     else:
-        best = worth.flatten().argsort(descending=True, stable=True)[:pages]
-        counts = (best // worth.shape[2]).bincount(minlength=lengths.numel()).view_as(lengths)
-    counts = counts.maximum(worth.isinf().sum(2))
+        best = page_scores.flatten().argsort(descending=True, stable=True)[:pages]
+        counts = (best // page_scores.shape[2]).bincount(minlength=lengths.numel()).view_as(lengths)
+    counts = counts.maximum(page_scores.isinf().sum(2))
     kept = slots < (counts * size).minimum(lengths)[..., None]
     return torch.zeros_like(kept).scatter_(2, order, kept)
 

@@ -73,15 +73,15 @@ class Layout:
             raise ValueError(f"planes must be each layer's keys and values, not {len(planes)}")
         if self.block_tokens < 1:
             raise ValueError(f"block_tokens must be at least 1, got {self.block_tokens}")
-        layers = _among("layers", self.layers, len(planes) // 2)
-        heads = _among("heads", self.heads, min(plane.heads for plane in planes))
+        layers = _checked_subset("layers", self.layers, len(planes) // 2)
+        heads = _checked_subset("heads", self.heads, min(plane.heads for plane in planes))
         # Two spellings of one layout must give the same keys.
         if len(layers or ()) == len(planes) // 2:
             layers = None
         if len(heads or ()) == max(plane.heads for plane in planes):
             heads = None
         if codec:
-            codec = _fitted(codec, planes, layers or range(len(planes) // 2))
+            codec = _canonical_codec(codec, planes, layers or range(len(planes) // 2))
         fields = {"planes": planes, "codec": codec, "layers": layers, "heads": heads}
         for name, value in (fields | {"device": torch.device(self.device)}).items():
             object.__setattr__(self, name, value)
@@ -155,7 +155,7 @@ class Layout:
         the layout, stored or not; each is taken only when its turn comes. A block is the first
         `block_bytes` of its row.
         """
-        for plane, part, quantizer in self._pairs(planes, rows):
+        for plane, part, quantizer in self._stored_planes(planes, rows):
             stored = plane if self.heads is None else plane[:, list(self.heads)]
             if quantizer:
                 quantizer.encode(stored, part)
@@ -170,7 +170,7 @@ class Layout:
 
     def decode(self, rows: torch.Tensor, planes: Iterable[torch.Tensor]) -> None:
         """The reverse of `encode`. Layers and heads that are not stored are left as they are."""
-        for plane, part, quantizer in self._pairs(planes, rows):
+        for plane, part, quantizer in self._stored_planes(planes, rows):
             stored = plane if self.heads is None else plane[:, list(self.heads)]
             if quantizer:
                 largest = min(torch.finfo(plane.dtype).max, torch.finfo(torch.float32).max)
@@ -180,7 +180,7 @@ class Layout:
             if self.heads is not None:
                 plane[:, list(self.heads)] = stored
 
-    def _pairs(
+    def _stored_planes(
         self, planes: Iterable[torch.Tensor], rows: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, Quantizer | None]]:
         """Each stored plane, with its part of `rows`."""
@@ -228,16 +228,16 @@ class Layout:
         return parts
 
 
-def _among(what: str, numbers: Iterable[int] | None, count: int) -> tuple[int, ...] | None:
+def _checked_subset(what: str, numbers: Iterable[int] | None, count: int) -> tuple[int, ...] | None:
     subset = as_subset(what, numbers)
     if subset and subset[-1] >= count:
         raise ValueError(f"{what} name {subset[-1]}, but the model's go from 0 to {count - 1}")
     return subset
 
 
-def _fitted(codec: Codec, planes: Sequence[Plane], stored: Sequence[int]) -> Codec:
+def _canonical_codec(codec: Codec, planes: Sequence[Plane], stored: Sequence[int]) -> Codec:
     """The codec, with no list of layers if it packs all that are stored."""
-    named = _among("the codec's layers", codec.layers, len(planes) // 2) or stored
+    named = _checked_subset("the codec's layers", codec.layers, len(planes) // 2) or stored
     if absent := set(named) - set(stored):
         raise ValueError(f"the codec's layers name {min(absent)}, which is not stored")
     for layer in named:

@@ -59,30 +59,30 @@ def order_requests(
     """
     _check(waiting, total_blocks, free_blocks, patience_s, max_requests, prefetch_blocks)
     batch = _Batch(running, pooled, stored)
-    line = [
-        _Candidate(place, request, overdue=now_s - request.arrived_s >= patience_s)
-        for place, request in enumerate(waiting)
+    queue = [
+        _Candidate(index, request, overdue=now_s - request.arrived_s >= patience_s)
+        for index, request in enumerate(waiting)
     ]
     admitted: list[_Candidate] = []
-    batch.sort(line)
-    while line and (max_requests is None or batch.requests < max_requests):
-        chosen = next((c for c in line if c.overdue or c.new_blocks <= free_blocks), None)
+    batch.sort(queue)
+    while queue and (max_requests is None or batch.requests < max_requests):
+        chosen = next((c for c in queue if c.overdue or c.new_blocks <= free_blocks), None)
         if chosen is None or chosen.new_blocks > free_blocks:
             break
         free_blocks -= chosen.new_blocks
-        line.remove(chosen)
+        queue.remove(chosen)
         admitted.append(chosen)
         batch.add(chosen.request)
-        batch.sort(line)
-    prefetch = islice(_to_read(admitted + line, pooled), prefetch_blocks)
-    return Order([candidate.place for candidate in admitted], list(prefetch))
+        batch.sort(queue)
+    prefetch = islice(_to_read(admitted + queue, pooled), prefetch_blocks)
+    return Order([candidate.index for candidate in admitted], list(prefetch))
 
 
 @dataclass(eq=False)
 class _Candidate:
     """A waiting request. Its counts are of leading keys, and only grow as the batch does."""
 
-    place: int
+    index: int
     request: Request
     overdue: bool
     shared: int = 0
@@ -112,30 +112,30 @@ class _Batch:
         self._blocks += request.blocks
         self.requests += 1
 
-    def sort(self, line: list[_Candidate]) -> None:
-        for c in line:
+    def sort(self, queue: list[_Candidate]) -> None:
+        for c in queue:
             keys = c.request.keys
-            c.shared = _reach(keys, c.shared, self._held)
-            c.on_device = _reach(keys, max(c.shared, c.on_device), self._pooled)
-            c.cached = _reach(keys, max(c.on_device, c.cached), self._pooled, self._stored)
-        line.sort(key=self._rank)
+            c.shared = _prefix_end(keys, c.shared, self._held)
+            c.on_device = _prefix_end(keys, max(c.shared, c.on_device), self._pooled)
+            c.cached = _prefix_end(keys, max(c.on_device, c.cached), self._pooled, self._stored)
+        queue.sort(key=self._rank)
 
     def _rank(self, c: _Candidate) -> tuple[float, ...]:
         if c.overdue:
-            return 0, c.request.arrived_s, c.place
+            return 0, c.request.arrived_s, c.index
         distance = abs(c.request.blocks * self.requests - self._blocks)
-        return 1, -c.cached, -c.on_device, -c.shared, distance, c.request.arrived_s, c.place
+        return 1, -c.cached, -c.on_device, -c.shared, distance, c.request.arrived_s, c.index
 
 
-def _reach(keys: Sequence[bytes], start: int, *tiers: Tier) -> int:
+def _prefix_end(keys: Sequence[bytes], start: int, *tiers: Tier) -> int:
     while start < len(keys) and any(keys[start] in tier for tier in tiers):
         start += 1
     return start
 
 
-def _to_read(line: list[_Candidate], pooled: Tier) -> Iterator[bytes]:
+def _to_read(queue: list[_Candidate], pooled: Tier) -> Iterator[bytes]:
     named: set[bytes] = set()
-    for candidate in line:
+    for candidate in queue:
         for key in candidate.request.keys[candidate.on_device : candidate.cached]:
             if key not in pooled and key not in named:
                 named.add(key)
@@ -158,10 +158,10 @@ def _check(
         raise ValueError(f"max_requests must be at least 1, got {max_requests}")
     if prefetch_blocks < 0:
         raise ValueError(f"prefetch_blocks cannot be negative, got {prefetch_blocks}")
-    for place, request in enumerate(waiting):
-        # Left in line, it would one day hold up all the others for good.
+    for index, request in enumerate(waiting):
+        # Left in queue, it would one day hold up all the others for good.
         if request.blocks > total_blocks:
             raise ValueError(
-                f"request {place} needs {request.blocks} blocks but the pool has {total_blocks}; "
+                f"request {index} needs {request.blocks} blocks but the pool has {total_blocks}; "
                 "refuse it, or use a larger pool"
             )

@@ -16,8 +16,8 @@ import torch
 from kvflash.core.keys import Namespace
 from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
-from kvflash.paged.ferry import Ferry
 from kvflash.paged.layout import Layout
+from kvflash.paged.offload import PageOffloader
 from kvflash.paged.stager import check_store, count_leading
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
@@ -28,7 +28,7 @@ __all__ = ["PagePool", "PagedSequence", "PoolStats"]
 NO_PAGE = -1
 """Pads a block table."""
 Policy = str | EvictionPolicy | Callable[[], EvictionPolicy]
-_MOST_AHEAD_BYTES = 64 * MIB
+_MAX_AHEAD_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,12 @@ class PagePool:
             ]
             """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
             blocks = pages // self.block_pages
-            self._ferry = None if store is None else Ferry(store, layout, self.kv, blocks)
-        ahead_pages = min(pages // 8, _MOST_AHEAD_BYTES // self.page_bytes)
-        sink = self._ferry.sink if self._ferry else None
-        self.allocator = Allocator(pages, self.page_bytes, made, sink, ahead_pages)
+            self._offloader = (
+                None if store is None else PageOffloader(store, layout, self.kv, blocks)
+            )
+        ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
+        offload = self._offloader.offload if self._offloader else None
+        self.allocator = Allocator(pages, self.page_bytes, made, offload, ahead_pages)
         self._pool_hits = self._store_hits = 0
 
     def __contains__(self, key: bytes) -> bool:
@@ -106,10 +108,10 @@ class PagePool:
         """
         tokens = as_tokens(token_ids)
         chain = self.namespace.keys(tokens[:-1])
-        ferry = self._ferry
+        offloader = self._offloader
         # The evictions that make room here must not push the prefix out of the store.
-        with ferry.store.pin(chain) if ferry else contextlib.nullcontext():
-            stored = ferry.has(chain) if ferry else [False] * len(chain)
+        with offloader.store.pin(chain) if offloader else contextlib.nullcontext():
+            stored = offloader.has(chain) if offloader else [False] * len(chain)
             found = (has or key in self for key, has in zip(chain, stored, strict=True))
             del chain[count_leading(found) :]
             table, restored = self._fetch(chain)
@@ -122,19 +124,19 @@ class PagePool:
 
     def flush(self) -> None:
         """Offers the store every findable block, waiting for room, and flushes it."""
-        if self._ferry:
-            self._ferry.sink(list(self.allocator.blocks.values()), wait=True)
-            self._ferry.store.flush()
+        if self._offloader:
+            self._offloader.offload(list(self.allocator.blocks.values()), wait=True)
+            self._offloader.store.flush()
 
     def stats(self) -> PoolStats:
-        books = self.allocator
+        allocator = self.allocator
         return PoolStats(
-            books.capacity_bytes,
-            books.capacity_bytes - books.unheld_pages * self.page_bytes,
-            (books.unheld_pages - books.free_pages) * self.page_bytes,
+            allocator.capacity_bytes,
+            allocator.capacity_bytes - allocator.unheld_pages * self.page_bytes,
+            (allocator.unheld_pages - allocator.free_pages) * self.page_bytes,
             self._pool_hits,
             self._store_hits,
-            books.evicted_blocks,
+            allocator.evicted_blocks,
         )
 
     def on_device(self, table: Numbers) -> torch.Tensor:
@@ -148,21 +150,21 @@ class PagePool:
 
     def _fetch(self, chain: list[bytes]) -> tuple[Numbers, list[Block]]:
         """Holds the leading blocks that can be had. Gives their table, and those that were read."""
-        books = self.allocator
+        allocator = self.allocator
         table = np.full((*self.grid, len(chain)), NO_PAGE)
         for number, key in enumerate(chain):
             if key in self:
-                table[:, :, number] = books.blocks[key].pages
-        books.hold(pages_of(table))
+                table[:, :, number] = allocator.blocks[key].pages
+        allocator.hold(pages_of(table))
         absent, end = [n for n, key in enumerate(chain) if key not in self], 0
         try:
-            fresh = books.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
+            fresh = allocator.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
             table[:, :, absent] = fresh.reshape(*self.grid, len(absent))
             blocks = [Block(chain, number, table[:, :, number].copy()) for number in absent]
-            count = self._ferry.restore(chain, blocks) if self._ferry else 0
+            count = self._offloader.restore(chain, blocks) if self._offloader else 0
             end = [*absent, len(chain)][count]
         finally:
-            books.release(pages_of(table[:, :, end:]))
+            allocator.release(pages_of(table[:, :, end:]))
         return table[:, :, :end], blocks[:count]
 
 
@@ -206,10 +208,10 @@ class PagedSequence:
     def fork(self) -> "PagedSequence":
         """A copy that shares every page, until one of the two would write to it."""
         self.check()
-        twin = copy.copy(self)  # The arrays are only ever replaced, not changed.
-        twin.token_ids, twin.chain = self.token_ids.copy(), copy.copy(self.chain)
+        child = copy.copy(self)  # The arrays are only ever replaced, not changed.
+        child.token_ids, child.chain = self.token_ids.copy(), copy.copy(self.chain)
         self.pool.allocator.hold(pages_of(self.table))
-        return twin
+        return child
 
     def close(self) -> None:
         """Gives its pages up; its full, exact blocks stay findable. Closing again does nothing."""

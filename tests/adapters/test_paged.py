@@ -130,7 +130,7 @@ def test_bfloat16_gives_nearly_the_stock_logits(smollm, text):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_a_quarter_pool_that_sinks_gives_the_tokens_of_an_unbounded_one(kv, device):
+def test_a_quarter_pool_that_offloads_gives_the_tokens_of_an_unbounded_one(kv, device):
     model, token_bytes = tiny().to(device), 256
     working_bytes = 8 * (64 + 3 * 16) * token_bytes
 

@@ -1,4 +1,4 @@
-"""Restoring and sinking through `CachedModel.generate`."""
+"""Restoring and storing through `CachedModel.generate`."""
 
 import subprocess
 import threading
@@ -77,7 +77,7 @@ def test_many_batches_come_back_exactly(kv, small_batches, device, dtype):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_blocks_sunk_while_decoding_hold_the_models_own_kv(kv, device):
+def test_blocks_written_while_decoding_hold_the_models_own_kv(kv, device):
     cached = CachedModel(tiny().to(device), kv, block_tokens=4)
     first = run(cached, tokens(6).to(device), 63)
     second = run(cached, first.sequences, 1)
@@ -88,7 +88,7 @@ def test_blocks_sunk_while_decoding_hold_the_models_own_kv(kv, device):
 
 
 @NO_GPU
-def test_sinking_follows_the_callers_cuda_stream(kv):
+def test_writing_follows_the_callers_cuda_stream(kv):
     model, prompt = tiny().cuda(), tokens(200).cuda()
     cached = CachedModel(model, kv)
     torch.cuda.synchronize()
@@ -341,11 +341,11 @@ def test_failed_generate_leaves_no_thread_behind(kv):
 
     def fail(token_ids, scores):
         if token_ids.shape[1] > 72:
-            threads.extend(each for each in threading.enumerate() if "kvflash-sink" in each.name)
+            threads.extend(each for each in threading.enumerate() if "kvflash-writer" in each.name)
             raise KeyboardInterrupt
         return scores
 
-    # The traceback is kept, or collecting the sink would end its thread too.
+    # The traceback is kept, or collecting the writer would end its thread too.
     with pytest.raises(KeyboardInterrupt) as _kept:
         run(CachedModel(tiny(), kv), tokens(70), 10, logits_processor=[fail])
     assert [thread.is_alive() for thread in threads] == [False]
@@ -390,7 +390,7 @@ def test_prompt_longer_than_the_store_keeps_its_head_and_warns(tmp_path):
 
 
 @pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
-def test_sink_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
+def test_writer_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
     def encode(*args):
         raise error
 
@@ -401,7 +401,7 @@ def test_sink_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
 
 
 @NO_GPU
-def test_sinking_many_blocks_reserves_little_gpu_memory(kv):
+def test_writing_many_blocks_reserves_little_gpu_memory(kv):
     cached, prompt = CachedModel(tiny().cuda(), kv, block_tokens=4), tokens(6).cuda()
     run(cached, prompt, 8)
     before = torch.cuda.memory_reserved()

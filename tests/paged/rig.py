@@ -69,15 +69,15 @@ def assert_holds(sequence, expected):
 
 def assert_no_page_leaks(pool, sequences):
     """Every page is free, findable or referred to, and the books say which."""
-    books = pool.allocator
-    references = np.zeros_like(books.references)
+    allocator = pool.allocator
+    references = np.zeros_like(allocator.references)
     for sequence in sequences:
         assert ((sequence.table >= 0).sum(2) == -(-sequence.lengths // SIZE)).all()
         np.add.at(references, pages_of(sequence.table), 1)
-    assert (books.references == references).all()
-    findable = [page for block in books.blocks.values() for page in block.pages.flat]
-    assert sorted(findable) == np.flatnonzero(books.findable).tolist()
-    free = np.flatnonzero((references == 0) & ~books.findable)
-    assert sorted(books._free[: books.free_pages]) == free.tolist()
+    assert (allocator.references == references).all()
+    findable = [page for block in allocator.blocks.values() for page in block.pages.flat]
+    assert sorted(findable) == np.flatnonzero(allocator.findable).tolist()
+    free = np.flatnonzero((references == 0) & ~allocator.findable)
+    assert sorted(allocator._free[: allocator.free_pages]) == free.tolist()
     assert pool.stats().held_bytes == np.count_nonzero(references) * pool.page_bytes
     assert not any(half[-1].any() for half in pool.kv)

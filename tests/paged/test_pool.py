@@ -91,21 +91,21 @@ def test_the_policy_chooses_what_is_evicted(policy, victim):
 
 
 def test_a_policy_that_offers_nothing_does_not_stall_the_pool():
-    class Hoarder(LruPolicy):
+    class OffersNothing(LruPolicy):
         def get_eviction_actions(self, expected_ratio):
             return []
 
-    pool = make_pool(5, policy=Hoarder())
+    pool = make_pool(5, policy=OffersNothing())
     fill(pool, A).close()
     assert_holds(fill(pool, B), exact(B))
 
 
 def test_a_policy_that_fails_to_take_note_costs_no_kv_and_no_page(caplog):
-    class Forgetful(LruPolicy):
+    class Failing(LruPolicy):
         def on_keys_removed(self, keys):
             raise KeyError
 
-    pool = make_pool(5, policy=Forgetful())
+    pool = make_pool(5, policy=Failing())
     fill(pool, A).close()
     with fill(pool, B) as sequence:
         assert_holds(sequence, exact(B))
@@ -114,7 +114,7 @@ def test_a_policy_that_fails_to_take_note_costs_no_kv_and_no_page(caplog):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_evicted_blocks_sink_and_come_back_bit_for_bit(kv, device):
+def test_evicted_blocks_are_offloaded_and_come_back_bit_for_bit(kv, device):
     pool = make_pool(5, kv, device)
     for tokens in (A, B):
         fill(pool, tokens).close()
@@ -123,7 +123,7 @@ def test_evicted_blocks_sink_and_come_back_bit_for_bit(kv, device):
     assert pool.stats().store_hits == 4
 
 
-def test_blocks_sink_only_once_the_pool_is_nearly_full_and_stay_findable(kv):
+def test_blocks_are_offloaded_only_once_the_pool_is_nearly_full_and_stay_findable(kv):
     pool = make_pool(16, kv)
     for tokens in (A, B, C):
         fill(pool, tokens).close()
@@ -181,7 +181,7 @@ def test_flushed_blocks_serve_another_pool_after_a_restart(path, monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_codec_packs_what_sinks_and_exact_pools_never_see_it(kv, device):
+def test_a_codec_packs_what_is_offloaded_and_exact_pools_never_see_it(kv, device):
     pool = make_pool(5, kv, device, codec="int8")
     fill(pool, A)
     pool.flush()

@@ -86,11 +86,11 @@ class Walk:
         self.expected[sequence] = after
 
 
-@pytest.mark.parametrize(("policy", "sinks"), [("lru", False), *((p, True) for p in POLICIES)])
-def test_no_surviving_kv_is_lost_and_no_page_leaks(path, policy, sinks):
+@pytest.mark.parametrize(("policy", "offloads"), [("lru", False), *((p, True) for p in POLICIES)])
+def test_no_surviving_kv_is_lost_and_no_page_leaks(path, policy, offloads):
     with kvflash.open_sync(path, "16MiB") as store:
-        pool = rig.make_pool(48, store if sinks else None, policy=policy)
-        walk = Walk(pool, seed=2 * list(POLICIES).index(policy) + sinks)
+        pool = rig.make_pool(48, store if offloads else None, policy=policy)
+        walk = Walk(pool, seed=2 * list(POLICIES).index(policy) + offloads)
         moves = [walk.open, walk.fork, walk.close, walk.fail_a_step, walk.evict_at_random]
         moves += [walk.open, walk.close, walk.compress, *[walk.step] * 4]
         for _ in range(300):
@@ -105,7 +105,7 @@ def test_no_surviving_kv_is_lost_and_no_page_leaks(path, policy, sinks):
             walk.close()
         assert pool.stats().held_bytes == 0
         assert pool.stats().evicted_blocks and pool.stats().pool_hits
-        assert bool(pool.stats().store_hits) == sinks
+        assert bool(pool.stats().store_hits) == offloads
         pool.flush()
         for reader in (pool, rig.make_pool(48, store)):
             for tokens in walk.histories:

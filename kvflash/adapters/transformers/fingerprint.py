@@ -43,7 +43,7 @@ class Snapshot:
         self.settings = hashlib.sha256("\n".join(settings).encode()).hexdigest()
         """A digest of the config, the modules' classes and their plain attributes."""
 
-    def witness(self) -> object:
+    def change_marker(self) -> object:
         """Differs after the tensors were replaced, moved or edited, without reading them all.
 
         torch does not count writes through `.data`, so some values of each are compared too.

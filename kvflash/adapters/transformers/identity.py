@@ -32,13 +32,13 @@ class Identity:
         with self._lock:
             snapshot = Snapshot(self._model)
             check_model(self._model, snapshot)
-            witness = snapshot.witness()
-            state = (witness, snapshot.settings)
+            change_marker = snapshot.change_marker()
+            state = (change_marker, snapshot.settings)
             if self._probed is None or self._probed[0] != state:
                 exact = probe_layout(self._model, self._template.block_tokens)
                 self._probed = state, replace(exact, codec=self._codec)
-            if self._hashed is None or self._hashed[0] != witness:
-                self._hashed = witness, snapshot.weights()
+            if self._hashed is None or self._hashed[0] != change_marker:
+                self._hashed = change_marker, snapshot.weights()
             layout = self._probed[1]
             name = f"weights:{self._hashed[1]} settings:{snapshot.settings}"
             return layout.namespace(name, salt=self._template.salt), layout

@@ -14,8 +14,8 @@ from transformers import GenerationMixin, StoppingCriteriaList
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.prefill import CACHE_NAME, new_cache, prefill, settle_allocator
 from kvflash.adapters.transformers.restore import restore
-from kvflash.adapters.transformers.sink import Sink
 from kvflash.adapters.transformers.support import Unsupported, check_call
+from kvflash.adapters.transformers.writer import BackgroundWriter
 from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
@@ -156,12 +156,14 @@ class CachedModel:
         report = Report(blocks * size, blocks * layout.block_bytes, time.perf_counter() - started)
         prefill(self._model, head, cache, config.prefill_chunk_size)
 
-        with contextlib.closing(Sink(self._store, namespace, layout, cache, blocks)) as sink:
-            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), sink])
+        with contextlib.closing(
+            BackgroundWriter(self._store, namespace, layout, cache, blocks)
+        ) as writer:
+            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), writer])
             output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
-            sink.finish()
-        self.report = replace(report, stored_tokens=sink.stored_blocks * size)
-        if sink.problem:
-            message = f"some KV was not stored: {sink.problem}"
+            writer.finish()
+        self.report = replace(report, stored_tokens=writer.stored_blocks * size)
+        if writer.failure:
+            message = f"some KV was not stored: {writer.failure}"
             warnings.warn(message, UncachedWarning, stacklevel=3)
         return output

@@ -47,7 +47,7 @@ class PagedModel:
         self._model: Any = model
         self._identity = Identity(model, block_tokens, salt, codec)
         settle_allocator()
-        with _explained():
+        with _unsupported_as_value_error():
             namespace, layout = self._identity.current()
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
@@ -56,7 +56,7 @@ class PagedModel:
 
     def open(self, token_ids: Any = ()) -> PagedSequence:
         """`pool.open`, after a check that the model is still the one whose KV the pool has."""
-        with _explained():
+        with _unsupported_as_value_error():
             if self._identity.current()[0] != self.pool.namespace:
                 raise Unsupported("its weights or settings have changed; make a new PagedModel")
         return self.pool.open(token_ids)
@@ -76,7 +76,7 @@ class PagedModel:
         as `PoolFullError`, the sequences are as they were.
         """
         step = Step(sequences, token_ids)
-        with _explained():
+        with _unsupported_as_value_error():
             self._check(step)
             last = torch.tensor(step.ends, device=step.token_ids.device) - 1
             with step:
@@ -103,7 +103,7 @@ def _vocabulary(model: Any) -> int:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _unsupported_as_value_error() -> Iterator[None]:
     try:
         yield
     except Unsupported as unsupported:
@@ -119,13 +119,13 @@ def _probe(model: Any, layout: Layout) -> None:
     expected = torch.cat([own[:2], own[3:]])
     tolerance = 0.01 if layout.planes[0].dtype.itemsize > 2 else 0.1
     runs: list[torch.Tensor] = []
-    for claimed_tokens in (0, 1 << 20):
+    for reported_tokens in (0, 1 << 20):
         with pool.open() as new, pool.open() as old:
             try:
                 with Step([old], [_PROBE[:3]]) as step:
                     PagedCache(step).run(model)
                 with Step([new, old], [_PROBE[:2], _PROBE[3:]]) as step:
-                    logits = PagedCache(step, claimed_tokens).run(model).float()
+                    logits = PagedCache(step, reported_tokens).run(model).float()
             except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
                 raise Unsupported(f"it fails on a batch without padding: {error}") from error
         runs.append(logits)

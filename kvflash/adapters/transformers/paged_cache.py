@@ -21,13 +21,13 @@ _running: ContextVar["PagedCache"] = ContextVar("kvflash_paged_cache")
 
 
 class PagedCache(Cache):
-    """Serves one forward pass. The sequences differ in length, so `claimed_tokens` is not true of
+    """Serves one forward pass. The sequences differ in length, so `reported_tokens` is not true of
     any, and a model must not depend on it."""
 
-    def __init__(self, step: Step, claimed_tokens: int = 0) -> None:
+    def __init__(self, step: Step, reported_tokens: int = 0) -> None:
         super().__init__(layers=[])
         self._step = step
-        self._claimed_tokens = claimed_tokens
+        self._reported_tokens = reported_tokens
         self._new: tuple[int, torch.Tensor, torch.Tensor] | None = None
 
     def run(self, model: Any, **arguments: Any) -> torch.Tensor:
@@ -62,7 +62,7 @@ class PagedCache(Cache):
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._claimed_tokens
+        return self._reported_tokens
 
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None

@@ -18,7 +18,7 @@ from kvflash.store.interface import BlockStore
 _DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
 
 
-def _work_alone() -> None:
+def _use_one_openmp_thread() -> None:
     """Keeps a codec from starting a second OpenMP team, which would slow every step of decoding.
 
     `torch.set_num_threads` would also reach every thread that starts later.
@@ -28,7 +28,7 @@ def _work_alone() -> None:
         set_threads(1)
 
 
-class Sink(StoppingCriteria):
+class BackgroundWriter(StoppingCriteria):
     """Follows one `generate` call as a stopping criterion that never stops it.
 
     The cache is the queue: it only grows, so the thread copies out of it whenever the store has
@@ -47,13 +47,13 @@ class Sink(StoppingCriteria):
         self._namespace = namespace
         self._layout = layout
         self._cache = cache
-        self._thread = ThreadPoolExecutor(1, "kvflash-sink", _work_alone)
+        self._thread = ThreadPoolExecutor(1, "kvflash-writer", _use_one_openmp_thread)
         self._job: Future[None] | None = None
         self._token_ids: torch.Tensor | None = None
         self._next_block = first_block
         self._stopped = False
         self.stored_blocks = 0
-        self.problem: str | None = None
+        self.failure: str | None = None
         """Why sinking ended early, if it did."""
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
@@ -98,9 +98,9 @@ class Sink(StoppingCriteria):
             try:
                 statuses = stager.write(keys, batch, planes)
             except (Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
-                self.problem, self._stopped = str(error) or type(error).__name__, True
+                self.failure, self._stopped = str(error) or type(error).__name__, True
                 return
             self.stored_blocks += statuses.count(PutStatus.STORED)
             if PutStatus.DROPPED in statuses:
                 # No block after a gap can be restored.
-                self.problem, self._stopped = _DROPPED, True
+                self.failure, self._stopped = _DROPPED, True

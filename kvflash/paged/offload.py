@@ -13,7 +13,7 @@ from kvflash.paged.stager import HostStager
 from kvflash.store.interface import BlockStore
 
 
-class Ferry:
+class PageOffloader:
     """Copies on the caller's thread and stream, so a page is safe to reuse when a call returns."""
 
     def __init__(
@@ -25,7 +25,7 @@ class Ferry:
     def has(self, keys: Iterable[bytes]) -> list[bool]:
         return [size == self._layout.block_bytes for size in self.store.sizes(keys)]
 
-    def sink(self, blocks: Sequence[Block], wait: bool = False) -> None:
+    def offload(self, blocks: Sequence[Block], wait: bool = False) -> None:
         """Puts those that the store lacks. Without `wait`, it drops what it cannot stage."""
         stored = self.has(block.key for block in blocks)
         for run in _runs([block for block, has in zip(blocks, stored, strict=True) if not has]):
