@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from kvflash import _native
 from kvflash.bench.baselines import liburing_runs, run_aiofiles, run_fio, run_liburing
 from kvflash.bench.job import Job, Result
 from kvflash.bench.store import run_store
 from kvflash.core.errors import Error
 from kvflash.core.units import MIB
+from kvflash.volume.raw import io_uring_available
 
 OURS = "kvflash"
 _MOST_FIO_BYTES_IN_FLIGHT = 1024 * MIB
@@ -27,7 +27,7 @@ Contenders = dict[tuple[str, str], Callable[[], Result]]
 
 
 @dataclass(frozen=True)
-class Standing:
+class Measurement:
     name: str
     settings: str
     runs: list[Result]
@@ -43,7 +43,7 @@ def fio_contenders(job: Job, name: str = "fio") -> Contenders:
     """A few depths and job counts, over the same bytes in all."""
     shapes = [(job.iodepth, job.numjobs, False), (64, 1, True), (32, 2, False)]
     shapes.append((16 if job.block_bytes <= 4 * MIB else 2, 1, False))
-    drives, engine = len(job.directories), "io_uring" if _rings_work() else "libaio"
+    drives, engine = len(job.directories), "io_uring" if io_uring_available() else "libaio"
     contenders: Contenders = {}
     for depth, jobs, batched in shapes:
         jobs = -(-jobs // drives) * drives
@@ -53,13 +53,6 @@ def fio_contenders(job: Job, name: str = "fio") -> Contenders:
             settings = f"iodepth={depth} numjobs={jobs}" + ", in batches" * batched
             contenders[name, settings] = functools.partial(run_fio, shaped, engine, batched)
     return contenders
-
-
-def _rings_work() -> bool:
-    queue = _native.Queue(-1, 1)
-    refusal = queue.start_rings(1)
-    queue.close()
-    return not refusal
 
 
 def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
@@ -95,8 +88,8 @@ def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
     return contenders, skipped
 
 
-def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Standing], dict[str, str]]:
-    """The best standing under each name, and the cause for each baseline run that failed."""
+def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Measurement], dict[str, str]]:
+    """The best measurement under each name, and the cause for each baseline run that failed."""
     runs: dict[tuple[str, str], list[Result]] = {entry: [] for entry in contenders}
     failures = {}
     with tqdm(total=rounds * len(runs), unit="run", leave=False, disable=None) as bar:
@@ -113,8 +106,8 @@ def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Standing], dict
                     failures[f"{name} ({settings})"] = str(error)
                     del runs[name, settings]
                 bar.update()
-    best: dict[str, Standing] = {}
+    best: dict[str, Measurement] = {}
     for (name, settings), results in runs.items():
-        rivals = Standing(name, settings, results), best.get(name)
-        best[name] = max(filter(None, rivals), key=lambda each: each.median.bytes_per_s)
+        candidates = Measurement(name, settings, results), best.get(name)
+        best[name] = max(filter(None, candidates), key=lambda each: each.median.bytes_per_s)
     return best, failures

@@ -11,7 +11,8 @@ import json
 from typing import Any
 
 from kvflash.bench import recovery_report
-from kvflash.bench.recovery import BLOCK_TOKENS, Scenario, measure
+from kvflash.bench.recovery import measure
+from kvflash.bench.recovery_scenario import BLOCK_TOKENS, Scenario
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.volume.paths import parse_path
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=count, default=8, metavar="N", help="in each answer (8)")
     add(
         "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
+        choices=arguments.MODEL_DTYPES,
         default="auto",
         help="of the weights and the KV (the checkpoint's)",
     )

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from kvflash.cli import arguments, plots
 from kvflash.cli.failures import CommandError
 from kvflash.sizing import replay
@@ -93,12 +95,10 @@ def _capacities(text: str) -> list[int]:
 
 
 def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str | None) -> Row:
-    from tqdm import tqdm
-
     label = f"{policy}, {capacity} blocks"
     with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as bar:
         if store:
-            with _unwinding_on_sigterm():
+            with _exit_on_sigterm():
                 outcome = replay.replay_through_store(requests, policy, capacity, store, bar.update)
         else:
             outcome = replay.simulate(requests, policy, capacity, bar.update)
@@ -109,7 +109,7 @@ def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str
 
 
 @contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def _exit_on_sigterm() -> Iterator[None]:
     """Or `kill` and `timeout` would leave a store of many GiB behind."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

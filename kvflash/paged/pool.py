@@ -8,7 +8,6 @@ import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -17,19 +16,19 @@ import torch
 from kvflash.core.keys import Namespace
 from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
-from kvflash.paged.ferry import Ferry
 from kvflash.paged.layout import Layout
+from kvflash.paged.offload import PageOffloader
+from kvflash.paged.stager import check_store, count_leading
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
-from kvflash.store.api import SyncStore
-from kvflash.store.puts import largest_block_bytes
+from kvflash.store.interface import BlockStore
 
 __all__ = ["PagePool", "PagedSequence", "PoolStats"]
 
 NO_PAGE = -1
 """Pads a block table."""
 Policy = str | EvictionPolicy | Callable[[], EvictionPolicy]
-_MOST_AHEAD_BYTES = 64 * MIB
+_MAX_AHEAD_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class PagePool:
         self,
         layout: Layout,
         namespace: Namespace,
-        store: SyncStore | None,
+        store: BlockStore | None,
         *,
         capacity: int | str,
         policy: Policy = "lru",
@@ -83,10 +82,13 @@ class PagePool:
                 for p in halves
             ]
             """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
-            self._ferry = None if store is None else Ferry(store, layout, self.kv)
-        ahead_pages = min(pages // 8, _MOST_AHEAD_BYTES // self.page_bytes)
-        sink = self._ferry.sink if self._ferry else None
-        self.allocator = Allocator(pages, self.page_bytes, made, sink, ahead_pages)
+            blocks = pages // self.block_pages
+            self._offloader = (
+                None if store is None else PageOffloader(store, layout, self.kv, blocks)
+            )
+        ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
+        offload = self._offloader.offload if self._offloader else None
+        self.allocator = Allocator(pages, self.page_bytes, made, offload, ahead_pages)
         self._pool_hits = self._store_hits = 0
 
     def __contains__(self, key: bytes) -> bool:
@@ -106,37 +108,35 @@ class PagePool:
         """
         tokens = as_tokens(token_ids)
         chain = self.namespace.keys(tokens[:-1])
-        ferry = self._ferry
+        offloader = self._offloader
         # The evictions that make room here must not push the prefix out of the store.
-        with ferry.store.pin(chain) if ferry else contextlib.nullcontext():
-            stored = ferry.has(chain) if ferry else [False] * len(chain)
+        with offloader.store.pin(chain) if offloader else contextlib.nullcontext():
+            stored = offloader.has(chain) if offloader else [False] * len(chain)
             found = (has or key in self for key, has in zip(chain, stored, strict=True))
-            del chain[sum(takewhile(bool, found)) :]
+            del chain[count_leading(found) :]
             table, restored = self._fetch(chain)
         del chain[table.shape[2] :]
         sequence = PagedSequence(self, tokens[: len(chain) * self.block_tokens], chain, table)
         self.allocator.publish(chain, restored)
-        if ferry:
-            ferry.store.touch(chain)  # Read in batches, the head would look older than the tail.
         self._store_hits += len(restored)
         self._pool_hits += len(chain) - len(restored)
         return sequence
 
     def flush(self) -> None:
         """Offers the store every findable block, waiting for room, and flushes it."""
-        if self._ferry:
-            self._ferry.sink(list(self.allocator.blocks.values()), wait=True)
-            self._ferry.store.flush()
+        if self._offloader:
+            self._offloader.offload(list(self.allocator.blocks.values()), wait=True)
+            self._offloader.store.flush()
 
     def stats(self) -> PoolStats:
-        books = self.allocator
+        allocator = self.allocator
         return PoolStats(
-            books.capacity_bytes,
-            books.capacity_bytes - books.unheld_pages * self.page_bytes,
-            (books.unheld_pages - books.free_pages) * self.page_bytes,
+            allocator.capacity_bytes,
+            allocator.capacity_bytes - allocator.unheld_pages * self.page_bytes,
+            (allocator.unheld_pages - allocator.free_pages) * self.page_bytes,
             self._pool_hits,
             self._store_hits,
-            books.evicted_blocks,
+            allocator.evicted_blocks,
         )
 
     def on_device(self, table: Numbers) -> torch.Tensor:
@@ -150,21 +150,21 @@ class PagePool:
 
     def _fetch(self, chain: list[bytes]) -> tuple[Numbers, list[Block]]:
         """Holds the leading blocks that can be had. Gives their table, and those that were read."""
-        books = self.allocator
+        allocator = self.allocator
         table = np.full((*self.grid, len(chain)), NO_PAGE)
         for number, key in enumerate(chain):
             if key in self:
-                table[:, :, number] = books.blocks[key].pages
-        books.hold(pages_of(table))
+                table[:, :, number] = allocator.blocks[key].pages
+        allocator.hold(pages_of(table))
         absent, end = [n for n, key in enumerate(chain) if key not in self], 0
         try:
-            fresh = books.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
+            fresh = allocator.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
             table[:, :, absent] = fresh.reshape(*self.grid, len(absent))
             blocks = [Block(chain, number, table[:, :, number].copy()) for number in absent]
-            count = self._ferry.restore(blocks) if self._ferry else 0
+            count = self._offloader.restore(chain, blocks) if self._offloader else 0
             end = [*absent, len(chain)][count]
         finally:
-            books.release(pages_of(table[:, :, end:]))
+            allocator.release(pages_of(table[:, :, end:]))
         return table[:, :, :end], blocks[:count]
 
 
@@ -208,10 +208,10 @@ class PagedSequence:
     def fork(self) -> "PagedSequence":
         """A copy that shares every page, until one of the two would write to it."""
         self.check()
-        twin = copy.copy(self)  # The arrays are only ever replaced, not changed.
-        twin.token_ids, twin.chain = self.token_ids.copy(), copy.copy(self.chain)
+        child = copy.copy(self)  # The arrays are only ever replaced, not changed.
+        child.token_ids, child.chain = self.token_ids.copy(), copy.copy(self.chain)
         self.pool.allocator.hold(pages_of(self.table))
-        return twin
+        return child
 
     def close(self) -> None:
         """Gives its pages up; its full, exact blocks stay findable. Closing again does nothing."""
@@ -261,11 +261,10 @@ def as_tokens(token_ids: Any) -> list[int]:
     return list(tokens.ravel().tolist())
 
 
-def _check(layout: Layout, namespace: Namespace, store: SyncStore | None) -> None:
+def _check(layout: Layout, namespace: Namespace, store: BlockStore | None) -> None:
     if not isinstance(layout, Layout) or not isinstance(namespace, Namespace):
         raise TypeError("a pool needs a Layout, and a Namespace such as layout.namespace(model)")
-    if store is not None and not isinstance(store, SyncStore):
-        raise TypeError(f"store must come from kvflash.open_sync, not {type(store).__name__}")
+    check_store(store)
     keys, values = layout.planes[:2]
     if layout.planes != (keys, values) * (len(layout.planes) // 2) or keys.heads != values.heads:
         raise ValueError("pages have one size, so all layers need the same heads and channels")
@@ -274,13 +273,11 @@ def _check(layout: Layout, namespace: Namespace, store: SyncStore | None) -> Non
     own = layout.namespace(namespace.model)
     if (own.layout, own.block_tokens) != (namespace.layout, namespace.block_tokens):
         raise ValueError("the namespace is not this layout's; make it with layout.namespace(model)")
-    if store is not None:
-        largest = largest_block_bytes(store.stats().capacity_bytes)
-        if layout.block_bytes > largest:
-            raise ValueError(
-                f"a block has {format_size(layout.block_bytes)}, and the largest that this store "
-                f"takes is {format_size(largest)}; lower block_tokens, or use a larger store"
-            )
+    if store is not None and layout.block_bytes > (largest := store.largest_block_bytes):
+        raise ValueError(
+            f"a block has {format_size(layout.block_bytes)}, and the largest that this store "
+            f"takes is {format_size(largest)}; lower block_tokens, or use a larger store"
+        )
 
 
 def _make_policy(policy: Any) -> EvictionPolicy:

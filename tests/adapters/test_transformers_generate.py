@@ -1,8 +1,8 @@
-"""Restoring and sinking through `CachedModel.generate`."""
+"""Restoring and storing through `CachedModel.generate`."""
 
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,8 +10,9 @@ import transformers
 
 import kvflash
 from kvflash.adapters import versions
-from kvflash.adapters.transformers import CachedModel, UncachedWarning, shuttle
+from kvflash.adapters.transformers import CachedModel, UncachedWarning
 from kvflash.adapters.transformers.prefill import CACHE_NAME
+from kvflash.paged import Layout, stager
 from tests.adapters.models import assert_close, assert_identical, run, run_from_ram, tiny, tokens
 from tests.support import python_command
 
@@ -34,7 +35,7 @@ class Faulty:
 @pytest.fixture
 def small_batches(monkeypatch):
     """Three blocks of the tiny model to a batch."""
-    monkeypatch.setattr(shuttle, "BATCH_BYTES", 3 * 32 * 256)
+    monkeypatch.setattr(stager, "BATCH_BYTES", 3 * 32 * 256)
 
 
 @pytest.mark.parametrize("name", ["smollm", "gpt2"])
@@ -76,7 +77,7 @@ def test_many_batches_come_back_exactly(kv, small_batches, device, dtype):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_blocks_sunk_while_decoding_hold_the_models_own_kv(kv, device):
+def test_blocks_written_while_decoding_hold_the_models_own_kv(kv, device):
     cached = CachedModel(tiny().to(device), kv, block_tokens=4)
     first = run(cached, tokens(6).to(device), 63)
     second = run(cached, first.sequences, 1)
@@ -87,7 +88,7 @@ def test_blocks_sunk_while_decoding_hold_the_models_own_kv(kv, device):
 
 
 @NO_GPU
-def test_sinking_follows_the_callers_cuda_stream(kv):
+def test_writing_follows_the_callers_cuda_stream(kv):
     model, prompt = tiny().cuda(), tokens(200).cuda()
     cached = CachedModel(model, kv)
     torch.cuda.synchronize()
@@ -300,15 +301,16 @@ def test_block_that_fails_its_read_ends_the_prefix(kv, small_batches, bad):
         chain[:] = keys
         return kv.sizes(keys)
 
-    def get_into(keys, buffers):
+    def submit_get_into(keys, buffers):
+        buffers, index, read = list(buffers), keys.index(chain[bad]), Future()
         results = kv.get_into(keys, buffers)
-        if chain[bad] in keys:
-            index = keys.index(chain[bad])
+        if buffers[index] is not None:
             buffers[index][:] = b"\xff" * len(buffers[index])
             results[index] = False
-        return results
+        read.set_result(results)
+        return read
 
-    cached = CachedModel(model, Faulty(kv, sizes=sizes, get_into=get_into))
+    cached = CachedModel(model, Faulty(kv, sizes=sizes, submit_get_into=submit_get_into))
     run(cached, prompt)
     assert_close(run(cached, prompt), run(model, prompt))
     assert cached.report.cached_tokens == 32 * bad
@@ -339,11 +341,11 @@ def test_failed_generate_leaves_no_thread_behind(kv):
 
     def fail(token_ids, scores):
         if token_ids.shape[1] > 72:
-            threads.extend(each for each in threading.enumerate() if "kvflash-sink" in each.name)
+            threads.extend(each for each in threading.enumerate() if "kvflash-writer" in each.name)
             raise KeyboardInterrupt
         return scores
 
-    # The traceback is kept, or collecting the sink would end its thread too.
+    # The traceback is kept, or collecting the writer would end its thread too.
     with pytest.raises(KeyboardInterrupt) as _kept:
         run(CachedModel(tiny(), kv), tokens(70), 10, logits_processor=[fail])
     assert [thread.is_alive() for thread in threads] == [False]
@@ -388,18 +390,18 @@ def test_prompt_longer_than_the_store_keeps_its_head_and_warns(tmp_path):
 
 
 @pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
-def test_sink_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
-    def gather(*args):
+def test_writer_out_of_memory_keeps_the_answer(kv, monkeypatch, error):
+    def encode(*args):
         raise error
 
-    monkeypatch.setattr(shuttle.Shuttle, "gather", gather)
+    monkeypatch.setattr(Layout, "encode", encode)
     model, prompt = tiny(), tokens(70)
     with pytest.warns(UncachedWarning, match="MemoryError"):
         assert_identical(run(CachedModel(model, kv), prompt), run_from_ram(model, prompt, 64))
 
 
 @NO_GPU
-def test_sinking_many_blocks_reserves_little_gpu_memory(kv):
+def test_writing_many_blocks_reserves_little_gpu_memory(kv):
     cached, prompt = CachedModel(tiny().cuda(), kv, block_tokens=4), tokens(6).cuda()
     run(cached, prompt, 8)
     before = torch.cuda.memory_reserved()

@@ -4,10 +4,10 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-import kvflash
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.support import check_model, probe_layout
 from kvflash.adapters.versions import warn_if_untested
+from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec, as_codec
 from kvflash.paged.layout import Layout
 
@@ -22,23 +22,23 @@ class Identity:
         self._model = model
         self._codec = as_codec(codec)
         # Checks the arguments at once, even for a model that will never get a namespace.
-        self._template = kvflash.Namespace("unknown", "unknown", block_tokens, salt=salt)
+        self._template = Namespace("unknown", "unknown", block_tokens, salt=salt)
         self._lock = threading.Lock()
         self._probed: tuple[object, Layout] | None = None
         self._hashed: tuple[object, str] | None = None
 
-    def current(self) -> tuple[kvflash.Namespace, Layout]:
+    def current(self) -> tuple[Namespace, Layout]:
         """Raises `Unsupported` if the model's cache cannot be restored exactly."""
         with self._lock:
             snapshot = Snapshot(self._model)
             check_model(self._model, snapshot)
-            witness = snapshot.witness()
-            state = (witness, snapshot.settings)
+            change_marker = snapshot.change_marker()
+            state = (change_marker, snapshot.settings)
             if self._probed is None or self._probed[0] != state:
                 exact = probe_layout(self._model, self._template.block_tokens)
                 self._probed = state, replace(exact, codec=self._codec)
-            if self._hashed is None or self._hashed[0] != witness:
-                self._hashed = witness, snapshot.weights()
+            if self._hashed is None or self._hashed[0] != change_marker:
+                self._hashed = change_marker, snapshot.weights()
             layout = self._probed[1]
             name = f"weights:{self._hashed[1]} settings:{snapshot.settings}"
             return layout.namespace(name, salt=self._template.salt), layout

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, StoppingCriteriaList
 
-import kvflash
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.prefill import CACHE_NAME, new_cache, prefill, settle_allocator
 from kvflash.adapters.transformers.restore import restore
-from kvflash.adapters.transformers.sink import Sink
 from kvflash.adapters.transformers.support import Unsupported, check_call
+from kvflash.adapters.transformers.writer import BackgroundWriter
+from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
+from kvflash.paged.stager import check_store
+from kvflash.store.interface import BlockStore
 
 
 class UncachedWarning(UserWarning):
@@ -51,7 +53,7 @@ class CachedModel:
     def __init__(
         self,
         model: Any,
-        store: kvflash.SyncStore | None,
+        store: BlockStore | None,
         *,
         block_tokens: int = 32,
         min_tokens: int = 0,
@@ -60,9 +62,7 @@ class CachedModel:
     ) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
-        get_into = getattr(store, "get_into", None)
-        if store is not None and (get_into is None or inspect.iscoroutinefunction(get_into)):
-            raise TypeError(f"store must come from kvflash.open_sync, not {type(store).__name__}")
+        check_store(store)
         if isinstance(min_tokens, bool) or not isinstance(min_tokens, int):
             raise TypeError(f"min_tokens must be an int, not {type(min_tokens).__name__}")
         if min_tokens < 0:
@@ -130,7 +130,7 @@ class CachedModel:
 
     def _generate_cached(
         self,
-        namespace: kvflash.Namespace,
+        namespace: Namespace,
         layout: Layout,
         token_ids: torch.Tensor,
         config: Any,
@@ -156,12 +156,14 @@ class CachedModel:
         report = Report(blocks * size, blocks * layout.block_bytes, time.perf_counter() - started)
         prefill(self._model, head, cache, config.prefill_chunk_size)
 
-        with contextlib.closing(Sink(self._store, namespace, layout, cache, blocks)) as sink:
-            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), sink])
+        with contextlib.closing(
+            BackgroundWriter(self._store, namespace, layout, cache, blocks)
+        ) as writer:
+            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), writer])
             output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
-            sink.finish()
-        self.report = replace(report, stored_tokens=sink.stored_blocks * size)
-        if sink.problem:
-            message = f"some KV was not stored: {sink.problem}"
+            writer.finish()
+        self.report = replace(report, stored_tokens=writer.stored_blocks * size)
+        if writer.failure:
+            message = f"some KV was not stored: {writer.failure}"
             warnings.warn(message, UncachedWarning, stacklevel=3)
         return output

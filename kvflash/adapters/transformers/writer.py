@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
-import kvflash
 from kvflash.adapters.transformers.layout import planes_of
-from kvflash.adapters.transformers.shuttle import Shuttle, batches, make_shuttle
+from kvflash.core.errors import Error
+from kvflash.core.keys import Namespace
+from kvflash.core.stats import PutStatus
 from kvflash.paged.layout import Layout
+from kvflash.paged.stager import HostStager
+from kvflash.store.interface import BlockStore
 
 _DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
 
 
-def _work_alone() -> None:
+def _use_one_openmp_thread() -> None:
     """Keeps a codec from starting a second OpenMP team, which would slow every step of decoding.
 
     `torch.set_num_threads` would also reach every thread that starts later.
@@ -25,7 +28,7 @@ def _work_alone() -> None:
         set_threads(1)
 
 
-class Sink(StoppingCriteria):
+class BackgroundWriter(StoppingCriteria):
     """Follows one `generate` call as a stopping criterion that never stops it.
 
     The cache is the queue: it only grows, so the thread copies out of it whenever the store has
@@ -34,8 +37,8 @@ class Sink(StoppingCriteria):
 
     def __init__(
         self,
-        store: kvflash.SyncStore,
-        namespace: kvflash.Namespace,
+        store: BlockStore,
+        namespace: Namespace,
         layout: Layout,
         cache: Any,
         first_block: int,
@@ -44,13 +47,13 @@ class Sink(StoppingCriteria):
         self._namespace = namespace
         self._layout = layout
         self._cache = cache
-        self._thread = ThreadPoolExecutor(1, "kvflash-sink", _work_alone)
+        self._thread = ThreadPoolExecutor(1, "kvflash-writer", _use_one_openmp_thread)
         self._job: Future[None] | None = None
         self._token_ids: torch.Tensor | None = None
         self._next_block = first_block
         self._stopped = False
         self.stored_blocks = 0
-        self.problem: str | None = None
+        self.failure: str | None = None
         """Why sinking ended early, if it did."""
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
@@ -81,23 +84,23 @@ class Sink(StoppingCriteria):
         full = (self._token_ids.shape[1] - 1) // self._layout.block_tokens
         if blocks := range(self._next_block, full):
             self._next_block = full
-            shuttle = make_shuttle(self._layout, len(blocks))
-            self._job = self._thread.submit(self._put, self._token_ids.cpu(), blocks, shuttle)
+            stager = HostStager(self._store, self._layout, len(blocks), side_stream=True)
+            self._job = self._thread.submit(self._put, self._token_ids.cpu(), blocks, stager)
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
     @torch.inference_mode()
-    def _put(self, token_ids: torch.Tensor, blocks: range, shuttle: Shuttle) -> None:
+    def _put(self, token_ids: torch.Tensor, blocks: range, stager: HostStager) -> None:
         keys = self._namespace.keys(token_ids.numpy())
-        for run in batches(self._layout, blocks):
+        for batch in stager.batches(blocks):
             if self._stopped:
                 return
+            planes = (self._layout.in_plane(plane, batch) for plane in planes_of(self._cache))
             try:
-                shuttle.gather(planes_of(self._cache), run)
-                statuses = self._store.put(keys[: run.stop], shuttle.buffers(len(run)), run.start)
-            except (kvflash.Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
-                self.problem, self._stopped = str(error) or type(error).__name__, True
+                statuses = stager.write(keys, batch, planes)
+            except (Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+                self.failure, self._stopped = str(error) or type(error).__name__, True
                 return
-            self.stored_blocks += statuses.count(kvflash.PutStatus.STORED)
-            if kvflash.PutStatus.DROPPED in statuses:
+            self.stored_blocks += statuses.count(PutStatus.STORED)
+            if PutStatus.DROPPED in statuses:
                 # No block after a gap can be restored.
-                self.problem, self._stopped = _DROPPED, True
+                self.failure, self._stopped = _DROPPED, True

@@ -1,0 +1,74 @@
+"""Offloads a pool's blocks to a store and restores them, gathering and scattering their pages."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from kvflash.core.stats import PutStatus
+from kvflash.paged.allocator import Block
+from kvflash.paged.layout import Layout
+from kvflash.paged.stager import HostStager
+from kvflash.store.interface import BlockStore
+
+
+class PageOffloader:
+    """Copies on the caller's thread and stream, so a page is safe to reuse when a call returns."""
+
+    def __init__(
+        self, store: BlockStore, layout: Layout, kv: Sequence[torch.Tensor], max_blocks: int
+    ) -> None:
+        self.store, self._layout, self._kv = store, layout, kv
+        self._stager = HostStager(store, layout, max_blocks)
+
+    def has(self, keys: Iterable[bytes]) -> list[bool]:
+        return [size == self._layout.block_bytes for size in self.store.sizes(keys)]
+
+    def offload(self, blocks: Sequence[Block], wait: bool = False) -> None:
+        """Puts those that the store lacks. Without `wait`, it drops what it cannot stage."""
+        stored = self.has(block.key for block in blocks)
+        for run in _runs([block for block, has in zip(blocks, stored, strict=True) if not has]):
+            first = run[0].number
+            for batch in self._stager.batches(range(first, first + len(run))):
+                planes = self._gather(run[batch.start - first : batch.stop - first])
+                if PutStatus.DROPPED in self._stager.write(run[0].chain, batch, planes, wait=wait):
+                    break  # No block after a gap can be restored.
+
+    def restore(self, chain: list[bytes], blocks: Sequence[Block]) -> int:
+        """Fills the pages of these blocks of `chain` up to the first miss, and says how many.
+
+        The store counts the whole chain as used, even if the pool had all of it.
+        """
+        if not blocks:
+            self.store.touch(chain)
+
+        def scatter(rows: torch.Tensor, batch: range) -> None:
+            pages = self._pages(blocks[batch.start : batch.stop])
+            kv = [half.new_empty(*pages.shape, *half.shape[1:]) for half in self._kv]
+            self._layout.decode(rows, _planes(kv))
+            for half, decoded in zip(self._kv, kv, strict=True):
+                half.index_copy_(0, pages.flatten(), decoded.flatten(0, 2))
+
+        return self._stager.read(chain, [block.number for block in blocks], scatter)
+
+    def _gather(self, blocks: Sequence[Block]) -> Iterator[torch.Tensor]:
+        pages = self._pages(blocks)
+        halves = (half.index_select(0, pages.flatten()) for half in self._kv)
+        return _planes([torch.unflatten(half, 0, pages.shape) for half in halves])
+
+    def _pages(self, blocks: Sequence[Block]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([b.pages for b in blocks])).to(self._layout.device)
+
+
+def _planes(kv: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for layer in range(kv[0].shape[1]):
+        yield from (half[:, layer] for half in kv)
+
+
+def _runs(blocks: list[Block]) -> list[list[Block]]:
+    """Groups consecutive blocks of a chain. Heads go first, since a tail alone is useless."""
+    blocks.sort(key=lambda block: (id(block.chain), block.number))
+    groups = groupby(enumerate(blocks), lambda pair: (id(pair[1].chain), pair[1].number - pair[0]))
+    runs = [[block for _, block in group] for _, group in groups]
+    return sorted(runs, key=lambda run: run[0].number)
