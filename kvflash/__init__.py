@@ -11,6 +11,7 @@ from kvflash.core.errors import (
     UnsupportedFormatError,
 )
 from kvflash.core.keys import Namespace
+from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.policy import EvictionAction, EvictionDestination, EvictionPolicy
 from kvflash.store.api import Store, SyncStore
@@ -27,10 +28,13 @@ __all__ = [
     "EvictionAction",
     "EvictionDestination",
     "EvictionPolicy",
+    "LabelUsage",
     "Lease",
     "Namespace",
     "NotAStoreError",
+    "PurgeResult",
     "PutStatus",
+    "Quota",
     "Stats",
     "Store",
     "StoreClosedError",

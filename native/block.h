@@ -45,6 +45,7 @@ struct Copy {
   Key key;
   MemoryRef memory;
   uint32_t crc = 0;
+  uint32_t position = 0;  // Among the blocks of its put.
 };
 
 }  // namespace kvflash

@@ -16,6 +16,8 @@ void Index::stack_on(Index& lower) {
   if (size() || other_tier_ || lower.other_tier_) throw std::logic_error("cannot stack this index");
   other_tier_ = &lower;
   lower.other_tier_ = this;
+  labels = lower.labels;
+  is_upper_ = true;
 }
 
 void Index::advance(uint64_t now_ns) {
@@ -34,9 +36,15 @@ bool Index::track(const Key& key, uint64_t now_ns) {
   return true;
 }
 
-bool Index::hold(const Copy& copy, uint64_t now_ns) {
-  if (find(copy.key)) return false;
+bool Index::hold(const Copy& copy, uint64_t now_ns, const PutTags* tags) {
+  Id twin = other_tier_ ? other_tier_->records_.find(copy.key) : kNone;
+  if (find(copy.key) || (twin == kNone && !tags)) return false;
+  Tag tag = twin == kNone ? tags->at(copy.position) : other_tier_->tag_of(twin);
+  // A purge scans one tier after the other, and would miss a block that changed tiers meanwhile.
+  for (const std::string& selector : labels->purging)
+    if (twin != kNone && selects(selector, labels->sets[tag.labels].text)) return false;
   Id id = records_.allocate(copy.key, copy.memory->size);
+  set_tag(id, tag);
   copies_.emplace(id, copy);
   memory_pages += pages_of(copy.memory->size);
   records_[id].crc = copy.crc;
@@ -45,9 +53,10 @@ bool Index::hold(const Copy& copy, uint64_t now_ns) {
   return true;
 }
 
-bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns) {
+bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns,
+                  const PutTags* tags) {
   SegmentAllocator& target = allocator(drive);
-  if (!hold(copy, now_ns)) return false;
+  if (!hold(copy, now_ns, tags)) return false;
   Id id = records_.find(copy.key);
   records_[id].drive = drive;
   records_[id].stream = stream % kStreams;
@@ -59,22 +68,33 @@ bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_
 
 void Index::enter(Id id, uint64_t used_ns) {
   Record& record = records_[id];
+  // Two puts of one key can reach different tiers at once. If they differ, the later one counts.
+  if (Id twin = other_tier_ ? other_tier_->records_.find(record.key) : kNone;
+      twin != kNone && (other_tier_->label_ids_.get(twin) != label_ids_.get(id) ||
+                        other_tier_->records_[twin].size != record.size))
+    other_tier_->leave(twin);
   record.used_ns = used_ns;
   record.pinned = is_pinned(record.key);
   records_.insert(id);
-  account(record, +1);
+  account(id, +1);
+  if (record.internal) return void(internal_.insert(id));
   note(Change::kAdded, record.key);
-  count_shared(record.key, +1);
+  account_across_tiers(id, +1);
+  for (auto& quota : labels->sets[label_ids_.get(id)].quotas) offer(*quota, id);
   for (Watcher* watcher : watchers_) watcher->note(*this, id, true);
 }
 
 void Index::leave(Id id) {
   Record& record = records_[id];
-  account(record, -1);
+  account(id, -1);
   records_.erase(id);
-  note(record.evictable ? Change::kRemovedEvictable : Change::kRemoved, record.key);
-  count_shared(record.key, -1);
-  for (Watcher* watcher : watchers_) watcher->note(*this, id, false);
+  if (record.internal) {
+    internal_.erase(id);
+  } else {
+    note(record.evictable ? Change::kRemovedEvictable : Change::kRemoved, record.key);
+    account_across_tiers(id, -1);
+    for (Watcher* watcher : watchers_) watcher->note(*this, id, false);
+  }
   if (!record.busy) discard(id);
 }
 
@@ -82,6 +102,7 @@ void Index::discard(Id id) {
   Record& record = records_[id];
   if (record.segment != kNone) drives[record.drive].vacate(record);
   drop_copy(id);
+  set_tag(id, {});
   records_.release(id);
 }
 
@@ -92,11 +113,12 @@ void Index::drop_copy(Id id) {
   records_[id].copied = false;
 }
 
-void Index::account(const Record& record, int sign) {
+void Index::account(Id id, int sign) {
+  const Record& record = records_[id];
   int64_t pages = sign * int64_t(pages_of(record.size));
-  stored_bytes += sign * int64_t(record.size);
-  if (!record.evictable) unmarked_count += sign;
-  if (record.pinned) pinned_pages += pages;
+  if (!record.internal) stored_bytes += sign * int64_t(record.size);
+  if (!record.internal && !record.evictable) unmarked_count += sign;
+  if (record.pinned) pinned_pages += pages, labels->account(label_ids_.get(id), {0, 0, 0, pages});
   if (!record.kept()) return;
   kept_pages += pages;
   if (record.segment != kNone)
@@ -107,20 +129,30 @@ void Index::note(Change change, const Key& key) {
   if (journal) journal->emplace_back(change, key);
 }
 
-void Index::count_shared(const Key& key, int change) {
-  if (other_tier_ && other_tier_->find(key)) other_tier_->shared_count = shared_count += change;
+void Index::account_across_tiers(Id id, int sign) {
+  const Record& record = records_[id];
+  const Record* twin = other_tier_ ? other_tier_->find(record.key) : nullptr;
+  int64_t pages = sign * int64_t(pages_of(record.size));
+  if (twin) {
+    other_tier_->shared_count = shared_count += sign;
+    if (record.pinned) pinned_above_pages -= sign * int64_t(pages_of(twin->size));
+    return;
+  }
+  labels->account(label_ids_.get(id), {sign, sign * int64_t(record.size), pages, 0});
+  if (is_upper_ && other_tier_ && other_tier_->is_pinned(record.key))
+    other_tier_->pinned_above_pages += pages;
 }
 
 void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
   size_t noted = journal ? journal->size() : 0;
   for (auto key = chain.rbegin(); key != chain.rend(); ++key) {
     Id id = records_.find(*key);
-    if (id == kNone) continue;
+    if (id == kNone || records_[id].internal) continue;
     Record& record = records_[id];
     if (record.evictable) {
-      account(record, -1);
+      account(id, -1);
       record.evictable = false;
-      account(record, +1);
+      account(id, +1);
       note(Change::kRevived, *key);
     }
     record.used_ns = stamp(now_ns);
@@ -137,6 +169,7 @@ void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
 bool Index::remove(const Key& key) {
   Id id = records_.find(key);
   if (id != kNone) leave(id);
+  if (!keeps_.empty()) keep(key, 0);
   return id != kNone;
 }
 
@@ -158,7 +191,7 @@ bool Index::expire_oldest(uint64_t ttl_ns, const Index& pins, size_t most) {
 // A time of use in the future counts as the time to which the clock was set back.
 bool Index::expire(const Key& key, uint64_t ttl_ns, const Index& pins) {
   Id id = records_.find(key);
-  if (id == kNone) return false;
+  if (id == kNone || records_[id].internal) return false;
   uint64_t used_ns = records_[id].used_ns > last_ns_ ? set_back_ns_ : records_[id].used_ns;
   if (last_ns_ - used_ns <= ttl_ns) return false;
   if (pins.is_pinned(key)) {
@@ -172,31 +205,26 @@ bool Index::expire(const Key& key, uint64_t ttl_ns, const Index& pins) {
 
 bool Index::mark_evictable(const Key& key) {
   Id id = records_.find(key);
-  if (id == kNone || records_[id].evictable) return false;
-  account(records_[id], -1);
+  if (id == kNone || records_[id].evictable || records_[id].internal) return false;
+  account(id, -1);
   records_[id].evictable = true;
-  account(records_[id], +1);
+  account(id, +1);
   note(Change::kEvictable, key);
   return true;
 }
 
 void Index::pin(const Key& key, int change) {
   if (change < 0 && !is_pinned(key)) return;
-  bool pinned = pins_[key] += change;
+  bool was_pinned = is_pinned(key), pinned = pins_[key] += change;
   if (!pinned) pins_.erase(key);
+  if (pinned == was_pinned) return;
   if (Id id = records_.find(key); id != kNone) {
-    account(records_[id], -1);
+    account(id, -1);
     records_[id].pinned = pinned;
-    account(records_[id], +1);
+    account(id, +1);
+  } else if (const Record* above = other_tier_ ? other_tier_->find(key) : nullptr) {
+    pinned_above_pages += change * int64_t(pages_of(above->size));
   }
-}
-
-size_t Index::pages_pinned_above() const {
-  size_t pages = 0;
-  for (auto& [key, count] : pins_)
-    if (const Record* above = other_tier_ ? other_tier_->find(key) : nullptr; above && !find(key))
-      pages += pages_of(above->size);
-  return pages;
 }
 
 std::vector<Record> Index::residents(uint8_t drive, uint32_t number) {
@@ -217,77 +245,6 @@ size_t Index::drop_stale_copies(uint8_t drive) {
   std::for_each(dropped, stale_copies_.end(), [&](Id id) { discard(id); });
   stale_copies_.erase(dropped, stale_copies_.end());
   return count;
-}
-
-void Index::describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries) {
-  SegmentAllocator& from = allocator(drive);
-  const Segment& segment = from.segments.at(address.segment);
-  head = {segment.generation, address.segment, address.page, from.directory_pages(segment),
-          segment.next};
-  for (size_t i = 0; i < kEntriesPerPage; ++i) {
-    size_t slot = size_t(address.page) * kEntriesPerPage + i;
-    Id id = slot < segment.slots.size() ? segment.slots[slot] : kNone;
-    const Record* record = id == kNone || records_[id].busy ? nullptr : &records_[id];
-    entries[i] = record
-                     ? Entry{record->key, record->used_ns, record->page, record->size, record->crc}
-                     : Entry{};
-  }
-}
-
-size_t Index::restore(uint8_t drive, PageAddress address, const Entry* entries) {
-  SegmentAllocator& to = allocator(drive);
-  if (address.page >= to.directory_pages(to.segments.at(address.segment)))
-    throw std::invalid_argument("no such directory page");
-  for (int depth : {0, 1})
-    for (size_t i = 0; i < kEntriesPerPage; ++i)
-      if (entries[i].size) records_.prefetch(Key(entries[i].key), depth);
-  size_t rejected = 0;
-  for (size_t i = 0; i < kEntriesPerPage; ++i) {
-    const Entry entry = entries[i];
-    if (!entry.size) continue;
-    Key key = entry.key;
-    // Far from overflow, whatever the page says: later stamps count up from here.
-    uint64_t used_ns = std::min(entry.used_ns + 0, uint64_t(1) << 63);
-    Id rival = records_.find(key);
-    if (rival != kNone && records_[rival].used_ns >= used_ns) {
-      to.mark_changed(address);
-      continue;
-    }
-    Id id = records_.allocate(key, entry.size);
-    Record& record = records_[id];
-    record.drive = drive;
-    record.segment = address.segment;
-    record.slot = address.page * kEntriesPerPage + i;
-    record.page = entry.page;
-    record.crc = entry.crc;
-    record.used_ns = used_ns;
-    if (entry.page >= kMostSegmentPages || !to.adopt(record, id)) {
-      records_.release(id);
-      to.mark_changed(address);
-      ++rejected;
-      continue;
-    }
-    if (rival != kNone) leave(rival);
-    enter(id, used_ns);
-    last_ns_ = std::max(last_ns_, used_ns);
-  }
-  return rejected;
-}
-
-void Index::finish_restore() {
-  records_.sort_by_use();
-  for (SegmentAllocator& each : drives) each.confine(each.segments.size());
-}
-
-void Index::clamp_uses(uint64_t now_ns) {
-  advance(now_ns);
-  if (last_ns_ != set_back_ns_) return;
-  for (Id id = records_.oldest(); id != kNone; id = records_[id].newer) {
-    Record& record = records_[id];
-    if (record.used_ns <= now_ns) continue;
-    record.used_ns = ++last_ns_;
-    drives[record.drive].mark_touched(record);
-  }
 }
 
 Reservation::Reservation(Index& index, const std::vector<size_t>& sizes, size_t limit_bytes)

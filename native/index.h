@@ -6,22 +6,15 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <unordered_map>
 
+#include "labels.h"
 #include "resource.h"
 #include "segments.h"
 #include "watcher.h"
 
 namespace kvflash {
-
-// A directory slot on flash. Python treats it as opaque bytes.
-struct __attribute__((packed)) Entry {
-  Key key;
-  uint64_t used_ns;
-  uint32_t page;  // Where the payload starts in the segment.
-  uint32_t size;  // In bytes; 0 if the slot is empty.
-  uint32_t crc;   // Of the key and then the payload.
-};
 
 // What a directory page says of its segment.
 struct PageHead {
@@ -54,14 +47,15 @@ class Index {
   void advance(uint64_t now_ns);
 
   const Record* find(const Key& key) const;
-  size_t size() const { return records_.live_count(); }
+  size_t size() const { return records_.live_count() - internal_.size(); }
   const Copy& copy_of(const Key& key) const { return copies_.at(records_.find(key)); }
   SegmentAllocator& allocator(size_t drive) { return drives.at(drive); }
 
   // Each gives false if the key is there already.
   bool track(const Key& key, uint64_t now_ns);
-  bool hold(const Copy& copy, uint64_t now_ns);
-  bool stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns);
+  // A block that the other tier has keeps its tag. Without `tags`, the other tier must have it.
+  bool hold(const Copy& copy, uint64_t now_ns, const PutTags* tags);
+  bool stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_ns, const PutTags* tags);
 
   // Tail first, so that a chain's head is the last of it to go.
   // With `quietly`, the journal does not count it as a use.
@@ -83,27 +77,53 @@ class Index {
     for (Id id = records_.oldest_unmarked(); id != kNone; id = records_[id].newer)
       if (!records_[id].evictable && !visit(records_[id])) return;
   }
-  // Of the keys that are pinned here, and whose blocks only the tier above has.
-  size_t pages_pinned_above() const;
   // The live records with bytes in a segment, in the order in which they lie there.
   std::vector<Record> residents(uint8_t drive, uint32_t segment);
+
+  std::vector<uint64_t> begin_erase(uint8_t drive, uint32_t segment) {
+    return allocator(drive).begin_erase(segment, records_);
+  }
 
   // A moved block stays listed at its old place until a commit has listed the new one. This ends
   // those listings and gives their number.
   size_t drop_stale_copies(uint8_t drive);
 
-  void describe(uint8_t drive, PageAddress address, PageHead& head, Entry* entries);
-  // Gives the number of entries that name no possible place. Of two for a key, the later used wins.
-  size_t restore(uint8_t drive, PageAddress address, const Entry* entries);
+  // In index_directory.cpp.
+  // `body` must be zeroed. True if the page needs format 2.
+  bool describe(uint8_t drive, PageAddress address, PageHead& head, char* body);
+  // A segment's pages come in order. Gives the number of entries that are malformed or name no
+  // possible place. Of two for a key, the later used wins.
+  size_t restore(uint8_t drive, PageAddress address, const char* body, bool format_2);
   void expect(size_t count) { records_.expect(count); }
   void finish_restore();
-  // After a restore: times of use that lie ahead become `now_ns`, in their order and for good.
-  void clamp_uses(uint64_t now_ns);
+  // Before a restored index serves: pins the kept blocks, and turns times of use that lie ahead
+  // into `now_ns`, in their order and for good.
+  void resume(uint64_t now_ns);
+
+  // In index_labels.cpp. A call with `from` does one short step of a scan over all records, and
+  // gives the next `from`, or kNone at the end.
+  std::string name_of(Id id) const { return labels->text_of(names_.get(id)); }
+  std::vector<std::pair<Record, std::string>> internal_records() const;
+  // Pins the key until that time, also on flash. 0 ends that.
+  void keep(const Key& key, uint64_t until_ns);
+  // True if more may be due.
+  bool end_keeps(uint64_t now_ns, size_t most);
+  bool is_kept(const Key& key) const { return keeps_.count(key); }
+  size_t keep_count() const { return keeps_.size(); }
+  // Removes this tier's selected blocks from both tiers; with a `drive` of 0 or more, only its own.
+  Id purge(const std::string& selector, int drive, Id from, size_t most, Keys& removed);
+  Id fill_quotas(Id from);
+  // These two are for the lower tier. What the set's quotas leave beside pins and the chain:
+  int64_t quota_room_pages(TextId set, const Keys& chain) const;
+  // Evicts from both tiers until `new_pages` more fit. True if it ran out of its `most` steps.
+  bool enforce(Quota& quota, int64_t new_pages, size_t most, Keys& evicted);
 
   std::deque<SegmentAllocator> drives;
+  std::shared_ptr<Labels> labels = std::make_shared<Labels>();
   Counters counters;
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, unmarked_count = 0;
   uint64_t shared_count = 0;  // Keys that the other tier has too.
+  uint64_t pinned_above_pages = 0;  // Of keys that are pinned here, and that only RAM has.
   uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
 
@@ -112,6 +132,8 @@ class Index {
   friend class Watcher;
   friend class Write;
 
+  static constexpr size_t kScanRecords = 8192;
+
   uint64_t stamp(uint64_t now_ns) { return advance(now_ns), ++last_ns_; }
   void enter(Id id, uint64_t used_ns);
   void leave(Id id);
@@ -119,16 +141,29 @@ class Index {
   void discard(Id id);
   void drop_copy(Id id);
   // Brackets every change to a live record's state or place: -1 before, +1 after.
-  void account(const Record& record, int sign);
+  void account(Id id, int sign);
   void note(Change change, const Key& key);
-  void count_shared(const Key& key, int change);
+  // What depends on whether the other tier has the record's key too.
+  void account_across_tiers(Id id, int sign);
+  Tag tag_of(Id id) const { return {label_ids_.get(id), names_.get(id)}; }
+  void set_tag(Id id, const Tag& tag);
+  // The listing points into `tag`.
+  PageBudget::Cost cost_of(Id id, Tag& tag) const;
+  bool is_under(const Quota& quota, Id id) const;
+  void offer(Quota& quota, Id id);
 
   Records records_;
   std::unordered_map<Id, Copy> copies_;
   std::unordered_map<Key, uint32_t, KeyHash> pins_;
+  SparseArray<TextId> label_ids_;
+  SparseArray<Name> names_;
+  std::map<Key, uint64_t> keeps_;  // Until when. Trees, since a rehash would stall the caller.
+  std::set<std::pair<uint64_t, Key>> keep_ends_;
+  std::set<Id> internal_;
   std::vector<Id> stale_copies_;
   std::vector<Watcher*> watchers_;
   Index* other_tier_ = nullptr;
+  bool is_upper_ = false;
   uint64_t last_ns_ = 0;
   uint64_t set_back_ns_ = 0;  // What the clock was last set back to.
 };

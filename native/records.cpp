@@ -54,7 +54,7 @@ void Records::insert(Id id) {
   record.same_bucket = bucket;
   record.live = true;
   bucket = id;
-  link(id);
+  if (!record.internal) link(id);
   if (++live_count_ > buckets_.size()) split_bucket();
 }
 
@@ -64,7 +64,7 @@ void Records::erase(Id id) {
   while (*pointer != id) pointer = &records_[*pointer].same_bucket;
   *pointer = record.same_bucket;
   record.live = false;
-  unlink(id);
+  if (!record.internal) unlink(id);
   --live_count_;
 }
 
@@ -113,7 +113,7 @@ void Records::sort_by_use() {
   std::vector<std::pair<uint64_t, Id>> order;
   order.reserve(live_count_);
   for (Id id = 0; id < records_.size(); ++id)
-    if (records_[id].live) order.emplace_back(records_[id].used_ns, id);
+    if (records_[id].live && !records_[id].internal) order.emplace_back(records_[id].used_ns, id);
   std::sort(order.begin(), order.end());
   oldest_ = newest_ = cursor_ = kNone;
   for (size_t i = 0; i < order.size(); ++i) {

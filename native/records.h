@@ -23,6 +23,7 @@ struct Record {
   bool copied : 1;   // It has a copy in memory.
   bool evictable : 1;   // Marked as a victim. It hits until its segment is reclaimed.
   bool pinned : 1;
+  bool internal : 1;  // The store's own metadata: not counted, and not in the order of use.
 
   bool kept() const { return live && (!evictable || pinned); }
 };

@@ -8,6 +8,30 @@ namespace kvflash {
 
 using State = Segment::State;
 
+namespace {
+
+constexpr uint16_t kNoSlot = 0xFFFF;
+
+// Lists the segment the first time.
+template <typename List>
+void set_bit(std::vector<bool>& bits, uint32_t page, List& list, uint32_t segment) {
+  if (bits.empty()) list.push_back(segment);
+  if (bits.size() <= page) bits.resize(page + 1);
+  bits[page] = true;
+}
+
+}  // namespace
+
+uint32_t Segment::page_of(uint16_t slot) const {
+  return std::upper_bound(first_slots.begin(), first_slots.end(), slot) - first_slots.begin() - 1;
+}
+
+std::pair<size_t, size_t> Segment::slots_of(uint32_t page) const {
+  if (page >= first_slots.size()) return {};
+  size_t end = page + 1 < first_slots.size() ? first_slots[page + 1] : kNoSlot;
+  return {first_slots[page], std::min(end, slots.size())};
+}
+
 SegmentAllocator::SegmentAllocator(std::shared_ptr<Queue> queue, uint64_t first_byte,
                                    uint32_t segment_pages, uint32_t count)
     : queue(std::move(queue)),
@@ -36,12 +60,15 @@ void SegmentAllocator::confine(uint32_t count) {
   }
 }
 
-bool SegmentAllocator::place(Record& record, Id id, uint32_t reserve) {
+bool SegmentAllocator::place(Record& record, Id id, uint32_t reserve,
+                             const PageBudget::Cost& cost) {
   uint32_t& head = heads_.at(record.stream);
+  PageBudget& last_page = last_pages_[record.stream];
+  bool starts_page = !last_page.fits(cost);
   size_t pages = pages_of(record.size), room = 0, fresh_room = segment_pages_ - 2;
   if (head != kNone) {
     const Segment& segment = segments[head];
-    size_t taken = segment.filled_pages + 2 * pages_for(segment.slots.size() + 1);
+    size_t taken = segment.filled_pages + 2 * (segment.first_slots.size() + starts_page);
     room = segment_pages_ - std::min<size_t>(taken, segment_pages_);
   }
   size_t needed = pages > room ? (pages - room + fresh_room - 1) / fresh_room : 0;
@@ -53,10 +80,13 @@ bool SegmentAllocator::place(Record& record, Id id, uint32_t reserve) {
   record.page = segment->filled_pages;
   record.slot = segment->slots.size();
   segment->slots.push_back(id);
-  if (record.slot % kEntriesPerPage == 0) {
+  if (!room || starts_page) last_page = {};
+  if (room && starts_page) {
+    segment->first_slots.push_back(record.slot);
     mark_changed({head, 0});  // The first page says how many there are.
-    mark_changed({head, record.slot / kEntriesPerPage});
+    mark_entry_changed(record);
   }
+  last_page.add(cost);
   for (;;) {
     size_t step = std::min(pages, payload_pages(*segment) - segment->filled_pages);
     segment->filled_pages += step;
@@ -66,6 +96,7 @@ bool SegmentAllocator::place(Record& record, Id id, uint32_t reserve) {
     segment->next = open_next(head);
     segment = &segments[head];
     segment->incoming = id;
+    last_page = {};
   }
 }
 
@@ -74,6 +105,7 @@ uint32_t SegmentAllocator::open_next(uint32_t& head) {
   head = free_.front();
   free_.pop_front();
   segments[head].state = State::kOpen;
+  segments[head].first_slots = {0};
   segments[head].generation = generations_();
   mark_changed({head, 0});
   return head;
@@ -88,20 +120,25 @@ void SegmentAllocator::seal(Segment& segment) {
 void SegmentAllocator::restore(uint32_t number, uint64_t generation, uint32_t directory_pages,
                     uint32_t next) {
   Segment& segment = segments.at(number);
-  if (!directory_pages || directory_pages > segment.changed.size() ||
-      2 * directory_pages >= segment_pages_)
+  if (!directory_pages || 2 * directory_pages >= segment_pages_)
     throw std::invalid_argument("directory size out of range");
   segment.state = State::kSealed;
   segment.generation = generation;
   segment.next = next < segments.size() ? next : kNone;
-  segment.slots.assign(directory_pages * kEntriesPerPage, kNone);
+  segment.first_slots.assign(directory_pages, kNoSlot);
+}
+
+void SegmentAllocator::restore_page(PageAddress address) {
+  Segment& segment = segments.at(address.segment);
+  segment.first_slots.at(address.page) = segment.slots.size();
+  if (!address.page)
+    segment.slots.reserve(
+        std::min(segment.first_slots.size() * kEntriesPerPage, payload_pages(segment)));
 }
 
 bool SegmentAllocator::adopt(Record& record, Id id) {
   Segment& home = segments.at(record.segment);
-  if (record.slot >= home.slots.size() || home.slots[record.slot] != kNone ||
-      record.page >= payload_pages(home))
-    return false;
+  if (home.slots.size() >= kMostSegmentPages || record.page >= payload_pages(home)) return false;
   // Claiming each further segment as it is reached also ends a chain that loops.
   std::vector<Segment*> further;
   Segment* segment = &home;
@@ -114,7 +151,8 @@ bool SegmentAllocator::adopt(Record& record, Id id) {
     }
     further.emplace_back(segment)->incoming = id;
   }
-  home.slots[record.slot] = id;
+  record.slot = home.slots.size();
+  home.slots.push_back(id);
   walk(record, [&](Segment& each, auto...) {
     ++each.records;
     each.note_use(record);
@@ -125,45 +163,49 @@ bool SegmentAllocator::adopt(Record& record, Id id) {
 void SegmentAllocator::vacate(const Record& record, Id heir) {
   walk(record, [&](Segment& segment, auto...) {
     (number_of(segment) == record.segment ? segment.slots[record.slot] : segment.incoming) = heir;
+    segment.erased &= heir != kNone;
     if (heir == kNone && --segment.records == 0 && segment.state == State::kSealed)
       emptied_.push_back(number_of(segment));
   });
-  mark_changed({record.segment, record.slot / kEntriesPerPage});
+  mark_entry_changed(record);
 }
 
 void SegmentAllocator::mark_changed(PageAddress address) {
-  Segment& segment = segments.at(address.segment);
-  if (segment.changed.none()) changed_.push_back(address.segment);
-  segment.changed.set(address.page);
+  set_bit(segments.at(address.segment).changed, address.page, changed_, address.segment);
+}
+
+void SegmentAllocator::mark_entry_changed(const Record& record) {
+  mark_changed({record.segment, segments[record.segment].page_of(record.slot)});
 }
 
 void SegmentAllocator::mark_touched(const Record& record) {
   Segment& segment = segments[record.segment];
   segment.note_use(record);
-  if (segment.touched.none()) touched_.push_back(record.segment);
-  segment.touched.set(record.slot / kEntriesPerPage);
+  set_bit(segment.touched, segment.page_of(record.slot), touched_, record.segment);
 }
 
 std::vector<PageAddress> SegmentAllocator::begin_commit(size_t most_touched) {
   for (uint32_t number : emptied_) {
     Segment& segment = segments[number];
     segment.state = State::kRetired;
+    segment.erased = false;  // All of its directory but the first page is old data now.
     retired_.push_back(number);
     mark_changed({number, 0});
   }
   emptied_.clear();
   for (size_t taken = 0; taken < most_touched && !touched_.empty(); touched_.pop_front()) {
     Segment& segment = segments[touched_.front()];
-    for (uint32_t page = 0; page < directory_pages(segment); ++page)
+    for (uint32_t page = 0; page < segment.touched.size(); ++page)
       if (segment.touched[page]) mark_changed({touched_.front(), page}), ++taken;
-    segment.touched.reset();
+    segment.touched.clear();
   }
   std::vector<PageAddress> pages;
   for (uint32_t number : changed_) {
     Segment& segment = segments[number];
-    for (uint32_t page = 0; page < std::max(directory_pages(segment), 1u); ++page)
-      if (segment.changed[page]) pages.push_back({number, page});
-    segment.changed.reset();
+    for (uint32_t page = 0; page < segment.changed.size(); ++page)
+      if (segment.changed[page] && page < std::max(directory_pages(segment), 1u))
+        pages.push_back({number, page});
+    segment.changed.clear();
   }
   changed_.clear();
   return pages;
@@ -186,17 +228,50 @@ void SegmentAllocator::release(Segment& segment) {
   Segment fresh;
   fresh.changed = segment.changed;  // They stand for its entries in `changed_` and `touched_`.
   fresh.touched = segment.touched;
+  fresh.erased = segment.erased;
   segment = std::move(fresh);
   --draining_;
   if (number_of(segment) < usable_count_) free_.push_back(number_of(segment));
+}
+
+std::vector<uint64_t> SegmentAllocator::begin_erase(uint32_t number, const Records& records) {
+  Segment& segment = segments.at(number);
+  if (segment.state == State::kFree) {
+    free_.erase(std::remove(free_.begin(), free_.end(), number), free_.end());
+    segment.state = State::kDraining;
+    ++draining_;
+  }
+  for (uint32_t& head : heads_)
+    if (head == number) seal(segments[std::exchange(head, kNone)]);
+  ++segment.readers;
+  segment.erased = true;
+  uint64_t start = first_byte_ + uint64_t(number) * segment_pages_ * kPage;
+  std::vector<bool> used(segment.in_use() ? payload_pages(segment) : segment_pages_ - 2);
+  auto mark = [&](Id id) {
+    if (id == kNone) return;
+    walk(records[id], [&](Segment& each, uint64_t offset, size_t size) {
+      if (&each == &segment)
+        std::fill_n(used.begin() + (offset - start) / kPage, pages_of(size), 1);
+    });
+  };
+  mark(segment.incoming);
+  std::for_each(segment.slots.begin(), segment.slots.end(), mark);
+  std::vector<uint64_t> offsets;
+  for (size_t page = 0; page < used.size(); ++page)
+    if (!used[page]) offsets.push_back(start + page * kPage);
+  return offsets;
 }
 
 std::vector<std::pair<uint32_t, uint64_t>> SegmentAllocator::cheapest(size_t count) const {
   std::vector<std::tuple<uint64_t, uint64_t, uint32_t>> ranked;
   for (uint32_t number = 0; number < usable_count_; ++number) {
     const Segment& segment = segments[number];
-    if (segment.state == State::kSealed && segment.records && !segment.writers)
-      ranked.emplace_back(segment.kept_pages, segment.used_ns, number);
+    if (segment.state != State::kSealed || !segment.records || segment.writers) continue;
+    // Long tags make a directory larger than callers allow for, and they move with their blocks.
+    uint64_t pages = segment.kept_pages;
+    if (segment.first_slots.size() > segment_pages_ / kEntriesPerPage + 1)
+      pages = pages * (segment_pages_ - 2) / payload_pages(segment);
+    ranked.emplace_back(pages, segment.used_ns, number);
   }
   count = std::min(count, ranked.size());
   std::partial_sort(ranked.begin(), ranked.begin() + count, ranked.end());

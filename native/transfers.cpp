@@ -97,8 +97,9 @@ void Read::finish() {
     if (failed && borrowed) {
       suspects.push_back(part.record.key);
     } else if (failed) {
-      ++(error ? counters.read_errors : counters.corrupt_blocks);
-      if (Id id = still_there(part); id != kNone) part.from->leave(id);
+      Id id = still_there(part);  // If it is not, a purge may have erased it under the read.
+      if (error || id != kNone) ++(error ? counters.read_errors : counters.corrupt_blocks);
+      if (id != kNone) part.from->leave(id);
     }
     if (!background_ && !part.skipped && error != ECANCELED) ++index_.counters.misses;
     part.transfer = nullptr;
@@ -136,9 +137,10 @@ Write::Write(Index& index, uint8_t drive, uint32_t reserve)
 
 bool Write::place(Id id) {
   Record& record = index_.records_[id];
-  if (record.live) index_.account(record, -1);
-  bool placed = allocator_.place(record, id, reserve_);
-  if (record.live) index_.account(record, +1);
+  if (record.live) index_.account(id, -1);
+  Tag tag;
+  bool placed = allocator_.place(record, id, reserve_, index_.cost_of(id, tag));
+  if (record.live) index_.account(id, +1);
   if (placed)
     ids_.push_back(id);
   else
@@ -146,14 +148,16 @@ bool Write::place(Id id) {
   return placed;
 }
 
-bool Write::place_new(const Key& key, size_t size, uint8_t stream) {
+bool Write::place_new(const Key& key, size_t size, uint8_t stream, const Tag& tag, bool internal) {
   Id id = index_.records_.allocate(key, size);
   Record& record = index_.records_[id];
   record.drive = drive_;
   record.stream = stream % kStreams;
   record.busy = true;
+  record.internal = internal;
+  index_.set_tag(id, tag);
   if (place(id)) return true;
-  index_.records_.release(id);
+  index_.discard(id);
   return false;
 }
 
@@ -167,11 +171,12 @@ void Write::route() {
 }
 
 void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
-                         const Positions& positions, const Streams& streams) {
+                         const Positions& positions, const Streams& streams, const PutTags& tags) {
   borrowed = std::move(blocks);
   for (uint32_t position : positions) {
     const Key& key = keys.at(start + position);
-    if (!place_new(key, borrowed->sizes.at(position), streams.at(ids_.size()))) return;
+    size_t size = borrowed->sizes.at(position);
+    if (!place_new(key, size, streams.at(ids_.size()), tags.at(position), tags.internal)) return;
     add_block(*batch, key, *borrowed, position);
     route();
   }
@@ -203,8 +208,10 @@ void Write::add_moved(const Read& read, const Streams& streams) {
   batch->priority = Batch::Priority::kFirstOfBulk;
   for (size_t i = 0; i < read.size(); ++i) {
     const Read::Part& part = read.parts_[i];
-    if (!read.result(i) || part.record.busy || Read::still_there(part) == kNone) continue;
-    if (!place_new(part.record.key, part.record.size, streams.at(i))) continue;
+    Id id = read.result(i) && !part.record.busy ? Read::still_there(part) : kNone;
+    if (id == kNone || !place_new(part.record.key, part.record.size, streams.at(i),
+                                  index_.tag_of(id), part.record.internal))
+      continue;
     index_.records_[ids_.back()].crc = part.record.crc;
     batch->add(nullptr, part.transfer->memory, 0, part.record.size);
     route();
@@ -229,7 +236,9 @@ const std::vector<Write::Outcome>& Write::finish() {
       record.live ? index_.leave(id) : index_.discard(id);
       continue;
     }
-    (origins_.empty() ? index_.counters.bytes_written : index_.counters.bytes_moved) += record.size;
+    Counters& counters = index_.counters;
+    if (!record.internal)
+      (origins_.empty() ? counters.bytes_written : counters.bytes_moved) += record.size;
     if (!origins_.empty()) {
       take_over(id, origins_[i]);
       continue;
@@ -241,7 +250,7 @@ const std::vector<Write::Outcome>& Write::finish() {
     if (record.live) {
       index_.drop_copy(id);
       transfer.memory.reset();
-      allocator_.mark_changed({record.segment, record.slot / kEntriesPerPage});
+      allocator_.mark_entry_changed(record);
       allocator_.walk(record, [&](Segment& each, auto...) { each.note_use(record); });
     } else {
       outcomes_[i] = Outcome::kDuplicate;
@@ -261,7 +270,7 @@ void Write::take_over(Id id, const Read::Part& origin) {
   Id live_id = Read::still_there(origin);
   if (live_id == kNone) return index_.discard(id);
   Record &live = index_.records_[live_id], &stale = index_.records_[id];
-  index_.account(live, -1);
+  index_.account(live_id, -1);
   index_.allocator(live.drive).vacate(live, id);
   allocator_.vacate(stale, live_id);
   std::swap(live.drive, stale.drive);
@@ -269,13 +278,14 @@ void Write::take_over(Id id, const Read::Part& origin) {
   std::swap(live.page, stale.page);
   std::swap(live.slot, stale.slot);
   stale.used_ns = live.used_ns - 1;  // After a crash, the new place wins.
-  index_.account(live, +1);
+  index_.account(live_id, +1);
   allocator_.mark_touched(live);
   index_.stale_copies_.push_back(id);
 }
 
 Copying::Copying(const std::shared_ptr<Queue>& copier, const Keys& keys,
-                 std::shared_ptr<const Blocks> blocks, size_t start, const Positions& positions) {
+                 std::shared_ptr<const Blocks> blocks, size_t start, const Positions& positions)
+    : positions_(positions) {
   borrowed = std::move(blocks);
   for (uint32_t position : positions) {
     Transfer& transfer =
@@ -290,7 +300,7 @@ std::vector<Copy> Copying::finish() {
   std::vector<Copy> made;
   for (size_t i = 0; i < keys_.size(); ++i)
     if (Transfer& transfer = batch->transfers[i]; transfer.mirror && !transfer.error)
-      made.push_back({keys_[i], std::move(transfer.mirror), transfer.crc()});
+      made.push_back({keys_[i], std::move(transfer.mirror), transfer.crc(), positions_[i]});
   return made;
 }
 

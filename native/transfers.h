@@ -92,7 +92,7 @@ class Write : public Pending {
 
   // One of these fills it. First, straight from the caller's memory:
   void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
-                    const Positions& positions, const Streams& streams);
+                    const Positions& positions, const Streams& streams, const PutTags& tags);
   // From the drive's staged blocks. With `give_up`, they are dropped instead.
   void add_staged(size_t most_bytes, bool give_up);
   // A finished background read's blocks, which move here if they are still where they were read.
@@ -108,7 +108,7 @@ class Write : public Pending {
 
  private:
   bool place(Id id);
-  bool place_new(const Key& key, size_t size, uint8_t stream);
+  bool place_new(const Key& key, size_t size, uint8_t stream, const Tag& tag, bool internal);
   void route();
   void take_over(Id id, const Read::Part& origin);
 
@@ -131,6 +131,7 @@ class Copying : public Pending {
 
  private:
   Keys keys_;
+  const Positions positions_;
 };
 
 }  // namespace kvflash

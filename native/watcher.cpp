@@ -42,9 +42,10 @@ void Watcher::note(const Index& index, Id id, bool stored) {
 
 void Watcher::add_unless_known_elsewhere(const Index& index, Id id, bool stored) {
   const Record& record = index.records_[id];
+  if (record.internal) return;
   for (Tier& tier : tiers_)
     if (tier.index != &index && tier.index->records_.find(record.key) < tier.unlisted) return;
-  events_.push_back({record.key, record.size, stored});
+  events_.push_back({record.key, record.size, stored, index.name_of(id)});
 }
 
 }  // namespace kvflash

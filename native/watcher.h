@@ -4,6 +4,7 @@
 #pragma once
 
 #include <deque>
+#include <string>
 
 #include "records.h"
 #include "resource.h"
@@ -16,6 +17,7 @@ struct BlockEvent {
   Key key;
   uint32_t size;
   bool stored;
+  std::string name;
 };
 
 class Watcher : public Resource {

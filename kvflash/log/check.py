@@ -51,7 +51,7 @@ def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
     for segment, page in scan.half_pages:
         find("directory", clean, f"one copy of page {page} of segment {segment} is not sound")
     for segment, page in scan.bad_entries:
-        find("directory", clean, f"page {page} of segment {segment} lists a block with no place")
+        find("directory", clean, f"page {page} of segment {segment} has an entry that is not valid")
     return findings
 
 
@@ -102,8 +102,8 @@ def _runs(drive: Drive) -> Iterator[tuple[list[bytes], int]]:
     for segment in range(drive.geometry.segment_count):
         # A block is marked as evictable once seen, so one that spans segments is read once.
         chain = _native.Chain(drive.allocator.residents(segment)[0])
-        sizes = drive.index.sizes(chain, None)
-        for key, size in zip(drive.index.mark_evictable(chain), sizes, strict=True):
+        keys = drive.index.mark_evictable(chain)
+        for key, size in zip(keys, drive.index.sizes(_native.Chain(keys), None), strict=True):
             run.append(key)
             if (run_bytes := run_bytes + whole_pages(size or 0)) >= _READ_BYTES:
                 yield run, run_bytes

@@ -38,7 +38,8 @@ class Drive:
             index, device.queue, PAGE_BYTES, geometry.segment_pages, geometry.segment_count
         )
         self.name = str(device.path if device.raw else device.path.parent)
-        self.directory_bytes_written = 0
+        self.overhead_bytes = 0
+        """Written for directories and for erasure."""
 
     @property
     def failure(self) -> str | None:
@@ -88,15 +89,17 @@ class Drive:
                 offsets = self.geometry.pair_offsets(step) + copy * PAGE_BYTES
                 self.device.write(offsets.tolist(), rows)
             self.device.sync()
-        self.directory_bytes_written += 2 * PAGE_BYTES * len(addresses)
+        self.overhead_bytes += 2 * PAGE_BYTES * len(addresses)
         self.allocator.end_commit()
         return True
 
     def _describe(self, addresses: layout.Array) -> layout.Array:
         time.sleep(0)  # A thread that waits for the GIL would otherwise get it only after 5 ms.
-        heads, entries = self.allocator.describe(addresses)
+        heads, bodies, is_tagged = self.allocator.describe(addresses)
+        if is_tagged and not self.superblock.features & layout.TAGS_FEATURE:
+            self.update(features=self.superblock.features | layout.TAGS_FEATURE)
         return layout.pack_pages(
             self.superblock.drive_id,
             np.frombuffer(heads, layout.HEAD),
-            np.frombuffer(entries, np.uint8),
+            np.frombuffer(bodies, np.uint8),
         )

@@ -20,8 +20,10 @@ from kvflash import _native
 from kvflash.core.errors import UnsupportedFormatError
 from kvflash.core.units import KIB, MIB, PAGE_BYTES
 
-FORMAT_VERSION = 1
-KNOWN_FEATURES = 0
+FORMAT_VERSION = 2
+# A drive stays at version 1, which earlier releases open, until it first uses a feature.
+TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata. Bit 1 is reserved for compression.
+KNOWN_FEATURES = TAGS_FEATURE
 MAGIC = b"KVFLASH\0"
 LEAST_CAPACITY_BYTES = MIB
 MOST_MEMBERS = 192
@@ -43,12 +45,17 @@ HEAD = np.dtype(
         ("next", "<u4"),  # The segment into which the last block runs on. Page 0 decides.
     ]
 )
-_ENTRIES_BYTES = _native.ENTRY_BYTES * _native.ENTRIES_PER_PAGE  # `native/index.h` has the fields.
 DIRECTORY_PAGE = np.dtype(
     {
-        "names": ["crc", "magic", "drive_id", "head", "entries"],
-        "formats": ["<u4", "S4", "<u8", HEAD, ("u1", _ENTRIES_BYTES)],
-        "offsets": [0, 4, 8, 16, 64],
+        "names": [
+            "crc",
+            "magic",
+            "drive_id",
+            "head",
+            "body",
+        ],  # `native/directory.cpp` packs the body.
+        "formats": ["<u4", "S4", "<u8", HEAD, ("u1", _native.BODY_BYTES)],
+        "offsets": [0, 4, 8, 16, 40],
         "itemsize": PAGE_BYTES,
     }
 )
@@ -93,7 +100,7 @@ class Geometry:
 
     @property
     def most_directory_pages(self) -> int:
-        return -(-(self.segment_pages - 2) // (_native.ENTRIES_PER_PAGE + 2))
+        return (self.segment_pages - 1) // 2
 
     @property
     def file_bytes(self) -> int:
@@ -131,10 +138,15 @@ class Superblock:
     """Counts opens. The drive with the highest knows the store's capacity and shares."""
     debt_bytes: int = 0
     debt_ns: int = 0
+    features: int = 0
+
+    @property
+    def version(self) -> int:
+        return FORMAT_VERSION if self.features else 1
 
     def pack(self) -> bytes:
         body = _SUPERBLOCK.pack(
-            *(FORMAT_VERSION, MAGIC, KNOWN_FEATURES, self.store_id, self.drive_id, self.sequence),
+            *(self.version, MAGIC, self.features, self.store_id, self.drive_id, self.sequence),
             *(self.capacity_bytes, self.geometry.segment_pages, self.geometry.segment_count),
             *(self.clean, len(self.members), self.store_capacity_bytes, self.epoch),
             *(self.debt_bytes, self.debt_ns),
@@ -151,11 +163,13 @@ class Superblock:
         )
         if magic != MAGIC or struct.pack("<I", _native.crc32c(page[4:])) != page[:4]:
             return None
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise UnsupportedFormatError(f"format version {version}")
         if unknown := features & ~KNOWN_FEATURES:
             bits = ", ".join(str(bit) for bit in range(64) if unknown >> bit & 1)
             raise UnsupportedFormatError(f"feature bit {bits}")
+        if (version > 1) != bool(features):
+            raise UnsupportedFormatError(f"format version {version} with the features {features}")
         segment_pages, segment_count, clean, member_count, *later = rest
         geometry = Geometry(segment_pages, segment_count)
         if not (
@@ -168,7 +182,8 @@ class Superblock:
             return None
         table = page[4 + _SUPERBLOCK.size :][: member_count * _MEMBER.size]
         members = tuple(Member(i, size, bool(b)) for i, size, b in _MEMBER.iter_unpack(table))
-        return cls(store_id, drive_id, capacity, geometry, members, bool(clean), sequence, *later)
+        fields = (store_id, drive_id, capacity, geometry, members, bool(clean), sequence)
+        return cls(*fields, *later, features)  # type: ignore[call-arg]
 
 
 def superblock_offsets(device_bytes: int) -> tuple[int, int]:
@@ -182,23 +197,22 @@ def first_pages(start: int, stop: int) -> Array:
     return addresses
 
 
-def pack_pages(drive_id: int, heads: Array, entries: Array | None = None) -> Array:
+def pack_pages(drive_id: int, heads: Array, bodies: Array | None = None) -> Array:
     """Directory pages, as an array of bytes with a row for each."""
     rows = np.zeros((len(heads), PAGE_BYTES), np.uint8)
     pages = rows.view(DIRECTORY_PAGE)[:, 0]
     pages["magic"] = _DIRECTORY_MAGIC
     pages["drive_id"] = drive_id
     pages["head"] = heads
-    if entries is not None:
-        entry_bytes(rows)[:] = entries.reshape(len(heads), -1)
+    if bodies is not None:
+        pages["body"] = bodies.reshape(len(heads), -1)
     pages["crc"] = np.frombuffer(_native.page_checksums(rows, 4), np.uint32)
     return rows
 
 
-def entry_bytes(rows: Array) -> Array:
-    """The part of each page that holds its entries."""
-    entries: Array = rows.view(DIRECTORY_PAGE)[..., 0]["entries"]
-    return entries
+def bodies_of(rows: Array) -> Array:
+    """The part of each page that lists blocks."""
+    return np.ascontiguousarray(rows.view(DIRECTORY_PAGE)[..., 0]["body"])
 
 
 def is_directory_page(rows: Array) -> Array:

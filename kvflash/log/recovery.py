@@ -26,7 +26,7 @@ class Scan:
     half_pages: list[tuple[int, int]] = field(default_factory=list)
     """One copy is."""
     bad_entries: list[tuple[int, int]] = field(default_factory=list)
-    """An entry of this page names a place where no block can lie."""
+    """An entry of this page is malformed, or names a place where no block can lie."""
 
 
 class Recovery:
@@ -55,8 +55,8 @@ class Recovery:
             addresses = np.empty(len(expected), layout.ADDRESS)
             addresses["segment"], addresses["page"] = expected["segment"], expected["page"]
             rows = self._read_pages(addresses, expected, report=addresses["page"] > 0)
-            entries = np.ascontiguousarray(layout.entry_bytes(rows))
-            rejected = self._allocator.restore_entries(addresses, entries)
+            tagged = bool(self._superblock.features & layout.TAGS_FEATURE)
+            rejected = self._allocator.restore_entries(addresses, layout.bodies_of(rows), tagged)
             self._scan.bad_entries += addresses[rejected].tolist()
         if self._repair:
             self._device.sync()

@@ -12,11 +12,23 @@ from typing import Any, Protocol, Self
 from kvflash._native import Chain
 from kvflash.core.buffers import Block
 from kvflash.core.errors import StoreClosedError
+from kvflash.core.labels import (
+    Labels,
+    LabelUsage,
+    PurgeResult,
+    Quota,
+    Selector,
+    pack_labels,
+    pack_selector,
+)
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.core.units import parse_duration, parse_size
 from kvflash.io.futures import FutureWaiter
 from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
 from kvflash.store.interface import EventStream, Keys, Lease
 from kvflash.store.lifetime import Lifetime
+from kvflash.store.options import parse_flag
+from kvflash.store.puts import PutArguments
 
 
 class StoreCore(Protocol):
@@ -32,10 +44,13 @@ class StoreCore(Protocol):
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]: ...
     def watch(self) -> EventStream | None: ...
     def begin_close(self) -> None: ...
-    def put_nowait(self, chain: Chain, blocks: Iterable[Block], start: int) -> list[PutStatus]: ...
-    async def put(
-        self, chain: Chain, blocks: Iterable[Block], start: int, waiter: Waiter, direct: bool
-    ) -> list[PutStatus]: ...
+    def usage(self) -> list[LabelUsage]: ...
+    def quotas(self) -> list[Quota]: ...
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]: ...
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]: ...
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult: ...
+    async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None: ...
+    async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None: ...
     async def match(self, chain: Chain, waiter: Waiter) -> int: ...
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]: ...
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease: ...
@@ -45,7 +60,7 @@ class StoreCore(Protocol):
         self, chain: Chain, buffers: Iterable[Block], waiter: Waiter
     ) -> list[bool]: ...
     async def prefetch(self, chain: Chain, waiter: Waiter) -> int: ...
-    async def delete(self, chain: Chain, waiter: Waiter, durably: bool = True) -> Any: ...
+    async def delete(self, chain: Chain, waiter: Waiter) -> Any: ...
     async def flush(self, waiter: Waiter) -> None: ...
 
 
@@ -68,9 +83,11 @@ class _Face:
     def largest_block_bytes(self) -> int:
         return self._core.largest_block_bytes
 
-    def put_nowait(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
+    def put_nowait(
+        self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
+    ) -> list[PutStatus]:
         """Like `put`, but copies on this thread; what does not fit staging is dropped."""
-        return self._core.put_nowait(Chain(keys), blocks, start)
+        return self._core.put_nowait(PutArguments(Chain(keys), blocks, start, pack_labels(labels)))
 
     def sizes(self, keys: Keys) -> list[int | None]:
         """The bytes of each block, or None if it is absent."""
@@ -87,6 +104,13 @@ class _Face:
     def watch(self) -> EventStream | None:
         """The blocks that are present, and then each that is stored or removed."""
         return self._core.watch()
+
+    def usage(self) -> list[LabelUsage]:
+        """The blocks and bytes of each set of labels. It reads no drive."""
+        return self._core.usage()
+
+    def quotas(self) -> list[Quota]:
+        return self._core.quotas()
 
     def stats(self) -> Stats:
         """Works on a closed store too."""
@@ -107,9 +131,12 @@ class Store(_Face):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def put(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
+    async def put(
+        self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
+    ) -> list[PutStatus]:
         """Stores the blocks of `keys[start:]`, and returns once their buffers may be reused."""
-        return await self._core.put(Chain(keys), blocks, start, self._waiter(), direct=False)
+        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels))
+        return await self._core.put(put, self._waiter())
 
     async def match(self, keys: Keys) -> int:
         """How many leading keys are present. It reads no drive and does not count as use."""
@@ -146,6 +173,19 @@ class Store(_Face):
     async def delete(self, keys: Keys) -> Any:
         """Removes the blocks that are present, pinned or not."""
         return await self._core.delete(Chain(keys), self._waiter())
+
+    async def purge(self, labels: Selector, erase: bool = False) -> PurgeResult:
+        """Removes every block that has all of these labels, durably. `erase` overwrites them."""
+        selector, erase = pack_selector(labels), parse_flag(erase, "erase")
+        return await self._core.purge(selector, erase, self._waiter())
+
+    async def set_quota(self, labels: Selector, limit: int | str | None) -> None:
+        """Past the limit, the blocks with these labels make room for each other."""
+        await self._core.set_quota(pack_selector(labels), _parse_limit(limit), self._waiter())
+
+    async def keep(self, keys: Keys, for_s: float | str) -> None:
+        """A pin that outlives its caller and a restart, and ends by itself. 0 ends it now."""
+        await self._core.keep(Chain(keys), _parse_keep(for_s), self._waiter())
 
     async def flush(self) -> None:
         """Makes all earlier puts and deletions durable, or raises `DriveError`."""
@@ -189,14 +229,22 @@ class SyncStore(_Face):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def put(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
-        return run_blocking(self._core.put(Chain(keys), blocks, start, BLOCKING, direct=False))
+    def put(
+        self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
+    ) -> list[PutStatus]:
+        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels))
+        return run_blocking(self._core.put(put, BLOCKING))
 
     def submit_put(
-        self, keys: Keys, blocks: Iterable[Block | None], start: int = 0
+        self,
+        keys: Keys,
+        blocks: Iterable[Block | None],
+        start: int = 0,
+        labels: Labels | None = None,
+        names: Iterable[bytes] | None = None,
     ) -> Future[list[PutStatus]]:
-        call = self._core.put(Chain(keys), blocks, start, self._futures, direct=True)
-        return self._futures.submit(call)
+        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels), names, direct=True)
+        return self._futures.submit(self._core.put(put, self._futures))
 
     def match(self, keys: Keys) -> int:
         return run_blocking(self._core.match(Chain(keys), BLOCKING))
@@ -222,8 +270,15 @@ class SyncStore(_Face):
     def delete(self, keys: Keys) -> Any:
         return run_blocking(self._core.delete(Chain(keys), BLOCKING))
 
-    def discard(self, keys: Keys) -> None:
-        run_blocking(self._core.delete(Chain(keys), BLOCKING, durably=False))
+    def purge(self, labels: Selector, erase: bool = False) -> PurgeResult:
+        selector, erase = pack_selector(labels), parse_flag(erase, "erase")
+        return run_blocking(self._core.purge(selector, erase, BLOCKING))
+
+    def set_quota(self, labels: Selector, limit: int | str | None) -> None:
+        run_blocking(self._core.set_quota(pack_selector(labels), _parse_limit(limit), BLOCKING))
+
+    def keep(self, keys: Keys, for_s: float | str) -> None:
+        run_blocking(self._core.keep(Chain(keys), _parse_keep(for_s), BLOCKING))
 
     def flush(self) -> None:
         run_blocking(self._core.flush(BLOCKING))
@@ -234,3 +289,11 @@ class SyncStore(_Face):
             run_blocking(self._core.lifetime.close(BLOCKING))
         finally:
             self._futures.close()
+
+
+def _parse_limit(limit: int | str | None) -> int | None:
+    return None if limit is None else parse_size(limit, "the quota")
+
+
+def _parse_keep(for_s: float | str) -> float:
+    return 0 if for_s in (0, "0", "0s") else parse_duration(for_s, "for_s")

@@ -1,4 +1,4 @@
-"""The TTL: blocks that nobody has used for the retention time leave the store."""
+"""What ends with time: blocks that nobody has used for the retention time, and `keep`."""
 
 import time
 from collections.abc import Sequence
@@ -20,9 +20,13 @@ class Expiry:
 
     def step(self, chain: _native.Chain | None = None) -> bool:
         """Expires some of the oldest blocks, and all of `chain` that are due. True if more are."""
-        if self._ttl_ns is None:
+        pins = self._tiers[0].index
+        if self._ttl_ns is None and not pins.keep_count:
             return False
-        more, pins, now_ns = False, self._tiers[0].index, self._tiers[0].now_ns()
+        now_ns = self._tiers[0].now_ns()
+        more = pins.end_keeps(now_ns, STEP_KEYS)
+        if self._ttl_ns is None:
+            return more
         for tier in self._tiers:
             tier.index.advance(now_ns)
             more |= tier.index.expire_oldest(self._ttl_ns, pins, STEP_KEYS)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from kvflash.core.buffers import Block
+from kvflash.core.labels import Labels, LabelUsage, PurgeResult, Quota, Selector
 from kvflash.core.stats import PutStatus, Stats
 
 Keys: TypeAlias = Iterable[bytes]
@@ -36,6 +37,8 @@ class BlockEvent(NamedTuple):
     """False if the block has left the store."""
     key: bytes
     size: int
+    name: bytes
+    """As it was put, or empty."""
 
 
 class EventStream(Protocol):
@@ -62,16 +65,28 @@ class BlockStore(Protocol):
     @property
     def largest_block_bytes(self) -> int: ...
 
-    def put(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
+    def put(
+        self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
+    ) -> list[PutStatus]:
         """Stores the blocks of `keys[start:]`, and returns once their buffers may be reused."""
 
-    def put_nowait(self, keys: Keys, blocks: Iterable[Block], start: int = 0) -> list[PutStatus]:
+    def put_nowait(
+        self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
+    ) -> list[PutStatus]:
         """Like `put`, but copies on this thread; what does not fit staging is dropped."""
 
     def submit_put(
-        self, keys: Keys, blocks: Iterable[Block | None], start: int = 0
+        self,
+        keys: Keys,
+        blocks: Iterable[Block | None],
+        start: int = 0,
+        labels: Labels | None = None,
+        names: Iterable[bytes] | None = None,
     ) -> Future[list[PutStatus]]:
-        """A `put` that bypasses staging. A block of None is skipped, and is a `DUPLICATE`."""
+        """A `put` that bypasses staging. A block of None is skipped, and is a `DUPLICATE`.
+
+        `names` has the engine's own name for each of the `blocks`, which `watch` gives back.
+        """
 
     def match(self, keys: Keys) -> int:
         """How many leading keys are present. It does not count as use."""
@@ -106,8 +121,19 @@ class BlockStore(Protocol):
     def delete(self, keys: Keys) -> object:
         """Removes the blocks that are present, pinned or not."""
 
-    def discard(self, keys: Keys) -> None:
-        """Removes blocks that do no harm if a drive that is away brings them back."""
+    def usage(self) -> list[LabelUsage]:
+        """The blocks and bytes of each set of labels."""
+
+    def purge(self, labels: Selector, erase: bool = False) -> PurgeResult:
+        """Removes every block that has all of these labels, durably."""
+
+    def set_quota(self, labels: Selector, limit: int | str | None) -> None:
+        """Past the limit, the blocks with these labels make room for each other."""
+
+    def quotas(self) -> list[Quota]: ...
+
+    def keep(self, keys: Keys, for_s: float | str) -> None:
+        """A pin that outlives its caller and a restart, and ends by itself. 0 ends it now."""
 
     def watch(self) -> EventStream | None:
         """None if the store cannot tell of its changes, as a cluster cannot."""

@@ -4,29 +4,38 @@ import contextlib
 import functools
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
 from kvflash.core.errors import StoreClosedError
+from kvflash.core.labels import LabelUsage, PurgeResult, Quota, usage_of
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy import EvictionDestination
-from kvflash.policy.tier import STEP_KEYS, Tier
+from kvflash.policy.tier import STEP_KEYS, Tier, to_ns
 from kvflash.store.expiry import Expiry
 from kvflash.store.interface import BlockEvent, Lease
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import Options
-from kvflash.store.puts import PutPath, largest_block_bytes
+from kvflash.store.purge import Purger
+from kvflash.store.puts import PutArguments, PutPath, largest_block_bytes
+from kvflash.store.quotas import Quotas
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging
 from kvflash.store.stats import StatsCollector
+from kvflash.volume.metadata import Metadata
 from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")
 
+T = TypeVar("T")
+
+MOST_KEPT_KEYS = 1_000_000
 _HEAP_IDLE_S = 2.0
 
 
@@ -47,7 +56,13 @@ class LocalStore:
             ram = RamTier(ram_tier, volume, staging, self._expiry) if ram_tier else None
             self._ram = ram
             self._index, self._upper = volume.index, ram.index if ram else None
-            self._puts = PutPath(volume, staging, ram, options.write_back, self._record_use)
+            metadata, indexes = Metadata(volume), [tier.index for tier in self._tiers]
+            self._administering = threading.Lock()
+            self._purger = Purger(volume, metadata, indexes, self._note_removed)
+            self._purger.resume()
+            self._quotas = quotas = Quotas(volume, metadata, indexes, self._note_removed)
+            quotas.resume()
+            self._puts = PutPath(volume, staging, ram, quotas, options.write_back, self._record_use)
             self._stats = StatsCollector(volume, self._upper, self._puts.counts)
             undo.callback(self.lifetime.begin_close)
             self.lifetime.start()
@@ -82,16 +97,42 @@ class LocalStore:
         self._enter(chain)
         return _Pin(self._index, chain)
 
-    async def delete(self, chain: _native.Chain, waiter: Waiter, durably: bool = True) -> None:
+    async def delete(self, chain: _native.Chain, waiter: Waiter) -> None:
         with self.lifetime.call():
             if self._ram:
                 self._ram.delete(chain)
             else:
                 self._index.remove(chain)
-            if durably and len(chain):
+            if len(chain):
                 self._volume.note_deletion()
             for tier in self._tiers:
                 tier.notify()
+
+    def usage(self) -> list[LabelUsage]:
+        self._enter()
+        return usage_of(self._index)
+
+    def quotas(self) -> list[Quota]:
+        self._enter()
+        return self._quotas.current()
+
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        work = functools.partial(self._purger.purge, selector, erase, self.lifetime.check)
+        return await self._administer(work, waiter)
+
+    async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
+        await self._administer(lambda: self._quotas.change(selector, limit_bytes), waiter)
+
+    async def keep(self, chain: _native.Chain, for_s: float, waiter: Waiter) -> None:
+        with self.lifetime.call():
+            self._expiry.step(chain)
+            if for_s and self._index.keep_count + self._index.count_unkept(chain) > MOST_KEPT_KEYS:
+                raise ValueError(f"a store may keep {MOST_KEPT_KEYS} keys at once")
+            self._index.keep(chain, to_ns(self._volume.tier.now() + for_s) if for_s else 0)
+            if self._ram and for_s:
+                await self._ram.write(chain, waiter)
+            await self._volume.drain(waiter)
+            await waiter.settle([each.worker.commit() for each in self._volume.writers])
 
     async def flush(self, waiter: Waiter) -> None:
         with self.lifetime.call():
@@ -101,24 +142,15 @@ class LocalStore:
         self._volume.loss_reports.note_close()
         self.lifetime.begin_close()
 
-    def put_nowait(
-        self, chain: _native.Chain, blocks: Iterable[Block], start: int
-    ) -> list[PutStatus]:
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
         with self.lifetime.call() as call:
-            self._expiry.step(chain)
-            return self._puts.put_nowait(call, chain, blocks, start)
+            self._expiry.step(put.chain)
+            return self._puts.put_nowait(call, put)
 
-    async def put(
-        self,
-        chain: _native.Chain,
-        blocks: Iterable[Block],
-        start: int,
-        waiter: Waiter,
-        direct: bool,
-    ) -> list[PutStatus]:
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
         with self.lifetime.call() as call:
-            self._expiry.step(chain)
-            return await self._puts.put(call, chain, blocks, start, waiter, direct)
+            self._expiry.step(put.chain)
+            return await self._puts.put(call, put, waiter)
 
     async def get(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview | None]:
         return (await self._read(chain, None, waiter)).views()
@@ -166,7 +198,7 @@ class LocalStore:
             ram, keep = self._ram, list[int]()
             if ram:
                 self._record_use(chain)  # Or making room for its tail could evict its head.
-                keep, reservation = self._reserve_ram(call, ram, chain)
+                keep, reservation = self._reserve_ram(call, ram, chain, buffers)
             read = call.hold(
                 _native.Read(self._index, self._volume.copier, chain, buffers, self._upper, keep)
             )
@@ -201,10 +233,16 @@ class LocalStore:
         return read
 
     def _reserve_ram(
-        self, call: _native.Call, ram: RamTier, chain: _native.Chain
+        self,
+        call: _native.Call,
+        ram: RamTier,
+        chain: _native.Chain,
+        buffers: _native.Blocks | None = None,
     ) -> tuple[list[int], _native.Reservation]:
         """Makes room for the leading blocks that only flash has, and gives their positions."""
         absent, sizes = ram.index.absent(chain, 0, None)[0], self._index.sizes(chain, None)
+        if buffers is not None:
+            absent = list(filter(buffers.sizes.__getitem__, absent))
         limit = ram.tier.capacity_bytes
         wanted = {i: size for i in absent if (size := sizes[i]) and whole_pages(size) <= limit}
         reservation = call.hold(ram.reserve(list(wanted.values()), ram.index.unpinned_bytes(chain)))
@@ -215,6 +253,30 @@ class LocalStore:
         self._volume.tier.touch(chain)
         if self._ram:
             self._ram.touch(chain)
+
+    def _note_removed(self, chain: _native.Chain) -> None:
+        if len(chain):
+            if self._ram:
+                self._ram.forget(chain)
+            for tier in self._tiers:
+                tier.notify()
+
+    async def _administer(self, work: Callable[[], T], waiter: Waiter) -> T:
+        """Runs it on a thread of its own, where it goes on if the caller is cancelled."""
+        self.lifetime.check()
+        done: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                with self._administering:
+                    self.lifetime.check()
+                    done.set_result(work())
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, name="kvflash-labels", daemon=True).start()
+        await waiter.wait(done, None)
+        return done.result()
 
     async def _flush(self, waiter: Waiter) -> None:
         known = self._volume.loss_reports.known()
@@ -237,7 +299,7 @@ class LocalStore:
         _native.trim_heap(_HEAP_IDLE_S)
 
     def _release(self) -> None:
-        with contextlib.ExitStack() as cleanup:
+        with self._administering, contextlib.ExitStack() as cleanup:
             cleanup.callback(_native.trim_heap, 0)
             cleanup.callback(self._stats.close)
             cleanup.callback(self._volume.close)

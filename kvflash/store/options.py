@@ -68,7 +68,7 @@ class Options(VolumeOptions):
             raise TypeError(f"policy must be a name, a policy or its class, not {policy!r}")
         if not callable(values["clock"]) or not isinstance(values["clock"](), numbers.Real):
             raise TypeError("clock must be a function that gives the time in seconds")
-        write_back = _flag(values["write_back"], "write_back")
+        write_back = parse_flag(values["write_back"], "write_back")
         if write_back and not parse_size(values["ram"], "ram"):
             raise ValueError('write_back needs a RAM tier, such as ram="8GiB"')
         retention = _optional(values["retention"], "retention")
@@ -80,7 +80,7 @@ class Options(VolumeOptions):
             ram_bytes=parse_size(values["ram"], "ram"),
             staging_bytes=parse_size(values["staging"], "staging"),
             deadline_s=parse_deadline(values["deadline_s"]),
-            resize=_flag(values["resize"], "resize"),
+            resize=parse_flag(values["resize"], "resize"),
             ioengine=values["ioengine"],
             policy=policy,
             write_back=write_back,
@@ -129,7 +129,7 @@ def parse_deadline(deadline_s: float) -> float:
     return min(parse_duration(deadline_s, "deadline_s"), _LONGEST_DEADLINE_S)
 
 
-def _flag(value: object, name: str) -> bool:
+def parse_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool):
         quoted = isinstance(value, str) and value.strip().lower() in ("true", "false")
         hint = ", which is text; leave out the quotes" if quoted else ""

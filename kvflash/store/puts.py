@@ -5,19 +5,34 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
+from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, MIB, format_size
 from kvflash.io.waiting import Waiter
+from kvflash.store.quotas import Quotas
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
+MOST_LABEL_SETS = 2_000_000
 _STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
+
+
+class PutArguments(NamedTuple):
+    chain: _native.Chain
+    blocks: Iterable[Block]
+    start: int
+    labels: bytes
+    """Packed."""
+    names: Iterable[bytes] | None = None
+    direct: bool = False
+    """Even a small put bypasses staging, and `blocks` may have gaps."""
 
 
 def largest_block_bytes(capacity_bytes: int) -> int:
@@ -46,6 +61,7 @@ class PutPath:
         volume: Volume,
         staging: Staging,
         ram: RamTier | None,
+        quotas: Quotas,
         write_back: bool,
         record_use: Callable[[_native.Chain], None],
     ) -> None:
@@ -55,40 +71,30 @@ class PutPath:
         self._ram = ram
         self._upper = ram.index if ram else None
         self._staging = staging
+        self._quotas = quotas
         self._budget = volume.budget
         self._record_use = record_use
         self._write_back = write_back
         self._largest_bytes = largest_block_bytes(volume.capacity_bytes)
         self._lock = threading.Lock()
 
-    def put_nowait(
-        self, call: _native.Call, chain: _native.Chain, blocks: Iterable[Block], start: int
-    ) -> list[PutStatus]:
-        put = self._begin(call, chain, blocks, start)
+    def put_nowait(self, call: _native.Call, given: PutArguments) -> list[PutStatus]:
+        put = self._begin(call, given)
         if self._ram and self._write_back:
             positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
             self._hold(self._ram, put, positions, self._copy(put, positions), reservation)
         self._stage(put)
         return self._end(put)
 
-    async def put(
-        self,
-        call: _native.Call,
-        chain: _native.Chain,
-        blocks: Iterable[Block],
-        start: int,
-        waiter: Waiter,
-        direct: bool,
-    ) -> list[PutStatus]:
-        """With `direct`, even a small put bypasses staging, and `blocks` may have gaps."""
-        put = self._begin(call, chain, blocks, start, gaps=direct)
+    async def put(self, call: _native.Call, given: PutArguments, waiter: Waiter) -> list[PutStatus]:
+        put = self._begin(call, given)
         if self._ram and self._write_back:
             positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
             copies = await self._copy_aside(put, positions, waiter)
             self._hold(self._ram, put, positions, copies, reservation)
         nbytes = put.bytes_of(put.wanted)
         # Half of staging is left to `put_nowait`, which has no other way.
-        if nbytes < _DIRECT_BYTES and not direct and self._staging.is_half_free_after(nbytes):
+        if nbytes < _DIRECT_BYTES and not given.direct and self._staging.is_half_free_after(nbytes):
             self._stage(put)
         if not put.wanted:
             return self._end(put)
@@ -101,30 +107,34 @@ class PutPath:
             self._ram.promote(await self._copy_aside(put, positions, waiter), reservation)
         return self._end(put)
 
-    def _begin(
-        self,
-        call: _native.Call,
-        chain: _native.Chain,
-        blocks: Iterable[Block],
-        start: int,
-        gaps: bool = False,
-    ) -> Put:
-        borrowed = borrow(blocks, writable=False, gaps=gaps)
-        sizes, start = borrowed.sizes, operator.index(start)
+    def _begin(self, call: _native.Call, given: PutArguments) -> Put:
+        borrowed = borrow(given.blocks, writable=False, gaps=given.direct)
+        chain, sizes, start = given.chain, borrowed.sizes, operator.index(given.start)
         check_put(len(chain), sizes, start, self._largest_bytes)
+        tags = self._tags(given.labels, check_names(given.names, len(sizes)))
         self._volume.loss_reports.note_put()
         absent, repeats = self._index.absent(chain, start, self._upper)
-        if gaps and 0 in sizes:
+        if given.direct and 0 in sizes:
             absent = [i for i in absent if sizes[i]]
             repeats = [(i, first) for i, first in repeats if sizes[i]]
         outcomes = bytearray([DUPLICATE]) * len(sizes)
-        put = Put(call, chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)
+        put = Put(
+            call, chain, borrowed, tags, start, sizes, borrowed.padded_sizes, outcomes, repeats
+        )
         for position in absent:
             outcomes[position] = DROPPED
         put.wanted = self._admit(put, absent)
         if self._volume.tier.predicts_lifetimes:
             put.streams = self._volume.tier.streams(chain.to_list()[start:], moved=False)
         return put
+
+    def _tags(self, labels: bytes, names: list[bytes]) -> _native.Tags:
+        before = self._index.label_set_count
+        tags = _native.Tags(self._index, labels, names, False)
+        if self._index.label_set_count > max(before, MOST_LABEL_SETS):
+            del tags  # Or the exception would keep the new set.
+            raise ValueError(f"a store may have {MOST_LABEL_SETS} distinct sets of labels")
+        return tags
 
     def _admit(self, put: Put, absent: list[int]) -> list[int]:
         """The leading new blocks that the policy wants and that fit beside pins and the chain."""
@@ -134,12 +144,19 @@ class PutPath:
         room = tier.capacity_bytes - taken
         if self._ram and room < self._ram.index.memory_bytes + put.bytes_of(absent):
             room -= self._index.pinned_above_bytes
+        if (quota_room := self._index.quota_room(put.tags, put.chain)) is not None:
+            room = min(room, quota_room)
         totals = list(itertools.accumulate(map(put.padded_sizes.__getitem__, absent)))
         admitted = absent[: min(bisect.bisect_right(totals, room), bisect.bisect_left(absent, end))]
         if self._budget.limited:
             if not self._budget.spend(put.bytes_of(admitted)):
                 return []
             put.call.hold(_native.Deferred(lambda: self._refund(put, admitted)))
+        if quota_room is not None and admitted:
+            with _native.Pin(self._index, put.chain):
+                self._quotas.make_room(put.tags, put.bytes_of(admitted))
+            # Concurrent puts have each made room only for themselves.
+            put.call.hold(_native.Deferred(lambda: self._quotas.make_room(put.tags, 0)))
         return admitted
 
     def _refund(self, put: Put, admitted: list[int]) -> None:
@@ -169,7 +186,7 @@ class PutPath:
         room = put.call.hold(self._staging.reserve(sizes))
         positions, put.wanted = put.wanted[: room.count], put.wanted[room.count :]
         copies = self._copy(put, positions)
-        outcomes = self._staging.add(copies, put.streams_of(positions), room)
+        outcomes = self._staging.add(copies, put.streams_of(positions), room, put.tags)
         for position, outcome in zip(positions, outcomes, strict=True):
             put.outcomes[position] = outcome
         if self._ram and not self._write_back:  # The two tiers share the one copy.
@@ -195,7 +212,9 @@ class PutPath:
         copies: list[_native.Copy],
         reservation: _native.Reservation,
     ) -> None:
-        for position, outcome in zip(positions, ram.hold(copies, reservation), strict=False):
+        for position, outcome in zip(
+            positions, ram.hold(copies, reservation, put.tags), strict=False
+        ):
             put.outcomes[position] = outcome
         put.wanted = [i for i in put.wanted if put.outcomes[i] == DROPPED]
 

@@ -64,19 +64,21 @@ class RamTier:
             now_ns = self.tier.now_ns()
             for copy in copies:
                 if self._volume.index.has(copy):
-                    self.index.hold(copy, now_ns)
+                    self.index.hold(copy, now_ns, None)
         if chain is not None:
             self.index.touch(chain, now_ns, quietly=True)
             self.tier.notify()
 
-    def hold(self, copies: Sequence[_native.Copy], reservation: _native.Reservation) -> list[int]:
+    def hold(
+        self, copies: Sequence[_native.Copy], reservation: _native.Reservation, tags: _native.Tags
+    ) -> list[int]:
         """Keeps new blocks, which go to flash only on eviction or flush."""
         with _native.Locked(self._lock):
             reservation.release()
             now_ns, outcomes = self.tier.now_ns(), []
             for copy in copies:
                 key = copy.key
-                stored = not self._volume.tier.size(key) and self.index.hold(copy, now_ns)
+                stored = not self._volume.tier.size(key) and self.index.hold(copy, now_ns, tags)
                 outcomes.append(STORED if stored else DUPLICATE)
                 if stored:
                     self._dirty.track(_native.Chain([key]), 0)
@@ -103,13 +105,19 @@ class RamTier:
             self.index.remove(chain)
             self._dirty.remove(chain)
 
+    def forget(self, chain: _native.Chain) -> None:
+        """Takes blocks that have left RAM off the dirty list."""
+        with _native.Locked(self._lock):
+            keys, absent = chain.to_list(), self.index.absent(chain, 0, None)[0]
+            self._dirty.remove(_native.Chain(keys[i] for i in absent))
+
     def forget_expired(self) -> None:
         """Removes expired blocks from the dirty list."""
         while True:
             with _native.Locked(self._lock):
-                keys = self._dirty.coldest(STEP_KEYS)
-                absent = self.index.absent(_native.Chain(keys), 0, None)[0]
-                if not self._dirty.remove(_native.Chain(keys[i] for i in absent)):
+                before = len(self._dirty)
+                self.forget(_native.Chain(self._dirty.coldest(STEP_KEYS)))
+                if len(self._dirty) == before:
                     return
 
     async def write_back(self, waiter: Waiter) -> None:
@@ -121,6 +129,14 @@ class RamTier:
                     left -= self._sink(keys)
                 await self._volume.drain(waiter)
                 await waiter.pause()  # The drain does not wait if these blocks had expired.
+
+    async def write(self, chain: _native.Chain, waiter: Waiter) -> None:
+        """Stages those of the pinned blocks that only RAM has."""
+        keys = chain.to_list()
+        while keys:
+            with _native.Locked(self._lock):
+                del keys[: self._sink(keys[:STEP_KEYS])]
+            await self._volume.drain(waiter)
 
     def _is_dirty(self, key: bytes) -> bool:
         return self._dirty.size_of(key) is not None

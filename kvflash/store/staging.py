@@ -24,16 +24,23 @@ class Staging:
         return _native.Reservation(self._index, sizes, max(self.limit_bytes, first_bytes))
 
     def add(
-        self, copies: Sequence[_native.Copy], streams: Sequence[int], room: _native.Reservation
+        self,
+        copies: Sequence[_native.Copy],
+        streams: Sequence[int],
+        room: _native.Reservation,
+        tags: _native.Tags | None = None,
     ) -> bytearray:
-        """Queues copies for the drives, and gives their outcomes. They can be read from now on."""
+        """Queues copies for the drives, and gives their outcomes. They can be read from now on.
+
+        Without `tags`, they are blocks of the RAM tier, and keep the tags that they have there.
+        """
         outcomes = bytearray([DROPPED]) * len(copies)
         now_ns, sizes = self._volume.tier.now_ns(), [copy.size for copy in copies]
         for writer, run in self._volume.stripe(range(len(copies)), sizes):
             allocator = writer.drive.allocator
             number, before = allocator.number, allocator.staged_total_bytes
             for i in run:
-                stored = self._index.stage(copies[i], room, number, streams[i], now_ns)
+                stored = self._index.stage(copies[i], room, number, streams[i], now_ns, tags)
                 outcomes[i] = STORED if stored else DUPLICATE
             writer.appender.staged(allocator.staged_total_bytes - before)
         return outcomes

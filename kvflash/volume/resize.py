@@ -98,7 +98,7 @@ def _copy(device: Device, superblock: Superblock, draft: Device, target: Superbl
         kept = old.allocator.residents(segment)[0]
         reclaimer.move(kept)
     new.commit()
-    return target
+    return new.superblock
 
 
 def _recover(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Reclaimer]:

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 
 from kvflash import _native
 from kvflash.core.errors import DriveError
-from kvflash.io.waiting import Waiter, succeeded
+from kvflash.io.waiting import Waiter, succeeded, wait_for
 from kvflash.log.drive import Drive
+from kvflash.log.layout import Member
 from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.tier import Tier, predicts_lifetimes, to_ns
@@ -37,6 +38,7 @@ class Put:
     call: _native.Call
     chain: _native.Chain
     blocks: _native.Blocks
+    tags: _native.Tags
     start: int
     sizes: list[int]
     padded_sizes: list[int]
@@ -63,12 +65,12 @@ class Volume:
         """Opens the drives, which blocks. `undo` gets what releases them if the open fails."""
         self.index = _native.Index()
         self.drives = drives = mount(options, self.index, undo)
-        self.path_count = len(options.paths)
+        self.paths = options.paths
         self.capacity_bytes = members.latest([d.superblock for d in drives]).store_capacity_bytes
         plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
         keep_bytes = sum(plan.keep_bytes for plan in plans)
         self.tier = Tier(self.index, keep_bytes, options.clock, policy)
-        self.index.clamp_uses(self.tier.now_ns())
+        self.index.resume(self.tier.now_ns())
         self.copier = _native.Queue(-1, options.deadline_s)
         undo.callback(self.copier.close)
         self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
@@ -91,21 +93,49 @@ class Volume:
             writer.start()
 
     def overhead_bytes(self) -> int:
-        """What compaction and commits have written."""
-        directories = sum(drive.directory_bytes_written for drive in self.drives)
-        return self.index.counters.bytes_moved + directories
+        """What compaction, commits and erasure have written."""
+        return self.index.counters.bytes_moved + sum(drive.overhead_bytes for drive in self.drives)
 
     def failed_count(self) -> int:
         """The paths that could not be opened, and the drives that have failed since."""
         errors = [drive.device.queue.failure for drive in self.drives]
-        return self.path_count - sum(error in (0, errno.ESHUTDOWN) for error in errors)
+        return len(self.paths) - sum(error in (0, errno.ESHUTDOWN) for error in errors)
+
+    def serving(self) -> list[DriveWriter]:
+        return [writer for writer in self.writers if not writer.drive.failure]
+
+    def away(self) -> list[Member]:
+        """The drives that are not in service and may return, replaced ones included."""
+        here = {writer.drive.superblock.drive_id for writer in self.serving()}
+        table = members.latest([drive.superblock for drive in self.drives]).members
+        return [m for m in table if m.drive_id not in here and (m.capacity_bytes or not m.fenced)]
+
+    def unreached(self) -> list[str]:
+        """The paths that are out of service, and the ids of drives for which none was given."""
+        serving = {writer.drive.name for writer in self.serving()}
+        opened = {drive.superblock.drive_id for drive in self.drives}
+        unopened = [
+            m.drive_id for m in self.away() if m.capacity_bytes and m.drive_id not in opened
+        ]
+        ids = [f"drive {each:016x}" for each in unopened[len(self.paths) - len(self.drives) :]]
+        return [str(path) for path in self.paths if str(path) not in serving] + ids
+
+    def commit(self, writers: Iterable[DriveWriter]) -> None:
+        """Blocks. A drive that fails to is out of service afterwards."""
+        for done in [writer.worker.commit() for writer in writers]:
+            wait_for(done)
+
+    def fence_away(self) -> None:
+        """Has the drives that are away wiped on their return. Blocks."""
+        self.note_deletion()
+        for _, done in self._fence_absent():
+            wait_for(done)
 
     def note_deletion(self) -> None:
         self._deletions += 1
 
     def tick(self) -> None:
-        serving = [writer for writer in self.writers if not writer.drive.failure]
-        if serving:
+        if serving := self.serving():
             self.tier.capacity_bytes = sum(writer.keep_bytes for writer in serving)
         self._fence_absent()
         if self.budget.limited and time.monotonic() > self._debt_due:
@@ -175,7 +205,9 @@ class Volume:
             )
             if had_to_wait or not writer.worker.has_waiters:
                 in_flight.append((write, run))
-                write.add_borrowed(put.chain, put.blocks, put.start, run, put.streams_of(run))
+                write.add_borrowed(
+                    put.chain, put.blocks, put.start, run, put.streams_of(run), put.tags
+                )
                 write.submit()
                 writer.worker.placed(write.nbytes)
             had_to_wait = len(write) < len(run)
@@ -206,7 +238,7 @@ class Volume:
         """
         if self._deletions == self._flushed_deletions:
             return []
-        serving = [writer for writer in self.writers if not writer.drive.failure]
+        serving = self.serving()
         present = {writer.drive.superblock.drive_id for writer in serving}
 
         def missed(drive: Drive) -> bool:
@@ -228,7 +260,9 @@ class Volume:
         ]
 
     def _debt(self) -> dict[str, int]:
-        debt_bytes, since_s = self.budget.state() if self.budget.limited else (0, 0)
+        if not self.budget.limited:  # A command that opens the store must not refill the budget.
+            return {}
+        debt_bytes, since_s = self.budget.state()
         return {"debt_bytes": debt_bytes, "debt_ns": to_ns(since_s)}
 
     def _mark_clean(self, drive: Drive) -> None:

@@ -18,6 +18,8 @@ namespace nb = nanobind;
 
 namespace kvflash {
 
+class Index;
+
 // Lets other threads run Python for as long as this lives.
 class ReleasedGil {
  public:
@@ -82,5 +84,6 @@ nb::object to_memoryview(MemoryRef memory);
 void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_index(nb::module_& module);
+void bind_labels(nb::module_& module, nb::class_<Index>& index);
 
 }  // namespace kvflash

@@ -135,7 +135,7 @@ void bind_lookups(nb::class_<Index>& type) {
            })
       .def_ro("shared_count", &Index::shared_count)
       .def_prop_ro("pinned_above_bytes",
-                   [](const Index& index) { return index.pages_pinned_above() * kPage; })
+                   [](const Index& index) { return index.pinned_above_pages * kPage; })
       .def_ro("counters", &Index::counters)
       .def_ro("stored_bytes", &Index::stored_bytes)
       .def_ro("unmarked_count", &Index::unmarked_count)
@@ -149,15 +149,16 @@ void bind_changes(nb::class_<Index>& type) {
       .def("remove", for_each_key(&Index::remove))
       .def("evict", for_each_key(&Index::evict))
       .def("mark_evictable", for_each_key(&Index::mark_evictable))
-      .def("hold", &Index::hold)
+      .def("hold", &Index::hold, "copy"_a, "now_ns"_a, "tags"_a.none())
       .def("stage",
            [](Index& index, const Copy& copy, Reservation& reservation, uint8_t drive,
-              uint8_t stream, uint64_t now_ns) {
+              uint8_t stream, uint64_t now_ns, const PutTags* tags) {
              reservation.release(pages_of(copy.memory->size));
-             return index.stage(copy, drive, stream, now_ns);
-           })
+             return index.stage(copy, drive, stream, now_ns, tags);
+           },
+           "copy"_a, "room"_a, "drive"_a, "stream"_a, "now_ns"_a, "tags"_a.none())
       .def("stack_on", &Index::stack_on)
-      .def("clamp_uses", &Index::clamp_uses, nb::call_guard<ReleasedGil>())
+      .def("resume", &Index::resume, nb::call_guard<ReleasedGil>())
       .def("advance", &Index::advance)
       .def("expire_oldest", &Index::expire_oldest)
       .def("expire",
@@ -230,34 +231,43 @@ void bind_allocator(nb::module_& module) {
              View view(pages);
              auto [addresses, count] = items_in<PageAddress>(view);
              std::vector<PageHead> heads(count);
-             std::vector<Entry> entries(count * kEntriesPerPage);
+             std::vector<char> bodies(count * kBodyBytes);
+             bool needs_format_2 = false;
              for (size_t i = 0; i < count; ++i)
-               self.index.describe(self.number, addresses[i], heads[i],
-                                   &entries[i * kEntriesPerPage]);
-             return std::pair(as_bytes(heads), as_bytes(entries));
+               needs_format_2 |= self.index.describe(self.number, addresses[i], heads[i],
+                                                     &bodies[i * kBodyBytes]);
+             return std::tuple(as_bytes(heads), as_bytes(bodies), needs_format_2);
            })
+      .def("is_erased", [](DriveSegments& self, uint32_t n) { return self->segments.at(n).erased; })
+      .def("begin_erase",
+           [](DriveSegments& self, uint32_t segment) {
+             return as_bytes(self.index.begin_erase(self.number, segment));
+           })
+      .def("end_erase",
+           [](DriveSegments& self, uint32_t n) { self->end_read(self->segments.at(n)); })
       .def("restore_segments",
            [](DriveSegments& self, nb::handle first_pages) {
              View view(first_pages);
              auto [heads, count] = items_in<PageHead>(view);
-             size_t full_pages = 0;
+             size_t blocks = 0;
              for (PageHead* head = heads; head != heads + count; ++head) {
                self->restore(head->segment, head->generation, head->pages, head->next);
-               full_pages += head->pages - 1;
+               blocks += std::min((head->pages - 1) * kEntriesPerPage, kMostSegmentPages);
              }
              ReleasedGil released;
-             self.index.expect(full_pages * kEntriesPerPage);
+             self.index.expect(blocks);
            })
-      .def("restore_entries", [](DriveSegments& self, nb::handle pages, nb::handle rows) {
+      .def("restore_entries", [](DriveSegments& self, nb::handle pages, nb::handle rows,
+                                 bool format_2) {
         View page_view(pages), row_view(rows);
         auto [addresses, count] = items_in<PageAddress>(page_view);
-        auto [entries, row_count] = items_in<Entry>(row_view, kEntriesPerPage);
+        auto [bodies, row_count] = items_in<char>(row_view, kBodyBytes);
         std::vector<size_t> rejected;
         ReleasedGil released;
         for (size_t i = 0; i < std::min(count, row_count); ++i)
           rejected.insert(
               rejected.end(),
-              self.index.restore(self.number, addresses[i], entries + i * kEntriesPerPage), i);
+              self.index.restore(self.number, addresses[i], bodies + i * kBodyBytes, format_2), i);
         return rejected;
       });
 }
@@ -305,8 +315,8 @@ void bind_transfers(nb::module_& module) {
            nb::keep_alive<1, 2>())
       .def("add_borrowed",
            [](Write& write, const Chain& chain, BlocksRef blocks, size_t start,
-              const Positions& positions, const Streams& streams) {
-             write.add_borrowed(chain.keys, std::move(blocks), start, positions, streams);
+              const Positions& positions, const Streams& streams, const PutTags& tags) {
+             write.add_borrowed(chain.keys, std::move(blocks), start, positions, streams, tags);
            })
       .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)
@@ -353,6 +363,7 @@ void bind_index(nb::module_& module) {
                               nb::call_guard<ReleasedGil>());
   bind_lookups(index);
   bind_changes(index);
+  bind_labels(module, index);
   nb::class_<Reservation, Resource>(module, "Reservation")
       .def(nb::init<Index&, const std::vector<size_t>&, size_t>(), nb::keep_alive<1, 2>())
       .def_ro("count", &Reservation::count);
@@ -367,9 +378,10 @@ void bind_index(nb::module_& module) {
       .def(nb::init<Index&, Index*>(), "flash"_a, "ram"_a.none(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
       .def("take", [](Watcher& watcher, size_t most) {
-        std::vector<std::tuple<bool, nb::bytes, uint32_t>> events;
+        std::vector<std::tuple<bool, nb::bytes, uint32_t, nb::bytes>> events;
         for (BlockEvent& each : watcher.take(most))
-          events.emplace_back(each.stored, to_bytes(each.key), each.size);
+          events.emplace_back(each.stored, to_bytes(each.key), each.size,
+                              nb::bytes(each.name.data(), each.name.size()));
         return events;
       });
   bind_allocator(module);

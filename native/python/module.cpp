@@ -161,7 +161,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.attr("HAS_URING") = Queue::kHasRings;
   module.attr("ENTRIES_PER_PAGE") = kEntriesPerPage;
-  module.attr("ENTRY_BYTES") = sizeof(Entry);
+  module.attr("BODY_BYTES") = kBodyBytes;
   module.attr("STREAMS") = kStreams;
   module.def("allocate", [](size_t size) {
     auto memory = std::make_shared<Memory>(size);

@@ -1,0 +1,108 @@
+"""Removing blocks by label, durably, on the drives that are here and on those that return.
+
+A purge is written down on every drive before it starts, and struck out once all drives have
+applied it. So the next open finishes one that was interrupted, and applies it to a drive that was
+away. Until then each drive that has applied it says so, or later blocks would be purged too.
+"""
+
+import time
+from collections.abc import Callable
+
+from kvflash import _native
+from kvflash.core.labels import PurgeResult
+from kvflash.core.units import PAGE_BYTES
+from kvflash.io.waiting import BLOCKING, run_blocking, wait_for
+from kvflash.log.eraser import Eraser
+from kvflash.volume.metadata import Fact, Kind, Metadata
+from kvflash.volume.striping import DriveWriter
+from kvflash.volume.volume import Volume
+
+_STEP_BLOCKS = 256  # A read that wants the GIL waits for one step.
+_MOST_PENDING = 1024
+_ALL_DRIVES = -1
+
+
+class Purger:
+    """Its calls block, and only one thread at a time may make them."""
+
+    def __init__(
+        self,
+        volume: Volume,
+        metadata: Metadata,
+        indexes: list[_native.Index],
+        removed: Callable[[_native.Chain], None],
+    ) -> None:
+        """`removed` is told of the keys that each step has taken out of the `indexes`."""
+        self._volume = volume
+        self._metadata = metadata
+        self._indexes = indexes
+        self._removed = removed
+
+    def purge(self, selector: bytes, erase: bool, check_open: Callable[[], None]) -> PurgeResult:
+        fact = self._metadata.new(Kind.PURGE, erase, selector)
+        is_saved = self._metadata.add([fact])
+        blocks = self._remove(selector, _ALL_DRIVES)
+        self._finish(self._volume.serving(), erase, check_open)
+        self._strike_out([fact])
+        if not is_saved:
+            self._volume.fence_away()
+        self._limit_pending()
+        return PurgeResult(blocks, self._volume.unreached())
+
+    def resume(self) -> None:
+        """Before the store serves."""
+        pending = self._metadata.of_kind(Kind.PURGE)
+        for writer, held in self._metadata.held.items():
+            if owed := [fact for fact in pending if _applied(fact) not in held]:
+                for selector in {fact.selector for fact in owed}:
+                    self._remove(selector, writer.drive.allocator.number)
+                self._finish([writer], any(fact.value for fact in owed), lambda: None)
+        self._strike_out(pending)
+        if self._volume.away():
+            self._metadata.add(pending)  # A drive that has just joined may be the one to meet it.
+        else:
+            self._metadata.remove(self._metadata.of_kind(Kind.PURGED))
+
+    def _remove(self, selector: bytes, drive: int) -> int:
+        count = 0
+        with _native.Scope(_native.Calls()) as call:
+            purge = call.hold(_native.Purge(self._volume.index, selector))
+            for index in self._indexes:
+                at: int | None = 0
+                while at is not None:
+                    chain, at = index.purge(purge, drive, at, _STEP_BLOCKS)
+                    count += len(chain)
+                    self._removed(chain)
+                    time.sleep(0)
+        return count
+
+    def _finish(
+        self, writers: list[DriveWriter], erase: bool, check_open: Callable[[], None]
+    ) -> None:
+        run_blocking(self._volume.drain(BLOCKING))  # A purged block may be on its way to a drive.
+        self._volume.commit(writers)
+        erasers = {writer: Eraser(writer.drive) for writer in writers if erase}
+        while erasers := {w: e for w, e in erasers.items() if not (e.done or w.drive.failure)}:
+            check_open()
+            for done in [writer.worker.commit(eraser.step) for writer, eraser in erasers.items()]:
+                wait_for(done)
+
+    def _strike_out(self, facts: list[Fact]) -> None:
+        if not self._volume.away():
+            self._metadata.remove(facts)
+        if self._volume.away():  # Perhaps only now, and then it still has the facts.
+            self._metadata.add(map(_applied, facts))
+
+    def _limit_pending(self) -> None:
+        """Past the limit, a drive that is away is wiped on its return, and erased if need be."""
+        pending = self._metadata.of_kind(Kind.PURGE)
+        least_bytes = min(writer.keep_bytes for writer in self._volume.writers)
+        if len(pending) > min(_MOST_PENDING, least_bytes // (32 * PAGE_BYTES)):
+            self._volume.fence_away()
+            pending.remove(max(pending, key=lambda fact: fact.value))
+            self._metadata.remove(pending)
+            self._metadata.remove(map(_applied, pending))
+
+
+def _applied(purge: Fact) -> Fact:
+    return purge._replace(kind=Kind.PURGED)

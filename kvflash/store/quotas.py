@@ -1,0 +1,98 @@
+"""Quotas: blocks with certain labels make room for each other once they pass a limit."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable
+
+from kvflash import _native
+from kvflash.core.labels import Quota, unpack_labels
+from kvflash.core.units import PAGE_BYTES
+from kvflash.policy.tier import STEP_KEYS
+from kvflash.volume.metadata import Fact, Kind, Metadata, latest_quotas
+from kvflash.volume.volume import Volume
+
+logger = logging.getLogger("kvflash")
+
+MOST_QUOTAS = 10_000
+_LIFTED = -1
+
+
+class Quotas:
+    """`resume` and `change` block, and only one thread at a time may call them."""
+
+    def __init__(
+        self,
+        volume: Volume,
+        metadata: Metadata,
+        indexes: list[_native.Index],
+        removed: Callable[[_native.Chain], None],
+    ) -> None:
+        """`removed` is told of the keys that each step has taken out of the `indexes`."""
+        self._volume = volume
+        self._index = volume.index
+        self._metadata = metadata
+        self._indexes = indexes
+        self._removed = removed
+        self._facts = latest_quotas(metadata.of_kind(Kind.QUOTA))
+
+    def resume(self) -> None:
+        """Before the store serves."""
+        if latest := list(self._facts.values()):
+            self._save(latest, set(self._metadata.of_kind(Kind.QUOTA)).difference(latest))
+            self._apply(latest, scan=True)
+
+    def change(self, selector: bytes, limit_bytes: int | None) -> None:
+        before = self._facts.get(selector)
+        is_new = before is None or before.value == _LIFTED
+        if is_new and limit_bytes is None and not self._volume.away():
+            return
+        # Each takes a page of every drive.
+        least_bytes = min(writer.keep_bytes for writer in self._volume.writers)
+        most = min(MOST_QUOTAS, least_bytes // (8 * PAGE_BYTES))
+        if before is None and len(self._facts) >= most:
+            raise ValueError(f"this store may have {most} quotas; lift one first")
+        value = _LIFTED if limit_bytes is None else min(limit_bytes, 2**62)
+        fact = self._facts[selector] = self._metadata.new(Kind.QUOTA, value, selector)
+        self._save([fact], {before} if before else set())
+        self._apply([fact], scan=is_new or limit_bytes is None)
+
+    def current(self) -> list[Quota]:
+        return [
+            Quota(unpack_labels(selector), fact.value, self._index.quota_usage(selector))
+            for selector, fact in self._facts.copy().items()
+            if fact.value != _LIFTED
+        ]
+
+    def make_room(self, tags: _native.Tags, nbytes: int) -> None:
+        """Evicts until `nbytes` more fit the quotas of these labels. Any thread may call."""
+        self._evict(lambda: self._index.enforce_quotas(tags, nbytes, STEP_KEYS))
+
+    def _save(self, facts: list[Fact], outdated: set[Fact]) -> None:
+        if not self._metadata.add(facts):
+            logger.error("kvflash: no drive took a quota, so it lasts only until the store closes")
+        self._metadata.remove(outdated)
+        if not self._volume.away():  # Or a drive that returns would bring the quota back.
+            lifted = [self._facts.pop(fact.selector) for fact in facts if fact.value == _LIFTED]
+            self._metadata.remove(lifted)
+
+    def _apply(self, facts: list[Fact], scan: bool) -> None:
+        for fact in facts:
+            self._index.set_quota(fact.selector, fact.value // PAGE_BYTES)
+        steps = [self._index.refresh_quotas, *(index.fill_quotas for index in self._indexes)]
+        for step in steps if scan else ():
+            at = step(0)
+            while at is not None:
+                time.sleep(0)
+                at = step(at)
+        self._index.start_quotas()
+        for fact in facts:
+            self._evict(functools.partial(self._index.enforce_quota, fact.selector, STEP_KEYS))
+
+    def _evict(self, step: Callable[[], tuple[_native.Chain, bool]]) -> None:
+        while True:
+            evicted, more = step()
+            self._removed(evicted)
+            if not more:
+                return
+            time.sleep(0)

@@ -1,0 +1,108 @@
+"""The store's own durable facts: its quotas, and the purges that some drive has yet to apply.
+
+Each fact is the name of a hidden block of one byte, so directories, compaction and resizing keep it
+as they keep any block. Every drive has its own copy. docs/format.md has the layout.
+"""
+
+import enum
+import hashlib
+import itertools
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from kvflash import _native
+from kvflash.core.buffers import borrow
+from kvflash.io.waiting import wait_for
+from kvflash.volume.striping import DriveWriter
+from kvflash.volume.volume import STORED, Volume
+
+_HEAD = struct.Struct("<BQq")
+
+
+class Kind(enum.IntEnum):
+    QUOTA = 1
+    """The value is its limit in bytes, or -1 once it is lifted. The latest for a selector counts."""
+    PURGE = 2
+    """The value is 1 if it erases."""
+    PURGED = 3
+    """The drive that has this has applied the purge with the same fields."""
+
+
+class Fact(NamedTuple):
+    kind: int
+    stamp: int
+    value: int
+    selector: bytes
+
+    def pack(self) -> bytes:
+        return _HEAD.pack(self.kind, self.stamp, self.value) + self.selector
+
+
+def read_facts(index: _native.Index) -> Iterator[tuple[int, Fact]]:
+    """Each with the number of its drive."""
+    for drive, name in index.internal_records():
+        if len(name) > _HEAD.size:
+            yield drive, Fact._make((*_HEAD.unpack_from(name), name[_HEAD.size :]))
+
+
+def latest_quotas(facts: Iterable[Fact]) -> dict[bytes, Fact]:
+    return {fact.selector: fact for fact in sorted(facts) if fact.kind == Kind.QUOTA}
+
+
+class Metadata:
+    """Its calls block, and only one thread at a time may make them."""
+
+    def __init__(self, volume: Volume) -> None:
+        self._volume = volume
+        self._stamps = itertools.count(max(d.superblock.epoch for d in volume.drives) % 2**32 << 32)
+        self.held = {writer: set[Fact]() for writer in volume.writers}
+        for drive, fact in read_facts(volume.index):
+            self.held[volume.writers[drive]].add(fact)
+
+    def new(self, kind: Kind, value: int, selector: bytes) -> Fact:
+        return Fact(kind, next(self._stamps), value, selector)
+
+    def of_kind(self, kind: Kind) -> list[Fact]:
+        """What any drive has, the oldest first."""
+        return sorted({fact for facts in self.held.values() for fact in facts if fact.kind == kind})
+
+    def add(self, facts: Iterable[Fact]) -> bool:
+        """On each drive in service. False if none of them has all the facts, durably."""
+        wanted, changed = set(facts), []
+        for writer in self._volume.serving():
+            if missing := sorted(wanted - self.held[writer]):
+                self._write(writer, missing)
+                changed.append(writer)
+        self._volume.commit(changed)
+        return any(wanted <= self.held[writer] for writer in self._volume.serving())
+
+    def remove(self, facts: Iterable[Fact]) -> None:
+        unwanted, changed = set(facts), []
+        for writer in self._volume.serving():
+            if present := unwanted & self.held[writer]:
+                self._volume.index.remove(_keys(writer, present))
+                self.held[writer] -= present
+                changed.append(writer)
+        self._volume.commit(changed)
+
+    def _write(self, writer: DriveWriter, facts: list[Fact]) -> None:
+        while facts:
+            count = len(facts)
+            tags = _native.Tags(self._volume.index, b"", [fact.pack() for fact in facts], True)
+            blocks = borrow([b"\0"] * count, writable=False)
+            write = _native.Write(writer.drive.allocator, writer.worker.headroom.reserve)
+            write.add_borrowed(_keys(writer, facts), blocks, 0, range(count), [1] * count, tags)
+            write.submit()
+            wait_for(write)
+            outcomes = zip(facts, write.finish(), strict=False)
+            self.held[writer].update(fact for fact, outcome in outcomes if outcome == STORED)
+            if facts := facts[len(write) :]:
+                wait_for(room := writer.worker.room(1))
+                if room.error:
+                    return
+
+
+def _keys(writer: DriveWriter, facts: Iterable[Fact]) -> _native.Chain:
+    prefix = b"kvflash/metadata/2" + struct.pack("<Q", writer.drive.superblock.drive_id)
+    return _native.Chain([hashlib.sha256(prefix + fact.pack()).digest() for fact in facts])
