@@ -46,10 +46,6 @@ class Adoption:
                 error,
             )
 
-    def candidates(self, name: bytes) -> list[bytes]:
-        """The keys that a block may have."""
-        return [scope.key(name) for scope in (self.scope, self.adopted) if scope]
-
     def find(self, names: Iterable[bytes], keys: list[bytes] | None = None) -> list[bytes]:
         """Each block's own key, which `keys` may give, unless only an adopted block is present.
 

@@ -17,7 +17,7 @@ from kvflash.adapters.backend.workers import Workers
 from kvflash.adapters.prometheus import Exporter
 from kvflash.core.buffers import Block
 from kvflash.core.errors import CapacityError, DriveError
-from kvflash.core.stats import PutStatus
+from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import format_size
 from kvflash.store.interface import BlockStore
 from kvflash.store.opening import open_parsed
@@ -61,6 +61,8 @@ class Backend:
         self.readers = Workers(_READERS, "kvflash-load", patience_s)
         self.writers = Workers(_WRITERS, "kvflash-save", patience_s)
         self.exporter = Exporter(self.store, name)
+        # `stats` waits for a cluster's node, and scans a RAM tier.
+        self._stats_are_slow = settings.options is None or settings.options.ram_bytes > 0
         self._closing = threading.Event()
         self._tender: threading.Thread | None = None
         self._adoptions = contextlib.ExitStack()
@@ -73,6 +75,10 @@ class Backend:
         With `write_back`, or on a cluster, it returns when `put` would.
         """
         return self.store.submit_put(keys, blocks, start).result()
+
+    def recent_stats(self) -> Stats:
+        """Never waits. They are current where that is cheap, or else up to a second old."""
+        return self.exporter.stats if self._stats_are_slow else self.store.stats()
 
     def adopt(self, scope: Scope, earlier: Scope) -> Adoption:
         """Gives `scope` the blocks of `earlier`, unless another scope has them. It blocks."""

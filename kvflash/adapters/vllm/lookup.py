@@ -1,29 +1,38 @@
 """Decides, without waiting, which chunks a request is to load."""
 
 import collections
-import contextlib
-import itertools
 import logging
+from concurrent.futures import Future
+from typing import TypeAlias
 
 from vllm.v1.kv_offload.base import LookupResult, get_offload_group_idx
 from vllm.v1.kv_offload.config import OffloadingConfig
 
-from kvflash.adapters.backend import Backend
+from kvflash.adapters.backend import Adoption, Jobs
 from kvflash.adapters.vllm.request import Request
+from kvflash.store.interface import Lease
 
 logger = logging.getLogger("kvflash")
 
 _MOST_LOADS_PER_CHUNK = 2
+
+Answer: TypeAlias = tuple[list[bytes], Lease]
+"""The names that were asked for, and their lease."""
 
 
 class Lookup:
     """Only vLLM's threads, which take turns, may call."""
 
     def __init__(
-        self, backend: Backend, config: OffloadingConfig, buffer_chunks: int, min_tokens: int
+        self,
+        jobs: Jobs,
+        adoption: Adoption,
+        config: OffloadingConfig,
+        buffer_chunks: int,
+        min_tokens: int,
     ) -> None:
-        self._backend = backend
-        self._store = backend.store
+        self._jobs = jobs
+        self._adoption = adoption
         self._buffer_chunks = buffer_chunks
         self._min_tokens = min_tokens
         self._full_attention_tokens = {
@@ -31,38 +40,71 @@ class Lookup:
             for group in config.groups
             if group.sliding_window_size_in_chunks is None
         }
-        self._pins = contextlib.ExitStack()
         self._offered: collections.Counter[Request] = collections.Counter()
+        self._pending: dict[Request, Future[Answer]] = {}
+        self._leased: set[Request] = set()
+        self._answered_at_once: set[Request] = set()
 
     def find(self, name: bytes, request: Request) -> LookupResult:
-        """A local hit is pinned until `end_step`, by when vLLM has submitted its load."""
+        """A hit stays pinned until `end_step`, by when vLLM has submitted its load."""
         if name in request.failed or not self._may_load_more(request):
             return LookupResult.MISS
-        if not self._backend.local and not self._has_answer(name, request):
+        if name not in request.sizes:
+            self._ask(name, request)
+        if name not in request.sizes:
             return LookupResult.RETRY
-        if not self._is_present(name, request) or not self._is_worth_loading(name, request):
+        if not request.sizes[name] or not self._is_worth_loading(name, request):
             return LookupResult.MISS
-        if self._backend.local:
-            self._pins.enter_context(self._store.pin(request.keys(name)))
-            if not self._is_present(name, request):  # Compaction came first.
-                return LookupResult.MISS
         self._offered[request] += 1
         return LookupResult.HIT
 
     def end_step(self) -> None:
-        self._pins.close()
+        for request in self._leased:
+            request.leases.close()
+        # An answer that cost a round trip is kept, or the request would wait for it at each step.
+        for request in self._answered_at_once:
+            request.sizes.clear()
+        self._leased.clear()
+        self._answered_at_once.clear()
         self._offered.clear()
+        for request in list(self._pending):  # vLLM may never ask about an aborted one again.
+            self._collect(request)
+
+    def has_leases(self) -> bool:
+        """Whether a further `end_step` is needed to release them."""
+        return bool(self._pending or self._leased)
+
+    def _ask(self, name: bytes, request: Request) -> None:
+        """Leases all of the request's chunks in one call."""
+        is_new = request not in self._pending
+        if is_new:
+            self._pending[request] = self._jobs.start(self._lease(request.chain([name])))
+        if self._collect(request) and is_new:
+            self._answered_at_once.add(request)
+
+    def _collect(self, request: Request) -> bool:
+        """Gives the request its answer, if that has arrived."""
+        if not self._pending[request].done():
+            return False
+        names, lease = self._pending.pop(request).result()
+        request.sizes.update(zip(names, lease.sizes, strict=True))
+        request.leases.callback(lease.release)
+        self._leased.add(request)
+        return True
+
+    async def _lease(self, chain: dict[bytes, bytes]) -> Answer:
+        try:
+            _, lease = await self._adoption.lease(chain, list(chain.values()))
+        except Exception:
+            logger.exception("kvflash: cannot look chunks up; they are recomputed")
+            lease = Lease([None] * len(chain), lambda: None)
+        return list(chain), lease
 
     def _may_load_more(self, request: Request) -> bool:
         # vLLM makes room for a hit by evicting any idle chunk from its buffer, even one just
         # loaded for this request, and then asks for that again. Only a miss ends the circle.
         most = min(self._buffer_chunks, _MOST_LOADS_PER_CHUNK * max(1, len(request.positions)))
         return request.loaded_chunks + self._offered[request] < most
-
-    def _is_present(self, name: bytes, request: Request) -> bool:
-        if self._backend.local:
-            return any(key in self._store for key in request.keys(name))
-        return request.answers.get(name, False)
 
     def _is_worth_loading(self, name: bytes, request: Request) -> bool:
         """A window or a recurrent state always is: it stands for the whole prefix."""
@@ -76,28 +118,5 @@ class Lookup:
             for other, end in request.positions.items()
             if end in ends and get_offload_group_idx(other) == group
         ]
-        request.worth_loading = len(run) >= len(ends) and all(
-            self._is_present(other, request) for other in run
-        )
+        request.worth_loading = len(run) >= len(ends) and all(map(request.sizes.get, run))
         return request.worth_loading
-
-    def _has_answer(self, name: bytes, request: Request) -> bool:
-        """Asks a cluster about all of the request's chunks at once."""
-        if request.question is not None and request.question.done():
-            request.answers.update(request.question.result())
-            request.question = None
-        if name not in request.answers and request.question is None:
-            chain = request.chain([name])
-            request.question = self._backend.readers.submit(self._ask, request, chain)
-        return name in request.answers
-
-    def _ask(self, request: Request, chain: dict[bytes, bytes]) -> dict[bytes, bool]:
-        try:
-            chain = request.find(chain)
-            sizes = self._store.sizes(chain.values())
-            # Pins would cost two more round trips to every node, and the load is a step away.
-            self._store.touch(list(itertools.compress(chain.values(), sizes)))
-            return dict(zip(chain, map(bool, sizes), strict=True))
-        except Exception:
-            logger.exception("kvflash: cannot look chunks up; they are recomputed")
-            return dict.fromkeys(chain, False)

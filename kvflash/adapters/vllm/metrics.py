@@ -37,11 +37,8 @@ class Metrics:
 
     def take(self) -> OffloadingConnectorStats | None:
         """What has changed. vLLM asks after each step, and logs all that it gets."""
-        backend, before = self._backend, self._sent
-        # An idle engine takes no steps, so a figure that is stale now would stay so.
-        # But fresh stats cost a round trip on a cluster, and a walk through a RAM tier.
-        cheap = backend.local and not backend.exporter.stats.ram_bytes
-        self._sent = now = backend.store.stats() if cheap else backend.exporter.stats
+        before, now = self._sent, self._backend.recent_stats()
+        self._sent = now
         if now == before:
             return None
         report = OffloadingConnectorStats()

@@ -53,21 +53,23 @@ class KVFlashTier(SecondaryTierManager):
         engine = identity.find_engine_config()
         settings, smaller_bytes = opening.parse_settings(options, config, engine)
         min_tokens = opening.parse_count(options, "min_tokens", 0)
-        local = settings.options
-        self.locality = _parse_locality(options, "LOCAL" if local else "REMOTE")
+        store_options = settings.options
+        self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
         chunk_bytes, model = self.block_size_bytes, identity.describe_model(config, engine)
         self._scope = opening.make_scope(config, chunk_bytes, settings.namespace, model)
         self._backend = backend = opening.open_backend(settings, smaller_bytes, chunk_bytes)
-        self._adoption = adoption = backend.adopt(
+        adoption = backend.adopt(
             self._scope, opening.make_scope(config, chunk_bytes, settings.namespace)
         )
-        self._lookup = Lookup(backend, config, len(primary_kv_view), min_tokens)
+        self._lookup = Lookup(backend.jobs, adoption, config, len(primary_kv_view), min_tokens)
         self._publisher = KvEventPublisher(
             backend, adoption, offloading_spec.kv_events_config, self.locality
         )
-        deadline_s = local.deadline_s if local else None
-        self._transfers = Transfers(backend, self._publisher, primary_kv_view, deadline_s)
-        self._metrics = Metrics(backend, str(local.paths[0] if local else settings.cluster))
+        deadline_s = store_options.deadline_s if store_options else None
+        self._transfers = Transfers(backend, adoption, self._publisher, primary_kv_view, deadline_s)
+        self._metrics = Metrics(
+            backend, str(store_options.paths[0] if store_options else settings.cluster)
+        )
         self._requests: dict[str, Request] = {}
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
@@ -94,7 +96,7 @@ class KVFlashTier(SecondaryTierManager):
             self._transfers.submit_touch(request)
 
     def has_pending_work(self) -> bool:
-        return self._publisher.has_events()
+        return self._publisher.has_events() or self._lookup.has_leases()
 
     def take_events(self) -> list[OffloadingEvent]:
         return self._publisher.take()
@@ -120,7 +122,7 @@ class KVFlashTier(SecondaryTierManager):
     def _request(self, context: ReqContext) -> Request:
         request = self._requests.get(context.req_id)
         if request is None or request.context is not context:
-            request = self._requests[context.req_id] = Request(context, self._adoption)
+            request = self._requests[context.req_id] = Request(context, self._scope)
         return request
 
 

@@ -30,7 +30,7 @@ def test_engines_of_a_cluster_load_what_another_has_stored(start, tier):
 def test_scheduler_does_not_wait_for_the_clusters_answer(start, tier, monkeypatch):
     fill(start, prompt(3, 3), tier=tier)
     engine = start(tier)
-    with Gate(monkeypatch, engine.store, "sizes") as gate:
+    with Gate(monkeypatch, engine.store, "submit_lease") as gate:
         waiting = engine.add(prompt(3, 3))
         engine.run_until(gate.reached.is_set)
         engine.run_until(engine.add([1, 2, 3]).is_finished)
@@ -42,7 +42,7 @@ def test_scheduler_does_not_wait_for_the_clusters_answer(start, tier, monkeypatc
 def test_chunk_that_left_after_the_clusters_answer_is_recomputed(start, tier, monkeypatch):
     fill(start, tokens := prompt(4, 3), tier=tier)
     engine = start(tier)
-    with Gate(monkeypatch, engine.store, "get_into") as gate:
+    with Gate(monkeypatch, engine.store, "submit_get_into") as gate:
         request = engine.add(tokens)
         engine.run_until(gate.reached.is_set)
         engine.store.delete(engine.keys(tokens)[1:2])

@@ -102,7 +102,7 @@ def test_adopted_chunk_that_leaves_during_a_store_is_not_written_again(start, mo
     fill_as_released(start, prompt(1, 2))
     engine = start({"access_mode": "write"})
     released_keys = eviction_order(engine)
-    with Gate(monkeypatch, engine.tier._backend, "write") as gate:
+    with Gate(monkeypatch, engine.store, "submit_put") as gate:
         engine.add(prompt(1, 3))
         engine.run_until(gate.reached.is_set)
         engine.store.delete(released_keys)

@@ -1,12 +1,13 @@
 """Serving prompts through the tier."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
+from kvflash.adapters.backend import Jobs, result_of
 from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, prompt
 from tests.faults.conftest import rig  # noqa: F401
 from tests.support import corrupt_block, eventually
@@ -31,24 +32,24 @@ def flood(engine, seeds):
 
 
 class Gate:
-    """Holds a call on the tier's threads until it is opened."""
+    """Holds back a store's `submit_` call until the end of `with`."""
 
-    def __init__(self, monkeypatch, owner, name):
-        self.reached, self._open = threading.Event(), threading.Event()
-        call = getattr(owner, name)
+    def __init__(self, monkeypatch, store, name):
+        self.reached, self._open = threading.Event(), Future()
+        submit, jobs = getattr(store, name), Jobs()
 
-        def held(*arguments):
+        async def held(*arguments):
             self.reached.set()
-            self._open.wait()
-            return call(*arguments)
+            await result_of(self._open)
+            return await result_of(submit(*arguments))
 
-        monkeypatch.setattr(owner, name, held)
+        monkeypatch.setattr(store, name, lambda *arguments: jobs.start(held(*arguments)))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self._open.set()
+        self._open.set_result(None)
 
 
 @pytest.mark.parametrize("step_tokens", [8192, CHUNK_TOKENS + 32])
@@ -97,7 +98,9 @@ def test_damaged_chunk_is_recomputed_and_stored_again(start, path, chunk):
 def test_load_that_raises_is_recomputed_and_not_tried_forever(start, monkeypatch, caplog):
     fill(start, prompt(1, 3))
     engine, calls = start(), []
-    monkeypatch.setattr(engine.store, "get_into", lambda *arguments: calls.append(1) or 1 / 0)
+    monkeypatch.setattr(
+        engine.store, "submit_get_into", lambda *arguments: calls.append(1) or 1 / 0
+    )
     assert engine.serve(prompt(1, 3)) == 0
     assert len(calls) == 1
     assert "a job of 3 chunks failed" in caplog.text
@@ -138,7 +141,7 @@ def test_reset_and_shutdown_end_while_a_drive_holds_a_store(start, rig, fault): 
     fill(start, tier={"path": str(drive.backing)})
     engine = start({"path": str(drive.path), "deadline_s": 0.5}, events=True)
     with ThreadPoolExecutor() as threads, drive.failing(fault):
-        for seed in range(12):  # More jobs than threads.
+        for seed in range(12):
             engine.add(prompt(seed, 2))
         engine.run_until(drive.is_holding)
         threads.submit(engine.forget).result(20)
@@ -149,8 +152,8 @@ def test_scheduler_goes_on_while_a_load_or_a_store_waits(start, monkeypatch):
     fill(start, prompt(1, 3))
     engine = start()
     with (
-        Gate(monkeypatch, engine.store, "get_into") as loading,
-        Gate(monkeypatch, engine.tier._backend, "write") as storing,
+        Gate(monkeypatch, engine.store, "submit_get_into") as loading,
+        Gate(monkeypatch, engine.store, "submit_put") as storing,
     ):
         waiting = engine.add(prompt(1, 3))
         for seed in (2, 3):
@@ -164,7 +167,7 @@ def test_scheduler_goes_on_while_a_load_or_a_store_waits(start, monkeypatch):
 def test_hit_is_not_evicted_before_its_load(start, monkeypatch):
     fill(start, prompt(1, 3), tier=SMALL)
     engine = start(SMALL)
-    with Gate(monkeypatch, engine.store, "get_into"):
+    with Gate(monkeypatch, engine.store, "submit_get_into"):
         waiting = engine.add(prompt(1, 3))
         for seed in range(40):
             engine.run_until(engine.add(prompt(100 + seed, 2)).is_finished)
@@ -181,6 +184,27 @@ def test_hit_is_pinned_from_its_lookup_to_the_end_of_the_step(start):
     assert engine.store.stats().pinned_bytes == 3 * CHUNK_BYTES
     engine.settle()
     assert engine.store.stats().pinned_bytes == 0
+
+
+def test_late_answer_for_an_aborted_request_leaves_no_pins(start, monkeypatch):
+    fill(start, prompt(1, 3))
+    engine = start()
+    with Gate(monkeypatch, engine.store, "submit_lease") as gate:
+        request = engine.add(prompt(1, 3))
+        engine.run_until(gate.reached.is_set)
+        engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        engine.step()
+    assert engine.store.stats().pinned_bytes == 3 * CHUNK_BYTES
+    engine.settle()
+    assert engine.store.stats().pinned_bytes == 0
+
+
+def test_lookup_that_raises_is_recomputed(start, monkeypatch, caplog):
+    fill(start, prompt(1, 3))
+    engine = start()
+    monkeypatch.setattr(engine.store, "submit_lease", lambda keys: 1 / 0)
+    assert engine.serve(prompt(1, 3)) == 0
+    assert "cannot look chunks up" in caplog.text
 
 
 def test_prefix_longer_than_vllms_buffer_loads_as_far_as_it_fits(start):
@@ -282,7 +306,7 @@ def test_preemption_without_a_reset_renews_a_requests_limit_of_loads(start):
 def test_reset_waits_for_a_load_and_keeps_what_is_on_flash(start, monkeypatch):
     fill(start, prompt(1, 3))
     engine = start()
-    with Gate(monkeypatch, engine.store, "get_into") as gate:
+    with Gate(monkeypatch, engine.store, "submit_get_into") as gate:
         request = engine.add(prompt(1, 3))
         engine.run_until(gate.reached.is_set)
         (resetting := threading.Thread(target=engine.forget)).start()
@@ -297,7 +321,7 @@ def test_aborted_request_leaves_nothing_behind(start, monkeypatch):
     fill(start, prompt(1, 3))
     engine = start()
     request = engine.add(prompt(1, 3))
-    with Gate(monkeypatch, engine.store, "get_into"):
+    with Gate(monkeypatch, engine.store, "submit_get_into"):
         engine.step()
         assert engine.tier._requests and engine.store.stats().pinned_bytes == 3 * CHUNK_BYTES
         engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
