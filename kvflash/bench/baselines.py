@@ -21,7 +21,7 @@ from kvflash.core.units import MIB
 
 
 def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
-    """On huge pages, without which it runs at half its speed. Each run has new files, as we do."""
+    """Runs fio on new files, and on huge pages, without which it reaches half its speed."""
     with scratch(job.directories) as paths:
         options = {
             "name": "baseline",
@@ -129,7 +129,7 @@ def run_aiofiles(job: Job) -> Result:
 
 
 def liburing_runs() -> bool:
-    """On some CPUs its wheel has illegal instructions, and kills the process."""
+    """Tries it in a subprocess, since on some CPUs its wheel dies of an illegal instruction."""
     trial = "import liburing as u; u.Ring(), u.Cqe(), u.Iovec([memoryview(bytearray(1))])"
     return subprocess.run([sys.executable, "-P", "-c", trial], capture_output=True).returncode >= 0
 

@@ -1,4 +1,4 @@
-"""Running kvflash and its baselines in turns, so that a drive's moods touch all alike."""
+"""Runs kvflash and its baselines in turns, so that drift in a drive's speed affects all alike."""
 
 import functools
 import importlib.util
@@ -40,7 +40,7 @@ class Measurement:
 
 
 def fio_contenders(job: Job, name: str = "fio") -> Contenders:
-    """A few depths and job counts, over the same bytes in all."""
+    """fio at a few depths and job counts, each moving the same total of bytes."""
     shapes = [(job.iodepth, job.numjobs, False), (64, 1, True), (32, 2, False)]
     shapes.append((16 if job.block_bytes <= 4 * MIB else 2, 1, False))
     drives, engine = len(job.directories), "io_uring" if io_uring_available() else "libaio"
@@ -56,7 +56,7 @@ def fio_contenders(job: Job, name: str = "fio") -> Contenders:
 
 
 def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
-    """Those that can run here, and why each other one cannot."""
+    """The runs that are possible on this machine, and the reason for each that is skipped."""
     brief = replace(job, runtime_s=min(job.runtime_s or _SLOW_RUNTIME_S, _SLOW_RUNTIME_S))
     serial = replace(brief, iodepth=1, numjobs=1, size_bytes=job.total_bytes)
     files = replace(
@@ -71,7 +71,7 @@ def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
         contenders |= fio_contenders(job)
         if job.rw != "write":
             contenders["fio-serial", "iodepth=1"] = functools.partial(run_fio, serial, "psync")
-        elif job.block_bytes < MIB <= job.size_bytes:  # What the log turns small writes into.
+        elif job.block_bytes < MIB <= job.size_bytes:  # The log merges small writes to 1 MiB.
             contenders |= fio_contenders(replace(job, block_bytes=MIB), "fio-1m")
     else:
         skipped["fio"] = "it is not installed"
@@ -94,7 +94,7 @@ def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Measurement], d
     failures = {}
     with tqdm(total=rounds * len(runs), unit="run", leave=False, disable=None) as bar:
         for round_ in range(rounds):
-            # Shuffled, so that none always inherits what the same other one left the drive to do.
+            # A run leaves the drive background work, so a fixed order would bias the next one.
             for name, settings in random.Random(round_).sample(list(runs), len(runs)):
                 try:
                     runs[name, settings].append(result := contenders[name, settings]())

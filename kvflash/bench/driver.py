@@ -15,21 +15,21 @@ from kvflash.bench.job import Job, Result
 from kvflash.core.errors import Error
 from kvflash.core.units import MIB, whole_pages
 
-_CALLS_IN_FLIGHT = (4, 3, 2, 5, 7)  # For each job: the first that can share its depth evenly.
+_CALLS_IN_FLIGHT = (4, 3, 2, 5, 7)  # A job uses the first that divides its iodepth.
 _NO_NUMBER = 2**64 - 1
 _FILL_BYTES = 32 * MIB
 
 
 class Target(Protocol):
     async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
-        """Says how many blocks it took."""
+        """Returns how many blocks were stored."""
 
     async def read(self, numbers: list[int], buffers: list[memoryview]) -> list[bool]: ...
 
     async def flush(self) -> None: ...
 
     async def drop_caches(self) -> None:
-        """Leaves nothing that was written in any cache."""
+        """Makes the next reads come from the drive."""
 
 
 class Buffers:
@@ -50,7 +50,7 @@ class Buffers:
         return self.views[:count]
 
     def clear_stamps(self, count: int) -> list[memoryview]:
-        """So that a read which moved nothing cannot pass on an earlier one's stamps."""
+        """Otherwise a read that moved no data could pass the check with an earlier read's."""
         self._heads[:count] = self._tails[:count] = _NO_NUMBER
         return self.views[:count]
 
@@ -64,7 +64,7 @@ class Buffers:
 
 
 async def drive(job: Job, target: Target) -> Result:
-    """Measures a job, for which `fill` has run if it reads. The final flush is part of it."""
+    """Measures a job, its final flush included. If the job reads, call `fill` first."""
     calls = next(n for n in (*_CALLS_IN_FLIGHT, job.iodepth) if job.iodepth % n == 0)
     batch = job.iodepth // calls
     schedules = [job.schedule(number, batch) for number in range(job.numjobs)]
@@ -78,6 +78,7 @@ async def drive(job: Job, target: Target) -> Result:
 
 
 async def fill(job: Job, target: Target) -> None:
+    """Writes the blocks that the job will read, and drops the caches."""
     batch = max(1, min(_FILL_BYTES // 2 // job.block_bytes, 256))
     whole = dataclasses.replace(job, rw="read", time_based=False)
     writes = (
@@ -103,7 +104,7 @@ def drop_page_cache(file: Path) -> None:
 
 
 async def _run_all(workers: list[Coroutine[Any, Any, None]]) -> None:
-    """If one fails, the others have ended before its exception comes out."""
+    """If one fails, cancels the others, waits for them, and raises its exception."""
     try:
         async with asyncio.TaskGroup() as group:
             for worker in workers:

@@ -20,7 +20,7 @@ def preload(modules: list[str]) -> None:
 
 
 def _start_server() -> None:
-    # It is run with `python -c`, which would import from the working directory.
+    # The fork server runs with `python -c`, which would import from the working directory.
     safe_path = os.environ.get("PYTHONSAFEPATH", "")
     os.environ["PYTHONSAFEPATH"] = "1"
     # Its children inherit this, so that Ctrl-C reaches only the parent, which ends them.
@@ -33,7 +33,7 @@ def _start_server() -> None:
 
 
 def in_new_process(work: Callable[[Tick], T], tick: Tick) -> T:
-    """Returns or raises what `work` does. Each call of its argument calls `tick` here."""
+    """Returns or raises what `work` does. It gets a callback that calls `tick` here."""
     _start_server()
     context = multiprocessing.get_context("forkserver")
     receiver, sender = context.Pipe(duplex=False)

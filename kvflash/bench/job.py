@@ -1,4 +1,4 @@
-"""A benchmark job, in fio's terms: what it is to do, in what order, and what came of it."""
+"""A benchmark job, in fio's terms: its parameters, its order of calls, and its result."""
 
 import contextlib
 import itertools
@@ -39,7 +39,7 @@ class Job:
         return self.numjobs * self.blocks * self.block_bytes
 
     def schedule(self, number: int, batch: int) -> Iterator[tuple[bool, list[int]]]:
-        """(Whether it reads, the blocks) of each call of one job. Every write is of a new block."""
+        """Yields (is a read, block numbers) for each call of a job. Writes are of new blocks."""
         rng, first = np.random.default_rng(number), number * self.blocks
         fresh = itertools.count(self.numjobs * self.blocks + number, self.numjobs)
         share = {"write": 0, "randrw": self.rwmixread}.get(self.rw, 100)
@@ -57,7 +57,7 @@ class Job:
 
 @dataclass
 class IoStats:
-    """The reads or the writes of a run. Only blocks that were right count."""
+    """The reads or the writes of a run. Only valid blocks count."""
 
     blocks: int = 0
     latencies_ns: list[int] = field(default_factory=list)

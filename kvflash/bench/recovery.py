@@ -33,14 +33,14 @@ def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:
         for mode in MODES * rounds:
             bar.set_description(mode)
             for file in path.iterdir():
-                drop_page_cache(file)  # For where O_DIRECT is refused.
+                drop_page_cache(file)  # In case the file system refuses O_DIRECT.
             work = functools.partial(_return_visit, scenario, *tiers[mode])
             returns[mode].append(in_new_process(work, bar.update))
     return Measured(first, returns, scenario.restorable_blocks, scenario.pool_blocks)
 
 
 def _check_drive(path: Path, directory: Path) -> None:
-    """Refuses now what the check of cold reads would fail minutes later."""
+    """Fails early if the kernel counts no drive reads here, as on tmpfs."""
     probe = path / "probe"
     with probe.open("wb") as file:
         file.write(os.urandom(MIB))

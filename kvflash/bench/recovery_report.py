@@ -106,7 +106,7 @@ def _median(runs: list[ReturnVisit]) -> ReturnVisit:
 
 
 def _speed(served: Served, sink_s: Sequence[float] = ()) -> dict[str, Any]:
-    # A conversation waits for its own sinking, and for that of all those served ahead of it.
+    # A conversation waits for its own KV to be written, and for that of all served before it.
     order = np.argsort(served.ttft_s)
     ttft_s = np.array(served.ttft_s, float)[order]
     if sink_s:

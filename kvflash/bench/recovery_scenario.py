@@ -19,12 +19,12 @@ class Scenario:
 
     @property
     def restorable_blocks(self) -> int:
-        """A hit still computes its last token."""
+        """A prompt's last token is always computed, so its block is never read back."""
         return self.conversations * ((self.prompt_tokens - 1) // BLOCK_TOKENS)
 
     @property
     def conversation_blocks(self) -> int:
-        """The last new token is never run."""
+        """The last new token is never fed to the model, so it has no KV."""
         return -(-(self.prompt_tokens + self.new_tokens - 1) // BLOCK_TOKENS)
 
     @property

@@ -25,7 +25,7 @@ _FEWEST_TOKENS_A_DAY = 25
 
 
 def first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
-    """Prefills each conversation and sinks it, with no decoding to hide the sinking behind."""
+    """Prefills each conversation and times the write of its KV, with no decoding to overlap it."""
     model, prompts, block_bytes = _prepare(scenario)
     blocks = scenario.conversations * scenario.conversation_blocks
     capacity = 64 * MIB + max(blocks * 5 // 4, 8) * whole_pages(block_bytes)

@@ -23,8 +23,9 @@ class _Conversation:
 
 
 def first_token(paged: PagedModel, sequence: PagedSequence, prompt: list[int]) -> int:
-    """Computes what the sequence lacks of the prompt."""
-    # Rounding depends on where prefill is split, so a miss splits where a hit must.
+    """Prefills the uncached rest of the prompt, and returns the first new token."""
+    # Rounding depends on where prefill is split. To get the same tokens in every mode, always
+    # split after the last block that a hit could restore.
     split = (len(prompt) - 1) // paged.pool.block_tokens * paged.pool.block_tokens
     if sequence.tokens < split:
         paged.step([sequence], [prompt[sequence.tokens : split]])
@@ -40,7 +41,7 @@ def serve(
 ) -> Served:
     """Gives exactly `new_tokens` greedy tokens to prompts that all arrive now.
 
-    Ticks twice for each prompt.
+    Calls `tick` at each prompt's first token and at its last.
     """
     arrival, pool = time.perf_counter(), paged.pool
     total_blocks = pool.available_blocks
@@ -79,7 +80,7 @@ def _claimed_blocks(running: list[Request]) -> int:
 
 
 def _arrive(paged: PagedModel, prompt: list[int], new_tokens: int, now_s: float) -> _Conversation:
-    # The last new token is never run.
+    # The last new token is never fed to the model, so it has no KV.
     blocks = -(-(len(prompt) + new_tokens - 1) // paged.pool.block_tokens)
     return _Conversation(prompt, Request(paged.pool.namespace.keys(prompt[:-1]), blocks, now_s))
 

@@ -40,7 +40,7 @@ class StoreTarget:
     async def drop_caches(self) -> None:
         await self.store.close()
         for file in (file for path in self.paths for file in path.iterdir()):
-            drop_page_cache(file)  # For where O_DIRECT is refused.
+            drop_page_cache(file)  # In case the file system refuses O_DIRECT.
         await self.open()
 
 
@@ -67,7 +67,7 @@ async def store_for(job: Job) -> AsyncIterator[StoreTarget]:
 async def measure(job: Job, target: StoreTarget) -> Result:
     if job.rw != "write":
         await fill(job, target)
-    # Writes that go on would evict what is yet to be read.
+    # Unless pinned, the blocks to be read would be evicted by a long run's writes.
     pinned = range(job.numjobs * job.blocks) if job.rw == "randrw" and job.time_based else ()
     with target.store.pin(keys_of(pinned)):
         return await drive(job, target)

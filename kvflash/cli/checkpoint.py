@@ -22,7 +22,7 @@ from kvflash.sizing.model_config import load_config
 import torch
 import transformers
 
-# Below this, sampling is greedy in all but name, and dividing the logits may overflow.
+# Below this, decoding is greedy: the result is the same, and dividing the logits may overflow.
 _LEAST_TEMPERATURE = 1e-5
 # The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
 _PARSED = re.compile(
@@ -107,7 +107,7 @@ class Checkpoint:
         stream: bool,
         codec: str | None = None,
     ) -> Answer:
-        # The last new token is never run, so it needs no place in the context.
+        # The last new token is never fed to the model, so it needs no place in the context.
         room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)

@@ -58,7 +58,7 @@ def _bandwidth(text: str) -> int:
     return _size(text.strip().removesuffix("/s"))
 
 
-# Flag: type, metavar, default, help. They are filled in late, so that the report can mark defaults.
+# Flag: type, metavar, default, help. `_fill_defaults` applies them, so the report can mark each.
 _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
     "--block-tokens": (arguments.positive_int, "N", "512", "tokens for each id of the trace"),
     "--prompt-tokens": (arguments.positive_int, "N", "8192", "without a trace: the mean prompt"),

@@ -110,7 +110,7 @@ def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str
 
 @contextlib.contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """Or `kill` and `timeout` would leave a store of many GiB behind."""
+    """Makes SIGTERM run the cleanup, which removes a temporary store of many GiB."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

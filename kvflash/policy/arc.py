@@ -10,7 +10,7 @@ from kvflash.policy.ranking import share
 class ArcPolicy(CountingPolicy):
     """Keeps one LRU list of blocks used once, and one of those used again.
 
-    Each list remembers the keys that it lost, and grows at the other's cost when one returns.
+    Each has a ghost list of the keys evicted from it. A hit there raises that list's target size.
     A tier's capacity is in bytes, so the number of tracked keys stands for the paper's `c`.
     """
 

@@ -75,6 +75,6 @@ class EvictionPolicy(abc.ABC):
     def lifetime_classes(self, keys: Sequence[bytes]) -> Sequence[int]:
         """From 0 to 3 for each block that flash is about to write or move.
 
-        Blocks of one class share segments. Compaction is cheap if they also die together.
+        Blocks of one class share segments. Compaction is cheap if they are evicted together.
         """
         return [0] * len(keys)

@@ -1,7 +1,8 @@
-"""The base of the policies that count uses, for which a request must be one use and not two.
+"""The base of the policies that count uses. It counts a request's get and put as one use.
 
 A request touches its blocks when it gets them, and again when it puts its chain. So a get, or a
-block's creation, leaves a credit on the block, and the touch that ends a put spends one if it can.
+block's creation, adds a credit to the block. The touch at the end of a put takes a credit back,
+and counts as a use only if there was none.
 """
 
 import abc
@@ -18,16 +19,17 @@ class CountingPolicy(EvictionPolicy):
 
     def __init__(self) -> None:
         self._credits: dict[bytes, int] = {}  # For every tracked key.
-        # A touch that names one of these keys ends a put. RAM gets no `admit` to tell it so.
+        # The last key of each put in progress: a touch that includes it ends that put.
+        # `on_keys_created` records it too, since the RAM tier never calls `admit`.
         self._put_ends: OrderedDict[bytes, None] = OrderedDict()
 
     @abc.abstractmethod
     def _add(self, key: bytes) -> None:
-        """Its first use."""
+        """Starts to track a key. This is its first use."""
 
     @abc.abstractmethod
     def _use(self, key: bytes, counts: bool) -> None:
-        """Without `counts`, the last use goes on: the key is more recent, and no more frequent."""
+        """Updates the key's recency and, if `counts`, its frequency."""
 
     @abc.abstractmethod
     def _remove(self, key: bytes) -> None: ...

@@ -9,8 +9,8 @@ from kvflash.policy.ranking import Ranking
 class LfuPolicy(CountingPolicy):
     """Evicts the lowest priority: a block's uses, plus the cache's age when it was last used.
 
-    The age is the priority of the last victim. So what was once popular sinks, with no pass that
-    would have to lower every count.
+    The age is the priority of the last victim. It only rises, so a block that was popular long ago
+    is overtaken, and no pass over all counts is needed.
     """
 
     def __init__(self) -> None:

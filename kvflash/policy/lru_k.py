@@ -11,14 +11,14 @@ _GHOSTS_PER_KEY = 4
 
 
 class LruKPolicy(CountingPolicy):
-    """Evicts the block whose last use but one is oldest. Those used once go first, as in LRU.
+    """Evicts the block whose second-last use is oldest. Those used once go first, as in LRU.
 
-    It remembers some evicted blocks, or one that returns could never show a second use.
+    It keeps the last use of some evicted keys (ghosts), so that a return counts as a second use.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._ranking = Ranking()  # By the last use but one, and then by the last.
+        self._ranking = Ranking()  # By the second-last use, and then by the last.
         self._ghosts: OrderedDict[bytes, int] = OrderedDict()
         self._ticks = itertools.count()
 

@@ -1,4 +1,4 @@
-"""Random eviction: the floor that other policies are measured against."""
+"""Random eviction: the baseline that other policies are measured against."""
 
 import random
 from collections.abc import Sequence

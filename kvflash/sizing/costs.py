@@ -32,12 +32,12 @@ class Setup:
 
     @property
     def break_even_read_bytes_per_s(self) -> float:
-        """Above this bandwidth, reading a token back is sooner than computing it."""
+        """Above this bandwidth, reading a token back is faster than computing it."""
         return self.kv_bytes_per_token * self.prefill_tokens_per_s
 
     @property
     def break_even_prefill_tokens_per_s(self) -> float:
-        """Below this prefill speed, reading a token back is sooner than computing it."""
+        """Below this prefill speed, reading a token back is faster than computing it."""
         return self.read_bytes_per_s / self.kv_bytes_per_token
 
 

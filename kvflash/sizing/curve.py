@@ -85,7 +85,8 @@ def traced_points(
 class _LruStack:
     """Keys by recency. An LRU cache of N blocks holds just those at a depth below N.
 
-    Each use takes the next stamp, and a key's depth is the number of live stamps above its own.
+    Each use takes the next sequence number (its stamp), which is live until the key's next use.
+    A key's depth, or LRU stack distance, is the number of live stamps above its own.
     """
 
     def __init__(self, uses: int) -> None:
@@ -115,7 +116,7 @@ class _LruStack:
         return depths
 
     def push(self, chain: Sequence[Hashable], time_s: float) -> None:
-        """Puts a chain on top, its head uppermost."""
+        """Marks a chain as used, its head most recently."""
         keys = list(dict.fromkeys(chain))
         old = np.array([self._stamps[key] for key in keys if key in self._stamps], dtype=np.int64)
         new = np.arange(self._next, self._next + len(keys))

@@ -1,4 +1,4 @@
-"""The offline optimum, which no policy can beat: it has read the whole trace."""
+"""The offline optimum (Belady's MIN), which needs the whole trace in advance."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ class OptimalPolicy(EvictionPolicy):
             self._ranking.set(key, *self._ranks[key])
 
     def on_keys_touched(self, keys: Sequence[bytes]) -> None:
-        """`admit` has seen the same keys, and knows their depths."""
+        """Nothing to do: `admit` has already ranked these keys."""
 
     def on_keys_removed(self, keys: Sequence[bytes]) -> None:
         for key in keys:

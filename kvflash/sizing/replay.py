@@ -24,7 +24,7 @@ from kvflash.volume.paths import parse_path
 OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB
 LEAST_STORE_BLOCKS = LEAST_CAPACITY_BYTES // BLOCK_BYTES
-# A replay outruns the drive and fills staging, whose blocks would hit on top of the capacity.
+# A replay keeps staging full, and staged blocks hit too. A large one would inflate the hit ratio.
 _STAGING_DIVISOR = 50
 
 
@@ -169,7 +169,7 @@ def _verify(chain: Sequence[bytes], found: Sequence[memoryview]) -> None:
 
 @contextlib.contextmanager
 def _scratch(directory: Path) -> Iterator[str]:
-    """A new folder under `directory`. Afterwards all is as it was before."""
+    """A new folder under `directory`. Afterwards it is removed, with any parents made for it."""
     if holds_store(directory):
         raise ValueError(f"{directory} holds a store; a replay makes its own, so pass another one")
     if directory.exists() and not directory.is_dir():

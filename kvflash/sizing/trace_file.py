@@ -27,7 +27,7 @@ LIMITS = (
 
 
 def read_lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. The bytes, not the name, show the form."""
+    """The lines that are not blank, with their numbers. Gzip is detected by content."""
     with ExitStack() as stack:
         raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         if path != "-" and os.path.isfile(path):
@@ -48,7 +48,7 @@ def read_lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, s
         errors = "surrogateescape" if encoding == "UTF-8" else "replace"
         text = stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
         for number, line in enumerate(text, 1):
-            # Files that were joined have a mark on later lines too.
+            # Concatenated files have a byte-order mark on later lines too.
             if line := line.lstrip("\ufeff").strip():
                 yield number, line
 
@@ -69,7 +69,7 @@ def _decompressed(file: io.BufferedReader) -> Iterator[bytes]:
 
 
 class _LimitedGzipInput:
-    """Gzip's input. Padding and empty members give no text, so no other limit would end them."""
+    """Bounds gzip's input by its output, since endless padding or empty members yield no text."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file
@@ -84,7 +84,7 @@ class _LimitedGzipInput:
 
 
 def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """Passes on chunks, each shorter than the longest line, until a limit is passed."""
+    """Yields the chunks, or raises at a limit. A chunk must be shorter than `MOST_LINE_BYTES`."""
     nbytes = lf_count = cr_count = commas = line_bytes = lines = 0
     try:
         for chunk in chunks:

@@ -1,4 +1,4 @@
-"""The classes of blocks. Each is a number, for a place in a tree of kind, row and column."""
+"""The classes of blocks. A class is a flat index into an array of kind, row and column."""
 
 import enum
 

@@ -1,4 +1,4 @@
-"""Learns when the blocks of each class are used again, and so what they are worth keeping."""
+"""Estimates each class's hazard rate (its rate of reuse, by age), and from that its score."""
 
 import bisect
 import math
@@ -17,7 +17,7 @@ _EDGES = [0.0] + [1.5**j for j in range(42)]
 _LOWER, _UPPER = np.array(_EDGES[:-1]), np.array(_EDGES[1:])
 _WIDTHS = _UPPER - _LOWER
 _BUCKETS = len(_WIDTHS)
-# It falls with age, so that the policy is LRU until it has learned better.
+# The prior falls with age, so that the policy acts as LRU until it has data.
 _PRIOR_HAZARDS = 0.2 / (_UPPER + 30)
 # How many reuses of its own it takes for a class to count as much as its parent.
 _PARENT_REUSES = 5.0
@@ -27,10 +27,10 @@ _COHORTS_PER_DOUBLING = 8
 
 
 class Hazards:
-    """A wait runs from one use of some blocks to the next, or until it is broken off.
+    """A wait runs from one use of some blocks to the next, or until it is cut short (censored).
 
-    Waits that still go on count too, or every class would seem sure to be reused. They are
-    pooled in cohorts that widen with age, so the cost of a fit does not depend on their number.
+    Open waits count too; otherwise every class would seem certain to be reused. They are grouped
+    by start time in cohorts that widen with age, so a fit's cost does not depend on their number.
     """
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Hazards:
             self._ended[group, since, self.now, reused] += weight
 
     def score(self, group: int, since: float) -> float:
-        """Hits to expect for each step that such a block is held, if it is held well."""
+        """Expected hits per step of keeping such a block, if it is evicted at the best age."""
         bucket = bisect.bisect_right(_EDGES, self.now - since, hi=_BUCKETS) - 1
         return self._scores.item(group, bucket)
 
@@ -85,7 +85,7 @@ class Hazards:
             np.add.at(self._reuses, (groups, buckets), shares * reused)
             np.add.at(self._waited, groups, shares[:, None] * self._spent(began, ended))
             np.subtract.at(weights, (np.searchsorted(starts, began, "right") - 1, groups), shares)
-        np.maximum(weights, 0, out=weights)  # Against rounding.
+        np.maximum(weights, 0, out=weights)  # Rounding can leave them below zero.
         ends = np.append(self._cohort_ends, self._ticks)
         middles = (starts + ends) / 2
         # Not `@`, which would wake the threads of BLAS.
@@ -113,7 +113,7 @@ class Hazards:
         self._cohort_weights = np.add.reduceat(weights, firsts)
 
     def _fit(self) -> None:
-        """From the root down, each class leaning on its parent where it has seen little."""
+        """Fits all blocks, then kinds, rows and classes. Each level is the prior of the next."""
         reuses = self._reuses.reshape(*SHAPE, _BUCKETS)
         waited = self._waited.reshape(*SHAPE, _BUCKETS)
         # Most waits after a read end with that request's own put, which says nothing of others.
@@ -133,7 +133,7 @@ def _shrink(reuses: Floats, waited: Floats, parent: Floats, strength: float) -> 
 
 
 def _best_rates(hazards: Floats) -> Floats:
-    """For each age, the best ratio of hits to time held over all ages at which to let go."""
+    """For each age, the best ratio of hits to time held over all ages at which to evict."""
     hazards = np.ascontiguousarray(hazards.T)
     used = -np.expm1(-hazards * _WIDTHS[:, None])
     unused, held = 1 - used, used / hazards

@@ -1,6 +1,7 @@
 """The policy's unit of time: the usual gap between two requests."""
 
-# Waits follow the clock more closely than the count of requests, but a clock may stand still.
+# The share of a step that each request adds, whatever the clock says. The clock predicts reuse
+# better than the count of requests does, but it may stand still.
 _COUNTED_SHARE = 0.3
 _MEAN_OVER_REQUESTS = 20_000
 # A night without traffic, or a clock that is set anew, must not make all blocks equally old.
@@ -9,7 +10,7 @@ _SET_BACK_S = 1.0
 
 
 class Pace:
-    """Makes a clock of any speed, or one that stands or goes back, into steps of about 1."""
+    """Normalizes a clock of any speed, even one that stops or goes back, to steps of about 1."""
 
     def __init__(self) -> None:
         self._last_s: float | None = None
@@ -21,7 +22,7 @@ class Pace:
         last_s, self._last_s = self._last_s, now_s
         if last_s is None:
             return 1.0
-        if now_s < last_s - _SET_BACK_S:  # What was learned may include a jump ahead.
+        if now_s < last_s - _SET_BACK_S:  # An earlier jump ahead may have inflated the mean.
             self._gaps, self._mean_gap_s = 0, 0.0
             return 1.0
         gap_s = max(0.0, now_s - last_s)

@@ -10,10 +10,11 @@ from kvflash.policy.adaptive.pace import Pace
 from kvflash.policy.adaptive.runs import LONGEST_RUN, Forest, Request, Run
 from kvflash.policy.base import EvictionAction, EvictionPolicy
 
-# Evicted keys are remembered, or a class that goes early could never show that it comes back.
+# Ghosts are evicted keys that are remembered. Without them, the reuse of a class that is evicted
+# early would never be seen.
 _GHOSTS_PER_KEY = 3
 _FEWEST_GHOSTS = 65_536
-# A put that adds no more than this to an unread chain is taken for decoding that goes on.
+# A put that adds at most this many blocks to an unread chain counts as decoding, not as a new turn.
 _DECODED_BLOCKS = 4
 _SMOOTHING = 0.05
 
@@ -29,7 +30,7 @@ class AdaptivePolicy(EvictionPolicy):
         self._hazards = Hazards()
         self._pace = Pace()
         self._block_bytes = 0.0
-        self._victim_score = 0.0  # The usual score of a victim.
+        self._victim_score = 0.0  # A moving average.
         self._last_created: Run | None = None
 
     def admit(self, keys: Sequence[bytes]) -> int:
@@ -122,7 +123,7 @@ class AdaptivePolicy(EvictionPolicy):
         self._hazards.tick(self._pace.step(self.tier.now()))
 
     def _restore(self, key: bytes) -> bool:
-        """Gathers keys that come one by one, the coldest first, as when a store opens."""
+        """Joins into one run the keys that come singly, coldest first, when a store opens."""
         run = self._last_created
         if run is None or len(run.keys) == LONGEST_RUN or key in self._forest.runs:
             return False
@@ -151,7 +152,7 @@ class AdaptivePolicy(EvictionPolicy):
         self._begin_wait(run, classes.read(run.uses), 1 / len(run.keys))
 
     def _put(self, runs: list[Run], announced: bool) -> None:
-        """A request has shown its whole chain. What its read has counted is not counted again."""
+        """Records a put of a whole chain, without counting again what its get has counted."""
         length = sum(len(run.keys) for run in runs)
         known, last = 0, None
         for run in runs:
@@ -206,7 +207,7 @@ class AdaptivePolicy(EvictionPolicy):
             self._hazards.begin(group, 1.0)
         for run in reversed(runs):
             self._forest.unlink(run)
-            run.held = False  # Or it would become a leaf again when a child is unlinked.
+            run.held = False  # Otherwise unlinking a child would make it a leaf again.
         parent = None
         for run in merged:
             run.parent, run.request, run.putting = parent, request, putting
@@ -215,7 +216,7 @@ class AdaptivePolicy(EvictionPolicy):
             parent = run.keys[-1]
 
     def _abandon(self, earlier: Request, kept_blocks: int) -> None:
-        """What lies past a fork starts anew in a class of its own."""
+        """Moves the blocks of `earlier` that lie past a fork to an `abandoned` class."""
         group = classes.abandoned(kept_blocks, earlier.length)
         key: bytes | None = earlier.last_key
         while key is not None and (run := self._forest.runs.get(key)) and run.request is earlier:
@@ -232,7 +233,7 @@ class AdaptivePolicy(EvictionPolicy):
         self._hazards.end(run.group, run.since, run.weight * len(run.keys), reused)
 
     def _trim_history(self, added: int) -> None:
-        """Forgets a little faster than it learns, so that no one call does much."""
+        """Drops ghosts over the limit, in proportion to `added`, to bound the time of a call."""
         forest = self._forest
         limit = forest.held_count + max(_FEWEST_GHOSTS, _GHOSTS_PER_KEY * forest.held_count)
         limit = max(limit, len(forest.runs) - (_GHOSTS_PER_KEY + 2) * added)

@@ -1,4 +1,4 @@
-"""What the policy remembers: chains as a forest of runs, so that little work is done by key.
+"""What the policy remembers: chains as a forest of runs, so that most work is per run.
 
 Each known key is in one run. Its parent is the key before it there, or the run's `parent`.
 No key is its own ancestor, so while any run is held, one is a leaf.
@@ -30,7 +30,7 @@ class Run:
     keys: list[bytes]
     parent: bytes | None
     held: bool
-    """Tracked, as opposed to only remembered."""
+    """In the tier. Otherwise it is a ghost: only its keys are remembered."""
     group: int
     """The class of its blocks."""
     since: float
@@ -205,7 +205,7 @@ class Forest:
 
 
 def _worst_first(leaves: "SortedList[_Leaf]", score: Score) -> Iterator[_Candidate]:
-    """The leaves of one class. Its score rises and then falls with age, so the ends are worst."""
+    """A class's leaves by score. That rises and then falls with age, so the lowest is at an end."""
     from_old, from_new = iter(leaves), reversed(leaves)
     old, new = next(from_old), next(from_new)
     group = old[2].group
