@@ -1,4 +1,4 @@
-"""Three real Ray nodes on loopback, and clients in processes on any of them."""
+"""Real Ray nodes on loopback, and clients in processes on any of them."""
 
 import contextlib
 import itertools
@@ -40,7 +40,7 @@ class Visitor:
 class Rig:
     """Node 0 is the head, where the tests run."""
 
-    def __init__(self, patch):
+    def __init__(self, patch, node_count=3):
         patch.setenv(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0")
         patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
         membership.omit_dashboard()
@@ -50,9 +50,10 @@ class Rig:
             "health_check_period_ms": 300,
             "health_check_failure_threshold": 5,
         }
-        self.add_node(include_dashboard=False, no_monitor=True, _system_config=checks)
-        self.add_node()
-        self.add_node()
+        config = checks if node_count > 1 else {}  # They find a killed peer sooner.
+        self.add_node(include_dashboard=False, no_monitor=True, _system_config=config)
+        for _ in range(1, node_count):
+            self.add_node()
         patch.setenv("RAY_ADDRESS", self._cluster.address)
         ray.init(log_to_driver=False)
 

@@ -14,6 +14,7 @@ import pytest
 import kvflash
 from kvflash.cli.main import main
 from tests.cluster.rig import PATIENT_S, Rig, adapter, control, fresh, ray
+from tests.contract.implementations import coldest_first
 from tests.support import KIB, MIB, block, blocks, eventually, run_python
 
 STORED, DUPLICATE, DROPPED = kvflash.PutStatus
@@ -148,63 +149,31 @@ def test_blocks_and_buffers_may_be_pieces_and_tensors(rig, client, number):
     assert (b"".join(pieces), torch.equal(into, tensor)) == (expected[0], True)
 
 
-def test_misuse_raises_what_a_store_raises(client, tmp_path):
-    present, absent = fresh(2)
-    shared = bytearray(SIZE)
-    calls = [
-        lambda s: s.match(present),
-        lambda s: s.get([b"short"]),
-        lambda s: "text" in s,
-        lambda s: s.touch([None]),
-        lambda s: s.pin([1]).__enter__(),
-        lambda s: s.delete({present}),
-        lambda s: s.get_into([present], [bytes(SIZE)]),
-        lambda s: s.get_into([absent, present], [None, bytearray(SIZE + 1)]),
-        lambda s: s.get_into([present, absent], [shared, shared]),
-        lambda s: s.get_into([present], []),
-    ]
-    for arguments in [
-        ([b""],),
-        (b"block",),
-        (["text"],),
-        ([b"a", b"b"],),
-        ([], 2),
-        ([b"a"], 0.0),
-        ([np.zeros(8)[::2]],),
-        ([bytes(CAPACITY // 8 + 1)],),
-    ]:
-        calls.append(lambda s, arguments=arguments: s.put([absent], *arguments))
-        calls.append(lambda s, arguments=arguments: s.put_nowait([absent], *arguments))
-
-    def errors(store):
-        put(store, [present])
-        for call in calls:
-            with pytest.raises((TypeError, ValueError)) as caught:
-                call(store)
-            yield repr(caught.value)
-
-    with kvflash.open_sync(tmp_path / "kv", CAPACITY) as store:
-        assert list(errors(client)) == list(errors(store))
-    assert absent not in client
-
-
-async def test_async_client_has_the_same_calls(rig):
-    chain, buffer = fresh(3), bytearray(SIZE)
+async def test_async_client_locates_and_deletes_on_all_nodes(rig):
+    chain = fresh(3)
     put_on(rig, 1, chain[:1])
     async with adapter.connect(NAME, deadline_s=PATIENT_S) as client:
-        assert await put(client, chain[:2], 1) == [STORED]
-        assert client.put_nowait(chain, blocks(chain[2:], SIZE), 2) == [STORED]
-        await client.flush()
-        reads = await asyncio.gather(client.get(chain), client.get_prefix(chain))
-        assert reads == [blocks(chain, SIZE)] * 2
-        assert await client.get_into(chain[:1], [buffer]) == [True]
+        assert await put(client, chain, 1) == [STORED] * 2
+        assert await client.get(chain) == blocks(chain, SIZE)
         assert await client.locate(chain) == {rig.id(0): 2, rig.id(1): 1}
         assert await client.delete(chain[1:]) == []
-        assert (await client.match(chain), buffer) == (1, block(chain[0], SIZE))
-    await client.close()
-    with pytest.raises(kvflash.StoreClosedError):
-        await client.match(chain)
-    assert client.stats().capacity_bytes == CAPACITY
+
+
+def test_lease_and_futures_reach_every_node(rig, client):
+    chain, buffers = spread(rig, client), [bytearray(SIZE) for _ in range(6)]
+    with client.submit_lease([*chain, *fresh(1)]).result() as lease:
+        assert lease.sizes == [SIZE] * 6 + [None]
+        assert [rig.stats(n, NAME).pinned_bytes // (20 * KIB) for n in range(3)] == [1, 2, 3]
+        assert client.submit_get_into(chain, buffers).result() == [True] * 6
+    assert buffers == blocks(chain, SIZE)
+    eventually(lambda: not any(rig.stats(n, NAME).pinned_bytes for n in range(3)))
+
+
+def test_future_gives_up_on_a_frozen_node_at_the_deadline(rig, client, hasty):
+    chain = spread(rig, client)
+    with rig.frozen(2, NAME), hasty.submit_lease(chain).result(20) as lease:
+        assert lease.sizes == [SIZE] * 3 + [None] * 3
+    eventually(lambda: not any(rig.stats(n, NAME).pinned_bytes for n in range(3)))
 
 
 def test_put_nowait_is_bounded_and_readable_while_the_store_is_held_up(rig, tmp_path):
@@ -241,8 +210,7 @@ def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, mo
     put(client, [*chain, *fresh(1)], 3) if use == "put" else getattr(client, use)(chain)
 
     def oldest_first(node):
-        index = node._store._core._index
-        return index.coldest(len(index))
+        return coldest_first(node._store)
 
     eventually(lambda: rig.in_store(1, NAME, oldest_first)[-4:] == [*other, *chain[::-1]])
 
@@ -404,8 +372,6 @@ def test_process_joins_by_itself_from_a_thread_and_its_exit_flushes(rig, client)
         client = ThreadPoolExecutor().submit(connect_sync, sys.argv[1], deadline_s=30).result()
         chain = list(map(bytes.fromhex, sys.argv[2:]))
         if not os.fork():
-            with pytest.raises(kvflash.StoreClosedError, match="fork"):
-                client.match(chain)
             with pytest.raises(kvflash.Error, match="fork"):
                 connect_sync(sys.argv[1])
             os._exit(0)

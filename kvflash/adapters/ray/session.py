@@ -76,7 +76,8 @@ class Session:
     async def put(
         self, chain: Chain, blocks: Iterable[Block], start: int, waiter: Waiter, direct: bool
     ) -> list[PutStatus]:
-        return await self._writer.put(self._keys(chain), blocks, start, waiter, gaps=direct)
+        with self.lifetime.call():
+            return await self._writer.put(chain.to_list(), blocks, start, waiter, gaps=direct)
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
         return (await self._reader.find(self._keys(chain), waiter)).leading
@@ -85,10 +86,10 @@ class Session:
         return [size or None for size in (await self._reader.find(self._keys(chain), waiter)).sizes]
 
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
-        keys = self._keys(chain)
-        unsent = self._writer.send_queue.find(keys)
-        sizes = [unsent[i].size if i in unsent else None for i in range(len(chain))]
-        return await self._pins.lease(keys, sizes, waiter)
+        with self.lifetime.call():
+            unsent = self._writer.send_queue.find(keys := chain.to_list())
+            sizes = [unsent[i].size if i in unsent else None for i in range(len(keys))]
+            return await self._pins.lease(keys, sizes, waiter)
 
     async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
         """Only this node's blocks are read, into this node's RAM tier."""
@@ -108,27 +109,8 @@ class Session:
         return [view for view in views[: leading(views)] if view is not None]
 
     async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
-        keys, payloads = self._keys(chain), payloads_of(buffers, writable=True)
-        if len(payloads) != len(chain):
-            raise ValueError(f"got {len(chain)} keys but {len(payloads)} buffers")
-        await waiter.pause()
-        wanted = [position for position, payload in enumerate(payloads) if payload.size]
-        found = await self._reader.find([keys[position] for position in wanted], waiter)
-        for position, size in zip(wanted, found.sizes, strict=True):
-            if size not in (0, room := payloads[position].size):
-                raise ValueError(
-                    f"buffers[{position}] has {room} bytes but its block has {size}; "
-                    "store.sizes(keys) gives the sizes"
-                )
-        hits = [False] * len(chain)
-
-        def take(number: int, source: Piece) -> None:
-            payloads[wanted[number]].fill(source)
-            hits[wanted[number]] = True
-
-        await self._reader.fetch(found, range(len(wanted)), take, waiter)
-        self._client_stats.add("misses", len(wanted) - sum(hits))
-        return hits
+        with self.lifetime.call():
+            return await self._fill(chain.to_list(), buffers, waiter)
 
     async def delete(self, chain: Chain, waiter: Waiter, durably: bool = True) -> list[str]:
         return await self._writer.delete(self._keys(chain), waiter)
@@ -140,6 +122,31 @@ class Session:
 
     def begin_close(self) -> None:
         self.lifetime.begin_close()
+
+    async def _fill(
+        self, keys: list[bytes], buffers: Iterable[Block], waiter: Waiter
+    ) -> list[bool]:
+        payloads = payloads_of(buffers, writable=True)
+        if len(payloads) != len(keys):
+            raise ValueError(f"got {len(keys)} keys but {len(payloads)} buffers")
+        await waiter.pause()
+        wanted = [position for position, payload in enumerate(payloads) if payload.size]
+        found = await self._reader.find([keys[position] for position in wanted], waiter)
+        for position, size in zip(wanted, found.sizes, strict=True):
+            if size not in (0, room := payloads[position].size):
+                raise ValueError(
+                    f"buffers[{position}] has {room} bytes but its block has {size}; "
+                    "store.sizes(keys) gives the sizes"
+                )
+        hits = [False] * len(keys)
+
+        def take(number: int, source: Piece) -> None:
+            payloads[wanted[number]].fill(source)
+            hits[wanted[number]] = True
+
+        await self._reader.fetch(found, range(len(wanted)), take, waiter)
+        self._client_stats.add("misses", len(wanted) - sum(hits))
+        return hits
 
     async def _copies(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
         """Copies the first `count` blocks. A view would be read-only and pin Ray's memory."""
