@@ -9,6 +9,7 @@ from kvflash.volume.capacity_plan import DEFAULT_CAPACITY_BYTES
 __all__ = [
     "DEFAULT_CAPACITY_BYTES",
     "LEAST_CAPACITY_BYTES",
+    "LOG_NAME",
     "add_adoption_marker",
     "adoption_markers",
     "holds_store",

@@ -1,12 +1,13 @@
 import subprocess
-import time
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import kvflash
-from kvflash.adapters.backend import Backend, Scope, Settings
+from kvflash.adapters.backend import Backend, Scope, Settings, result_of
 from kvflash.adapters.prometheus import METRICS, Exporter
 from tests.faults.conftest import rig  # noqa: F401
 from tests.support import (
@@ -194,11 +195,12 @@ def test_every_number_in_the_stats_has_a_metric():
 def test_close_runs_every_job_though_together_they_outlast_the_deadline(path):
     backend = Backend(Settings.parse({"path": path, "capacity": "4MiB", "deadline_s": 1}))
 
-    def job(number):
-        time.sleep(0.25)
-        return backend.write([key(number)], [b"bytes"])
+    async def job(number):
+        threading.Timer(number / 32, (due := Future()).set_result, [None]).start()
+        await result_of(due)
+        return await result_of(backend.store.submit_put([key(number)], [b"bytes"]))
 
-    jobs = [backend.writers.submit(job, number) for number in range(48)]
+    jobs = [backend.jobs.start(job(number)) for number in range(48)]
     backend.close()
     assert [job.result(0) for job in jobs] == [[kvflash.PutStatus.STORED]] * 48
 
@@ -210,11 +212,13 @@ def test_load_that_a_drive_holds_stops_neither_close_nor_exit(rig, ioengine, clo
         store.put([key(0)], [block(key(0), 64 * KIB)])
     source = """
         import mmap
-        from kvflash.adapters.backend import Backend, Settings
+        from kvflash.adapters.backend import Backend, Settings, result_of
         path, switches, ioengine, closes = sys.argv[1:]
         backend = Backend(Settings.parse({"path": path, "deadline_s": 1, "ioengine": ioengine}))
         Path(switches, "read.hang").touch()
-        load = backend.readers.submit(backend.store.get_into, [key(0)], [mmap.mmap(-1, 64 * KIB)])
+        async def read():
+            await result_of(backend.store.submit_get_into([key(0)], [mmap.mmap(-1, 64 * KIB)]))
+        load = backend.jobs.start(read())
         eventually(Path(switches, "holding").exists)
         if closes == "True":
             backend.close()

@@ -1,4 +1,4 @@
-"""The store behind an engine's adapter, with the threads that keep the engine from waiting."""
+"""The store behind an engine's adapter, with its jobs, metrics and catalog."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,6 @@ from kvflash.adapters.backend.catalog import Catalog, Listener, saved_names
 from kvflash.adapters.backend.jobs import Jobs
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
-from kvflash.adapters.backend.workers import Workers
 from kvflash.adapters.prometheus import Exporter
 from kvflash.core.buffers import Block
 from kvflash.core.errors import CapacityError, DriveError
@@ -26,9 +25,6 @@ from kvflash.volume.folders import holds_store
 
 logger = logging.getLogger("kvflash")
 
-# A call is parallel in itself; threads only keep several in flight, and start as they are needed.
-_WRITERS = 8
-_READERS = 64  # A hung drive keeps each one that was reading from it.
 _TEND_INTERVAL_S = 0.1
 _CLUSTER_PATIENCE_S = 10.0
 
@@ -36,19 +32,15 @@ _CLUSTER_PATIENCE_S = 10.0
 class Backend:
     """Opening blocks. Any thread may call.
 
-    `store` is a `SyncStore` or, if `local` is false, a cluster's client with the same calls, all of
-    which may then wait for the network. Loads go to `readers` and stores to `writers`, so that no
-    read queues behind a write; an engine's own buffers bound both queues. `exporter.stats` is a
-    recent `Stats` that costs nothing to look at.
+    `store` may be a cluster's client, whose plain calls wait for the network, so `jobs` use its
+    `submit_` calls. The engine's own buffers bound their number.
     """
 
     def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
         """A store that has `smaller_bytes` in place of the stated capacity opens too."""
         self.store: BlockStore
         self._paths = settings.options.paths if settings.options else ()
-        self._timeout_s = patience_s = (
-            settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
-        )
+        self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
         if settings.options is None:
             # Each process reports its node's totals, which one series would add up.
             name = f"{settings.cluster}/{os.getpid()}"
@@ -57,9 +49,6 @@ class Backend:
         else:
             self.store, name = _open(settings.options, smaller_bytes), str(self._paths[0])
         self.jobs = Jobs()
-        self.local = settings.options is not None
-        self.readers = Workers(_READERS, "kvflash-load", patience_s)
-        self.writers = Workers(_WRITERS, "kvflash-save", patience_s)
         self.exporter = Exporter(self.store, name)
         # `stats` waits for a cluster's node, and scans a RAM tier.
         self._stats_are_slow = settings.options is None or settings.options.ram_bytes > 0
@@ -108,9 +97,6 @@ class Backend:
 
     def close(self) -> None:
         """Waits for the jobs, but not for those that a hung drive holds. It may be repeated."""
-        self.readers.shutdown(wait=False)  # So that both pools' patience runs at once.
-        self.writers.shutdown()
-        self.readers.shutdown()
         self.jobs.drain(self._timeout_s)
         self._closing.set()
         if self._tender:
