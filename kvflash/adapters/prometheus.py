@@ -71,7 +71,7 @@ def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, float]]:
         yield metric, math.nan if value is None else value
 
 
-class _Reporting(Protocol):
+class _HasStats(Protocol):
     def stats(self) -> Stats: ...
 
 
@@ -82,7 +82,7 @@ class Exporter:
     """
 
     def __init__(
-        self, store: _Reporting, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
+        self, store: _HasStats, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
     ) -> None:
         self._store = store
         self._series = {metric: family.labels(name) for metric, family in _families(registry)}

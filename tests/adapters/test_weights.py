@@ -18,7 +18,7 @@ WEIGHTS = "model.safetensors"
 def reads(monkeypatch, tmp_path):
     """The names of the files that were read. A file of 64 KiB counts as a large, old one."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(weights, "_LEAST_CACHED_BYTES", 64 * KIB)
+    monkeypatch.setattr(weights, "_MIN_CACHED_BYTES", 64 * KIB)
     monkeypatch.setattr(weights, "_TIMESTAMP_STEP_S", 0)
     names, real = [], weights._hash
     monkeypatch.setattr(weights, "_hash", lambda path: names.append(path.name) or real(path))

@@ -25,8 +25,8 @@ from kvflash.volume.folders import holds_store
 
 logger = logging.getLogger("kvflash")
 
-_TEND_INTERVAL_S = 0.1
-_CLUSTER_PATIENCE_S = 10.0
+_CATALOG_INTERVAL_S = 0.1
+_CLUSTER_TIMEOUT_S = 10.0
 
 
 class Backend:
@@ -40,7 +40,7 @@ class Backend:
         """A store that has `smaller_bytes` in place of the stated capacity opens too."""
         self.store: BlockStore
         self._paths = settings.options.paths if settings.options else ()
-        self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
+        self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_TIMEOUT_S
         if settings.options is None:
             # Each process reports its node's totals, which one series would add up.
             name = f"{settings.cluster}/{os.getpid()}"
@@ -53,7 +53,7 @@ class Backend:
         # `stats` waits for a cluster's node, and scans a RAM tier.
         self._stats_are_slow = settings.options is None or settings.options.ram_bytes > 0
         self._closing = threading.Event()
-        self._tender: threading.Thread | None = None
+        self._catalog_thread: threading.Thread | None = None
         self._adoptions = contextlib.ExitStack()
 
     def write(
@@ -89,18 +89,18 @@ class Backend:
         if adoption and adoption.adopted:
             for names in saved_names(self.store, adoption.adopted):
                 catalog.add(find(names), names)
-        self._tender = threading.Thread(
-            target=self._tend, args=(catalog,), name="kvflash-catalog", daemon=True
+        self._catalog_thread = threading.Thread(
+            target=self._maintain_catalog, args=(catalog,), name="kvflash-catalog", daemon=True
         )
-        self._tender.start()
+        self._catalog_thread.start()
         return catalog
 
     def close(self) -> None:
         """Waits for the jobs, but not for those that a hung drive holds. It may be repeated."""
         self.jobs.drain(self._timeout_s)
         self._closing.set()
-        if self._tender:
-            self._tender.join()
+        if self._catalog_thread:
+            self._catalog_thread.join()
         try:
             self._adoptions.close()
             self.store.close()
@@ -109,10 +109,10 @@ class Backend:
         finally:
             self.exporter.close()
 
-    def _tend(self, catalog: Catalog) -> None:
+    def _maintain_catalog(self, catalog: Catalog) -> None:
         closing = False
         while not closing:
-            closing = self._closing.wait(_TEND_INTERVAL_S)
+            closing = self._closing.wait(_CATALOG_INTERVAL_S)
             if not catalog.tend(final=closing):
                 return
 
@@ -120,14 +120,14 @@ class Backend:
 def _open(options: Options, smaller_bytes: int | None) -> BlockStore:
     try:
         return open_parsed(options)
-    except CapacityError as refusal:
+    except CapacityError as error:
         exists = any(map(holds_store, options.paths))
         if not exists or options.resize or smaller_bytes in (None, options.capacity_bytes):
             raise
         try:
             store = open_parsed(dataclasses.replace(options, capacity_bytes=smaller_bytes))
         except CapacityError:
-            raise refusal from None
+            raise error from None
     logger.warning(
         'kvflash: %s keeps its capacity of %s; "resize": true gives it its share on this host, %s',
         options.paths[0],

@@ -48,7 +48,7 @@ _SETTINGS = {
 }
 # Hidden files and a trainer's state, which only have the suffix of weights.
 _IGNORED = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.(bin|pth?)")
-_LEAST_CACHED_BYTES = 64 * MIB
+_MIN_CACHED_BYTES = 64 * MIB
 _TIMESTAMP_STEP_S = 2.0  # That of the coarsest file system.
 _THREADS = 16
 
@@ -122,7 +122,7 @@ def _pick_weights(names: set[str], load_format: str) -> set[str]:
 def _digest(path: Path) -> str:
     """The SHA-256 of the whole file, which for a large one is usually known already."""
     file, status = path.resolve(), path.stat()
-    if status.st_size < _LEAST_CACHED_BYTES:
+    if status.st_size < _MIN_CACHED_BYTES:
         return _hash(file)
     # The Hugging Face cache names a large file by its SHA-256, and links to it once it is whole.
     is_blob = path.is_symlink() and re.search(r"/blobs/[0-9a-f]{64}$", str(file))

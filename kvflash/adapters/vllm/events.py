@@ -14,7 +14,7 @@ from vllm.v1.kv_offload.base import (
 from kvflash.adapters.backend import Adoption, Backend
 
 # A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
-_MOST_NAMES_PER_STEP = 2048
+_MAX_NAMES_PER_STEP = 2048
 
 
 class KvEventPublisher:
@@ -34,7 +34,7 @@ class KvEventPublisher:
         self._locality = locality
         self._describes = config.self_describing_kv_events
         self._events: collections.deque[OffloadingEvent] = collections.deque()
-        self._bare: set[bytes] = set()
+        self._without_tokens: set[bytes] = set()
         """Chunks of an earlier run, which were announced without their tokens."""
         self._context: ReqContext | None = None
         self._adding = threading.Lock()
@@ -53,9 +53,9 @@ class KvEventPublisher:
             self._catalog.sweep()
             self._catalog.add(list(chunks.values()), list(chunks))
             with self._queueing:
-                bare = [name for name in chunks if name in self._bare]
-                self._queue(False, bare, [])
-                self._queue(True, bare, [])
+                without_tokens = [name for name in chunks if name in self._without_tokens]
+                self._queue(False, without_tokens, [])
+                self._queue(True, without_tokens, [])
             self._context = None
 
     def has_events(self) -> bool:
@@ -64,7 +64,7 @@ class KvEventPublisher:
     def take(self) -> list[OffloadingEvent]:
         events: list[OffloadingEvent] = []
         names = 0
-        while self._events and names < _MOST_NAMES_PER_STEP:
+        while self._events and names < _MAX_NAMES_PER_STEP:
             events.append(self._events.popleft())
             names += len(events[-1].keys)
         return events
@@ -73,17 +73,17 @@ class KvEventPublisher:
         context = self._context if stored else None
         with self._queueing:
             if not stored:
-                self._bare.difference_update(names)
+                self._without_tokens.difference_update(names)
             elif context is None and self._describes:
-                self._bare.update(names)
+                self._without_tokens.update(names)
             self._events.extend(
                 OffloadingEvent(
-                    keys=names[start : start + _MOST_NAMES_PER_STEP],
+                    keys=names[start : start + _MAX_NAMES_PER_STEP],
                     medium=Medium.STORAGE,
                     removed=not stored,
                     locality=self._locality,
                     removal_expected=stored,
                     req_context=context,
                 )
-                for start in range(0, len(names), _MOST_NAMES_PER_STEP)
+                for start in range(0, len(names), _MAX_NAMES_PER_STEP)
             )

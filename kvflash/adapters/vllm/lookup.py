@@ -14,7 +14,7 @@ from kvflash.store.interface import Lease
 
 logger = logging.getLogger("kvflash")
 
-_MOST_LOADS_PER_CHUNK = 2
+_MAX_LOADS_PER_CHUNK = 2
 
 Answer: TypeAlias = tuple[list[bytes], Lease]
 """The names that were asked for, and their lease."""
@@ -103,8 +103,8 @@ class Lookup:
     def _may_load_more(self, request: Request) -> bool:
         # vLLM makes room for a hit by evicting any idle chunk from its buffer, even one just
         # loaded for this request, and then asks for that again. Only a miss ends the circle.
-        most = min(self._buffer_chunks, _MOST_LOADS_PER_CHUNK * max(1, len(request.positions)))
-        return request.loaded_chunks + self._offered[request] < most
+        limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * max(1, len(request.positions)))
+        return request.loaded_chunks + self._offered[request] < limit
 
     def _is_worth_loading(self, name: bytes, request: Request) -> bool:
         """A window or a recurrent state always is: it stands for the whole prefix."""

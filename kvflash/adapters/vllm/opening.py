@@ -43,10 +43,10 @@ def parse_settings(
     return share, whole_bytes and whole_bytes // replicas
 
 
-def parse_count(options: Mapping[str, Any], name: str, least: int) -> int:
-    count = options.get(name, least)
-    if not isinstance(count, int) or isinstance(count, bool) or count < least:
-        raise ValueError(f"kvflash: {name} must be a whole number from {least} up, not {count!r}")
+def parse_count(options: Mapping[str, Any], name: str, minimum: int) -> int:
+    count = options.get(name, minimum)
+    if not isinstance(count, int) or isinstance(count, bool) or count < minimum:
+        raise ValueError(f"kvflash: {name} must be a whole number from {minimum} up, not {count!r}")
     return count
 
 
@@ -109,13 +109,13 @@ def _count_local_replicas(engine: Any) -> int:
     """Where vLLM's count for this host is only a placeholder, all replicas may be here."""
     parallel = engine.parallel_config
     here: int = parallel.data_parallel_size_local
-    started_singly = (
+    started_separately = (
         parallel.data_parallel_external_lb
         or envs.VLLM_DP_SIZE > 1
         or (here == 1 and parallel.data_parallel_master_ip == "127.0.0.1")
     )
     # Under Ray, the count is that of the head node, whichever node this is.
-    unknown = not here or started_singly or parallel.data_parallel_backend == "ray"
+    unknown = not here or started_separately or parallel.data_parallel_backend == "ray"
     return parallel.data_parallel_size if unknown else here
 
 

@@ -26,7 +26,7 @@ class _Transfer:
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
     done: set[bytes] = field(default_factory=set)
-    moved_chunks: int = 0
+    transferred_chunks: int = 0
     elapsed_s: float = 0.0
     ended: threading.Event = field(default_factory=threading.Event)
     """Once set, the fields above are final and nothing touches the rows."""
@@ -71,7 +71,7 @@ class Transfers:
         for transfer in self._transfers:
             if transfer.ended.is_set():
                 results.append(self._finish(transfer))
-            elif self._is_stuck(transfer):
+            elif self._is_hung(transfer):
                 results.append(self._abandon(transfer))
             else:
                 running.append(transfer)
@@ -85,7 +85,7 @@ class Transfers:
         """
         for transfer in (*self._transfers, *self._abandoned):
             while not transfer.ended.wait(self._deadline_s):
-                if self._is_stuck(transfer):
+                if self._is_hung(transfer):
                     logger.error("kvflash: vLLM's reset waits for a hung drive to release a buffer")
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class Transfers:
             hits = await result_of(self._backend.store.submit_get_into(chain.values(), buffers))
         loaded = {n: key for (n, key), hit in zip(chain.items(), hits, strict=True) if hit}
         transfer.done = rows.keys() & loaded.keys()
-        transfer.moved_chunks = len(transfer.done)
+        transfer.transferred_chunks = len(transfer.done)
         self._publisher.add({n: loaded[n] for n in rows if n in loaded}, transfer.request.context)
 
     async def _store(self, transfer: _Transfer) -> None:
@@ -132,7 +132,7 @@ class Transfers:
             for (name, key), status in zip(chain.items(), statuses, strict=True)
             if name in transfer.rows and status != PutStatus.DROPPED
         }
-        transfer.done, transfer.moved_chunks = set(kept), statuses.count(PutStatus.STORED)
+        transfer.done, transfer.transferred_chunks = set(kept), statuses.count(PutStatus.STORED)
         self._publisher.add(kept, transfer.request.context)
 
     async def _touch(self, chain: dict[bytes, bytes]) -> None:
@@ -155,10 +155,10 @@ class Transfers:
             success=not failed,
             successful_keys=transfer.done if job.is_promotion and failed else None,
             transfer_time=transfer.elapsed_s,
-            transfer_bytes=transfer.moved_chunks * self._chunk_bytes,
+            transfer_bytes=transfer.transferred_chunks * self._chunk_bytes,
         )
 
-    def _is_stuck(self, transfer: _Transfer) -> bool:
+    def _is_hung(self, transfer: _Transfer) -> bool:
         """Age alone would also give up a long load from a sound drive."""
         return (
             transfer.job.is_promotion

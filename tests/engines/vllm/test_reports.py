@@ -80,7 +80,7 @@ def test_restart_announces_hashes_and_a_load_adds_the_tokens(start):
 
 def test_large_store_is_announced_over_several_steps(start, monkeypatch):
     fill(start, prompt(1, 10), events=True)
-    monkeypatch.setattr("kvflash.adapters.vllm.events._MOST_NAMES_PER_STEP", 4)
+    monkeypatch.setattr("kvflash.adapters.vllm.events._MAX_NAMES_PER_STEP", 4)
     engine = start(events=True)
     engine.settle()
     assert list(map(len, engine.events)) == [4, 4, 2]
