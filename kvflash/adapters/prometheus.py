@@ -108,7 +108,7 @@ class Exporter:
             closing = self._closing.wait(_INTERVAL_S)
             try:
                 self._publish(self.stats)
-            except Exception as error:  # A cluster's node is away, or its client is closed.
+            except Exception as error:  # A cluster's node is unreachable, or its client is closed.
                 logger.debug("kvflash: no stats: %s", error)
 
     def _publish(self, before: Stats | None) -> None:
@@ -124,7 +124,7 @@ _registering = threading.Lock()
 
 
 def _families(registry: CollectorRegistry) -> list[tuple[Metric, Any]]:
-    """A registry takes each name once, so its stores share the families."""
+    """A registry accepts each name once, so all stores in it share the metric families."""
 
     def family(metric: Metric) -> Counter | Gauge:
         if metric.is_counter:

@@ -1,6 +1,7 @@
-"""Which model may use the blocks whose keys name a model but not its weights: the first to ask.
+"""Keeps the blocks of an earlier release usable, whose keys cover a model's name but not its files.
 
-Such blocks are only ever read. docs/format.md has the layout of the record of who adopted them.
+The first model that opens the store under that name adopts them, and no other may use them. They
+are read, but never written again. docs/format.md describes the record of the adopter.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _DIGITS = 8
 
 
 class Adoption:
-    """Where the blocks of `scope` lie, given those of `earlier`. Making one blocks.
+    """Finds a block under its key in `scope`, or else in `earlier`. The constructor does I/O.
 
     `paths` are the store's, and a cluster has none. Any thread may call.
     """
@@ -80,7 +81,7 @@ class Adoption:
         return [both[i] for i in chosen], Lease([lease.sizes[i] for i in chosen], lease.release)
 
     def close(self) -> None:
-        """Leaves a record that lies in the store as the last thing to be evicted."""
+        """Unpins a record that is kept as blocks, and makes it the most recently used."""
         with contextlib.suppress(Error), self._pin:
             if self._record:
                 self._store.touch(self._record)
@@ -109,9 +110,10 @@ class Adoption:
         return True
 
     def _claim_in_store(self, earlier: Scope) -> bool:
-        """The adopter's digits are spelled by which keys are present.
+        """Records the adopter as blocks: one key for each hex digit of its id, with its position.
 
-        Two nodes of a cluster can each store a block under one key, and then only see their own.
+        One block that held the id would not do. Two nodes of a cluster can each store a block under
+        the same key, and each then reads only its own, so neither would see the conflict.
         """
         digits = {
             hashlib.sha256(b"kvflash/adopted/1" + earlier.root + bytes([place, value])).digest(): (
@@ -122,7 +124,7 @@ class Adoption:
         }
         own = [key for key, is_own in digits.items() if is_own]
         others = [key for key, is_own in digits.items() if not is_own]
-        self._record = list(digits)  # Another's record is kept as well.
+        self._record = list(digits)  # Another adopter's keys must stay too.
         self._pin.enter_context(self._store.pin(self._record))
         if any(self._store.sizes(others)):
             return False

@@ -37,12 +37,12 @@ class Backend:
     """
 
     def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
-        """A store that has `smaller_bytes` in place of the stated capacity opens too."""
+        """An existing store whose capacity is `smaller_bytes` also opens, with a warning."""
         self.store: BlockStore
         self._paths = settings.options.paths if settings.options else ()
         self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_TIMEOUT_S
         if settings.options is None:
-            # Each process reports its node's totals, which one series would add up.
+            # Each process reports its node's totals, so a shared label would count them twice.
             name = f"{settings.cluster}/{os.getpid()}"
             cluster = importlib.import_module("kvflash.adapters.ray")
             self.store = cluster.connect_sync(settings.cluster)
@@ -78,7 +78,7 @@ class Backend:
     def open_catalog(
         self, scope: Scope, listener: Listener, adoption: Adoption | None = None
     ) -> Catalog | None:
-        """Call it once. `listener` hears at once of the blocks that an earlier run left.
+        """Call it once. `listener` is first told of the blocks that an earlier run left.
 
         A cluster has no catalog, since other processes add and evict its blocks too.
         """

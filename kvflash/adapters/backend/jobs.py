@@ -14,16 +14,16 @@ T = TypeVar("T")
 
 @types.coroutine
 def result_of(future: Future[T]) -> Generator[Future[T], None, T]:
-    """All that a job may await."""
+    """How a job waits. It runs on no event loop, so it cannot await asyncio's objects."""
     if not future.done():
         yield future
     return future.result()
 
 
 class Jobs:
-    """A job starts on the caller's thread and goes on in the store's, so it must not block.
+    """A job starts on the caller's thread and resumes on the store's completion thread.
 
-    Any thread may call.
+    So a job must never block. Any thread may call.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Jobs:
         return done
 
     def drain(self, timeout_s: float) -> None:
-        """Waits for the jobs, as long as one ends every `timeout_s`. A hung drive may keep some."""
+        """Waits for the jobs, but gives up if none ends for `timeout_s`, as on a hung drive."""
         while running := self._running.copy():
             if not concurrent.futures.wait(running, timeout_s, "FIRST_COMPLETED").done:
                 logger.error("kvflash: closing with %d jobs that do not end", len(running))

@@ -25,7 +25,7 @@ class Settings:
         try:
             refuse_unknown(config, ["path", "cluster", "namespace", *_STORE_OPTIONS, *others])
             return cls._parse(config)
-        except (TypeError, ValueError) as error:  # An engine's log does not say whose it is.
+        except (TypeError, ValueError) as error:  # The engine's log would not name kvflash.
             raise type(error)(f"kvflash: {error}") from None
 
     @classmethod
@@ -49,7 +49,7 @@ class Settings:
         return cls(Options.parse(path, capacity, cast(OpenOptions, given)), None, namespace)
 
     def share(self, paths: Sequence[Path], ranks: int) -> "Settings":
-        """For one of `ranks` stores that together keep to the stated budgets."""
+        """The settings of one of `ranks` stores, each with an equal share of the budgets."""
         whole = self.options
         if whole is None:
             return self

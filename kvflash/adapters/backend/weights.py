@@ -1,4 +1,4 @@
-"""Names a checkpoint by what its files hold, since its name says nothing of edits or retraining.
+"""Identifies a checkpoint by a hash of its files, since retraining does not change its name.
 
 Stored blocks are found by this digest, so a change to what it reads makes them miss.
 """
@@ -49,14 +49,14 @@ _SETTINGS = {
 # Hidden files and a trainer's state, which only have the suffix of weights.
 _IGNORED = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.(bin|pth?)")
 _MIN_CACHED_BYTES = 64 * MIB
-_TIMESTAMP_STEP_S = 2.0  # That of the coarsest file system.
+_TIMESTAMP_STEP_S = 2.0  # The coarsest timestamp resolution of a file system.
 _THREADS = 16
 
 
 def identify(
     model: str, revision: str | None = None, cache: str | None = None, load_format: str = "auto"
 ) -> list[str]:
-    """What tells `model` from others: a file, a folder, or a name in the Hugging Face `cache`.
+    """The identity of `model`: a file, a folder, or a name in the Hugging Face `cache`.
 
     That is a digest of its files, and its name too if its weights are not among them. It uses no
     network. If reading fails, the result matches no other. `load_format` is the engine's option.
@@ -90,7 +90,7 @@ def _snapshot(model: str, revision: str | None, cache: str | None) -> Path | Non
 
 
 def _list_files(path: Path, load_format: str) -> dict[str, Path]:
-    if path.is_file():  # Its name is no part of it, but GGUF's further parts lie beside it.
+    if path.is_file():  # The name does not count, but a split GGUF's other parts do.
         first = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
         parts = first and (p for p in path.parent.iterdir() if p.name.startswith(f"{first[1]}-"))
         return {str(number): part for number, part in enumerate(sorted(parts or [path]))}
@@ -120,7 +120,7 @@ def _pick_weights(names: set[str], load_format: str) -> set[str]:
 
 
 def _digest(path: Path) -> str:
-    """The SHA-256 of the whole file, which for a large one is usually known already."""
+    """The SHA-256 of the whole file, from a cache if the file is large."""
     file, status = path.resolve(), path.stat()
     if status.st_size < _MIN_CACHED_BYTES:
         return _hash(file)
@@ -128,12 +128,12 @@ def _digest(path: Path) -> str:
     is_blob = path.is_symlink() and re.search(r"/blobs/[0-9a-f]{64}$", str(file))
     if is_blob and status.st_mtime_ns < path.lstat().st_mtime_ns:
         return file.name
-    if time.time() - status.st_ctime < _TIMESTAMP_STEP_S:  # A further edit might not show.
+    if time.time() - status.st_ctime < _TIMESTAMP_STEP_S:  # A later edit might keep the timestamps.
         return _hash(file)
     stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
     folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvflash/sha256")
     digest = None
-    with contextlib.suppress(OSError):  # A home that is read-only costs only time.
+    with contextlib.suppress(OSError):  # Without a writable cache, the file is hashed anew.
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / hashlib.sha256(bytes(file)).hexdigest(), "a+b") as entry:
             fcntl.flock(entry, fcntl.LOCK_EX)  # So that one rank reads the file for all.

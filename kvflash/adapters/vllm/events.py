@@ -20,8 +20,8 @@ _MAX_NAMES_PER_STEP = 2048
 class KvEventPublisher:
     """Any thread may call. It is silent if vLLM's events are off, and on a cluster.
 
-    Each chunk's events alternate between stored and removed. So their queue is bounded by the
-    store's size, given that vLLM empties it whenever it submits jobs.
+    The store's size bounds the queue: a chunk's events alternate between stored and removed, and
+    vLLM takes events at each step that submits jobs.
     """
 
     def __init__(

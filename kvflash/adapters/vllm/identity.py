@@ -1,4 +1,4 @@
-"""The model that an engine runs, of which vLLM tells a tier only the name."""
+"""Describes the model that an engine runs. vLLM gives a tier only its name."""
 
 import dataclasses
 import inspect
@@ -38,7 +38,7 @@ _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_ve
 
 
 def find_engine_config() -> Any | None:
-    """The `VllmConfig` of the connector that is making this tier, which passes on only a part."""
+    """Finds the `VllmConfig` on the call stack, since vLLM passes a tier only a part of it."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if isinstance(found := frame.f_locals.get("vllm_config"), VllmConfig):
@@ -47,7 +47,7 @@ def find_engine_config() -> Any | None:
 
 
 def describe_model(config: OffloadingConfig, engine: Any | None) -> object:
-    """All that this process knows of what makes the KV of given tokens, as a JSON value."""
+    """The files and settings that affect the KV of given tokens, as a JSON value."""
     if engine is None:
         logger.warning(
             "kvflash: cannot reach vLLM's configuration, so keys do not cover the revision, "
@@ -78,7 +78,7 @@ def _describe_checkpoint(model: Any, load: Any) -> dict[str, object]:
         "revision": model.revision or "main",
         "quantization": model.quantization,
         "config": model.hf_config.to_dict(),
-        # A function's effect is in the configuration, and its text differs in each process.
+        # A function's repr differs in each process, and its effect is already in `config`.
         "overrides": None if callable(model.hf_overrides) else model.hf_overrides,
     }
 

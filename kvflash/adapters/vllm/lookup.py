@@ -21,7 +21,7 @@ Answer: TypeAlias = tuple[list[bytes], Lease]
 
 
 class Lookup:
-    """Only vLLM's threads, which take turns, may call."""
+    """Only vLLM's threads may call, one at a time."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Lookup:
         self._pending: dict[Request, Future[Answer]] = {}
         self._leased: set[Request] = set()
         self._answered_at_once: set[Request] = set()
+        """Asking again is free for these, so their answers last for one step only."""
 
     def find(self, name: bytes, request: Request) -> LookupResult:
         """A hit stays pinned until `end_step`, by when vLLM has submitted its load."""
@@ -61,7 +62,7 @@ class Lookup:
     def end_step(self) -> None:
         for request in self._leased:
             request.leases.close()
-        # An answer that cost a round trip is kept, or the request would wait for it at each step.
+        # Other answers are kept, or their requests would wait for a round trip at each step.
         for request in self._answered_at_once:
             request.sizes.clear()
         self._leased.clear()
@@ -102,12 +103,12 @@ class Lookup:
 
     def _may_load_more(self, request: Request) -> bool:
         # vLLM makes room for a hit by evicting any idle chunk from its buffer, even one just
-        # loaded for this request, and then asks for that again. Only a miss ends the circle.
+        # loaded for this request, and then asks for that again. Only a miss ends that loop.
         limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * max(1, len(request.positions)))
         return request.loaded_chunks + self._offered[request] < limit
 
     def _is_worth_loading(self, name: bytes, request: Request) -> bool:
-        """A window or a recurrent state always is: it stands for the whole prefix."""
+        """Applies `min_tokens`. A sliding window or a recurrent state is always worth loading."""
         group = get_offload_group_idx(name)
         chunk_tokens, first = self._full_attention_tokens.get(group), request.positions.get(name)
         if request.worth_loading or chunk_tokens is None or first is None:

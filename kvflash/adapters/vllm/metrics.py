@@ -28,7 +28,7 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
 
 
 class Metrics:
-    """Only vLLM's threads, which take turns, may call."""
+    """Only vLLM's threads may call, one at a time."""
 
     def __init__(self, backend: Backend, store_name: str) -> None:
         self._backend = backend

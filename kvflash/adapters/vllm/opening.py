@@ -22,7 +22,8 @@ def parse_settings(
 ) -> tuple[Settings, int | None]:
     """The settings of this engine's own store, which under data parallelism is one of several.
 
-    With them comes the capacity of a store that was made as a share among all hosts.
+    The second result is the capacity that the store has if an earlier release made it, which
+    divided the capacity among the replicas of all hosts.
     """
     settings = Settings.parse(options, _OWN_OPTIONS)
     if settings.options is None:
@@ -51,12 +52,12 @@ def parse_count(options: Mapping[str, Any], name: str, minimum: int) -> int:
 
 
 def open_backend(settings: Settings, smaller_bytes: int | None, chunk_bytes: int) -> Backend:
-    """Refuses a store that would refuse every chunk, if possible before it is made."""
-    _check_fit(chunk_bytes, settings.options.capacity_bytes if settings.options else None)
+    """Raises if a chunk exceeds the store's largest block, if possible before the store is made."""
+    capacity_bytes = settings.options.capacity_bytes if settings.options else None
+    _check_fit(chunk_bytes, largest_block_bytes(capacity_bytes or sys.maxsize))
     backend = Backend(settings, smaller_bytes)
     try:
-        # A cluster's node may have no store, and then reads from its peers.
-        _check_fit(chunk_bytes, backend.exporter.stats.capacity_bytes or None)
+        _check_fit(chunk_bytes, backend.store.largest_block_bytes)
     except ValueError:
         backend.close()
         raise
@@ -74,7 +75,7 @@ def make_scope(
     return Scope(
         "vllm",
         namespace,
-        # The order of bytes within a page is the attention kernels' own, and no field tells it.
+        # The attention kernels decide the byte order within a page, and no field reports it.
         release=vllm.__version__.split(".")[:2],
         platform=type(current_platform).__module__.rpartition(".")[2],
         model=model or config.model.name,
@@ -96,7 +97,7 @@ def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int
     if "replicas" in options:
         return parse_count(options, "replicas", 1)
     replicas: int = config.parallel.data_parallel_size
-    # A replica of a dense model is told that it is alone. Only its id gives it away.
+    # A replica of a dense model is told that it is alone. Only its id shows otherwise.
     if replicas == 1 and re.search(r"_dp\d+$", config.engine_id):
         raise ValueError(
             "kvflash: vLLM does not tell a tier how many data-parallel engines share path and "
@@ -106,7 +107,7 @@ def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int
 
 
 def _count_local_replicas(engine: Any) -> int:
-    """Where vLLM's count for this host is only a placeholder, all replicas may be here."""
+    """The replicas on this host, or all of them where vLLM's local count is unreliable."""
     parallel = engine.parallel_config
     here: int = parallel.data_parallel_size_local
     started_separately = (
@@ -119,10 +120,10 @@ def _count_local_replicas(engine: Any) -> int:
     return parallel.data_parallel_size if unknown else here
 
 
-def _check_fit(chunk_bytes: int, capacity_bytes: int | None) -> None:
-    if chunk_bytes > (largest := largest_block_bytes(capacity_bytes or sys.maxsize)):
+def _check_fit(chunk_bytes: int, largest_bytes: int) -> None:
+    if chunk_bytes > largest_bytes:
         raise ValueError(
             f"kvflash: a chunk has {format_size(chunk_bytes)}, and the largest block that this "
-            f"store takes is {format_size(largest)}; raise capacity, or lower block_size in "
+            f"store takes is {format_size(largest_bytes)}; raise capacity, or lower block_size in "
             "kv_connector_extra_config"
         )

@@ -32,7 +32,7 @@ class KVFlashTier(SecondaryTierManager):
     """A secondary tier of `TieringOffloadingSpec`. docs/vllm.md has its options.
 
     vLLM makes it in the scheduler's process, and never calls it from two threads at once. After
-    start-up only `drain_jobs` and `shutdown` wait, and trouble gives misses and failed jobs.
+    start-up only `drain_jobs` and `shutdown` wait, and errors become misses and failed jobs.
     """
 
     medium = Medium.STORAGE
@@ -92,7 +92,7 @@ class KVFlashTier(SecondaryTierManager):
     def on_request_finished(self, req_context: ReqContext) -> None:
         request = self._request(req_context)
         del self._requests[req_context.req_id]
-        if not request.has_jobs:  # Or the prefixes that the GPU keeps would look the coldest.
+        if not request.has_jobs:  # Or flash would evict the prefixes that the GPU serves first.
             self._transfers.submit_touch(request)
 
     def has_pending_work(self) -> bool:

@@ -33,7 +33,7 @@ class _Transfer:
 
 
 class Transfers:
-    """Only vLLM's threads, which take turns, may call. Only `drain` waits."""
+    """Only vLLM's threads may call, one at a time. Only `drain` waits."""
 
     def __init__(
         self,
@@ -79,9 +79,9 @@ class Transfers:
         return results
 
     def drain(self) -> None:
-        """Jobs end by the store's deadline, but for a load into rows that a hung drive holds.
+        """Waits for all jobs. Only a load from a hung drive can outlast the store's deadline.
 
-        vLLM reuses all rows after a drain, and that drive's late answer would overwrite them.
+        It cannot be abandoned here: vLLM reuses all rows next, and a late read would corrupt them.
         """
         for transfer in (*self._transfers, *self._abandoned):
             while not transfer.ended.wait(self._deadline_s):
@@ -159,7 +159,7 @@ class Transfers:
         )
 
     def _is_hung(self, transfer: _Transfer) -> bool:
-        """Age alone would also give up a long load from a sound drive."""
+        """A load past its deadline may just be large, so a drive must have failed too."""
         return (
             transfer.job.is_promotion
             and self._deadline_s is not None
@@ -168,7 +168,7 @@ class Transfers:
         )
 
     def _abandon(self, transfer: _Transfer) -> JobResult:
-        """The request goes on, and vLLM sets the rows aside until the kernel lets go of them."""
+        """Fails a hung load. vLLM does not reuse its rows until the kernel has ended the read."""
         transfer.request.failed.update(transfer.rows)
         self._abandoned = [t for t in self._abandoned if not t.ended.is_set()] + [transfer]
         return JobResult(job_id=transfer.job.job_id, success=False, deferred_release=transfer.ended)
