@@ -2,7 +2,7 @@
 
 from kvflash.adapters.versions import warn_if_untested
 
-# First, since another release may fail at the import below, or before the adapter is made.
+# Warn first: with an untested release, the import below may fail.
 warn_if_untested("lmcache")
 
 from kvflash.adapters.lmcache.adapter import KVFlashAdapter  # noqa: E402

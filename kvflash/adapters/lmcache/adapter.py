@@ -1,9 +1,9 @@
-"""The face that LMCache sees: tasks, usage and events."""
+"""LMCache's L2 adapter interface: tasks, usage and events."""
 
 import dataclasses
 import heapq
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,8 +47,9 @@ class KVFlashAdapter(L2AdapterInterface):
             ask_for_huge_pages(l1_memory_desc)
         self._scope = scope = Scope("lmcache", settings.namespace)
         self._layouts = Layouts()
-        # An event must name its back end, which LMCache tells only once the adapter is made.
+        self._on_cluster = settings.cluster is not None
         self._bus = get_event_bus()
+        # Events carry the back end's name, so they are dropped until `set_backend_identity`.
         self._event_bus = SimpleNamespace(publish=lambda event: None)
         self._closing = threading.Event()
         self._backend = backend = Backend(settings)
@@ -57,10 +58,10 @@ class KVFlashAdapter(L2AdapterInterface):
         except BaseException:
             backend.close()
             raise
-        self._objects = Objects(backend, scope, self._layouts, self._catalog)
-        self._stores: Tasks[L2StoreResult] = Tasks("store", backend.writers)
-        self._loads: Tasks[Bitmap] = Tasks("load", backend.readers)
-        self._lookups: Tasks[Bitmap] = Tasks("lookup", None if backend.local else backend.readers)
+        self._objects = Objects(backend.store, scope, self._layouts, self._catalog)
+        self._stores: Tasks[L2StoreResult] = Tasks("store", backend.jobs)
+        self._loads: Tasks[Bitmap] = Tasks("load", backend.jobs)
+        self._lookups: Tasks[Bitmap] = Tasks("lookup", backend.jobs)
 
     def get_store_event_fd(self) -> int:
         return self._stores.fd
@@ -72,11 +73,11 @@ class KVFlashAdapter(L2AdapterInterface):
         return self._loads.fd
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
-        def store() -> L2StoreResult:
-            nbytes = self._objects.save(keys, objects)
+        async def store() -> L2StoreResult:
+            nbytes = await self._objects.save(keys, objects)
             return _FAILED if nbytes is None else L2StoreResult(True, nbytes)
 
-        return self._stores.submit(store, _FAILED)
+        return self._stores.submit(store(), _FAILED)
 
     def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
         return self._stores.take_all()
@@ -84,30 +85,30 @@ class KVFlashAdapter(L2AdapterInterface):
     def submit_lookup_and_lock_task(
         self, keys: list[ObjectKey], group_layout_descs: dict[int, MemoryLayoutDesc]
     ) -> int:
-        def look_up() -> Bitmap:
-            return _bitmap(len(keys), self._objects.look_up(keys, group_layout_descs))
+        async def look_up() -> Bitmap:
+            return _bitmap(len(keys), await self._objects.look_up(keys, group_layout_descs))
 
-        return self._lookups.submit(look_up, Bitmap(len(keys)))
+        return self._lookups.submit(look_up(), Bitmap(len(keys)))
 
     def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
         return self._lookups.take(task_id)
 
     def submit_unlock(self, keys: list[ObjectKey]) -> None:
-        self._without_waiting(self._objects.locks.unlock, keys)
+        self._objects.locks.unlock(keys)
 
     def submit_touch(self, keys: list[ObjectKey]) -> None:
-        self._without_waiting(self._objects.touch, keys)
+        self._objects.touch(keys)
         if self._catalog:
             self._notify_keys_accessed(keys)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
-        def load() -> Bitmap:
-            loaded = self._objects.load(keys, objects)
+        async def load() -> Bitmap:
+            loaded = await self._objects.load(keys, objects)
             if loaded and self._catalog:
                 self._notify_keys_accessed([keys[i] for i in loaded])
             return _bitmap(len(keys), loaded)
 
-        return self._loads.submit(load, Bitmap(len(keys)))
+        return self._loads.submit(load(), Bitmap(len(keys)))
 
     def query_load_result(self, task_id: int) -> Bitmap | None:
         return self._loads.take(task_id)
@@ -116,7 +117,7 @@ class KVFlashAdapter(L2AdapterInterface):
         self._objects.delete(keys)
 
     def register_listener(self, listener: L2AdapterListener) -> None:
-        """The listener hears at once of the objects that are already there."""
+        """The listener is first called with the objects that are already stored."""
 
         def register(names: list[bytes], sizes: list[int]) -> None:
             L2AdapterInterface.register_listener(self, listener)
@@ -134,10 +135,10 @@ class KVFlashAdapter(L2AdapterInterface):
                 target=self._publish_existing, name="kvflash-events", daemon=True
             ).start()
 
-    # Quoted, since LMCache 0.5.6 has no memory tags. It never makes this call.
+    # The type is quoted because LMCache 0.5.6, which never calls this, has no memory tags.
     def get_memory_tags(self) -> "api.MemoryTags":
-        local = self._backend.local and not self._shared
-        residency = api.MemoryResidency.LOCAL if local else api.MemoryResidency.REMOTE
+        remote = self._on_cluster or self._shared
+        residency = api.MemoryResidency.REMOTE if remote else api.MemoryResidency.LOCAL
         return api.MemoryTags(api.MemorySegment.STORAGE, residency)
 
     def get_usage(self) -> AdapterUsage:
@@ -177,21 +178,10 @@ class KVFlashAdapter(L2AdapterInterface):
             return
         self._closing.set()
         try:
-            self._backend.readers.shutdown()
-            self._objects.locks.unlock_all()  # A cluster outlives this process.
-        finally:
             self._backend.close()
+        finally:
             for tasks in (self._stores, self._lookups, self._loads):
                 tasks.close()
-
-    def _without_waiting(
-        self, call: Callable[[list[ObjectKey]], None], keys: list[ObjectKey]
-    ) -> None:
-        """A cluster's calls may wait for the network, and LMCache's threads must not."""
-        if self._backend.local:
-            call(keys)
-        else:
-            self._backend.readers.submit(call, keys)
 
     def _on_change(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
         keys = [key_of(name) for name in names]
@@ -200,20 +190,17 @@ class KVFlashAdapter(L2AdapterInterface):
             self._notify_keys_stored(keys, sizes)
             return
         self._notify_keys_deleted(keys, sizes)
+        # LMCache's key has no layout, so it is still stored if it has an object in another layout.
         positions, candidates = self._layouts.candidates(keys, {})
-        if len(candidates) > len(
-            keys
-        ):  # To LMCache, an object in another layout is the same object.
-            found = zip(
-                positions, self._backend.store.sizes(self._scope.keys(candidates)), strict=True
-            )
-            if left := {keys[i]: size for i, size in found if size}:
+        if len(candidates) > len(keys):
+            found = self._backend.store.sizes(self._scope.keys(candidates))
+            if left := {keys[i]: size for i, size in zip(positions, found, strict=True) if size}:
                 for listener in self._listeners:
                     listener.on_l2_keys_stored(list(left), list(left.values()))
                 self._publish(list(left), list(left.values()))
 
     def _publish_existing(self) -> None:
-        """Tells the event bus of an earlier run's objects, once it has someone to tell.
+        """Publishes an earlier run's objects, once the event bus has a subscriber.
 
         LMCache subscribes its coordinator's reporter only after it has made the adapters.
         """
@@ -224,7 +211,7 @@ class KVFlashAdapter(L2AdapterInterface):
         self._catalog.replay(lambda names, sizes: self._publish(list(map(key_of, names)), sizes))
 
     def _publish(self, keys: list[ObjectKey], sizes: list[int]) -> None:
-        """Tells the event bus of objects that usage already counts."""
+        """Publishes objects as stored, without adding them to the usage again."""
         origin = {"backend": self._backend_name, "shared": self._shared}
         for start in range(0, len(keys), _KEYS_PER_EVENT):
             part = slice(start, start + _KEYS_PER_EVENT)

@@ -1,4 +1,4 @@
-"""The chains of recent lookups. Stores and loads bring only a part of a chain, and no parent."""
+"""The chains of recent lookups. A store or load task names only a part of its chain."""
 
 import itertools
 import threading
@@ -32,15 +32,21 @@ class RecentChains:
             self._current.update(dict.fromkeys(chain, chain))
             self._current_keys += len(chain)
 
-    def leading_to(self, keys: Sequence[bytes]) -> list[list[bytes]]:
-        """The chains that have any of the keys, each cut after the last of them."""
+    def complete(self, keys: Sequence[bytes]) -> tuple[list[bytes], list[int]]:
+        """One chain with the keys and all that is known to precede them, and each key's index.
+
+        Given only the keys, the store would evict a prompt's head before its tail.
+        """
         with self._lock:
-            current, previous = self._current, self._previous
-            found = {
-                id(chain): chain for key in keys if (chain := current.get(key) or previous.get(key))
-            }
-        wanted = set(keys) if found else set()
-        return [
-            chain[: next(end for end in range(len(chain), 0, -1) if chain[end - 1] in wanted)]
-            for chain in found.values()
-        ]
+            known = [self._current.get(key) or self._previous.get(key) for key in keys]
+        wanted, merged = set(keys), dict[bytes, None]()
+        for each in {id(each): each for each in known if each}.values():
+            end = next(end for end in range(len(each), 0, -1) if each[end - 1] in wanted)
+            merged.update(dict.fromkeys(each[:end]))
+        chain, indices = list(merged), []
+        unclaimed = {key: index for index, key in enumerate(chain)}
+        for key in keys:
+            indices.append(unclaimed.pop(key, len(chain)))
+            if indices[-1] == len(chain):
+                chain.append(key)
+        return chain, indices

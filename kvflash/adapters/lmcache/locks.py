@@ -1,4 +1,4 @@
-"""LMCache's locks, which are counted for each key, as the store's pins, which cover a chain."""
+"""LMCache's locks, which it counts for each key, on the store's leases, which cover a chain."""
 
 import contextlib
 import threading
@@ -7,56 +7,73 @@ from dataclasses import dataclass
 
 from lmcache.v1.distributed.api import ObjectKey
 
-from kvflash.store.api import SyncStore
+from kvflash.adapters.backend import result_of
+from kvflash.store.interface import BlockStore, Lease
 
 
 @dataclass
-class _Pin:
-    context: contextlib.AbstractContextManager[None]
+class _Lookup:
     locks: int
+    lease: Lease | None = None
+
+    def release_if_unlocked(self) -> None:
+        if self.lease and not self.locks:
+            self.lease.release()
 
 
 class Locks:
-    """A lookup's pin lasts until the last of its locks has gone. Any thread may call."""
+    """A lookup's lease lasts until all of its keys are unlocked. Any thread may call."""
 
-    def __init__(self, store: SyncStore) -> None:
+    def __init__(self, store: BlockStore) -> None:
         self._store = store
-        self._pins: dict[ObjectKey, list[_Pin]] = {}
-        self._lock = threading.Lock()
+        self._lookups: dict[ObjectKey, list[_Lookup]] = {}
+        self._deletions: list[set[ObjectKey]] = []
+        self._mutex = threading.Lock()
 
-    def lock(self, keys: Sequence[ObjectKey], chain: Sequence[bytes]) -> None:
-        """Locks each key once more. `chain` has the store's keys for them."""
-        if not keys:
-            return
-        pin = _Pin(self._store.pin(chain), len(keys))
-        pin.context.__enter__()
-        with self._lock:
+    async def lock(
+        self, keys: Sequence[ObjectKey], chain: Sequence[bytes], positions: Sequence[int]
+    ) -> set[int]:
+        """Locks those of the keys that are present, and gives their positions.
+
+        `chain[n]` is a store key that the object of `keys[positions[n]]` may have.
+        """
+        lookup, found = _Lookup(len(keys)), set[int]()
+        with self._mutex:  # Before the lease, or a deletion could remove an object that it found.
             for key in keys:
-                self._pins.setdefault(key, []).append(pin)
+                self._lookups.setdefault(key, []).append(lookup)
+            deleted = {i for each in self._deletions for i, key in enumerate(keys) if key in each}
+        try:
+            lookup.lease = lease = await result_of(self._store.submit_lease(chain))
+            found = {i for i, size in zip(positions, lease.sizes, strict=True) if size} - deleted
+        finally:
+            self.unlock(key for i, key in enumerate(keys) if i not in found)
+            lookup.release_if_unlocked()  # Other unlocks may have come before the lease did.
+        return found
 
     def unlock(self, keys: Iterable[ObjectKey]) -> None:
         """Takes one lock from each key that has any."""
-        spent = []
-        with self._lock:
+        finished = []
+        with self._mutex:
             for key in keys:
-                if pins := self._pins.get(key):
-                    # An unlock does not say whose it is. With the oldest first, no pin lingers.
-                    pin = pins.pop(0)
-                    pin.locks -= 1
-                    if not pins:
-                        del self._pins[key]
-                    if not pin.locks:
-                        spent.append(pin)
-        for pin in spent:
-            pin.context.__exit__(None, None, None)
-
-    def unlock_all(self) -> None:
-        with self._lock:
-            keys = [key for key, pins in self._pins.items() for _ in pins]
-        self.unlock(keys)
+                if lookups := self._lookups.get(key):
+                    # An unlock does not name its lookup. Taking the oldest ends every lease soon.
+                    lookup = lookups.pop(0)
+                    lookup.locks -= 1
+                    if not lookups:
+                        del self._lookups[key]
+                    if not lookup.locks:
+                        finished.append(lookup)
+        for lookup in finished:
+            lookup.release_if_unlocked()
 
     @contextlib.contextmanager
-    def unlocked(self, keys: Iterable[ObjectKey]) -> Iterator[list[ObjectKey]]:
-        """Those of the keys that have no lock. None gets one meanwhile."""
-        with self._lock:
-            yield [key for key in keys if key not in self._pins]
+    def deleting(self, keys: Iterable[ObjectKey]) -> Iterator[list[ObjectKey]]:
+        """Gives those of the keys that have no lock. Meanwhile, lookups miss them."""
+        with self._mutex:
+            unlocked = {key for key in keys if key not in self._lookups}
+            self._deletions.append(unlocked)
+        try:
+            yield list(unlocked)
+        finally:
+            with self._mutex:
+                self._deletions.remove(unlocked)

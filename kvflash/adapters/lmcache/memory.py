@@ -15,19 +15,19 @@ _GATHERED_BYTES = 128 * KIB
 
 
 def bytes_of(memory: MemoryObj) -> Block:
-    """The bytes of `memory.byte_array`, which takes several times as long."""
+    """The same bytes as `memory.byte_array`, which is several times slower to get."""
     nbytes, address = memory.get_size(), memory.data_ptr
     if not mmap.PAGESIZE <= nbytes <= _GATHERED_BYTES:
         return _array_type(nbytes).from_address(address)
-    # Small objects go faster if the store gathers them in its own huge pages, as it does with a
-    # block whose pieces are not whole pages.
+    # Small objects go faster through the store's own buffers, which are on huge pages. It uses
+    # those for a block whose pieces are not whole pages, so split off one byte.
     return [_array_type(1).from_address(address), _array_type(nbytes - 1).from_address(address + 1)]
 
 
 def ask_for_huge_pages(pool: L1MemoryDesc) -> None:
-    """A hint, for the part that is not touched yet; the kernel may refuse it.
+    """It affects only pages that are not faulted in yet, and the kernel may refuse.
 
-    A request to the drive takes one descriptor for each scattered page, and those run out first.
+    Each scattered 4 KiB page takes one DMA descriptor, and a drive's queue has few of them.
     """
     skipped = -pool.ptr % mmap.PAGESIZE
     if (length := (pool.size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:

@@ -56,7 +56,7 @@ def _layout(*shapes_then_dtypes: Any) -> bytes:
 
 
 class Layouts:
-    """The layouts met so far for each model and group, for calls that do not tell the right one.
+    """The layouts seen so far for each model and group, for calls that give a key but no layout.
 
     Any thread may call.
     """
@@ -84,5 +84,5 @@ class Layouts:
         if hint is None or not hint.shapes:
             return sorted(known)
         known.add(wanted := _layout(*hint.shapes, *hint.dtypes))
-        # Under a serde, a lookup tells the layout of the KV, but what is stored is flat.
+        # Under a serde, a lookup gives the layout of the KV, but what is stored is flat.
         return [wanted, *(each for each in sorted(known) if is_flat(each) and each != wanted)]

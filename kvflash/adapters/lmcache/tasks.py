@@ -1,12 +1,13 @@
-"""One kind of LMCache's tasks: their numbers, their results, and the eventfd that tells of them."""
+"""One kind of LMCache's tasks: their ids, their results, and the eventfd that signals them."""
 
 import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import Generic, TypeVar
+from collections.abc import Coroutine
+from typing import Any, Generic, TypeVar
+
+from kvflash.adapters.backend import Jobs
 
 logger = logging.getLogger("kvflash")
 
@@ -16,26 +17,23 @@ Result = TypeVar("Result")
 class Tasks(Generic[Result]):
     """Any thread may call. Every task gets a result, or LMCache would wait for it forever."""
 
-    def __init__(self, kind: str, executor: Executor | None) -> None:
-        """Without an executor, a task runs on the thread that submits it."""
+    def __init__(self, kind: str, jobs: Jobs) -> None:
         self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._kind = kind
-        self._executor = executor
-        self._numbers = itertools.count()
+        self._jobs = jobs
+        self._closed = False
+        self._ids = itertools.count()
         self._results: dict[int, Result] = {}
         self._lock = threading.Lock()
 
-    def submit(self, work: Callable[[], Result], failure: Result) -> int:
-        number = next(self._numbers)
-        if self._executor is None:
-            self._run(number, work, failure)
-        else:
-            self._executor.submit(self._run, number, work, failure)
-        return number
+    def submit(self, job: Coroutine[Any, Any, Result], failure: Result) -> int:
+        task_id = next(self._ids)
+        self._jobs.start(self._run(task_id, job, failure))
+        return task_id
 
-    def take(self, number: int) -> Result | None:
+    def take(self, task_id: int) -> Result | None:
         with self._lock:
-            return self._results.pop(number, None)
+            return self._results.pop(task_id, None)
 
     def take_all(self) -> dict[int, Result]:
         with self._lock:
@@ -43,15 +41,17 @@ class Tasks(Generic[Result]):
         return results
 
     def close(self) -> None:
-        """No task may be running."""
-        os.close(self.fd)
+        with self._lock:
+            self._closed = True
+            os.close(self.fd)
 
-    def _run(self, number: int, work: Callable[[], Result], failure: Result) -> None:
+    async def _run(self, task_id: int, job: Coroutine[Any, Any, Result], failure: Result) -> None:
         try:
-            result = work()
+            result = await job
         except Exception:
             logger.exception("kvflash: a %s task failed", self._kind)
             result = failure
         with self._lock:
-            self._results[number] = result
-        os.eventfd_write(self.fd, 1)
+            self._results[task_id] = result
+            if not self._closed:  # A hung drive can hold a task until the fd is another file's.
+                os.eventfd_write(self.fd, 1)

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import threading
 from importlib.metadata import version
 from pathlib import Path
 
@@ -128,6 +129,28 @@ def test_locks_hold_under_eviction_pressure_until_the_last_is_gone(start):
     server.adapter.submit_unlock(locked + loose)
     server.flood("second", 2 * SMALL_OBJECTS)
     assert server.fetch(locked) == []
+
+
+def test_lookup_during_a_slow_deletion_misses_its_objects_without_waiting(start, monkeypatch):
+    keys, server = chain("a", 4), start()
+    assert server.store(keys)
+    delete, began, resume = kvflash.SyncStore.delete, threading.Event(), threading.Event()
+
+    def slow_delete(store, keys):
+        began.set()
+        resume.wait(20)
+        delete(store, keys)
+
+    monkeypatch.setattr(kvflash.SyncStore, "delete", slow_delete)
+    deletion = threading.Thread(target=server.adapter.delete, args=(keys[2:],))
+    deletion.start()
+    assert began.wait(20)
+    assert server.lock(keys) == keys[:2]
+    assert server.used_bytes() == 4 * OBJECT_BYTES
+    resume.set()
+    deletion.join()
+    assert server.used_bytes() == 2 * OBJECT_BYTES
+    assert server.store(keys) and server.fetch(keys) == payloads(keys)
 
 
 def test_store_alone_evicts_and_usage_follows(start):
