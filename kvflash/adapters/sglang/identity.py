@@ -1,4 +1,4 @@
-"""What SGLang's page hashes leave out. They cover tokens, media, cache salt and LoRA adapter."""
+"""The store's keys for SGLang's page hashes, which cover the prompt but not the model or pool."""
 
 import functools
 import os
@@ -73,14 +73,14 @@ class Model:
 
     def __init__(self, config: Any) -> None:
         self.names = describe_server(config)
-        """The facts of pages that can be adopted, which name files but do not tell their bytes."""
+        """What the keys of an earlier kvflash cover: the files' names, but not their contents."""
         model, spec = get_model(), get_spec()
         draft = describe(spec, _DRAFT_FIELDS)
         files = {k: weights.identify(path) for k, path in describe(model, _FILE_FIELDS).items()}
         if path := draft.pop("speculative_draft_model_path", None):
             revision = spec.speculative_draft_model_revision
             files["draft"] = weights.identify(path, revision, model.download_dir)
-        # Their ids stand for a name and a path, and a page's hash does not tell whose page it is.
+        # A LoRA id does not cover the files, and a page's hash hides its LoRA, so keys cover all.
         for lora in (get_lora().enable_lora and get_lora().lora_paths) or ():
             files[f"lora {lora.lora_name}"] = weights.identify(lora.lora_path)
         fields = (field for field in _MODEL_FIELDS + _LOADER_FIELDS if field not in _FILE_FIELDS)
@@ -96,7 +96,7 @@ class Model:
         self.loaded()
 
     def loaded(self) -> tuple[str, str, tuple[str, ...]]:
-        """The path, version and identity of the weights, of which a running server loads others."""
+        """The path, version and identity of the current weights, which can change at run time."""
         loads = sum("model_path" in fields for _, fields in get_context().overrides_log())
         path = get_model().model_path
         with self._lock:
@@ -121,16 +121,16 @@ class PoolKeys:
             )
 
         self._model, self._adopt, self._lock = model, adopt, threading.Lock()
-        # Each batch of a long prompt brings the whole prefix again.
+        # Cached, since each batch of a long prompt repeats the whole prefix.
         self._key = functools.lru_cache(_CACHED_KEYS)(Scope.key)
-        self._adoption()  # The first to open a store adopts, not the first to get a request.
+        self._adoption()  # Now, or the order of requests would decide which model adopts.
 
     def keys(self, page_hashes: Sequence[str]) -> list[bytes]:
-        """Where the pages lie, or else would be written."""
+        """The key under which each page is stored, or else would be written."""
         return self.keys_and_own(page_hashes)[0]
 
     def keys_and_own(self, page_hashes: Sequence[str]) -> tuple[list[bytes], list[bytes]]:
-        """The two differ for adopted pages."""
+        """The result of `keys`, and this model's own keys. They differ for adopted pages."""
         adoption, names = self._adoption(), [each.encode() for each in page_hashes]
         own = [self._key(adoption.scope, name) for name in names]
         return adoption.find(names, own), own

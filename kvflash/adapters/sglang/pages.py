@@ -29,7 +29,7 @@ class Pages:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
         self.slots: int = l3_page_span(pool)
-        """Of the pool, for each page."""
+        """How many of the pool's slots a page takes."""
         (first,) = self.sources(torch.arange(self.slots))
         self.nbytes = sum(piece.nbytes for piece in first)
         self.facts = {
@@ -47,7 +47,7 @@ class Pages:
             if size
         ]
         count = len(indices) // self.slots
-        if not pieces:  # DeepSeek V4's main pool has no bytes, yet its pages mark the prefix.
+        if not pieces:  # DeepSeek V4's main pool is empty, but lookups need a block for each page.
             return [[memoryview(bytearray(1))] for _ in range(count)]
         each = len(pieces) // count
         return [pieces[start : start + each] for start in range(0, len(pieces), each)]
@@ -60,7 +60,7 @@ class Pages:
 
 
 class CopiedPages(Pages):
-    """Those of a pool that gives no addresses."""
+    """Pages of a pool that gives no addresses, which are copied through a buffer."""
 
     def sources(self, indices: torch.Tensor) -> list[Block]:
         starts = indices[:: self.slots].tolist()
@@ -76,7 +76,7 @@ class CopiedPages(Pages):
 
 
 def pages_of(pool: Any, name: str) -> Pages:
-    """Raises `ValueError` for a pool that does not hand over whole pages."""
+    """Raises `ValueError` for a pool that cannot give whole pages."""
     message = f"kvflash: cannot store SGLang's {name} pool ({type(pool).__name__}, {pool.layout})"
     if type(pool).__name__ == "NPUModelSlimMXFP8KDynamicVPerChannelHost":
         raise ValueError(f"{message}: its pages leave out their scales; use another KV dtype")

@@ -1,6 +1,6 @@
-"""One store for each of a server's ranks, within the budgets of those on its host.
+"""One store for each of a server's ranks. The ranks of a host split the configured budgets.
 
-A lone rank's store is the path itself. Of several, each has `rank-R-of-N` in it.
+A single rank's store is the path itself. Several ranks each have a folder `rank-R-of-N` in it.
 """
 
 import contextlib
@@ -14,9 +14,7 @@ from sglang.srt.runtime_context import get_parallel
 from kvflash.adapters.backend import Backend, Settings
 from kvflash.core.errors import CapacityError, Error, NotAStoreError
 from kvflash.core.units import format_size
-from kvflash.log.files import LOG_NAME
-from kvflash.log.layout import LEAST_CAPACITY_BYTES
-from kvflash.volume.capacity_plan import DEFAULT_CAPACITY_BYTES
+from kvflash.volume.folders import DEFAULT_CAPACITY_BYTES, LEAST_CAPACITY_BYTES, LOG_NAME
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,11 @@ class Rank:
     number: int
     count: int
     local_count: int
-    """Of the ranks on this host."""
+    """How many ranks run on this host."""
 
     @classmethod
     def of_this_process(cls) -> "Rank":
-        """The back end's own configuration tells neither the replica nor how many there are."""
+        """`HiCacheStorageConfig` lacks the data-parallel rank and size, so ask SGLang's context."""
         parallel = get_parallel()
         # With attention DP, `dp_rank` numbers parts of the TP group, which `tp_rank` covers.
         replica = parallel.dp_rank if parallel.dp_size > 1 else 0
@@ -57,21 +55,21 @@ class Rank:
         return dataclasses.replace(settings, options=options).share(paths, self.local_count)
 
     def least_share_bytes(self, settings: Settings) -> int | None:
-        """The capacity of a store that was made as a share among the ranks of all hosts."""
+        """The capacity split among the ranks of all hosts. A store of that size opens too."""
         whole_bytes = settings.options.capacity_bytes if settings.options else None
         return whole_bytes and whole_bytes // self.count
 
     def open(self, share: Settings, smaller_bytes: int | None = None) -> Backend:
         try:
             return Backend(share, smaller_bytes)
-        except Error as error:  # An engine's log does not say whose it is.
+        except Error as error:  # The prefix shows its source in SGLang's log.
             split = isinstance(error, CapacityError) and self.local_count > 1
             note = f" (these sizes are of one of {self.local_count} ranks; capacity is for all)"
             raise type(error)(f"kvflash: {error}{note if split else ''}") from None
 
     def _check(self, path: Path) -> None:
         others = []
-        with contextlib.suppress(OSError):  # What a failed drive costs is for the store to say.
+        with contextlib.suppress(OSError):  # The store reports a failed drive when it opens.
             if self.count > 1 and path.is_block_device():
                 raise ValueError(
                     f"kvflash: {self.count} ranks cannot share the raw device {path}; "

@@ -1,8 +1,7 @@
 """SGLang's storage calls on a store: a page of a host pool is a block."""
 
-import dataclasses
+import contextlib
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,12 +25,10 @@ from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.errors import CapacityError, Error
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
-from kvflash.log.files import ADOPTION_PREFIX, LOG_NAME
-from kvflash.store.puts import largest_block_bytes
 
 logger = logging.getLogger("kvflash")
 
-# SGLang takes some of its keys out of the configuration, but not on every way here.
+# SGLang's own options. Only some of its code paths remove them from the configuration.
 _SGLANG_KEYS = (
     "backend_name",
     "module_path",
@@ -51,7 +48,6 @@ _KV: str = PoolName.KV.value
 
 class _Pool(NamedTuple):
     pages: Pages
-    facts: dict[str, object]
     pool_keys: PoolKeys
 
 
@@ -69,17 +65,17 @@ class KVFlashStorage(HiCacheStorage):
         settings = Settings.parse(given, _SGLANG_KEYS)
         if not given.get("interface_v1"):
             raise ValueError(_NEEDS_V1)
-        # Where ranks have the same KV, SGLang lets one write for all. That takes a store that all
-        # can read, and context-parallel ranks would be left without a writer.
+        # If all ranks have the same KV, SGLang can let one write for all. That needs a shared
+        # store, and no context parallelism, under which some pages would have no writer.
         self.requires_rank_local_backup = not (
             settings.cluster and config.is_rank_replicated and config.attn_cp_size == 1
         )
         self._model = Model(config)
         self._pools: dict[str, _Pool] = {}
         self._warned_of_order = False
-        self._rank = Rank.of_this_process()
-        self._settings = self._rank.share(settings)
-        self._backend = self._rank.open(self._settings, self._rank.least_share_bytes(settings))
+        self._namespace = settings.namespace
+        rank = Rank.of_this_process()
+        self._backend = rank.open(rank.share(settings), rank.least_share_bytes(settings))
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -155,22 +151,14 @@ class KVFlashStorage(HiCacheStorage):
         return results
 
     def clear(self) -> None:
-        """Replaces this rank's store with an empty one. Calls that fail meanwhile are misses."""
-        options = self._settings.options
-        if options is None or any(path.is_block_device() for path in options.paths):
-            raise Error(
-                'kvflash: nothing was cleared: on a cluster or a raw device, change "namespace"'
-            )
-        capacity_bytes = self._backend.store.stats().capacity_bytes
-        self._backend.close()
-        options = dataclasses.replace(options, capacity_bytes=capacity_bytes)
-        for path in options.paths:
-            (path / LOG_NAME).unlink(missing_ok=True)
-            for record in path.glob(f"{ADOPTION_PREFIX}*"):
-                record.unlink()
-        self._backend = self._rank.open(dataclasses.replace(self._settings, options=options))
-        for name, pool in self._pools.items():
-            self._add_pool(name, pool.pages, pool.facts)
+        """Durably deletes every block of this rank's store."""
+        store = self._backend.store
+        if (events := store.watch()) is None:
+            raise Error('kvflash: nothing was cleared: on a cluster, change "namespace"')
+        with contextlib.closing(events):
+            while batch := events.take():
+                store.delete(event.key for event in batch if event.stored)
+        store.flush()
 
     def close(self) -> None:
         self._backend.close()
@@ -183,8 +171,7 @@ class KVFlashStorage(HiCacheStorage):
 
     def _register(self, pool: Any, name: str) -> None:
         pages, config = pages_of(pool, name), self._config
-        # A cluster's node may have no store, and then reads from its peers.
-        largest = largest_block_bytes(self._backend.exporter.stats.capacity_bytes or sys.maxsize)
+        largest = self._backend.store.largest_block_bytes
         if pages.nbytes > largest:
             raise CapacityError(
                 f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
@@ -193,41 +180,35 @@ class KVFlashStorage(HiCacheStorage):
             )
         shared = not self.requires_rank_local_backup and not _differs_by_rank(pool, name)
         tp = None if shared else [config.tp_rank, config.tp_size]
-        self._add_pool(name, pages, {"pool": name, "page": pages.facts, "tp": tp})
-
-    def _add_pool(self, name: str, pages: Pages, facts: dict[str, object]) -> None:
-        pool_keys = PoolKeys(self._backend, self._settings.namespace, self._model, facts)
-        self._pools[name] = _Pool(pages, facts, pool_keys)
+        facts = {"pool": name, "page": pages.facts, "tp": tp}
+        self._pools[name] = _Pool(
+            pages, PoolKeys(self._backend, self._namespace, self._model, facts)
+        )
 
     def _read(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, _, pool_keys = self._pools[name]
+        pages, pool_keys = self._pools[name]
         if not _slots_match(name, hashes, indices, pages):
             return [False] * len(hashes)
         targets = pages.targets(indices)
-        hits = self._backend.store.get_into(pool_keys.keys(hashes), targets)
-        if prefix:  # Last, so that the head outlives the tail.
-            self._backend.store.touch(pool_keys.keys(prefix))
+        chain, gaps = pool_keys.keys([*prefix, *hashes]), [None] * len(prefix)
+        hits = self._backend.store.get_into(chain, gaps + targets)[len(prefix) :]
         pages.finish_read(indices, targets, hits)
         return hits
 
     def _write(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, _, pool_keys = self._pools[name]
+        pages, pool_keys = self._pools[name]
         if not _slots_match(name, hashes, indices, pages):
             return [False] * len(hashes)
         chain, own = pool_keys.keys_and_own([*prefix, *hashes])
-        # Nothing is ever written under an adopted page's key, so those join the prefix.
-        sources = dict(enumerate(pages.sources(indices), len(prefix)))
-        new = {n: source for n, source in sources.items() if chain[n] == own[n]}
-        ordered = [key for n, key in enumerate(chain) if n not in new] + [own[n] for n in new]
-        statuses = self._backend.store.put(ordered, new.values(), len(chain) - len(new))
-        if ordered != chain:
-            self._backend.store.touch(chain)
-        dropped = {n for n, each in zip(new, statuses, strict=True) if each is PutStatus.DROPPED}
-        return [n not in dropped for n in sources]
+        # An adopted page is present already, and its key must never get this model's bytes.
+        sources = enumerate(pages.sources(indices), len(prefix))
+        blocks = [source if chain[n] == own[n] else None for n, source in sources]
+        statuses = self._backend.store.submit_put(chain, blocks, len(prefix)).result()
+        return [status is not PutStatus.DROPPED for status in statuses]
 
 
 def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:

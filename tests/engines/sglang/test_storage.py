@@ -1,5 +1,6 @@
 import functools
 import logging
+import os
 
 import pytest
 import torch
@@ -177,6 +178,22 @@ def test_cleared_pages_stay_gone_and_the_capacity_stays(start, path):
     again = start()
     assert [again.read(again.prompt(4, number)) for number in range(2)] == [0, 4]
     assert disk_bytes(path) <= 16 * MIB
+
+
+def test_clear_deletes_the_blocks_of_any_writer_in_place(start, path):
+    with kvflash.open_sync(path, "128MiB") as store:  # More than one batch of events.
+        keys = [number.to_bytes(32, "little") for number in range(20_000)]
+        store.put(keys, [b"x"] * len(keys))
+        assert len(store) == len(keys)
+    rank = start(options={"capacity": None})
+    rank.write(rank.prompt(4))
+    (log,) = (file for file in path.iterdir() if file.stat().st_size > MIB)
+    with log.open("rb") as held:
+        rank.storage.clear()
+        assert os.fstat(held.fileno()).st_nlink == 1
+    rank.stop()
+    with kvflash.open_sync(path) as store:
+        assert len(store) == 0
 
 
 @pytest.mark.parametrize(
