@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kvflash
@@ -26,7 +27,15 @@ class StoreTarget:
         self._ioengine = ioengine
 
     async def open(self) -> None:
-        self.store = await kvflash.open(self.paths, self._capacity_bytes, ioengine=self._ioengine)
+        """Cannot be interrupted: the caller would remove the directory under an opening store."""
+
+        async def open_store() -> None:
+            self.store = await kvflash.open(
+                self.paths, self._capacity_bytes, ioengine=self._ioengine
+            )
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: asyncio.run(open_store())).result()
 
     async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
         return (await self.store.put(keys_of(numbers), buffers)).count(kvflash.PutStatus.STORED)
@@ -57,11 +66,12 @@ async def store_for(job: Job) -> AsyncIterator[StoreTarget]:
     """A new store, which is removed afterwards."""
     with scratch(job.directories) as paths:
         target = StoreTarget(paths, capacity_for(job), job.ioengine)
-        await target.open()
         try:
+            await target.open()
             yield target
         finally:
-            await target.store.close()
+            if hasattr(target, "store"):
+                await target.store.close()
 
 
 async def measure(job: Job, target: StoreTarget) -> Result:

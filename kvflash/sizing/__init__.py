@@ -1,1 +1,1 @@
-"""Sizing a store: traces, their replay, and the costing model. May import `store` and below."""
+"""Sizing a store: traces, their replay, and the costing model. It uses a store as commands do."""
