@@ -1,4 +1,4 @@
-"""KV in pages on any torch device, above a store. May import torch and `store`, but no engine."""
+"""KV in pages on any torch device, above a store. May import torch, `BlockStore`, no engine."""
 
 from kvflash.core.errors import naming_extra
 

@@ -1,4 +1,4 @@
-"""Keeps the books of a pool's pages. It touches no KV and does no I/O.
+"""Reference counts, the free list and eviction for a pool's pages. It touches no KV itself.
 
 A page is in one of three states:
 
@@ -6,7 +6,8 @@ A page is in one of three states:
     idle    no sequence does, but it is part of a findable block
     free    neither, and so on the free stack
 
-Only a page with one reference, and in no findable block, may be written.
+A block is *findable* while the pool has it under its key. Only a page with one reference, and in no
+findable block, may be written.
 """
 
 import logging
@@ -38,7 +39,7 @@ class Block:
     number: int
     pages: Numbers
     offered: bool = False
-    """To the store, ahead of its eviction."""
+    """Whether it has been chosen for offloading before, which the store may have dropped."""
 
     @property
     def key(self) -> bytes:
@@ -48,7 +49,7 @@ class Block:
 class Allocator:
     """Hands out pages, and evicts blocks for them. It is also the `TierView` of its policy.
 
-    `offload` is shown each block before it is evicted, and those that fill the next `ahead_pages`.
+    `offload` gets each block before it is evicted, and the next `ahead_pages` of victims early.
     """
 
     now = staticmethod(time.time)
@@ -136,7 +137,7 @@ class Allocator:
             _notify(self._policy.on_keys_touched, chain.copy())
 
     def _choose_victims(self, count: int) -> list[Block]:
-        """Victims that make room for `count` pages and some more, all of them sunk."""
+        """Chooses and offloads enough victims to free `count` pages and `ahead_pages` more."""
         if count > self.unheld_pages:
             needed, left, capacity = (
                 format_size(pages * self._page_bytes)
@@ -147,15 +148,15 @@ class Allocator:
                 f"{capacity}; close or compress a sequence, or make the pool larger"
             )
         wanted = min(count + self._ahead_pages, self.unheld_pages) - self.free_pages
-        victims: dict[bytes, Block] = {}
         if not count or wanted <= 0:
             return []
+        victims: dict[bytes, Block] = {}
         to_offload, spare = [], wanted - (count - self.free_pages)
         for key in self._candidates(wanted / len(self._free)):
             block = self.blocks.get(key)
             if block and key not in victims and (gain := (self.references[block.pages] == 0).sum()):
                 victims[key] = block
-                # One that the store has refused gets another try only when it is about to go.
+                # A block that was offered before is retried only if this call evicts it.
                 if wanted > spare or not block.offered:
                     to_offload.append(block)
                 block.offered = True
@@ -166,12 +167,12 @@ class Allocator:
         return list(victims.values())
 
     def _candidates(self, ratio: float) -> Iterator[bytes]:
-        """Ever longer lists of the policy's victims, since it offers held blocks too."""
+        """The policy's victims. It names held blocks too, so it is asked for more and more."""
         while ratio < 2:
             for action in self._policy.get_eviction_actions(min(ratio, 1.0)):
                 yield from action.keys
             ratio *= 2
-        yield from self.blocks  # A policy that keeps some back must not stall the pool.
+        yield from self.blocks  # A policy that names too few must not stall the pool.
 
     def _unheld(self, pages: Numbers) -> Numbers:
         return np.unique(pages[self.references[pages] == 0])
@@ -182,7 +183,7 @@ class Allocator:
 
 
 def _notify(callback: Callable[[list[bytes]], None], keys: list[bytes]) -> None:
-    """The books have changed by now, so a policy's error cannot undo the call."""
+    """Only logs a policy's error: the pages have changed owner, so the call has to finish."""
     try:
         callback(keys)
     except Exception:

@@ -95,7 +95,8 @@ class Quantizer:
         scales = scales.float().unsqueeze(self._axis)
         codes = part[..., self._scale_bytes :]
         if self._name == "fp8":
-            # Moved into a float16, the bits mean 1/256 of their value. A CPU converts that faster.
+            # Shifted into a float16, E4M3 bits give 1/256 of their value. On a CPU this is faster
+            # than torch's own conversion from fp8.
             halves = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
             units = torch.unflatten(halves.view(torch.float16).float(), 2, self._shape)
             return units.mul_(scales / (_FP8_MAX / 256))

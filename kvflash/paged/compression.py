@@ -57,12 +57,12 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
 @torch.no_grad()
 def score(sequence: PagedSequence) -> torch.Tensor:
     """`[layer, head, slot]`, on the CPU: squared attention, summed over the recent queries of a
-    head's group, then the largest among the slots around."""
+    head's group, then max-pooled over neighbouring slots."""
     pool, queries = sequence.pool, sequence.queries
     if queries is None:
         raise ValueError("the sequence has no queries to score its KVs with; run a step first")
     table, device, count = pool.on_device(sequence.table), queries.device, queries.shape[2]
-    # The latest KVs are never evicted, so each query's own is where it was written.
+    # The slot of each query's own token. The latest KVs are never evicted, so they come last.
     own = torch.from_numpy(sequence.lengths[..., None] - count + np.arange(count)).to(device)
     slots = torch.arange(table.shape[2] * pool.block_tokens, device=device)
     scores = []
@@ -71,7 +71,7 @@ def score(sequence: PagedSequence) -> torch.Tensor:
         logits = grouped @ pool.read(0, pages).float()[:, None].mT
         logits.masked_fill_(slots > own[layer, :, None, :, None], -math.inf)
         scores.append(logits.softmax(-1).square_().sum((1, 2)))
-    # The first tokens draw most attention whatever they say, which their neighbours must not share.
+    # The first tokens are attention sinks. Max pooling would spread their score to neighbours.
     squared = torch.stack(scores).nan_to_num_(0).where(slots >= FIRST_TOKENS, 0)
     return torch.max_pool1d(squared, POOLED_TOKENS, 1, POOLED_TOKENS // 2).cpu()
 
@@ -108,7 +108,7 @@ def evict(sequence: PagedSequence, keep: torch.Tensor) -> None:
     try:
         move(sequence.pool, reordering, old, sequence.table)
     except BaseException:
-        sequence.close()  # Its pages hold anything, and would give wrong logits.
+        sequence.close()  # Its pages are half written, and would give wrong logits.
         raise
 
 
@@ -122,10 +122,10 @@ def plan(keep: torch.Tensor, lengths: Numbers, size: int) -> Plan:
 
 
 def free(sequence: PagedSequence, reordering: Plan) -> Numbers:
-    """Gives up the pages that change, takes fewer for their survivors, and gives the old table.
+    """Releases the pages that change, allocates the survivors' pages, and returns the old table.
 
-    The old pages stay as they are for whoever else holds or finds them. Nothing may write to the
-    pool between this and `move`.
+    Old pages that are shared or findable are not changed. Nothing may write to the pool between
+    this and `move`.
     """
     pool, old = sequence.pool, sequence.table
     ends = -(-reordering.lengths // pool.block_tokens)
@@ -144,8 +144,8 @@ def move(pool: PagePool, reordering: Plan, old: Numbers, new: Numbers) -> None:
     size, sources = pool.block_tokens, reordering.sources
     written = (np.arange(new.shape[2]) >= reordering.intact[..., None]) & (new != NO_PAGE)
     pages = np.where(sources < 0, NO_PAGE, np.take_along_axis(old, sources // size, 2))
-    by_page = (each.reshape(*new.shape, size)[written] for each in (pages, sources % size))
-    source_pages, offsets = next(by_page), torch.from_numpy(next(by_page))
+    source_pages = pages.reshape(*new.shape, size)[written]
+    offsets = torch.from_numpy((sources % size).reshape(*new.shape, size)[written])
     slots = pool.on_device(source_pages) * size + offsets.to(pool.layout.device)
     targets = pool.on_device(new[written])
     for half in pool.kv:

@@ -75,7 +75,7 @@ class Layout:
             raise ValueError(f"block_tokens must be at least 1, got {self.block_tokens}")
         layers = _checked_subset("layers", self.layers, len(planes) // 2)
         heads = _checked_subset("heads", self.heads, min(plane.heads for plane in planes))
-        # Two spellings of one layout must give the same keys.
+        # Listing all layers or heads must give the same keys as leaving the list out.
         if len(layers or ()) == len(planes) // 2:
             layers = None
         if len(heads or ()) == max(plane.heads for plane in planes):
@@ -140,7 +140,7 @@ class Layout:
                 f"a plane must be [1, head, token, channel], with {blocks.stop * size} tokens or "
                 f"more, not {list(shape)}"
             )
-        # One call in place of four views: for a small plane, those cost as much as its copy.
+        # One `as_strided`, since a chain of four views costs as much as copying a small plane.
         _, head, token, channel = plane.stride()
         return plane.as_strided(
             (len(blocks), shape[1], size, shape[3]),
@@ -152,7 +152,7 @@ class Layout:
         """Writes a run of blocks to `rows`, a uint8 tensor on the planes' device.
 
         `planes` has a `[block, head, token, channel]` tensor, with any strides, for every plane of
-        the layout, stored or not; each is taken only when its turn comes. A block is the first
+        the layout, stored or not; they are taken one at a time. A block is the first
         `block_bytes` of its row.
         """
         for plane, part, quantizer in self._stored_planes(planes, rows):
@@ -248,5 +248,5 @@ def _canonical_codec(codec: Codec, planes: Sequence[Plane], stored: Sequence[int
 
 
 def _as_bytes(values: torch.Tensor) -> torch.Tensor:
-    # The added axis makes it a view whatever the strides are.
+    # Viewing as bytes needs a last axis of stride 1, which the added axis is.
     return values.unsqueeze(-1).view(torch.uint8)

@@ -16,11 +16,10 @@ from kvflash.store.interface import BlockStore
 class PageOffloader:
     """Copies on the caller's thread and stream, so a page is safe to reuse when a call returns."""
 
-    def __init__(
-        self, store: BlockStore, layout: Layout, kv: Sequence[torch.Tensor], max_blocks: int
-    ) -> None:
+    def __init__(self, store: BlockStore, layout: Layout, kv: Sequence[torch.Tensor]) -> None:
         self.store, self._layout, self._kv = store, layout, kv
-        self._stager = HostStager(store, layout, max_blocks)
+        block_pages = len(layout.planes) // 2 * layout.planes[0].heads
+        self._stager = HostStager(store, layout, len(kv[0]) // block_pages)
 
     def has(self, keys: Iterable[bytes]) -> list[bool]:
         return [size == self._layout.block_bytes for size in self.store.sizes(keys)]

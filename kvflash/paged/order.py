@@ -17,9 +17,9 @@ class Tier(Protocol):
 @dataclass(frozen=True)
 class Request:
     keys: Sequence[bytes]
-    """The chain of the blocks that it can take from elsewhere, and will not write to."""
+    """The keys of its prompt's blocks that can come from a cache, and that it will not write to."""
     blocks: int
-    """All that it will have by the end of its answer, those of `keys` included."""
+    """How many it will have by the end of its answer, those of `keys` included."""
     arrived_s: float = 0.0
 
     def __post_init__(self) -> None:
@@ -33,7 +33,7 @@ class Request:
 @dataclass(frozen=True)
 class Order:
     admitted: list[int]
-    """Places in `waiting`. Prefill them in this order: each may share blocks of those before."""
+    """Indices in `waiting`. Prefill them in this order: each may share blocks of those before."""
     prefetch: list[bytes]
     """Blocks that only the store has, in the order in which they will be needed."""
 
@@ -53,9 +53,9 @@ def order_requests(
 ) -> Order:
     """Admits requests that fit `free_blocks`, which no running request holds or will need.
 
-    Requests that have waited `patience_s` go oldest first, and nothing passes one that does not
-    fit. Of the others, the longest prefix that needs no computing goes first; then the one that
-    reads the fewest blocks, the length nearest the batch's mean, and the oldest.
+    Requests that have waited `patience_s` go oldest first, and none is admitted past one that does
+    not fit. The others are ranked by the longest cached prefix, then the fewest blocks to read,
+    then the length nearest the batch's mean, then age.
     """
     _check(waiting, total_blocks, free_blocks, patience_s, max_requests, prefetch_blocks)
     batch = _Batch(running, pooled, stored)
@@ -86,11 +86,11 @@ class _Candidate:
     request: Request
     overdue: bool
     shared: int = 0
-    """In blocks that the batch holds."""
+    """Held by the batch."""
     on_device: int = 0
-    """In those, or elsewhere in the pool."""
+    """Held by the batch, or in the pool."""
     cached: int = 0
-    """In the pool or the store."""
+    """Held by the batch, or in the pool or the store."""
 
     @property
     def new_blocks(self) -> int:
@@ -159,7 +159,7 @@ def _check(
     if prefetch_blocks < 0:
         raise ValueError(f"prefetch_blocks cannot be negative, got {prefetch_blocks}")
     for index, request in enumerate(waiting):
-        # Left in queue, it would one day hold up all the others for good.
+        # It could never be admitted, and once overdue it would block every other request.
         if request.blocks > total_blocks:
             raise ValueError(
                 f"request {index} needs {request.blocks} blocks but the pool has {total_blocks}; "

@@ -37,7 +37,7 @@ class PoolStats:
     held_bytes: int
     """Of the pages that open sequences refer to. A shared page counts once."""
     idle_bytes: int
-    """Of the pages that are only findable, and give way to any new KV."""
+    """Of the pages that no sequence holds: cached, and evicted when new KV needs them."""
     pool_hits: int
     """Blocks that `open` found in the pool."""
     store_hits: int
@@ -48,7 +48,7 @@ class PagePool:
     """KV in pages on `layout.device`, all allocated at once. For one thread at a time.
 
     Each full block is findable under its key in `namespace` until its pages are reused. Before
-    that it sinks to `store`, if there is one, which stays the caller's to close.
+    that it is offloaded to `store`, if there is one. The caller closes the store.
     """
 
     def __init__(
@@ -82,10 +82,7 @@ class PagePool:
                 for p in halves
             ]
             """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
-            blocks = pages // self.block_pages
-            self._offloader = (
-                None if store is None else PageOffloader(store, layout, self.kv, blocks)
-            )
+            self._offloader = None if store is None else PageOffloader(store, layout, self.kv)
         ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
         offload = self._offloader.offload if self._offloader else None
         self.allocator = Allocator(pages, self.page_bytes, made, offload, ahead_pages)
@@ -123,7 +120,7 @@ class PagePool:
         return sequence
 
     def flush(self) -> None:
-        """Offers the store every findable block, waiting for room, and flushes it."""
+        """Puts every findable block in the store, waiting for room, and flushes the store."""
         if self._offloader:
             self._offloader.offload(list(self.allocator.blocks.values()), wait=True)
             self._offloader.store.flush()
@@ -149,7 +146,7 @@ class PagePool:
         return copied.view(*pages.shape[:-1], pages.shape[-1] * self.block_tokens, copied.shape[2])
 
     def _fetch(self, chain: list[bytes]) -> tuple[Numbers, list[Block]]:
-        """Holds the leading blocks that can be had. Gives their table, and those that were read."""
+        """Holds the blocks up to the first miss. Returns their table, and those read back."""
         allocator = self.allocator
         table = np.full((*self.grid, len(chain)), NO_PAGE)
         for number, key in enumerate(chain):
@@ -184,9 +181,9 @@ class PagedSequence:
         self.table = table
         """`[layer, head, page]`."""
         self.lengths = np.full(pool.grid, len(token_ids))
-        """The KVs of each layer and head. They lie in order of position, with no gaps."""
+        """How many KVs each layer and head has. They lie in order of position, with no gaps."""
         self.queries: torch.Tensor | None = None
-        """The latest that were computed, `[layer, query head, token, channel]`, scaled."""
+        """Its latest queries, `[layer, query head, token, channel]`, scaled."""
         self.stepping = self.closed = False
 
     def __enter__(self) -> Self:
@@ -197,7 +194,7 @@ class PagedSequence:
 
     @property
     def tokens(self) -> int:
-        """How many it has been through, evicted or not: the position of the next."""
+        """How many it has processed, evicted or not. This is the next token's position."""
         return len(self.token_ids)
 
     @property
@@ -214,7 +211,7 @@ class PagedSequence:
         return child
 
     def close(self) -> None:
-        """Gives its pages up; its full, exact blocks stay findable. Closing again does nothing."""
+        """Releases its pages; its full, exact blocks stay findable. Closing again does nothing."""
         if not self.closed:
             self.check()
             self.pool.allocator.release(pages_of(self.table))
@@ -227,7 +224,7 @@ class PagedSequence:
             raise ValueError("the sequence is in a step; leave the step's `with` block first")
 
     def publish(self) -> None:
-        """Makes its newly filled blocks findable, or shares those that another got in first."""
+        """Makes its newly filled blocks findable. If the pool has one already, it shares that."""
         pool, chain = self.pool, self.chain
         if chain is None or len(chain) == self.tokens // pool.block_tokens:
             return

@@ -21,7 +21,7 @@ _CHUNK_TOKENS = 256  # Bounds the mask of a long prompt that follows a prefix.
 
 @dataclass(frozen=True)
 class _Group:
-    """Neighbours in the batch that take equally many tokens, and so attend in one call."""
+    """Adjacent sequences with the same number of new tokens, which attend in one call."""
 
     rows: slice
     count: int
@@ -32,6 +32,7 @@ class _Group:
     widths: list[int]
     """For each layer, the most pages that a head has."""
     is_first: bool
+    """Whether none of them has any KV from before the step."""
 
 
 class Step:
@@ -117,7 +118,7 @@ class Step:
         return output.reshape(*queries.shape[:3], -1)
 
     def _reserve(self) -> None:
-        """Gives each head the pages that it will write: new ones, and a copy of a shared one."""
+        """Allocates the pages that each head will write, and copies a shared one on write."""
         pool, size = self.pool, self.pool.block_tokens
         tables, masks = [], []
         for sequence, tokens in zip(self._sequences, self._tokens, strict=True):
@@ -139,7 +140,7 @@ class Step:
             sequence.table = table
         try:
             for half, content in zip(pool.kv, shared, strict=True):
-                half.index_fill_(0, pool.on_device(fresh), 0)  # No mask hides an old owner's NaN.
+                half.index_fill_(0, pool.on_device(fresh), 0)  # A stale NaN would pass any mask.
                 half.index_copy_(0, pool.on_device(fresh[old != NO_PAGE]), content)
         except BaseException:
             for sequence in self._sequences:  # Their last pages may not hold their KV.
@@ -147,7 +148,7 @@ class Step:
             raise
 
     def _index(self) -> None:
-        """Puts on the device, once, all that the layers need to find their KV."""
+        """Copies the slot mapping and the block tables to the device, once for all layers."""
         pool, size, device = self.pool, self.pool.block_tokens, self.pool.layout.device
         latest: list[int] = []
         slots, row = [], 0
@@ -251,10 +252,10 @@ def _attend_ragged(
     past: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:
-    """Causal attention with each KV head as a batch entry, since their `past` KVs differ."""
+    """Causal attention with each KV head as a batch entry, since their `past` lengths differ."""
     _, shared, count, _ = queries.shape
     slots, past = torch.arange(keys.shape[2], device=past.device), past[:, None, None, None]
-    if count == 1:  # As tokens of one head, the queries that share it read it once.
+    if count == 1:  # A KV head's query heads are passed as tokens, so its KV is read only once.
         tokens = queries.transpose(1, 2)
         return scaled_dot_product_attention(tokens, keys, values, slots <= past, scale=scale)
     keys, values = keys.expand(-1, shared, -1, -1), values.expand(-1, shared, -1, -1)

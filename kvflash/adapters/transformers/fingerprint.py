@@ -1,4 +1,4 @@
-"""Names a model by what it holds, since its name says nothing of edits or fine-tuning."""
+"""Hashes a model's weights and settings, since its name says nothing of edits or fine-tuning."""
 
 import hashlib
 import json
@@ -38,7 +38,7 @@ class Snapshot:
                 if isinstance(value, torch.Tensor):
                     self.tensors[f"{name}.{key}"] = value
                 elif _is_plain(value):
-                    # PEFT spells one active adapter now as a name, now as a list of one.
+                    # PEFT stores a single active adapter either as a name or as a list of one.
                     settings.append(f"{key}={[value] if isinstance(value, str) else value!r}")
         self.settings = hashlib.sha256("\n".join(settings).encode()).hexdigest()
         """A digest of the config, the modules' classes and their plain attributes."""
@@ -54,7 +54,7 @@ class Snapshot:
         ]
         samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
         for tensor in self.tensors.values():
-            # An odd step does not stay in one column of a matrix.
+            # The step is odd, so that the samples do not all fall in one column of a matrix.
             sample = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]
             samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
         return marks, [_as_bytes(torch.cat(s)).cpu().numpy().tobytes() for s in samples.values()]

@@ -1,4 +1,4 @@
-"""Keeps a model's namespace and block layout true as the model changes."""
+"""A model's namespace and block layout, kept up to date as the model changes."""
 
 import threading
 from dataclasses import replace

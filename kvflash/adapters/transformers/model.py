@@ -43,7 +43,7 @@ class Report:
 class CachedModel:
     """A causal language model whose `generate` reads prefixes from a store and adds to it.
 
-    The model is not altered, and its attributes show through. Making the wrapper reads all the
+    The model is not altered, and the wrapper forwards its attributes. Making one reads all the
     weights once, to hash them. The store stays the caller's to close; with `None` for a store,
     `generate` computes just as on a miss and keeps nothing. A stored prefix shorter than
     `min_tokens` is recomputed. A `codec` makes stored blocks smaller and lossy. Wrappers that
@@ -74,7 +74,7 @@ class CachedModel:
         self.report = Report()
         """Of the `generate` call that returned last."""
         settle_allocator()
-        # Hash now, so that the first request does not wait for it. `generate` does the warning.
+        # Hash now, so that the first request does not wait for it. `generate` warns of a failure.
         with contextlib.suppress(Unsupported):
             self._identity.current()
 
@@ -142,8 +142,8 @@ class CachedModel:
         head = token_ids[:, : (token_ids.shape[1] - 1) // size * size]
         cache = kwargs[CACHE_NAME] = new_cache(self._model)
         if config.prefill_chunk_size is not None:
-            # Older releases chunk the whole prompt, and add it again to a cache that holds its
-            # head. `prefill` does the chunking, and leaves `generate` at most one block.
+            # Older transformers would prefill the whole prompt again, on top of the cached prefix.
+            # `prefill` does the chunking instead, and leaves `generate` at most one block.
             kwargs["prefill_chunk_size"] = None
         if self._store is None:
             prefill(self._model, head, cache, config.prefill_chunk_size)
@@ -156,9 +156,8 @@ class CachedModel:
         report = Report(blocks * size, blocks * layout.block_bytes, time.perf_counter() - started)
         prefill(self._model, head, cache, config.prefill_chunk_size)
 
-        with contextlib.closing(
-            BackgroundWriter(self._store, namespace, layout, cache, blocks)
-        ) as writer:
+        writer = BackgroundWriter(self._store, namespace, layout, cache, blocks)
+        with contextlib.closing(writer):
             criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), writer])
             output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
             writer.finish()

@@ -22,8 +22,8 @@ _PROBE = [3, 4, 5, 6, 7]
 class PagedModel:
     """A causal language model whose KV lies in a `PagePool` of `capacity` bytes, as `pool`.
 
-    What the pool evicts sinks to `store`, under the keys that a `CachedModel` would use, or with
-    `None` is dropped. Only one thread at a time may use this, or the model inside it. Raises
+    Evicted blocks go to `store`, under the keys that a `CachedModel` would use, or with `None`
+    are dropped. Only one thread at a time may use this, or the model inside it. Raises
     `ValueError` for a model that pages cannot serve exactly.
 
         with paged.open(prompt) as sequence:
@@ -51,7 +51,7 @@ class PagedModel:
             namespace, layout = self._identity.current()
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
-        self._vocabulary = _vocabulary(model)
+        self._vocabulary = len(self._model.get_input_embeddings().weight)
         self.pool = PagePool(layout, namespace, store, capacity=capacity, policy=policy)
 
     def open(self, token_ids: Any = ()) -> PagedSequence:
@@ -98,10 +98,6 @@ class PagedModel:
         check_length(self._model.config, longest)
 
 
-def _vocabulary(model: Any) -> int:
-    return len(model.get_input_embeddings().weight)
-
-
 @contextlib.contextmanager
 def _unsupported_as_value_error() -> Iterator[None]:
     try:
@@ -130,7 +126,7 @@ def _probe(model: Any, layout: Layout) -> None:
                 raise Unsupported(f"it fails on a batch without padding: {error}") from error
         runs.append(logits)
     size = torch.linalg.vector_norm(expected)
-    # The two runs have the same shapes, so rounding does not set them apart.
+    # The runs differ only in the length that the cache reports, so not even in rounding.
     same = torch.dist(runs[0], runs[1]) <= size / 1000
     if not (same and torch.dist(runs[0], expected) <= tolerance * size):
         raise Unsupported("its attention needs more than positions and a causal mask")

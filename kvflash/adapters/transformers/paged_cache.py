@@ -1,7 +1,7 @@
 """The transformers cache, and the attention function, that run a model through a `Step`.
 
-A cache never sees queries and an attention function never sees the cache, so the two meet in a
-context variable. The batch is one row of tokens, told apart by their positions.
+transformers passes the cache no queries and the attention function no cache, so a context variable
+connects them. The batch is one row of tokens, told apart by their positions.
 """
 
 from contextvars import ContextVar
@@ -21,8 +21,11 @@ _running: ContextVar["PagedCache"] = ContextVar("kvflash_paged_cache")
 
 
 class PagedCache(Cache):
-    """Serves one forward pass. The sequences differ in length, so `reported_tokens` is not true of
-    any, and a model must not depend on it."""
+    """Serves one forward pass.
+
+    `get_seq_length` returns `reported_tokens`, a placeholder, since the sequences differ in
+    length. A model that depends on it is refused.
+    """
 
     def __init__(self, step: Step, reported_tokens: int = 0) -> None:
         super().__init__(layers=[])

@@ -16,8 +16,8 @@ CACHE_NAME = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_
 def settle_allocator() -> None:
     """Keeps glibc from returning each layer's temporaries to the kernel, only to fault them in.
 
-    Its thresholds rise with the largest chunk that was ever freed, up to 32 MiB. A full prefill
-    raises them by itself; a process that begins with a hit would spend most of it on page faults.
+    Freeing a large chunk raises malloc's mmap and trim thresholds, up to 32 MiB. A full prefill
+    does that anyway, but a process whose first request hits would spend most of it on page faults.
     """
     torch.empty(31 * MIB, dtype=torch.uint8, device="cpu")
 

@@ -1,7 +1,7 @@
 """Decides which models and calls have a cache that can be restored exactly.
 
 A block's KV must follow from the tokens up to its end and from nothing else, and the cache must be
-all that the model remembers. What is not known to be so is left to transformers, untouched.
+the model's only state. Where that is not certain, the call goes to transformers unchanged.
 """
 
 from typing import Any
@@ -128,7 +128,7 @@ def _check_module(name: str, module: torch.nn.Module) -> None:
                 raise Unsupported(f"with {kind} RoPE, a token's KV depends on the prompt's length")
     if type(module).__module__.startswith("torch.ao."):
         raise Unsupported(f"{name} is quantized, and cannot be hashed")
-    # A hook after the whole model comes too late to matter; transformers' own only record outputs.
+    # A hook that runs after the whole model cannot change the KV, nor can transformers' own hooks.
     after = module._forward_hooks.values() if name else ()
     for hook in (*module._forward_pre_hooks.values(), *after):
         if not str(getattr(hook, "__module__", "")).startswith("transformers."):

@@ -1,4 +1,4 @@
-"""Hands each block to the store as it fills, on a thread beside the decode loop."""
+"""Puts each block in the store as it fills, on a thread beside the decode loop."""
 
 import ctypes
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,10 +29,10 @@ def _use_one_openmp_thread() -> None:
 
 
 class BackgroundWriter(StoppingCriteria):
-    """Follows one `generate` call as a stopping criterion that never stops it.
+    """Serves one `generate` call. It is a stopping criterion only to be called after each token.
 
-    The cache is the queue: it only grows, so the thread copies out of it whenever the store has
-    room, and a slow drive costs decoding neither time nor memory.
+    No queue of blocks is needed: the cache only grows, so the thread copies from it whenever the
+    store has room. A slow drive costs decoding neither time nor memory.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class BackgroundWriter(StoppingCriteria):
         self._stopped = False
         self.stored_blocks = 0
         self.failure: str | None = None
-        """Why sinking ended early, if it did."""
+        """Why writing ended early, if it did."""
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
         self._token_ids = input_ids
@@ -68,7 +68,7 @@ class BackgroundWriter(StoppingCriteria):
         self._join()
 
     def close(self) -> None:
-        """Gives up what is left, and returns once the thread is gone."""
+        """Skips the blocks that are not yet written, and joins the thread."""
         self._stopped = True
         self._thread.shutdown()
 
