@@ -100,7 +100,8 @@ class HostStager:
                 hits = self._reads[0].result()
                 self._reads.popleft()
                 if valid := batch[: count_leading(hits[positions[index]] for index in batch)]:
-                    self._upload(self._hosts[number % depth][: len(valid)], valid, decode)
+                    with self._copy_stream():
+                        decode(self._upload(self._hosts[number % depth][: len(valid)]), valid)
                 if valid != batch:
                     return batch.start + len(valid)
         finally:
@@ -113,14 +114,11 @@ class HostStager:
         buffers = dict(zip(positions, self._buffers(host[: len(positions)]), strict=True))
         self._reads.append(self._store.submit_get_into(chain, map(buffers.get, range(len(chain)))))
 
-    def _upload(
-        self, host: torch.Tensor, batch: range, decode: Callable[[torch.Tensor, range], None]
-    ) -> None:
-        with self._copy_stream():
-            if self._side is not None:
-                # The destination may be recycled memory that queued kernels still use.
-                self._side.wait_stream(self._compute)
-            decode(host.to(self._layout.device, non_blocking=self._side is not None), batch)
+    def _upload(self, host: torch.Tensor) -> torch.Tensor:
+        if self._side is not None:
+            # `decode` may write to recycled memory that queued kernels still use.
+            self._side.wait_stream(self._compute)
+        return host.to(self._layout.device, non_blocking=self._side is not None)
 
     def _drain(self) -> None:
         """Waits for reads that a miss or an interrupt left running: they still fill the buffers."""

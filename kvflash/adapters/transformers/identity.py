@@ -4,6 +4,8 @@ import threading
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.support import check_model, probe_layout
 from kvflash.adapters.versions import warn_if_untested
@@ -18,6 +20,8 @@ class Identity:
     def __init__(
         self, model: Any, block_tokens: int, salt: str, codec: Codec | str | None = None
     ) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+            raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
         warn_if_untested("transformers")
         self._model = model
         self._codec = as_codec(codec)

@@ -60,14 +60,12 @@ class CachedModel:
         salt: str = "",
         codec: Codec | str | None = None,
     ) -> None:
-        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
-            raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
         check_store(store)
         if isinstance(min_tokens, bool) or not isinstance(min_tokens, int):
             raise TypeError(f"min_tokens must be an int, not {type(min_tokens).__name__}")
         if min_tokens < 0:
             raise ValueError(f"min_tokens cannot be negative, got {min_tokens}")
-        self._model: Any = model
+        self._model = model
         self._store = store
         self._min_tokens = min_tokens
         self._identity = Identity(model, block_tokens, salt, codec)

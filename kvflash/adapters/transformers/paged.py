@@ -42,16 +42,14 @@ class PagedModel:
         salt: str = "",
         codec: Codec | str | None = None,
     ) -> None:
-        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
-            raise TypeError(f"model must be a model that can generate, not {type(model).__name__}")
-        self._model: Any = model
+        self._model = model
         self._identity = Identity(model, block_tokens, salt, codec)
         settle_allocator()
         with _unsupported_as_value_error():
             namespace, layout = self._identity.current()
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
-        self._vocabulary = len(self._model.get_input_embeddings().weight)
+        self._vocabulary = len(model.get_input_embeddings().weight)
         self.pool = PagePool(layout, namespace, store, capacity=capacity, policy=policy)
 
     def open(self, token_ids: Any = ()) -> PagedSequence:
