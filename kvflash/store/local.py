@@ -18,8 +18,8 @@ from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.store.expiry import Expiry
 from kvflash.store.interface import BlockEvent, Lease
 from kvflash.store.lifetime import Lifetime
-from kvflash.store.options import Options
-from kvflash.store.puts import PutPath, largest_block_bytes
+from kvflash.store.options import Options, largest_block_bytes
+from kvflash.store.puts import PutPath
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging
 from kvflash.store.stats import StatsCollector
@@ -166,7 +166,7 @@ class LocalStore:
             ram, keep = self._ram, list[int]()
             if ram:
                 self._record_use(chain)  # Or making room for its tail could evict its head.
-                keep, reservation = self._reserve_ram(call, ram, chain)
+                keep, reservation = self._reserve_ram(call, ram, chain, buffers)
             read = call.hold(
                 _native.Read(self._index, self._volume.copier, chain, buffers, self._upper, keep)
             )
@@ -201,10 +201,16 @@ class LocalStore:
         return read
 
     def _reserve_ram(
-        self, call: _native.Call, ram: RamTier, chain: _native.Chain
+        self,
+        call: _native.Call,
+        ram: RamTier,
+        chain: _native.Chain,
+        buffers: _native.Blocks | None = None,
     ) -> tuple[list[int], _native.Reservation]:
         """Makes room for the leading blocks that only flash has, and gives their positions."""
         absent, sizes = ram.index.absent(chain, 0, None)[0], self._index.sizes(chain, None)
+        if buffers is not None:
+            absent = list(filter(buffers.sizes.__getitem__, absent))
         limit = ram.tier.capacity_bytes
         wanted = {i: size for i in absent if (size := sizes[i]) and whole_pages(size) <= limit}
         reservation = call.hold(ram.reserve(list(wanted.values()), ram.index.unpinned_bytes(chain)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
-from kvflash.core.units import format_size, parse_duration, parse_size
+from kvflash.core.units import MIB, format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
 from kvflash.log.layout import LEAST_CAPACITY_BYTES
 from kvflash.policy import EvictionPolicy
@@ -123,6 +123,10 @@ def parse_capacity(capacity: int | str) -> int:
             f"capacity must be at least {format_size(LEAST_CAPACITY_BYTES)}, not {capacity!r}"
         )
     return nbytes
+
+
+def largest_block_bytes(capacity_bytes: int) -> int:
+    return min(256 * MIB, capacity_bytes // 8)
 
 
 def parse_deadline(deadline_s: float) -> float:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from kvflash import _native
 from kvflash.core.buffers import Block, borrow
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import KIB, MIB, format_size
+from kvflash.core.units import KIB, format_size
 from kvflash.io.waiting import Waiter
+from kvflash.store.options import largest_block_bytes
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
@@ -18,10 +19,6 @@ from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
 _STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
-
-
-def largest_block_bytes(capacity_bytes: int) -> int:
-    return min(256 * MIB, capacity_bytes // 8)
 
 
 def check_put(key_count: int, sizes: list[int], start: int, largest_bytes: int) -> None:
@@ -116,6 +113,8 @@ class PutPath:
         absent, repeats = self._index.absent(chain, start, self._upper)
         if gaps and 0 in sizes:
             absent = [i for i in absent if sizes[i]]
+            if any(sizes[i] and not sizes[first] for i, first in repeats):
+                raise ValueError("a key is given twice, first with None and then with a block")
             repeats = [(i, first) for i, first in repeats if sizes[i]]
         outcomes = bytearray([DUPLICATE]) * len(sizes)
         put = Put(call, chain, borrowed, start, sizes, borrowed.padded_sizes, outcomes, repeats)

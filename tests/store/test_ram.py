@@ -144,3 +144,12 @@ def test_pinned_block_stays_in_ram_while_flash_is_full_of_pins(open_sync):
                     store.flush()
                 assert readable(store, range(300)) == present
         assert len(present) > 128
+
+
+def test_skipped_keys_of_a_read_take_no_room_in_ram(open_sync):
+    with open_sync("16MiB") as store:
+        fill(store, range(8))
+    with open_sync(ram="256KiB") as store:
+        buffers = [None] * 6 + [bytearray(64 * KIB) for _ in range(2)]
+        assert store.get_into(keys(8), buffers) == [False] * 6 + [True] * 2
+        assert store.stats().ram_bytes == 128 * KIB

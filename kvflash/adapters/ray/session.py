@@ -145,6 +145,8 @@ class Session:
             hits[wanted[number]] = True
 
         await self._reader.fetch(found, range(len(wanted)), take, waiter)
+        if len(wanted) < len(keys):  # The nodes have seen only the keys that have buffers.
+            self.touch(Chain(keys))
         self._client_stats.add("misses", len(wanted) - sum(hits))
         return hits
 

@@ -16,7 +16,8 @@ from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError
 from kvflash.core.stats import PutStatus
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.store.puts import check_put, largest_block_bytes
+from kvflash.store.options import largest_block_bytes
+from kvflash.store.puts import check_put
 
 logger = logging.getLogger("kvflash")
 
@@ -102,7 +103,9 @@ class Writer:
         )
         firsts: dict[bytes, int] = {}
         for position in range(start, len(keys)):
-            firsts.setdefault(keys[position], position)
+            first = firsts.setdefault(keys[position], position)
+            if payloads[position - start].size and not payloads[first - start].size:
+                raise ValueError("a key is given twice, first with None and then with a block")
         return {position: payloads[position - start] for position in firsts.values()}, start
 
     def _statuses(

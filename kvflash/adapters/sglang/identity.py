@@ -79,7 +79,8 @@ class Model:
         files = {k: weights.identify(path) for k, path in describe(model, _FILE_FIELDS).items()}
         if path := draft.pop("speculative_draft_model_path", None):
             revision = spec.speculative_draft_model_revision
-            files["draft"] = weights.identify(path, revision, model.download_dir)
+            draft_format = spec.speculative_draft_load_format or model.load_format
+            files["draft"] = weights.identify(path, revision, model.download_dir, draft_format)
         # A LoRA id does not cover the files, and a page's hash hides its LoRA, so keys cover all.
         for lora in (get_lora().enable_lora and get_lora().lora_paths) or ():
             files[f"lora {lora.lora_name}"] = weights.identify(lora.lora_path)
@@ -104,7 +105,8 @@ class Model:
 
     def _read(self, path: str, loads: int) -> tuple[str, ...]:
         """`loads` makes the files be read again when the same path is loaded again."""
-        return tuple(weights.identify(path, get_model().revision, get_model().download_dir))
+        model = get_model()
+        return tuple(weights.identify(path, model.revision, model.download_dir, model.load_format))
 
 
 class PoolKeys:

@@ -12,7 +12,7 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.core.units import format_size
-from kvflash.store.puts import largest_block_bytes
+from kvflash.store.options import largest_block_bytes
 
 _OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
 
