@@ -13,7 +13,6 @@ from _typeshed import ReadableBuffer
 _R = TypeVar("_R", bound=Resource)
 
 HAS_URING: bool
-ENTRIES_PER_PAGE: int
 BODY_BYTES: int
 STREAMS: int
 
@@ -203,8 +202,8 @@ class Index:
     keep_count: int
     def usage(self, at: int, /) -> tuple[list[tuple[bytes, int, int]], int | None]:
         """Sets of labels, with their blocks and bytes."""
-    def internal_records(self) -> list[tuple[int, bytes]]:
-        """The drive and the name of each."""
+    def internal_records(self) -> list[tuple[int, bytes, bytes]]:
+        """The drive, the key and the name of each."""
     def purge(
         self, purge: Purge, drive: int, at: int, most: int, /
     ) -> tuple[Chain, int | None]: ...

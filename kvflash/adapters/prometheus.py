@@ -71,7 +71,7 @@ def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, float]]:
         yield metric, math.nan if value is None else value
 
 
-class _Reporting(Protocol):
+class _HasStats(Protocol):
     def stats(self) -> Stats: ...
 
 
@@ -82,7 +82,7 @@ class Exporter:
     """
 
     def __init__(
-        self, store: _Reporting, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
+        self, store: _HasStats, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
     ) -> None:
         self._store = store
         self._series = {metric: family.labels(name) for metric, family in _families(registry)}
@@ -108,7 +108,7 @@ class Exporter:
             closing = self._closing.wait(_INTERVAL_S)
             try:
                 self._publish(self.stats)
-            except Exception as error:  # A cluster's node is away, or its client is closed.
+            except Exception as error:  # A cluster's node is unreachable, or its client is closed.
                 logger.debug("kvflash: no stats: %s", error)
 
     def _publish(self, before: Stats | None) -> None:
@@ -124,7 +124,7 @@ _registering = threading.Lock()
 
 
 def _families(registry: CollectorRegistry) -> list[tuple[Metric, Any]]:
-    """A registry takes each name once, so its stores share the families."""
+    """A registry accepts each name once, so all stores in it share the metric families."""
 
     def family(metric: Metric) -> Counter | Gauge:
         if metric.is_counter:

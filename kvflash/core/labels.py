@@ -45,13 +45,20 @@ class Quota:
 
 
 def pack_labels(labels: Labels | None) -> bytes:
-    return b"" if labels is None else _pack(labels, is_selector=False)
+    return b"" if labels is None else _pack(labels, may_be_absent=False)
 
 
 def pack_selector(selector: Selector) -> bytes:
-    if not (packed := _pack(selector, is_selector=True)):
+    if not (packed := _pack(selector, may_be_absent=True)):
         raise ValueError('no labels were given; select blocks with some, as in {"tenant": "acme"}')
     return packed
+
+
+def is_selector(packed: bytes) -> bool:
+    try:
+        return pack_selector(unpack_labels(packed)) == packed
+    except ValueError:
+        return False
 
 
 def unpack_labels(packed: bytes) -> dict[str, Any]:
@@ -87,7 +94,7 @@ def check_names(names: Iterable[bytes] | None, count: int) -> list[bytes]:
     return names
 
 
-def _pack(labels: Selector, is_selector: bool) -> bytes:
+def _pack(labels: Selector, may_be_absent: bool) -> bytes:
     if not isinstance(labels, Mapping):
         raise TypeError(
             f'labels must be a mapping such as {{"tenant": "acme"}}, not {type(labels).__name__}'
@@ -98,7 +105,7 @@ def _pack(labels: Selector, is_selector: bool) -> bytes:
     for name, value in labels.items():
         if not (raw_name := _encode(name, "a label's name", MOST_NAME_BYTES)):
             raise ValueError("a label's name cannot be empty")
-        is_absent = is_selector and value is None
+        is_absent = may_be_absent and value is None
         raw = b"" if is_absent else _encode(value, f"the label {name!r}", MOST_VALUE_BYTES)
         parts[raw_name] = struct.pack("<H", _ABSENT if is_absent else len(raw)) + raw
     packed = b"".join(bytes([len(name)]) + name + parts[name] for name in sorted(parts))

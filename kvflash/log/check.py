@@ -21,7 +21,7 @@ _IN_FLIGHT_BYTES = 64 * MIB
 class Finding:
     path: str
     kind: str
-    """`superblock`, `size`, `directory`, `block`, `unclean` or `stale`."""
+    """`superblock`, `size`, `directory`, `block`, `metadata`, `unclean`, `stale` or `purge`."""
     damage: bool
     """False for what a crash leaves behind, and the next open sets right."""
     message: str

@@ -21,9 +21,9 @@ from kvflash.policy.tier import STEP_KEYS, Tier, to_ns
 from kvflash.store.expiry import Expiry
 from kvflash.store.interface import BlockEvent, Lease
 from kvflash.store.lifetime import Lifetime
-from kvflash.store.options import Options
+from kvflash.store.options import Options, largest_block_bytes
 from kvflash.store.purge import Purger
-from kvflash.store.puts import PutArguments, PutPath, largest_block_bytes
+from kvflash.store.puts import PutArguments, PutPath
 from kvflash.store.quotas import Quotas
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging

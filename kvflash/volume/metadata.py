@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kvflash import _native
 from kvflash.core.buffers import borrow
+from kvflash.core.labels import is_selector
 from kvflash.io.waiting import wait_for
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import STORED, Volume
@@ -22,7 +23,7 @@ _HEAD = struct.Struct("<BQq")
 
 class Kind(enum.IntEnum):
     QUOTA = 1
-    """The value is its limit in bytes, or -1 once it is lifted. The latest for a selector counts."""
+    """The value is the limit in bytes, or -1 once lifted. The latest for a selector counts."""
     PURGE = 2
     """The value is 1 if it erases."""
     PURGED = 3
@@ -39,11 +40,12 @@ class Fact(NamedTuple):
         return _HEAD.pack(self.kind, self.stamp, self.value) + self.selector
 
 
-def read_facts(index: _native.Index) -> Iterator[tuple[int, Fact]]:
-    """Each with the number of its drive."""
-    for drive, name in index.internal_records():
-        if len(name) > _HEAD.size:
-            yield drive, Fact._make((*_HEAD.unpack_from(name), name[_HEAD.size :]))
+def read_facts(index: _native.Index) -> Iterator[tuple[int, bytes, Fact | None]]:
+    """The number of each one's drive, its key, and the fact, or None if that is not valid."""
+    for drive, key, name in index.internal_records():
+        selector = name[_HEAD.size :]
+        is_valid = is_selector(selector) and name[0] in tuple(Kind)
+        yield drive, key, Fact._make((*_HEAD.unpack_from(name), selector)) if is_valid else None
 
 
 def latest_quotas(facts: Iterable[Fact]) -> dict[bytes, Fact]:
@@ -57,8 +59,12 @@ class Metadata:
         self._volume = volume
         self._stamps = itertools.count(max(d.superblock.epoch for d in volume.drives) % 2**32 << 32)
         self.held = {writer: set[Fact]() for writer in volume.writers}
-        for drive, fact in read_facts(volume.index):
-            self.held[volume.writers[drive]].add(fact)
+        for drive, key, fact in read_facts(volume.index):
+            writer = volume.writers[drive]
+            if fact and _keys(writer, [fact]).to_list() == [key]:
+                self.held[writer].add(fact)
+            else:
+                volume.index.remove(_native.Chain([key]))
 
     def new(self, kind: Kind, value: int, selector: bytes) -> Fact:
         return Fact(kind, next(self._stamps), value, selector)

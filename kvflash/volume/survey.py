@@ -13,9 +13,9 @@ from kvflash.io.device import Opener
 from kvflash.log import files
 from kvflash.log.check import Finding, check_payload, check_structure, repair
 from kvflash.log.drive import Drive
-from kvflash.log.layout import FORMAT_VERSION
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
+from kvflash.volume.metadata import Kind, read_facts
 
 
 @dataclass
@@ -63,6 +63,13 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
                 findings.append(Finding(drive.name, "stale", False, message))
             else:
                 findings += check_structure(drive, own)
+        for number, key, fact in read_facts(index):
+            if fact is None:
+                message = "it has a record of a quota or a purge that is not valid"
+                findings.append(Finding(drives[number].name, "metadata", True, message, key))
+        if pending := {fact for *_, fact in read_facts(index) if fact and fact.kind == Kind.PURGE}:
+            message = f"{len(pending)} purges wait for the next open, or for a drive that is away"
+            findings.append(Finding(drives[0].name, "purge", False, message))
         yield Survey(drives, index, findings)
 
 
@@ -80,7 +87,7 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
     latest = members.latest(superblocks)
     return {
         "store_id": latest.store_id.hex(),
-        "format_version": FORMAT_VERSION,
+        "format_version": max(superblock.version for superblock in superblocks),
         "capacity_bytes": latest.store_capacity_bytes,
         "blocks": len(found.index),
         "stored_bytes": found.index.stored_bytes,

@@ -113,7 +113,7 @@ void bind_labels(nb::module_& module, nb::class_<Index>& type) {
            [](Index& index) {
              nb::list rows;
              for (auto& [record, name] : index.internal_records())
-               rows.append(nb::make_tuple(record.drive, bytes_of(name)));
+               rows.append(nb::make_tuple(record.drive, to_bytes(record.key), bytes_of(name)));
              return rows;
            })
       .def("purge",

@@ -160,7 +160,6 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Callers may hold buffers until the interpreter ends.
   nb::register_exception_translator(translate);
   module.attr("HAS_URING") = Queue::kHasRings;
-  module.attr("ENTRIES_PER_PAGE") = kEntriesPerPage;
   module.attr("BODY_BYTES") = kBodyBytes;
   module.attr("STREAMS") = kStreams;
   module.def("allocate", [](size_t size) {

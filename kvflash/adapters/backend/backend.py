@@ -1,4 +1,4 @@
-"""The store behind an engine's adapter, with the threads that keep the engine from waiting."""
+"""The store behind an engine's adapter, with its jobs, metrics and catalog."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,10 @@ from kvflash.adapters.backend.catalog import Catalog, Listener, saved_names
 from kvflash.adapters.backend.jobs import Jobs
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
-from kvflash.adapters.backend.workers import Workers
 from kvflash.adapters.prometheus import Exporter
 from kvflash.core.buffers import Block
 from kvflash.core.errors import CapacityError, DriveError
-from kvflash.core.stats import PutStatus
+from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import format_size
 from kvflash.store.interface import BlockStore
 from kvflash.store.opening import open_parsed
@@ -26,43 +25,35 @@ from kvflash.volume.folders import holds_store
 
 logger = logging.getLogger("kvflash")
 
-# A call is parallel in itself; threads only keep several in flight, and start as they are needed.
-_WRITERS = 8
-_READERS = 64  # A hung drive keeps each one that was reading from it.
-_TEND_INTERVAL_S = 0.1
-_CLUSTER_PATIENCE_S = 10.0
+_CATALOG_INTERVAL_S = 0.1
+_CLUSTER_TIMEOUT_S = 10.0
 
 
 class Backend:
     """Opening blocks. Any thread may call.
 
-    `store` is a `SyncStore` or, if `local` is false, a cluster's client with the same calls, all of
-    which may then wait for the network. Loads go to `readers` and stores to `writers`, so that no
-    read queues behind a write; an engine's own buffers bound both queues. `exporter.stats` is a
-    recent `Stats` that costs nothing to look at.
+    `store` may be a cluster's client, whose plain calls wait for the network, so `jobs` use its
+    `submit_` calls. The engine's own buffers bound their number.
     """
 
     def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
-        """A store that has `smaller_bytes` in place of the stated capacity opens too."""
+        """An existing store whose capacity is `smaller_bytes` also opens, with a warning."""
         self.store: BlockStore
         self._paths = settings.options.paths if settings.options else ()
-        self._timeout_s = patience_s = (
-            settings.options.deadline_s if settings.options else _CLUSTER_PATIENCE_S
-        )
+        self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_TIMEOUT_S
         if settings.options is None:
-            # Each process reports its node's totals, which one series would add up.
+            # Each process reports its node's totals, so a shared label would count them twice.
             name = f"{settings.cluster}/{os.getpid()}"
             cluster = importlib.import_module("kvflash.adapters.ray")
             self.store = cluster.connect_sync(settings.cluster)
         else:
             self.store, name = _open(settings.options, smaller_bytes), str(self._paths[0])
         self.jobs = Jobs()
-        self.local = settings.options is not None
-        self.readers = Workers(_READERS, "kvflash-load", patience_s)
-        self.writers = Workers(_WRITERS, "kvflash-save", patience_s)
         self.exporter = Exporter(self.store, name)
+        # `stats` waits for a cluster's node, and scans a RAM tier.
+        self._stats_are_slow = settings.options is None or settings.options.ram_bytes > 0
         self._closing = threading.Event()
-        self._tender: threading.Thread | None = None
+        self._catalog_thread: threading.Thread | None = None
         self._adoptions = contextlib.ExitStack()
 
     def write(
@@ -74,6 +65,10 @@ class Backend:
         """
         return self.store.submit_put(keys, blocks, start).result()
 
+    def recent_stats(self) -> Stats:
+        """Never waits. They are current where that is cheap, or else up to a second old."""
+        return self.exporter.stats if self._stats_are_slow else self.store.stats()
+
     def adopt(self, scope: Scope, earlier: Scope) -> Adoption:
         """Gives `scope` the blocks of `earlier`, unless another scope has them. It blocks."""
         adoption = Adoption(self.store, self._paths, scope, earlier)
@@ -83,7 +78,7 @@ class Backend:
     def open_catalog(
         self, scope: Scope, listener: Listener, adoption: Adoption | None = None
     ) -> Catalog | None:
-        """Call it once. `listener` hears at once of the blocks that an earlier run left.
+        """Call it once. `listener` is first told of the blocks that an earlier run left.
 
         A cluster has no catalog, since other processes add and evict its blocks too.
         """
@@ -94,21 +89,18 @@ class Backend:
         if adoption and adoption.adopted:
             for names in saved_names(self.store, adoption.adopted):
                 catalog.add(find(names), names)
-        self._tender = threading.Thread(
-            target=self._tend, args=(catalog,), name="kvflash-catalog", daemon=True
+        self._catalog_thread = threading.Thread(
+            target=self._maintain_catalog, args=(catalog,), name="kvflash-catalog", daemon=True
         )
-        self._tender.start()
+        self._catalog_thread.start()
         return catalog
 
     def close(self) -> None:
         """Waits for the jobs, but not for those that a hung drive holds. It may be repeated."""
-        self.readers.shutdown(wait=False)  # So that both pools' patience runs at once.
-        self.writers.shutdown()
-        self.readers.shutdown()
         self.jobs.drain(self._timeout_s)
         self._closing.set()
-        if self._tender:
-            self._tender.join()
+        if self._catalog_thread:
+            self._catalog_thread.join()
         try:
             self._adoptions.close()
             self.store.close()
@@ -117,10 +109,10 @@ class Backend:
         finally:
             self.exporter.close()
 
-    def _tend(self, catalog: Catalog) -> None:
+    def _maintain_catalog(self, catalog: Catalog) -> None:
         closing = False
         while not closing:
-            closing = self._closing.wait(_TEND_INTERVAL_S)
+            closing = self._closing.wait(_CATALOG_INTERVAL_S)
             if not catalog.tend(final=closing):
                 return
 
@@ -128,14 +120,14 @@ class Backend:
 def _open(options: Options, smaller_bytes: int | None) -> BlockStore:
     try:
         return open_parsed(options)
-    except CapacityError as refusal:
+    except CapacityError as error:
         exists = any(map(holds_store, options.paths))
         if not exists or options.resize or smaller_bytes in (None, options.capacity_bytes):
             raise
         try:
             store = open_parsed(dataclasses.replace(options, capacity_bytes=smaller_bytes))
         except CapacityError:
-            raise refusal from None
+            raise error from None
     logger.warning(
         'kvflash: %s keeps its capacity of %s; "resize": true gives it its share on this host, %s',
         options.paths[0],

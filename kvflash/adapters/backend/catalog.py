@@ -54,7 +54,7 @@ class Catalog:
         that is away wiped on its return."""
         self._store = store
         self._events = events
-        self._discard = store.discard
+        self._discard = store.delete
         while events.take():  # A block's removal is told only after the block itself.
             pass
         self._listener = listener
@@ -100,7 +100,7 @@ class Catalog:
         """Tells the listener now of the blocks that have gone. It does no I/O."""
         with self._lock:
             names, sizes = [], []
-            for _, key, _ in itertools.chain.from_iterable(iter(self._events.take, [])):
+            for _, key, _, _ in itertools.chain.from_iterable(iter(self._events.take, [])):
                 if key in self._entries and key not in self._store:
                     entry = self._entries.pop(key)
                     self._unsaved.pop(key, None)

@@ -1,0 +1,254 @@
+"""What labels, names, quotas and kept blocks leave on the drives."""
+
+import asyncio
+import itertools
+import json
+import random
+import struct
+
+import pytest
+
+import kvflash
+from kvflash.cli import fsck
+from tests.support import KIB, MIB, Clock, block, disk_bytes, fill, key, keys, log_file, readable
+
+SIZE = 64 * KIB
+ACME, ZEN = {"tenant": "acme"}, {"tenant": "zen"}
+
+
+def put(store, numbers, labels, size=SIZE):
+    for number in numbers:
+        assert (
+            store.put([key(number)], [block(key(number), size)], labels=labels)[0].value == "stored"
+        )
+
+
+def names(store):
+    events = store.watch()
+    return {each.key: each.name for each in itertools.chain.from_iterable(iter(events.take, []))}
+
+
+def traces(paths, numbers, size=SIZE):
+    """The blocks of which the files still hold any page, or the key."""
+    raw = b"".join(log_file(path).read_bytes() for path in paths)
+    starts = {raw[at : at + 16] for at in range(0, len(raw), 4096)}
+
+    def is_there(number):
+        data = block(key(number), size)
+        return any(data[at : at + 16] in starts for at in range(0, size, 4096))
+
+    return [number for number in numbers if is_there(number) or key(number) in raw]
+
+
+def version(path):
+    return struct.unpack_from("<I", log_file(path).read_bytes(), 4)[0]
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return [tmp_path / "a", tmp_path / "b"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda store: store.put([key(9)], [b"a"], labels=ACME),
+        lambda store: store.submit_put([key(9)], [b"a"], names=[b"n"]).result(),
+        lambda store: store.keep([key(0)], 60),
+        lambda store: store.set_quota(ACME, MIB),
+    ],
+)
+def test_store_stays_at_format_1_until_it_uses_something_new(path, use):
+    with kvflash.open_sync(path, "4MiB") as store:
+        fill(store, range(3))
+        store.usage()
+    assert version(path) == 1
+    with kvflash.open_sync(path) as store:
+        use(store)
+    assert version(path) == 2
+    with kvflash.open_sync(path) as store:
+        assert readable(store, range(3)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ram": "256KiB", "write_back": True}], ids=["flash", "ram"]
+)
+def test_tags_of_any_length_survive_compaction_restarts_and_resizing(path, options):
+    rng, tags, moved = random.Random(3), {}, 0
+    sets = [{}, ACME, dict.fromkeys("abcd", "x" * 499), *({"user": str(n)} for n in range(50))]
+    prefixes = [b"", b"model/" * 10, bytes(990)]
+    for turn, capacity in enumerate(["6MiB", "6MiB", "4MiB", "40MiB"]):
+        with kvflash.open_sync(path, capacity, resize=True, **options) as store:
+            assert names(store).items() <= {k: name for k, (_, name) in tags.items()}.items()
+            assert turn == 0 or key(0) in store
+            for number in range(700 * turn, 700 * turn + 700):
+                name = rng.choice(prefixes) + rng.randbytes(rng.choice([0, 34]))
+                labels, data = rng.choice(sets), bytes(rng.choice([1, 4096, 30_000]))
+                store.submit_put([key(number)], [data], labels=labels, names=[name]).result()
+                tags[key(number)] = labels, name
+                store.touch(keys(0, 200, 5))
+            store.flush()
+            expected = sorted(json.dumps(tags[k][0]) for k in names(store))
+            rows = [[json.dumps(row.labels)] * row.blocks for row in store.usage()]
+            assert sorted(itertools.chain(*rows)) == expected
+            moved += store.stats().moved_bytes
+        assert fsck.main([str(path)]) == 0
+    assert moved > 0
+
+
+def test_pinned_blocks_with_long_labels_fill_the_store_and_no_put_hangs(path):
+    with kvflash.open_sync(path, "2MiB") as store, store.pin(keys(400)):
+        labels = ({name: str(n).ljust(499) for name in "abcd"} for n in range(400))
+        statuses = [
+            store.submit_put([key(n)], [b"a"], labels=next(labels)).result() for n in range(400)
+        ]
+        assert 100 < statuses.count([kvflash.PutStatus.STORED]) == len(store) < 400
+    assert disk_bytes(path) <= 2 * MIB
+
+
+def test_put_past_the_limit_of_distinct_sets_is_refused(path, monkeypatch):
+    monkeypatch.setattr("kvflash.store.puts.MOST_LABEL_SETS", 2)
+    with kvflash.open_sync(path, "4MiB") as store:
+        put(store, [0], ACME)
+        put(store, [1], ZEN)
+        with pytest.raises(ValueError, match="2 distinct sets"):
+            put(store, [2], {"tenant": "third"})
+        put(store, [3], ZEN)
+        store.purge(ACME)
+        put(store, [2], {"tenant": "third"})
+
+
+def test_erasure_leaves_no_copy_that_compaction_eviction_or_deletion_made(open_sync, path):
+    secret = {"tenant": "tenant-to-be-erased"}
+    acme, zen = range(0, 600, 2), range(1, 600, 2)
+    with open_sync("16MiB") as store:
+        for number in range(600):
+            put(store, [number], ZEN if number % 2 else secret)
+            store.touch(keys(0, 60, 3))
+        store.delete(keys(580, 600))
+        assert store.stats().moved_bytes > 10 * SIZE
+    with open_sync() as store:
+        live, others = readable(store, acme), readable(store, zen)
+        assert store.purge(secret).blocks == len(live)
+        assert len(traces([path], acme)) > len(live)
+        assert store.purge(secret, erase=True).blocks == 0
+        assert traces([path], acme) == []
+        assert b"to-be-erased" not in log_file(path).read_bytes()
+        assert readable(store, zen) == others
+        put(store, range(1000, 1050), secret)  # A second pass skips only what is still clean.
+        store.purge(secret, erase=True)
+        assert traces([path], range(1000, 1050)) == []
+    assert fsck.main([str(path)]) == 0
+
+
+def test_erasure_harms_no_block_that_is_put_meanwhile(path):
+    async def work():
+        async with kvflash.open(path, "16MiB") as store:
+            numbers = itertools.count()
+            for _ in range(10):
+                purge = asyncio.create_task(store.purge(ACME, erase=True))
+                while not purge.done():
+                    chain = keys(start := 10 * next(numbers), start + 10)
+                    await store.put(chain, [block(each, SIZE) for each in chain], labels=ZEN)
+                    assert await store.get(chain) == [block(each, SIZE) for each in chain]
+            assert store.stats().corrupt_blocks == 0
+
+    asyncio.run(work())
+    assert fsck.main([str(path)]) == 0
+
+
+def test_drive_that_was_away_applies_a_purge_once_and_keeps_the_other_blocks(pair):
+    with kvflash.open_sync(pair, "16MiB") as store:
+        put(store, range(40), ACME)
+        put(store, range(40, 80), ZEN)
+    with kvflash.open_sync(pair[0]) as store:
+        (unreached,) = store.purge(ACME, erase=True).unreached
+        assert unreached.startswith("drive ")
+        put(store, range(100, 110), ACME)
+    assert traces(pair, range(40))
+    for paths in (pair[:1], pair, pair):
+        with kvflash.open_sync(paths) as store:
+            assert readable(store, [*range(40), *range(100, 110)]) == list(range(100, 110))
+            assert len(store) == 50 or len(paths) == 1
+    assert traces(pair, range(40)) == []
+    with kvflash.open_sync(pair) as store:
+        assert store._core._index.internal_records() == []
+
+
+def test_purge_names_a_drive_that_fails(pair):
+    store = kvflash.open_sync(pair, "16MiB")
+    put(store, range(40), ACME)
+    log_file(pair[1]).unlink()
+    assert store.purge(ACME, erase=True).unreached == [str(pair[1])]
+    assert traces(pair[:1], range(40)) == []
+    with pytest.raises(kvflash.DriveError):
+        store.close()
+
+
+def test_drive_that_misses_more_purges_than_fit_is_wiped_and_erased(pair):
+    with kvflash.open_sync(pair, "4MiB") as store:
+        put(store, range(20), ACME)
+    with kvflash.open_sync(pair[0]) as store:
+        store.purge(ACME, erase=True)
+        for number in range(30):
+            store.purge({"tenant": str(number)})
+        assert len(store._core._index.internal_records()) < 30
+    kvflash.open_sync(pair).close()
+    assert traces(pair, range(20)) == []
+
+
+def test_interrupted_purge_is_finished_by_the_next_open(path, monkeypatch, capsys):
+    with kvflash.open_sync(path, "16MiB") as store, monkeypatch.context() as patch:
+        put(store, range(20), ACME)
+        put(store, range(20, 30), ZEN)
+        patch.setattr("kvflash.store.purge.Purger._remove", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            store.purge(ACME, erase=True)
+    assert fsck.main([str(path)]) == 0
+    assert "purges wait" in capsys.readouterr().out
+    with kvflash.open_sync(path) as store:
+        assert (traces([path], range(20)), len(store)) == ([], 10)
+
+
+def test_quota_outlasts_restarts_and_its_lifting_reaches_a_drive_that_was_away(pair):
+    with kvflash.open_sync(pair, "16MiB") as store:
+        store.set_quota(ACME, 10 * SIZE)
+        store.set_quota({"tenant": None}, 2 * SIZE)
+        put(store, range(10), ACME)
+        assert (len(store), store.stats().stored_bytes) == (10, 10 * SIZE)
+    with kvflash.open_sync(pair) as store:
+        put(store, range(10, 14), ACME)
+        put(store, range(20, 24), None)
+        assert readable(store, range(30)) == [*range(4, 14), 22, 23]
+    with kvflash.open_sync(pair[1]) as store:
+        store.set_quota(ACME, None)
+    with kvflash.open_sync(pair) as store:
+        assert [quota.labels for quota in store.quotas()] == [{"tenant": None}]
+
+
+def test_tenant_with_a_quota_does_not_flush_the_others_out(path):
+    with kvflash.open_sync(path, "16MiB") as store:
+        put(store, range(100), ZEN)
+        store.set_quota(ACME, "2MiB")
+        put(store, range(100, 1100), ACME)
+        assert readable(store, range(1100)) == [*range(100), *range(1068, 1100)]
+
+
+@pytest.mark.parametrize("options", [{}, {"ram": "1MiB", "write_back": True}], ids=["flash", "ram"])
+def test_kept_block_outlasts_restarts_the_ttl_and_a_shrink_and_then_ends(path, options):
+    clock = Clock()
+    options = {**options, "clock": clock, "retention": "1h", "resize": True}
+    with kvflash.open_sync(path, "8MiB", **options) as store:
+        put(store, range(3), None)
+        store.keep(keys(3), "1d")
+        store.keep([key(2)], 0)
+    clock.now += 20 * 3600
+    for capacity in ("8MiB", "2MiB"):
+        with kvflash.open_sync(path, capacity, **options) as store:
+            fill(store, range(int(capacity[0]) * 1000, int(capacity[0]) * 1000 + 150))
+            assert readable(store, range(3)) == [0, 1]
+    clock.now += 4.5 * 3600
+    with kvflash.open_sync(path, **options) as store:
+        assert (key(0) in store, store.stats().pinned_bytes) == (True, 0)
+        clock.now += 3600
+        assert key(0) not in store
