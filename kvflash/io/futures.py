@@ -20,7 +20,7 @@ _WAKE = 0  # The token that resumes no call.
 
 
 class FutureWaiter:
-    """A call starts on the caller's thread, and after its first wait goes on in this one's.
+    """A call runs on the caller's thread until its first wait, and then on the completion thread.
 
     Any thread may use it.
     """
@@ -104,9 +104,9 @@ class FutureWaiter:
                 left_s = self._timers[0][0] - time.monotonic() if self._timers else None
             poller.poll(left_s and max(0.0, 1000 * left_s))
             for token in notifier.drain():
-                self._go_on(token)
+                self._resume_waiting(token)
 
-    def _go_on(self, token: int) -> None:
+    def _resume_waiting(self, token: int) -> None:
         if waiting := self._waiting.get(token):
             try:
                 self._resume(*waiting)

@@ -1,1 +1,1 @@
-"""The store and its two fronts. May import `log`, `policy`, `io` and `core`."""
+"""`BlockStore`, the local store, and its async and blocking APIs. May import volume and below."""

@@ -1,4 +1,4 @@
-"""`Store` for asyncio and `SyncStore` for threads: two faces on any kind of store.
+"""`Store` for asyncio and `SyncStore` for threads: two APIs on any kind of store.
 
 `interface.py` and docs/api.md have the contract of each call.
 """
@@ -64,7 +64,7 @@ class StoreCore(Protocol):
     async def flush(self, waiter: Waiter) -> None: ...
 
 
-class _Face:
+class _CommonCalls:
     """The calls that are never awaited. Any thread may make them."""
 
     def __init__(self, core: StoreCore) -> None:
@@ -117,7 +117,7 @@ class _Face:
         return self._core.stats()
 
 
-class Store(_Face):
+class Store(_CommonCalls):
     """A store for asyncio. `kvflash.open` makes one."""
 
     def __init__(self, core: StoreCore) -> None:
@@ -216,7 +216,7 @@ class Store(_Face):
                 waiter.loop.call_soon_threadsafe(waiter.detach)
 
 
-class SyncStore(_Face):
+class SyncStore(_CommonCalls):
     """A `BlockStore`. `kvflash.open_sync` makes one. Any thread may call it."""
 
     def __init__(self, core: StoreCore) -> None:

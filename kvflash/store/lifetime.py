@@ -30,7 +30,7 @@ class Lifetime:
         self._release = release
         self._timeout_s = timeout_s
         self._calls = _native.Calls()
-        self._forked = self._ended = self._told = False
+        self._forked = self._ended = self._reported = False
         self._wake = Wakeup()
         self._closers: deque[_native.Completion] = deque()
         self._failure: Exception | None = None
@@ -56,13 +56,13 @@ class Lifetime:
 
     async def close(self, waiter: Waiter) -> None:
         self.begin_close()
-        was_told = self._told
+        was_reported = self._reported
         self._closers.append(ended := _native.Completion())
         if self._ended:
             self._wake_closers()
         await waiter.settle([ended], borrowed=False)
-        self._told = True
-        if self._failure and not was_told:
+        self._reported = True
+        if self._failure and not was_reported:
             raise self._failure
 
     def close_at_exit(self) -> None:

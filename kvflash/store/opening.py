@@ -68,7 +68,7 @@ class Opening(Coroutine[Any, Any, Opened]):
         await self._store.close()
 
 
-async def open_on_thread(make: Callable[[], Core], face: Callable[[Core], Opened]) -> Opened:
+async def open_on_thread(make: Callable[[], Core], api: Callable[[Core], Opened]) -> Opened:
     opened: Future[Core] = Future()
     opened.set_running_or_notify_cancel()
 
@@ -80,7 +80,7 @@ async def open_on_thread(make: Callable[[], Core], face: Callable[[Core], Opened
 
     threading.Thread(target=work, name="kvflash-open").start()
     try:
-        return face(await asyncio.wrap_future(opened))
+        return api(await asyncio.wrap_future(opened))
     except asyncio.CancelledError:
         opened.add_done_callback(lambda _: opened.exception() or opened.result().begin_close())
         raise

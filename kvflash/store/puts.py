@@ -87,7 +87,7 @@ class PutPath:
         put = self._begin(call, given)
         if self._ram and self._write_back:
             positions, reservation = self._reserve_ram(self._ram, put, put.wanted)
-            copies = await self._copy_aside(put, positions, waiter)
+            copies = await self._copy_on_threads(put, positions, waiter)
             self._hold(self._ram, put, positions, copies, reservation)
         nbytes = put.bytes_of(put.wanted)
         # Half of staging is left to `put_nowait`, which has no other way.
@@ -101,7 +101,7 @@ class PutPath:
         if self._ram and not self._write_back:
             written = [i for i in put.wanted if put.outcomes[i] == STORED]
             positions, reservation = self._reserve_ram(self._ram, put, written)
-            self._ram.promote(await self._copy_aside(put, positions, waiter), reservation)
+            self._ram.promote(await self._copy_on_threads(put, positions, waiter), reservation)
         return self._end(put)
 
     def _begin(self, call: _native.Call, given: PutArguments) -> Put:
@@ -222,7 +222,7 @@ class PutPath:
         copying.run()
         return copying.finish()
 
-    async def _copy_aside(
+    async def _copy_on_threads(
         self, put: Put, positions: list[int], waiter: Waiter
     ) -> list[_native.Copy]:
         """The same, but a large copy is left to other threads."""

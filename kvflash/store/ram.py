@@ -96,7 +96,7 @@ class RamTier:
             ]
             self._dirty.track(_native.Chain(reversed(owed)), 0)
             if owed and not write_back:
-                self._sink(owed)
+                self._stage_for_flash(owed)
 
     def delete(self, chain: _native.Chain) -> None:
         """From both tiers."""
@@ -126,7 +126,7 @@ class RamTier:
             left = len(self._dirty)
             while keys := self._dirty.coldest(min(left, STEP_KEYS)):
                 with _native.Locked(self._lock):
-                    left -= self._sink(keys)
+                    left -= self._stage_for_flash(keys)
                 await self._volume.drain(waiter)
                 await waiter.pause()  # The drain does not wait if these blocks had expired.
 
@@ -135,7 +135,7 @@ class RamTier:
         keys = chain.to_list()
         while keys:
             with _native.Locked(self._lock):
-                del keys[: self._sink(keys[:STEP_KEYS])]
+                del keys[: self._stage_for_flash(keys[:STEP_KEYS])]
             await self._volume.drain(waiter)
 
     def _is_dirty(self, key: bytes) -> bool:
@@ -143,7 +143,7 @@ class RamTier:
 
     def _evict(self, keys: list[bytes]) -> bool:
         keys = self._without_ram_only_pins(keys)
-        chain = _native.Chain(keys[: self._sink(keys)])
+        chain = _native.Chain(keys[: self._stage_for_flash(keys)])
         evicted = self.index.remove(chain)
         self.tier.notify()
         return bool(evicted)
@@ -160,7 +160,7 @@ class RamTier:
             free.append(key)
         return free
 
-    def _sink(self, keys: list[bytes]) -> int:
+    def _stage_for_flash(self, keys: list[bytes]) -> int:
         """Stages those that flash lacks, until staging is full. Says how many keys it got past."""
         volume, chain = self._volume, _native.Chain(keys)
         self._expiry.step(chain)  # Or an expired block would be written, and start a new life.
@@ -174,12 +174,12 @@ class RamTier:
         with _native.Scope(_native.Calls()) as call:
             room = call.hold(self._staging.reserve(list(sizes.values()), at_least_one=True))
             positions = list(sizes)
-            sinking = [
+            staged = [
                 keys[i]
                 for i in positions[: room.count]
                 if self._must_reach_flash(keys[i]) or self._budget.spend(whole_pages(sizes[i]))
             ]
-            copies = self.index.copies(_native.Chain(sinking))
+            copies = self.index.copies(_native.Chain(staged))
             streams = volume.tier.streams([copy.key for copy in copies], moved=False)
             for copy, outcome in zip(copies, self._staging.add(copies, streams, room), strict=True):
                 volume.lost_blocks += outcome == DROPPED and self._is_dirty(copy.key)

@@ -1,1 +1,1 @@
-"""The drives of a store together: membership, shares, striping and resizing. May import log."""
+"""A store's drives together: membership, shares, striping, resizing. May import log and policy."""
