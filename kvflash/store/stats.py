@@ -72,7 +72,7 @@ class StatsCollector:
             corrupt_blocks=self._corrupt_blocks(),
             read_errors=counters.read_errors,
             write_errors=counters.write_errors,
-            drives=self._volume.path_count,
+            drives=len(self._volume.paths),
             failed_drives=self._volume.failed_count(),
             ioengine=drives[0].device.ioengine,
             direct_io=all(drive.device.direct for drive in drives),

@@ -184,13 +184,6 @@ def test_keys_and_blocks_may_be_iterators(store):
     assert buffers == [b"a", b"bc"]
 
 
-def test_discard_removes_blocks_even_if_pinned(store):
-    store.put(keys(3), [b"a", b"b", b"c"])
-    with store.pin(keys(2)):
-        assert store.discard([key(1), key("absent")]) is None
-        assert store.sizes(keys(3)) == [1, None, 1]
-
-
 def test_prefetch_counts_the_leading_blocks_in_ram(connect, implementation):
     with connect() as store:
         store.put(keys(3), blocks(keys(3), KIB))

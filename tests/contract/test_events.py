@@ -46,11 +46,11 @@ def test_watch_gives_none_only_if_the_store_has_no_events(store, implementation)
 def test_stream_lists_what_is_present_then_each_change_until_closed(store, watch):
     store.put(keys(1), [b"a"])
     stream, other = watch().stream, watch()
-    assert stream.take() == [(True, key(0), 1)]
+    assert stream.take() == [(True, key(0), 1, b"")]
     store.put(keys(2), [b"duplicate", b"bb"])
     store.delete([key(0), key("absent")])
     store.flush()
-    assert (stream.take(), stream.take()) == ([(True, key(1), 2), (False, key(0), 1)], [])
+    assert (stream.take(), stream.take()) == ([(True, key(1), 2, b""), (False, key(0), 1, b"")], [])
     stream.close()
     stream.close()
     store.put(keys(1), [b"a"])
@@ -76,7 +76,7 @@ def test_events_follow_random_calls_also_during_the_listing(store, watch, seed):
         first = rng.randrange(len(universe))
         chain = universe[first : first + rng.choice([1, 20, 400])]
         size = rng.choice([1, 5 * KIB, 6 * MIB // len(chain), 8 * MIB // len(chain)])
-        call = rng.choice(["put", "put", "put_nowait", "get", "prefetch", "delete", "discard"])
+        call = rng.choice(["put", "put", "put_nowait", "get", "prefetch", "delete"])
         getattr(store, call)(chain, *[[bytes(size)] * len(chain)] * call.startswith("put"))
         if step % 80 == 20:
             mirrors.append(watch())

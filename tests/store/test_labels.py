@@ -124,7 +124,9 @@ def test_erasure_leaves_no_copy_that_compaction_eviction_or_deletion_made(open_s
     with open_sync("16MiB") as store:
         for number in range(600):
             put(store, [number], ZEN if number % 2 else secret)
-            store.touch(keys(0, 60, 3))
+            store.touch(keys(0, number, 5))
+            if number % 20 == 0:
+                store.flush()
         store.delete(keys(580, 600))
         assert store.stats().moved_bytes > 10 * SIZE
     with open_sync() as store:
