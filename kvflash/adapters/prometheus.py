@@ -1,13 +1,17 @@
 """A store's stats as Prometheus metrics."""
 
+import collections
 import logging
 import math
+import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 from kvflash.core.errors import naming_extra
+from kvflash.core.labels import LabelUsage
 from kvflash.core.stats import Stats
 
 with naming_extra("prometheus", "prometheus_client"):
@@ -18,12 +22,15 @@ __all__ = ["Exporter"]
 logger = logging.getLogger("kvflash")
 
 _INTERVAL_S = 1.0
+_MOST_LABEL_VALUES = 100
+_MOST_MULTIPROCESS_LABEL_VALUES = 1000
+_USAGE_CPU_SHARE = 0.005  # Listing a million sets of labels takes seconds.
 
 
 class Metric(NamedTuple):
     name: str
     field: str
-    """Of `Stats`."""
+    """Of `Stats`, or of `LabelUsage`."""
     help: str
 
     @property
@@ -60,6 +67,10 @@ METRICS = tuple(
         ("failed_drives", "failed_drives", "Drives that are missing or out of service"),
     ]
 )
+USAGE_METRICS = (
+    Metric("kvflash_label_blocks", "blocks", "Blocks that have this value of a label"),
+    Metric("kvflash_label_stored_bytes", "stored_bytes", "Bytes of the blocks that have it"),
+)
 
 
 def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, float]]:
@@ -85,7 +96,10 @@ class Exporter:
         self, store: _HasStats, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
     ) -> None:
         self._store = store
-        self._series = {metric: family.labels(name) for metric, family in _families(registry)}
+        families = _families(registry)
+        self._series = {metric: families[metric].labels(name) for metric in METRICS}
+        self._usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
+        self._usage_due = 0.0
         self._publish(None)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvflash-metrics", daemon=True)
@@ -108,6 +122,8 @@ class Exporter:
             closing = self._closing.wait(_INTERVAL_S)
             try:
                 self._publish(self.stats)
+                if not closing and time.monotonic() >= self._usage_due:
+                    self._publish_usage()
             except Exception as error:  # A cluster's node is unreachable, or its client is closed.
                 logger.debug("kvflash: no stats: %s", error)
 
@@ -117,22 +133,68 @@ class Exporter:
             series = self._series[metric]
             (series.inc if metric.is_counter else series.set)(value)
 
+    def _publish_usage(self) -> None:
+        began_s = time.thread_time()
+        self._usage.publish(getattr(self._store, "usage", list)())
+        self._usage_due = time.monotonic() + (time.thread_time() - began_s) / _USAGE_CPU_SHARE
 
-_registered: weakref.WeakKeyDictionary[CollectorRegistry, list[tuple[Metric, Any]]]
+
+class _UsageSeries:
+    """The blocks and bytes of the label values that take the most space."""
+
+    def __init__(self, families: list[Any], store: str) -> None:
+        self._families = families
+        self._store = store
+        self._published: set[tuple[str, str]] = set()
+        self._can_remove = "PROMETHEUS_MULTIPROC_DIR" not in os.environ
+
+    def publish(self, usage: list[LabelUsage]) -> None:
+        blocks, nbytes = (collections.Counter[tuple[str, str]]() for _ in range(2))
+        for row in usage:
+            for pair in row.labels.items():
+                blocks[pair] += row.blocks
+                nbytes[pair] += row.stored_bytes
+        largest = {
+            (_utf8(name), _utf8(value)): (blocks[name, value], total)
+            for (name, value), total in nbytes.most_common(_MOST_LABEL_VALUES)
+        }
+        for pair in self._published - largest.keys():
+            self._set(pair, (0, 0))
+            if self._can_remove:
+                self._published.remove(pair)
+                for family in self._families:
+                    family.remove(self._store, *pair)
+        for pair, values in largest.items():
+            if pair in self._published or len(self._published) < _MOST_MULTIPROCESS_LABEL_VALUES:
+                self._published.add(pair)
+                self._set(pair, values)
+
+    def _set(self, pair: tuple[str, str], values: tuple[int, int]) -> None:
+        for family, value in zip(self._families, values, strict=True):
+            family.labels(self._store, *pair).set(value)
+
+
+def _utf8(text: str) -> str:
+    """One lone surrogate would fail the whole scrape."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+_registered: weakref.WeakKeyDictionary[CollectorRegistry, dict[Metric, Any]]
 _registered = weakref.WeakKeyDictionary()
 _registering = threading.Lock()
 
 
-def _families(registry: CollectorRegistry) -> list[tuple[Metric, Any]]:
+def _families(registry: CollectorRegistry) -> dict[Metric, Any]:
     """A registry accepts each name once, so all stores in it share the metric families."""
 
     def family(metric: Metric) -> Counter | Gauge:
         if metric.is_counter:
             return Counter(metric.name, metric.help, ["store"], registry=registry)
         mode: Any = "livemostrecent"
-        return Gauge(metric.name, metric.help, ["store"], registry=registry, multiprocess_mode=mode)
+        labels = ["store", "label", "value"] if metric in USAGE_METRICS else ["store"]
+        return Gauge(metric.name, metric.help, labels, registry=registry, multiprocess_mode=mode)
 
     with _registering:
         if registry not in _registered:
-            _registered[registry] = [(metric, family(metric)) for metric in METRICS]
+            _registered[registry] = {metric: family(metric) for metric in METRICS + USAGE_METRICS}
         return _registered[registry]

@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.volume.paths import parse_paths
@@ -52,3 +53,33 @@ def add_drive_paths(
 
 def drive_paths(args: argparse.Namespace) -> tuple[Path, ...]:
     return parse_paths(args.paths)
+
+
+def add_label_option(parser: argparse.ArgumentParser, help: str) -> None:
+    """`--label NAME=VALUE`, any number of times, into the dict `labels`."""
+    parser.add_argument(
+        "--label", dest="labels", action=_AddLabel, default={}, metavar="NAME=VALUE", help=help
+    )
+
+
+def add_selector_options(parser: argparse.ArgumentParser) -> None:
+    add_label_option(parser, "select blocks that have this label; give it again to narrow them")
+    parser.add_argument(
+        "--without",
+        dest="labels",
+        action=_AddLabel,
+        metavar="NAME",
+        help="select blocks that have no label of this name",
+    )
+
+
+class _AddLabel(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        name, equals, value = text.partition("=")
+        wants_value = "--label" in self.option_strings
+        if not name or name != name.strip() or bool(equals) != wants_value:
+            raise argparse.ArgumentError(self, f"it must be {self.metavar}, not {text!r}")
+        value = value if wants_value else None
+        if namespace.labels.get(name, value) != value:
+            raise argparse.ArgumentError(self, f"a block has only one value for {name!r}")
+        namespace.labels = {**namespace.labels, name: value}

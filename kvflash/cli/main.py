@@ -6,7 +6,7 @@ help. Every one is imported at start, so it must leave heavy imports to `run`.
 
 from collections.abc import Sequence
 
-from kvflash.cli import cluster, format, generate, plan, replay, stat
+from kvflash.cli import cluster, format, generate, plan, purge, quota, replay, stat
 from kvflash.cli.failures import Parser, run_guarded
 
 _COMMANDS = {
@@ -14,6 +14,8 @@ _COMMANDS = {
     "replay": replay,
     "plan": plan,
     "stat": stat,
+    "purge": purge,
+    "quota": quota,
     "format": format,
     "cluster": cluster,
 }

@@ -8,8 +8,11 @@ import argparse
 import json
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths
+from kvflash.cli.labels import format_labels
 from kvflash.core.units import format_size
 from kvflash.volume.survey import describe_store
+
+_MOST_USAGE_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,4 +37,10 @@ def run(args: argparse.Namespace) -> int:
         )
     if store["missing_drives"]:
         print(f"missing   {store['missing_drives']} more of its drives")
+    usage = store["usage"] if any(row["labels"] for row in store["usage"]) else []
+    for row in usage[:_MOST_USAGE_LINES]:
+        amount = f"{row['blocks']} blocks, {format_size(row['stored_bytes'])}"
+        print(f"usage     {amount}: {format_labels(row['labels'])}")
+    if (more := len(usage) - _MOST_USAGE_LINES) > 0:
+        print(f"          and {more} more sets of labels; --json lists all")
     return 0

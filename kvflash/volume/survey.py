@@ -9,6 +9,7 @@ from typing import Any
 
 from kvflash import _native
 from kvflash.core.errors import Error, NotAStoreError
+from kvflash.core.labels import LabelUsage, usage_of
 from kvflash.io.device import Opener
 from kvflash.log import files
 from kvflash.log.check import Finding, check_payload, check_structure, repair
@@ -91,6 +92,7 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
         "capacity_bytes": latest.store_capacity_bytes,
         "blocks": len(found.index),
         "stored_bytes": found.index.stored_bytes,
+        "usage": [vars(row) for row in sorted(usage_of(found.index), key=_largest_first)],
         "missing_drives": sum(m.capacity_bytes > 0 for m in members.absent_members(superblocks)),
         "drives": [
             {
@@ -103,6 +105,10 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
             for drive in found.drives
         ],
     }
+
+
+def _largest_first(row: LabelUsage) -> int:
+    return -row.stored_bytes
 
 
 def store_id(paths: Sequence[Path]) -> str | None:

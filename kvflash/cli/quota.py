@@ -1,0 +1,50 @@
+"""Limit the space of the blocks that have certain labels, or list the limits."""
+
+import argparse
+import json
+from typing import Any
+
+from kvflash.cli.arguments import add_drive_paths, add_selector_options, drive_paths, size
+from kvflash.cli.existing import open_existing
+from kvflash.cli.failures import CommandError
+from kvflash.cli.labels import format_labels
+from kvflash.core.labels import pack_selector
+from kvflash.core.units import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_drive_paths(parser)
+    add_selector_options(parser)
+    change = parser.add_mutually_exclusive_group()
+    change.add_argument("--limit", type=size, metavar="SIZE", help="set the quota, such as 200GiB")
+    change.add_argument("--lift", action="store_true", help="remove the quota")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    is_change = args.lift or args.limit is not None
+    if is_change and not args.labels:
+        raise CommandError("say whose quota it is, as in --label tenant=acme")
+    if args.labels:
+        pack_selector(args.labels)
+    store, absent = open_existing(drive_paths(args))
+    with store:
+        if absent:
+            raise CommandError(f"{absent[0]} holds no drive of the store; leave it out")
+        if args.lift and args.labels not in [quota.labels for quota in store.quotas()]:
+            raise CommandError(f"there is no quota for {format_labels(args.labels)}")
+        if is_change:
+            store.set_quota(args.labels, args.limit)
+        quotas = [vars(quota) for quota in store.quotas()]
+    if args.labels and not is_change:
+        quotas = [quota for quota in quotas if quota["labels"].items() >= args.labels.items()]
+    if args.json:
+        print(json.dumps({"quotas": quotas}))
+    else:
+        print("\n".join(map(_line, quotas)) or "no quotas")
+    return 0
+
+
+def _line(quota: dict[str, Any]) -> str:
+    used, limit = format_size(quota["used_bytes"]), format_size(quota["limit_bytes"])
+    return f"{format_labels(quota['labels'])}: {used} of {limit}"
