@@ -17,8 +17,9 @@ from kvflash.adapters.ray import node_dirs
 from kvflash.adapters.ray.membership import live_nodes, own_node_id
 from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.core.labels import unpack_labels
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.store.api import SyncStore
+from kvflash.store.interface import BlockStore
 from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
 from kvflash.volume.survey import store_id
@@ -51,7 +52,7 @@ class NodeStore:
         """It changes when unflushed blocks may have been lost: at a restart or a failed flush."""
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
-        self._open: tuple[SyncStore, Opened] | None = None
+        self._open: tuple[BlockStore, Opened] | None = None
         # The store reports a lost write to each thread that has put blocks. Flushing on a thread
         # that never puts gets each loss once.
         self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
@@ -109,10 +110,24 @@ class NodeStore:
 
     @ray.method(concurrency_group="writes")
     def put(
-        self, keys: list[bytes], blocks: list[list[Any]], start: int
-    ) -> tuple[str, list[PutStatus]]:
-        pieces = [[flat(piece) for piece in block] for block in blocks]
-        return self._epoch, self._store.put(keys, pieces, start)
+        self,
+        keys: list[bytes],
+        blocks: list[list[Any]],
+        start: int,
+        packed: bytes,
+        names: list[bytes],
+    ) -> tuple[str, list[PutStatus]] | ValueError:
+        pieces, labels = (
+            [[flat(piece) for piece in block] for block in blocks],
+            unpack_labels(packed),
+        )
+        epoch, store = self._epoch, self._store
+        try:
+            if any(names):
+                return epoch, store.submit_put(keys, pieces, start, labels, names).result()
+            return epoch, store.put(keys, pieces, start, labels)
+        except ValueError as error:  # Past a limit that only the store can check.
+            return error
 
     @ray.method(concurrency_group="writes")
     def flush(self) -> str | DriveError:
@@ -155,7 +170,7 @@ class NodeStore:
         return True
 
     @property
-    def _store(self) -> SyncStore:
+    def _store(self) -> BlockStore:
         if self._open is None:
             raise StoreClosedError("its store is not open")
         return self._open[0]
@@ -169,7 +184,7 @@ class NodeStore:
             return error
         return self._epoch
 
-    def _open_store(self) -> tuple[SyncStore, Opened]:
+    def _open_store(self) -> tuple[BlockStore, Opened]:
         def live_users() -> list[str]:
             return [f"{self._name}/{node['NodeID']}" for node in live_nodes()]
 

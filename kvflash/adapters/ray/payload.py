@@ -23,6 +23,8 @@ class Payload:
 
     pieces: list[Piece]
     size: int
+    name: bytes = b""
+    """The engine's own name for the block."""
 
     def fill(self, source: Piece) -> None:
         at = 0

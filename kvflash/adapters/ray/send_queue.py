@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from kvflash.adapters.ray.payload import Payload, Piece
 from kvflash.core.stats import PutStatus
@@ -20,7 +21,7 @@ class SendQueue:
     """Holds at most `limit_bytes`. Any thread may call it."""
 
     def __init__(
-        self, limit_bytes: int, send: Callable[[list[bytes], dict[int, Payload]], object]
+        self, limit_bytes: int, send: Callable[[list[bytes], dict[int, Payload], bytes], object]
     ) -> None:
         self._room_bytes = limit_bytes
         self._send = send
@@ -36,9 +37,11 @@ class SendQueue:
         found = enumerate(map(self._blocks.get, keys))
         return {position: block for position, block in found if block is not None}
 
-    def add(self, keys: list[bytes], payloads: dict[int, Payload]) -> dict[int, PutStatus]:
+    def add(
+        self, keys: list[bytes], payloads: dict[int, Payload], labels: bytes
+    ) -> dict[int, PutStatus]:
         """Copies the leading blocks that fit. Those that it gives no status for are dropped."""
-        statuses, taken, nbytes = {}, {}, len(keys) * _KEY_BYTES
+        statuses, taken, nbytes = {}, {}, len(keys) * _KEY_BYTES + len(labels)
         with self._lock:
             for position, payload in payloads.items():
                 if keys[position] in self._blocks:
@@ -52,9 +55,9 @@ class SendQueue:
                 return statuses
             self._room_bytes -= nbytes
         try:
-            copies = {i: Payload([payload.joined()], payload.size) for i, payload in taken.items()}
+            copies = {i: replace(each, pieces=[each.joined()]) for i, each in taken.items()}
             with self._lock:
-                job = self._senders.submit(self._deliver, keys, copies, nbytes)
+                job = self._senders.submit(self._deliver, keys, copies, labels, nbytes)
                 self._blocks.update((keys[i], copy.pieces[0]) for i, copy in copies.items())
                 self._jobs.add(job)
         except (MemoryError, RuntimeError):  # The latter if it is closed, or Python is exiting.
@@ -73,9 +76,11 @@ class SendQueue:
     def close(self) -> None:
         self._senders.shutdown(wait=False)
 
-    def _deliver(self, keys: list[bytes], copies: dict[int, Payload], nbytes: int) -> None:
+    def _deliver(
+        self, keys: list[bytes], copies: dict[int, Payload], labels: bytes, nbytes: int
+    ) -> None:
         try:
-            self._send(keys, copies)
+            self._send(keys, copies, labels)
         except Exception:
             logger.exception("kvflash: sending blocks to the node's store failed")
         finally:

@@ -22,6 +22,7 @@ from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.store.interface import Lease
 from kvflash.store.lifetime import Lifetime
+from kvflash.store.puts import PutArguments
 
 logger = logging.getLogger("kvflash")
 
@@ -53,9 +54,7 @@ class Session:
         return sum(stats.blocks for each in asked if (stats := run_blocking(each.answer(BLOCKING))))
 
     def touch(self, chain: Chain) -> None:
-        keys = self._keys(chain)
-        for link in self._cluster.usable().values():
-            link.send("touch", keys)
+        self._touch(self._keys(chain))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
         return self._pins.hold(self._keys(chain))
@@ -70,14 +69,13 @@ class Session:
             return self._client_stats.last
         return self._client_stats.stats()
 
-    def put_nowait(self, chain: Chain, blocks: Iterable[Block], start: int) -> list[PutStatus]:
-        return self._writer.put_nowait(self._keys(chain), blocks, start)
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
+        self.lifetime.check()
+        return self._writer.put_nowait(put)
 
-    async def put(
-        self, chain: Chain, blocks: Iterable[Block], start: int, waiter: Waiter, direct: bool
-    ) -> list[PutStatus]:
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
         with self.lifetime.call():
-            return await self._writer.put(chain.to_list(), blocks, start, waiter, gaps=direct)
+            return await self._writer.put(put, waiter)
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
         return (await self._reader.find(self._keys(chain), waiter)).leading
@@ -112,7 +110,7 @@ class Session:
         with self.lifetime.call():
             return await self._fill(chain.to_list(), buffers, waiter)
 
-    async def delete(self, chain: Chain, waiter: Waiter, durably: bool = True) -> list[str]:
+    async def delete(self, chain: Chain, waiter: Waiter) -> list[str]:
         return await self._writer.delete(self._keys(chain), waiter)
 
     async def flush(self, waiter: Waiter) -> None:
@@ -146,7 +144,7 @@ class Session:
 
         await self._reader.fetch(found, range(len(wanted)), take, waiter)
         if len(wanted) < len(keys):  # The nodes have seen only the keys that have buffers.
-            self.touch(Chain(keys))
+            self._touch(keys)
         self._client_stats.add("misses", len(wanted) - sum(hits))
         return hits
 
@@ -162,6 +160,10 @@ class Session:
         self._client_stats.add("misses", sum(view is None for view in views))
         return views
 
+    def _touch(self, keys: list[bytes]) -> None:
+        for link in self._cluster.usable().values():
+            link.send("touch", keys)
+
     def _keys(self, chain: Chain) -> list[bytes]:
         self.lifetime.check()
         return chain.to_list()
@@ -169,7 +171,10 @@ class Session:
     def _tick(self) -> None:
         if ray.is_initialized():
             for part in (self._pins, self._client_stats, self._cluster):
-                part.tick()
+                try:
+                    part.tick()
+                except Exception:  # The others go on, or pins would expire.
+                    logger.exception("kvflash: housekeeping failed")
 
     def _release(self) -> None:
         atexit.unregister(self.lifetime.close_at_exit)

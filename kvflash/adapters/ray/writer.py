@@ -6,18 +6,19 @@ import operator
 import sys
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from pickle import PickleBuffer
 
 from kvflash.adapters.ray.client_stats import ClientStats
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.payload import Payload, batches, payloads_of
 from kvflash.adapters.ray.send_queue import SendQueue
-from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError
+from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.store.options import largest_block_bytes
-from kvflash.store.puts import check_put
+from kvflash.store.puts import PutArguments, check_put
 
 logger = logging.getLogger("kvflash")
 
@@ -40,19 +41,19 @@ class Writer:
     def largest_block_bytes(self) -> int:
         return largest_block_bytes(self._cluster.capacity_bytes or sys.maxsize)
 
-    async def put(
-        self, keys: list[bytes], blocks: Iterable[Block], start: int, waiter: Waiter, gaps: bool
-    ) -> list[PutStatus]:
-        payloads, start = self._check(keys, blocks, start, gaps)
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
+        keys, payloads, start = self._check(put)
         await waiter.pause()
         given = {i: payload for i, payload in payloads.items() if payload.size}
         known = dict.fromkeys(payloads.keys() - given.keys(), PutStatus.DUPLICATE)
-        known |= await self._store(keys, given, waiter)
+        known |= await self._store(keys, given, put.labels, waiter)
         return self._statuses(keys, start, payloads, known)
 
-    def put_nowait(self, keys: list[bytes], blocks: Iterable[Block], start: int) -> list[PutStatus]:
-        payloads, start = self._check(keys, blocks, start)
-        known = self.send_queue.add(keys, payloads) if self._cluster.usable_own() else {}
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
+        keys, payloads, start = self._check(put)
+        known = (
+            self.send_queue.add(keys, payloads, put.labels) if self._cluster.usable_own() else {}
+        )
         self._client_stats.add(
             "duplicate_blocks", operator.countOf(known.values(), PutStatus.DUPLICATE)
         )
@@ -93,20 +94,21 @@ class Writer:
             raise epoch
         return unflushed.keys() <= {epoch}
 
-    def _check(
-        self, keys: list[bytes], blocks: Iterable[Block], start: int, gaps: bool = False
-    ) -> tuple[dict[int, Payload], int]:
+    def _check(self, put: PutArguments) -> tuple[list[bytes], dict[int, Payload], int]:
         """The blocks by position, each key's first only. Refuses what a store refuses."""
-        payloads, start = payloads_of(blocks, writable=False, gaps=gaps), operator.index(start)
+        payloads = payloads_of(put.blocks, writable=False, gaps=put.direct)
+        keys, start = put.chain.to_list(), operator.index(put.start)
         check_put(
             len(keys), [payload.size for payload in payloads], start, self.largest_block_bytes
         )
+        if names := check_names(put.names, len(payloads)):
+            payloads = [replace(p, name=name) for p, name in zip(payloads, names, strict=True)]
         firsts: dict[bytes, int] = {}
         for position in range(start, len(keys)):
             first = firsts.setdefault(keys[position], position)
             if payloads[position - start].size and not payloads[first - start].size:
                 raise ValueError("a key is given twice, first with None and then with a block")
-        return {position: payloads[position - start] for position in firsts.values()}, start
+        return keys, {position: payloads[position - start] for position in firsts.values()}, start
 
     def _statuses(
         self,
@@ -124,12 +126,16 @@ class Writer:
             self._client_stats.add(f"{otherwise.value}_blocks", position not in payloads)
         return statuses
 
-    def _deliver(self, keys: list[bytes], payloads: dict[int, Payload]) -> None:
-        if len(run_blocking(self._store(keys, payloads, BLOCKING))) < len(payloads):
-            self._note_unflushed(_LOST_EPOCH)  # The caller was told that they were stored.
+    def _deliver(self, keys: list[bytes], payloads: dict[int, Payload], labels: bytes) -> None:
+        known = {}
+        try:
+            known = run_blocking(self._store(keys, payloads, labels, BLOCKING))
+        finally:
+            if len(known) < len(payloads):
+                self._note_unflushed(_LOST_EPOCH)  # The caller was told that they were stored.
 
     async def _store(
-        self, keys: list[bytes], payloads: dict[int, Payload], waiter: Waiter
+        self, keys: list[bytes], payloads: dict[int, Payload], labels: bytes, waiter: Waiter
     ) -> dict[int, PutStatus]:
         """The status by position, except where the node did not answer."""
         known: dict[int, PutStatus] = {}
@@ -143,10 +149,12 @@ class Writer:
             if (own := self._cluster.usable_own()) is None:
                 break
             blocks = [[PickleBuffer(piece) for piece in payloads[i].pieces] for i in run]  # type: ignore[arg-type]
-            end = run[-1] + 1
-            request = own.send("put", keys[:end], blocks, run[0], no_deadline=True)
+            names, end = [payloads[i].name for i in run], run[-1] + 1
+            request = own.send("put", keys[:end], blocks, run[0], labels, names, no_deadline=True)
             if (answer := await request.answer(waiter)) is None:
                 break
+            if isinstance(answer, ValueError):
+                raise answer
             self._note_unflushed(answer[0])
             known.update(zip(run, answer[1], strict=True))
         if end != len(keys) and (own := self._cluster.usable_own()):
