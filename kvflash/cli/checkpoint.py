@@ -1,4 +1,4 @@
-"""The model behind `kvflash generate`. Imports torch, so only that command's `run` imports it."""
+"""The model behind `kvflash generate` and `warm`. Imports torch, so only a `run` imports it."""
 
 import contextlib
 import re
@@ -14,8 +14,13 @@ import kvflash
 
 # Before torch: if that is missing, the adapter says how to install it.
 from kvflash.adapters.transformers import CachedModel, Report
+from kvflash.adapters.transformers.fingerprint import Snapshot
+from kvflash.adapters.transformers.labels import model_labels
+from kvflash.adapters.transformers.support import Unsupported, check_model, probe_layout
 from kvflash.cli.failures import CommandError
+from kvflash.core.labels import Labels
 from kvflash.core.units import MIB, format_size
+from kvflash.paged.stager import count_leading
 from kvflash.sizing.model_config import load_config
 
 # isort: split
@@ -31,6 +36,7 @@ _PARSED = re.compile(
 )
 _MOST_PARSED_BYTES = 256 * MIB
 _FIRST_SAMPLE_CHARACTERS = 1 << 18
+_SYSTEM_PROBE = "kvflash system prompt"
 
 
 @dataclass(frozen=True)
@@ -63,14 +69,19 @@ class Checkpoint:
         text_config = self._config.get_text_config(decoder=True)
         self._context_tokens: int | None = getattr(text_config, "max_position_embeddings", None)
 
-    def encode(self, prompt: str, chat: bool) -> list[int]:
+    def check_template(self, system: bool) -> None:
+        if not self.tokenizer.chat_template:
+            way_out = "it takes no system prompt" if system else "leave out --chat"
+            raise CommandError(f"{self._name} has no chat template, so {way_out}")
+        # A template with no system role either raises or leaves the text out.
+        if system and _SYSTEM_PROBE not in self._render("Hello", _SYSTEM_PROBE):
+            raise CommandError(f"the chat template of {self._name} takes no system prompt")
+
+    def encode(self, prompt: str, chat: bool, system: str | None = None) -> list[int]:
+        if chat := chat or system is not None:
+            self.check_template(system is not None)
+            prompt = self._render(prompt, system)
         self._refuse_far_too_long(prompt)
-        if chat:
-            if not self.tokenizer.chat_template:
-                raise CommandError(f"{self._name} has no chat template; leave out --chat")
-            prompt = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-            )
         token_ids: list[int] = self.tokenizer.encode(prompt, add_special_tokens=not chat)
         if not token_ids:
             raise CommandError(
@@ -82,6 +93,14 @@ class Checkpoint:
                 f"{self._context_tokens}; shorten it"
             )
         return token_ids
+
+    def encode_system(self, system: str) -> list[int]:
+        """The tokens that start every chat with this system prompt.
+
+        Some templates write it only as a part of the first user's turn, so two chats are compared.
+        """
+        first, second = (self.encode(turn, True, system) for turn in ("A", "1"))
+        return first[: count_leading(a == b for a, b in zip(first, second, strict=False))]
 
     def load_weights(self, dtype: str, device: str | None) -> None:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -98,21 +117,34 @@ class Checkpoint:
             raise CommandError(f"{self._name} lacks weights of a causal model: {min(missing)}")
         self.model = model.to(device)
 
+    def check_labels(self, labels: Labels) -> None:
+        model_labels(self.model, labels)
+
+    def check_cacheable(self) -> None:
+        try:
+            check_model(self.model, Snapshot(self.model))
+            probe_layout(self.model, 1)
+        except Unsupported as unsupported:
+            raise CommandError(f"the KV of {self._name} cannot be stored: {unsupported}") from None
+
+    def cached(
+        self, store: kvflash.BlockStore | None, codec: str | None, salt: str | None, labels: Labels
+    ) -> CachedModel:
+        return CachedModel(self.model, store, codec=codec, salt=salt or "", labels=labels)
+
     def answer(
         self,
+        model: CachedModel,
         token_ids: list[int],
-        store: kvflash.BlockStore | None,
         max_new_tokens: int,
         temperature: float,
         stream: bool,
-        codec: str | None = None,
     ) -> Answer:
         # The last new token is never fed to the model, so it needs no place in the context.
         room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
         sampling = {"temperature": temperature} if temperature >= _LEAST_TEMPERATURE else {}
-        model = CachedModel(self.model, store, codec=codec)
         streamer = _Streamer(self.tokenizer, stream)
 
         started = time.perf_counter()
@@ -132,6 +164,19 @@ class Checkpoint:
         text = self.tokenizer.decode(new_ids, skip_special_tokens=True)
         ttft_s = streamer.token_times[0] - started
         return Answer(new_ids, text, ttft_s, str(model.device), model.report)
+
+    def _render(self, prompt: str, system: str | None) -> str:
+        turns = [] if system is None else [{"role": "system", "content": system}]
+        turns.append({"role": "user", "content": prompt})
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise CommandError(
+                f"the chat template of {self._name} failed: {_first_line(error)}"
+            ) from error
+        return text
 
     def _refuse_far_too_long(self, prompt: str) -> None:
         """Judges by the prompt's start, since tokenizing megabytes takes gigabytes."""

@@ -10,12 +10,11 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
+from kvflash.cli.model_options import add_model_options, check_model_options, open_store
 from kvflash.cli.prompt import MOST_PROMPT_BYTES, read_prompt
 from kvflash.core.units import format_size
-from kvflash.volume.paths import parse_path
 
 if TYPE_CHECKING:
     from kvflash.cli.checkpoint import Answer
@@ -23,10 +22,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="NAME_OR_DIR", help="a Hugging Face model, or its folder")
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--store", metavar="DIR", help="the store, made if missing")
-    where("--cluster", metavar="NAME", help="in place of --store: a store that runs on Ray")
+    add_model_options(parser)
     add(
         "--prompt-file",
         required=True,
@@ -34,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"raw text of at most {format_size(MOST_PROMPT_BYTES)}; - reads standard input",
     )
     add("--chat", action="store_true", help="send the text as a user's turn of the chat template")
+    add("--system-file", metavar="FILE", help="the chat template's system prompt; implies --chat")
     add(
         "--max-new-tokens",
         type=arguments.positive_int,
@@ -48,24 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="sample at this temperature (default: 0, greedy)",
     )
-    add(
-        "--dtype",
-        choices=arguments.MODEL_DTYPES,
-        default="auto",
-        help="of the weights and the KV (default: the checkpoint's)",
-    )
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add(
-        "--capacity",
-        type=arguments.size,
-        metavar="SIZE",
-        help="of the store, such as 50GiB (default: the store's own, or 10GiB for a new one)",
-    )
-    add(
-        "--codec",
-        choices=("fp8", "int8", "int4"),
-        help="store smaller, lossy blocks, apart from the exact ones (default: exact)",
-    )
     add("--no-cache", action="store_true", help="compute everything, and leave the store alone")
     add("--json", action="store_true", help="print one JSON object in place of the text")
 
@@ -73,37 +52,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.store or args.cluster or args.no_cache):
         raise CommandError("generate needs --store DIR, --cluster NAME or --no-cache")
-    if args.cluster and args.capacity is not None:
-        raise CommandError("a cluster has its own capacity; leave out --capacity")
-    if args.store and not args.no_cache:
-        parse_path(args.store)  # Before the model is loaded.
+    check_model_options(args, uses_store=not args.no_cache)
     prompt = read_prompt(args.prompt_file)
+    system = None if args.system_file is None else read_prompt(args.system_file)
 
     from kvflash.cli.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(args.model)
-    token_ids = checkpoint.encode(prompt, chat=args.chat)
+    token_ids = checkpoint.encode(prompt, args.chat, system)
     checkpoint.load_weights(args.dtype, args.device)
+    checkpoint.check_labels(args.labels)
     # Opened last, so that no other bad input leaves a new store behind.
-    with _open(args) as store:
+    with contextlib.nullcontext() if args.no_cache else open_store(args) as store:
+        model = checkpoint.cached(store, args.codec, args.salt, args.labels)
         answer = checkpoint.answer(
-            token_ids, store, args.max_new_tokens, args.temperature, not args.json, args.codec
+            model, token_ids, args.max_new_tokens, args.temperature, not args.json
         )
     if args.json:
         print(json.dumps(_fields(len(token_ids), answer)))
     else:
         print(_summary(len(token_ids), answer), file=sys.stderr)
     return 0
-
-
-def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[kvflash.BlockStore | None]:
-    if args.no_cache:
-        return contextlib.nullcontext()
-    if args.cluster:
-        from kvflash.adapters.ray import connect_sync
-
-        return connect_sync(args.cluster)
-    return kvflash.open_sync(args.store, args.capacity)
 
 
 def _fields(prompt_tokens: int, answer: "Answer") -> dict[str, object]:

@@ -6,11 +6,12 @@ help. Every one is imported at start, so it must leave heavy imports to `run`.
 
 from collections.abc import Sequence
 
-from kvflash.cli import cluster, format, generate, plan, purge, quota, replay, stat
+from kvflash.cli import cluster, format, generate, plan, purge, quota, replay, stat, warm
 from kvflash.cli.failures import Parser, run_guarded
 
 _COMMANDS = {
     "generate": generate,
+    "warm": warm,
     "replay": replay,
     "plan": plan,
     "stat": stat,

@@ -1,6 +1,9 @@
-"""Reads a prompt file, however an editor saved it."""
+"""Finds prompt files, and reads one however an editor saved it."""
 
 import contextlib
+import os
+import re
+import stat
 import sys
 
 from kvflash.cli.failures import CommandError
@@ -8,6 +11,37 @@ from kvflash.core.units import MIB, format_size
 from kvflash.sizing.encoding import encoding_of
 
 MOST_PROMPT_BYTES = 16 * MIB
+# Hidden files, editors' backups, and what file managers and archivers leave in a folder.
+_NOT_A_PROMPT = re.compile(r"\..*|.*~|#.*#|~\$.*|thumbs\.db|desktop\.ini|__macosx", re.I | re.S)
+
+
+def find_prompts(folder: str, leave_out: str | None) -> tuple[list[str], list[str]]:
+    """The files under a folder, in order of name, and a message for each entry that is unusable.
+
+    Links are followed, and each folder is read once. `leave_out` is a folder to pass over.
+    """
+    paths: list[str] = []
+    problems: list[str] = []
+    seen = {os.path.realpath(leave_out)} if leave_out else set()
+    waiting = [os.path.join(os.curdir, folder) if folder == "-" else folder]
+    while waiting:
+        path = waiting.pop()
+        try:
+            mode = os.stat(path).st_mode
+            if stat.S_ISREG(mode):
+                paths.append(path)
+            elif not stat.S_ISDIR(mode):  # Reading a pipe or a device may never end.
+                problems.append(f"{path} is not a regular file")
+            elif (real := os.path.realpath(path)) not in seen:
+                seen.add(real)
+                names = (name for name in os.listdir(path) if not _NOT_A_PROMPT.fullmatch(name))
+                waiting += (os.path.join(path, name) for name in sorted(names, reverse=True))
+        except OSError as error:
+            problem = f"cannot read {path}: {error.strerror}"
+            if path == folder:
+                raise CommandError(problem) from error
+            problems.append(problem)
+    return paths, problems
 
 
 def read_prompt(path: str) -> str:

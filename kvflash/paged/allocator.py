@@ -21,6 +21,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvflash.core.errors import Error
+from kvflash.core.labels import Labels
 from kvflash.core.units import format_size
 from kvflash.policy import EvictionDestination, EvictionPolicy
 
@@ -38,6 +39,7 @@ class Block:
     chain: list[bytes]
     number: int
     pages: Numbers
+    labels: Labels
     offered: bool = False
     """Whether it has been chosen for offloading before, which the store may have dropped."""
 
@@ -114,9 +116,7 @@ class Allocator:
         for block in victims:
             if self.free_pages >= count:
                 break
-            del self.blocks[block.key]
-            self.findable[block.pages] = False
-            self._push(self._unheld(block.pages))
+            self._remove(block)
             evicted.append(block.key)
         self.free_pages -= count
         pages = self._free[self.free_pages : self.free_pages + count][::-1].copy()
@@ -133,8 +133,20 @@ class Allocator:
             self.findable[block.pages] = True
         if new:
             _notify(self._policy.on_keys_created, [block.key for block in new])
-        if chain:
-            _notify(self._policy.on_keys_touched, chain.copy())
+        if used := [key for key in chain if key in self.blocks]:
+            _notify(self._policy.on_keys_touched, used)
+
+    def discard(self, blocks: Sequence[Block]) -> None:
+        """Ends these blocks with no offloading. Sequences keep the pages that they hold."""
+        for block in blocks:
+            self._remove(block)
+        if blocks:
+            _notify(self._policy.on_keys_removed, [block.key for block in blocks])
+
+    def _remove(self, block: Block) -> None:
+        del self.blocks[block.key]
+        self.findable[block.pages] = False
+        self._push(self._unheld(block.pages))
 
     def _choose_victims(self, count: int) -> list[Block]:
         """Chooses and offloads enough victims to free `count` pages and `ahead_pages` more."""

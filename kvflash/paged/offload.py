@@ -28,10 +28,10 @@ class PageOffloader:
         """Puts those that the store lacks. Without `wait`, it drops what it cannot stage."""
         stored = self.has(block.key for block in blocks)
         for run in _runs([block for block, has in zip(blocks, stored, strict=True) if not has]):
-            first = run[0].number
+            chain, first, labels = run[0].chain, run[0].number, run[0].labels
             for batch in self._stager.batches(range(first, first + len(run))):
                 planes = self._gather(run[batch.start - first : batch.stop - first])
-                if PutStatus.DROPPED in self._stager.write(run[0].chain, batch, planes, wait=wait):
+                if PutStatus.DROPPED in self._stager.write(chain, batch, planes, labels, wait=wait):
                     break  # No block after a gap can be restored.
 
     def restore(self, chain: list[bytes], blocks: Sequence[Block]) -> int:
@@ -66,7 +66,7 @@ def _planes(kv: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def _runs(blocks: list[Block]) -> list[list[Block]]:
-    """Groups consecutive blocks of a chain. Heads go first, since a tail alone is useless."""
+    """Groups consecutive blocks of one sequence. Heads go first, since a tail alone is useless."""
     blocks.sort(key=lambda block: (id(block.chain), block.number))
     groups = groupby(enumerate(blocks), lambda pair: (id(pair[1].chain), pair[1].number - pair[0]))
     runs = [[block for _, block in group] for _, group in groups]

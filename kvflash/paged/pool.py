@@ -14,11 +14,13 @@ import numpy as np
 import torch
 
 from kvflash.core.keys import Namespace
+from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector
 from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
 from kvflash.paged.layout import Layout
 from kvflash.paged.offload import PageOffloader
 from kvflash.paged.stager import check_store, count_leading
+from kvflash.paged.tenants import with_labels, with_salt
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.store.interface import BlockStore
@@ -48,7 +50,7 @@ class PagePool:
     """KV in pages on `layout.device`, all allocated at once. For one thread at a time.
 
     Each full block is findable under its key in `namespace` until its pages are reused. Before
-    that it is offloaded to `store`, if there is one. The caller closes the store.
+    that it is offloaded to `store`, if there is one, with `labels`. The caller closes the store.
     """
 
     def __init__(
@@ -59,8 +61,10 @@ class PagePool:
         *,
         capacity: int | str,
         policy: Policy = "lru",
+        labels: Labels | None = None,
     ) -> None:
         _check(layout, namespace, store)
+        self._labels = with_labels({}, labels)
         self.layout, self.namespace = layout, namespace
         self.block_tokens = layout.block_tokens
         self.grid = len(layout.planes) // 2, layout.planes[0].heads
@@ -97,23 +101,28 @@ class PagePool:
         """How many more blocks sequences can hold, whether that takes evictions or not."""
         return self.allocator.unheld_pages // self.block_pages
 
-    def open(self, token_ids: Any = ()) -> "PagedSequence":
+    def open(
+        self, token_ids: Any = (), *, salt: str | None = None, labels: Labels | None = None
+    ) -> "PagedSequence":
         """A sequence with the longest prefix of this prompt that the pool and the store have.
 
         It ends on a block, and leaves at least one token to compute. Waits for the store's reads,
-        and raises `PoolFullError` if they have no room.
+        and raises `PoolFullError` if they have no room. `salt` replaces the namespace's for this
+        sequence, and `labels` add to the pool's.
         """
+        namespace, labels = with_salt(self.namespace, salt), with_labels(self._labels, labels)
         tokens = as_tokens(token_ids)
-        chain = self.namespace.keys(tokens[:-1])
+        chain = namespace.keys(tokens[:-1])
         offloader = self._offloader
         # The evictions that make room here must not push the prefix out of the store.
         with offloader.store.pin(chain) if offloader else contextlib.nullcontext():
             stored = offloader.has(chain) if offloader else [False] * len(chain)
             found = (has or key in self for key, has in zip(chain, stored, strict=True))
             del chain[count_leading(found) :]
-            table, restored = self._fetch(chain)
+            table, restored = self._fetch(chain, labels)
         del chain[table.shape[2] :]
-        sequence = PagedSequence(self, tokens[: len(chain) * self.block_tokens], chain, table)
+        del tokens[len(chain) * self.block_tokens :]
+        sequence = PagedSequence(self, tokens, chain, table, namespace, labels)
         self.allocator.publish(chain, restored)
         self._store_hits += len(restored)
         self._pool_hits += len(chain) - len(restored)
@@ -124,6 +133,21 @@ class PagePool:
         if self._offloader:
             self._offloader.offload(list(self.allocator.blocks.values()), wait=True)
             self._offloader.store.flush()
+
+    def purge(self, labels: Selector, erase: bool = False) -> PurgeResult:
+        """Drops the blocks with these labels from the pool, and gives the store's `purge` of them.
+
+        After a purge of the store alone, the pool would offload its copies again.
+        """
+        pack_selector(labels)
+        self.allocator.discard(
+            [
+                block
+                for block in self.allocator.blocks.values()
+                if all(block.labels.get(name) == value for name, value in labels.items())
+            ]
+        )
+        return self._offloader.store.purge(labels, erase) if self._offloader else PurgeResult(0, [])
 
     def stats(self) -> PoolStats:
         allocator = self.allocator
@@ -145,7 +169,7 @@ class PagePool:
         copied = self.kv[half].index_select(0, pages.flatten())
         return copied.view(*pages.shape[:-1], pages.shape[-1] * self.block_tokens, copied.shape[2])
 
-    def _fetch(self, chain: list[bytes]) -> tuple[Numbers, list[Block]]:
+    def _fetch(self, chain: list[bytes], labels: Labels) -> tuple[Numbers, list[Block]]:
         """Holds the blocks up to the first miss. Returns their table, and those read back."""
         allocator = self.allocator
         table = np.full((*self.grid, len(chain)), NO_PAGE)
@@ -157,7 +181,7 @@ class PagePool:
         try:
             fresh = allocator.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
             table[:, :, absent] = fresh.reshape(*self.grid, len(absent))
-            blocks = [Block(chain, number, table[:, :, number].copy()) for number in absent]
+            blocks = [Block(chain, n, table[:, :, n].copy(), labels) for n in absent]
             count = self._offloader.restore(chain, blocks) if self._offloader else 0
             end = [*absent, len(chain)][count]
         finally:
@@ -172,9 +196,16 @@ class PagedSequence:
     """
 
     def __init__(
-        self, pool: PagePool, token_ids: list[int], chain: list[bytes], table: Numbers
+        self,
+        pool: PagePool,
+        token_ids: list[int],
+        chain: list[bytes],
+        table: Numbers,
+        namespace: Namespace,
+        labels: Labels,
     ) -> None:
         self.pool = pool
+        self._namespace, self._labels = namespace, labels
         self.token_ids = token_ids
         self.chain: list[bytes] | None = chain
         """The keys of its full blocks; None once its KV is no longer exact."""
@@ -229,14 +260,14 @@ class PagedSequence:
         if chain is None or len(chain) == self.tokens // pool.block_tokens:
             return
         start, new, table = len(chain), [], self.table.copy()
-        chain += pool.namespace.keys(self.token_ids)[start:]
+        chain += self._namespace.keys(self.token_ids)[start:]
         for number in range(start, len(chain)):
             if first := pool.allocator.blocks.get(chain[number]):
                 pool.allocator.hold(first.pages)
                 pool.allocator.release(table[:, :, number])
                 table[:, :, number] = first.pages
             else:
-                new.append(Block(chain, number, table[:, :, number].copy()))
+                new.append(Block(chain, number, table[:, :, number].copy(), self._labels))
         self.table = table
         pool.allocator.publish(chain, new)
 

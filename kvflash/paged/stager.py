@@ -10,6 +10,7 @@ from itertools import takewhile
 import torch
 
 from kvflash.core.buffers import allocate
+from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB, whole_pages
 from kvflash.paged.layout import Layout
@@ -63,7 +64,13 @@ class HostStager:
         return [blocks[n : n + self._batch] for n in range(0, len(blocks), self._batch)]
 
     def write(
-        self, chain: list[bytes], batch: range, planes: Iterable[torch.Tensor], *, wait: bool = True
+        self,
+        chain: list[bytes],
+        batch: range,
+        planes: Iterable[torch.Tensor],
+        labels: Labels,
+        *,
+        wait: bool = True,
     ) -> list[PutStatus]:
         """Puts one batch of a chain's blocks, from `planes` as `Layout.encode` takes them.
 
@@ -77,7 +84,7 @@ class HostStager:
             host.copy_(rows, non_blocking=self._side is not None)
         # Not `submit_put`, which bypasses staging: small puts would no longer be merged.
         put = self._store.put if wait else self._store.put_nowait
-        return put(chain[: batch.stop], self._buffers(host), batch.start)
+        return put(chain[: batch.stop], self._buffers(host), batch.start, labels or None)
 
     def read(
         self,

@@ -317,7 +317,7 @@ def test_block_that_fails_its_read_ends_the_prefix(kv, small_batches, bad):
 
 
 def test_nothing_is_put_after_a_dropped_block(kv, small_batches):
-    def put(keys, blocks, start):
+    def put(keys, blocks, start, labels):
         return kv.put(keys, blocks, start) if start != 3 else [kvflash.PutStatus.DROPPED] * 3
 
     cached = CachedModel(tiny(), Faulty(kv, put=put))

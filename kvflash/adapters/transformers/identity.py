@@ -12,6 +12,7 @@ from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec, as_codec
 from kvflash.paged.layout import Layout
+from kvflash.paged.tenants import with_salt
 
 
 class Identity:
@@ -31,8 +32,9 @@ class Identity:
         self._probed: tuple[object, Layout] | None = None
         self._hashed: tuple[object, str] | None = None
 
-    def current(self) -> tuple[Namespace, Layout]:
+    def current(self, salt: str | None = None) -> tuple[Namespace, Layout]:
         """Raises `Unsupported` if the model's cache cannot be restored exactly."""
+        salt = with_salt(self._template, salt).salt
         with self._lock:
             snapshot = Snapshot(self._model)
             check_model(self._model, snapshot)
@@ -45,4 +47,4 @@ class Identity:
                 self._hashed = change_marker, snapshot.weights()
             layout = self._probed[1]
             name = f"weights:{self._hashed[1]} settings:{snapshot.settings}"
-            return layout.namespace(name, salt=self._template.salt), layout
+            return layout.namespace(name, salt=salt), layout

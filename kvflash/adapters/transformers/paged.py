@@ -7,9 +7,16 @@ from typing import Any
 import torch
 
 from kvflash.adapters.transformers.identity import Identity
+from kvflash.adapters.transformers.labels import model_labels
 from kvflash.adapters.transformers.paged_cache import PagedCache
 from kvflash.adapters.transformers.prefill import forward_arguments, settle_allocator
-from kvflash.adapters.transformers.support import Unsupported, check_length
+from kvflash.adapters.transformers.support import (
+    Unsupported,
+    check_autocast,
+    check_length,
+    check_vocabulary,
+)
+from kvflash.core.labels import Labels
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
 from kvflash.paged.pool import PagedSequence, PagePool, Policy
@@ -22,8 +29,8 @@ _PROBE = [3, 4, 5, 6, 7]
 class PagedModel:
     """A causal language model whose KV lies in a `PagePool` of `capacity` bytes, as `pool`.
 
-    Evicted blocks go to `store`, under the keys that a `CachedModel` would use, or with `None`
-    are dropped. Only one thread at a time may use this, or the model inside it. Raises
+    Evicted blocks go to `store`, with the keys and labels that a `CachedModel` would use, or with
+    `None` are dropped. Only one thread at a time may use this, or the model inside it. Raises
     `ValueError` for a model that pages cannot serve exactly.
 
         with paged.open(prompt) as sequence:
@@ -41,23 +48,29 @@ class PagedModel:
         block_tokens: int = 32,
         salt: str = "",
         codec: Codec | str | None = None,
+        labels: Labels | None = None,
     ) -> None:
         self._model = model
         self._identity = Identity(model, block_tokens, salt, codec)
+        labels = model_labels(model, labels)
         settle_allocator()
         with _unsupported_as_value_error():
             namespace, layout = self._identity.current()
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
         self._vocabulary = len(model.get_input_embeddings().weight)
-        self.pool = PagePool(layout, namespace, store, capacity=capacity, policy=policy)
+        self.pool = PagePool(
+            layout, namespace, store, capacity=capacity, policy=policy, labels=labels
+        )
 
-    def open(self, token_ids: Any = ()) -> PagedSequence:
+    def open(
+        self, token_ids: Any = (), *, salt: str | None = None, labels: Labels | None = None
+    ) -> PagedSequence:
         """`pool.open`, after a check that the model is still the one whose KV the pool has."""
         with _unsupported_as_value_error():
             if self._identity.current()[0] != self.pool.namespace:
                 raise Unsupported("its weights or settings have changed; make a new PagedModel")
-        return self.pool.open(token_ids)
+        return self.pool.open(token_ids, salt=salt, labels=labels)
 
     @torch.no_grad()
     def step(
@@ -86,12 +99,9 @@ class PagedModel:
     def _check(self, step: Step) -> None:
         if step.pool is not self.pool:
             raise ValueError("the sequences are of another pool; open them with this PagedModel")
-        if torch.is_autocast_enabled(self.pool.layout.device.type):
-            raise Unsupported("autocast is on")
-        # On CUDA, a token or a position out of range would end the process.
-        for token in (int(step.token_ids.min()), int(step.token_ids.max())):
-            if not 0 <= token < self._vocabulary:
-                raise ValueError(f"tokens must be from 0 to {self._vocabulary - 1}, not {token}")
+        check_autocast(self._model)
+        check_vocabulary(self._vocabulary, step.token_ids)
+        # On CUDA, a position out of range would end the process.
         longest = torch.empty(1, int(step.positions.max()) + 1, device="meta")
         check_length(self._model.config, longest)
 

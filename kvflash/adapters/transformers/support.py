@@ -4,6 +4,7 @@ A block's KV must follow from the tokens up to its end and from nothing else, an
 the model's only state. Where that is not certain, the call goes to transformers unchanged.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.layout import planes_of
 from kvflash.adapters.transformers.prefill import CACHE_NAME, forward_arguments, new_cache, prefill
 from kvflash.paged.layout import Layout, Plane
+from kvflash.paged.pool import as_tokens
 
 # Arguments of `generate` that are checked here, or that act only on logits and chosen tokens.
 _HARMLESS_ARGUMENTS = {
@@ -67,9 +69,36 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
         raise Unsupported("it generates a batch of sequences")
     if _is_padded(token_ids, kwargs.get("attention_mask"), config):
         raise Unsupported("the prompt is padded or masked")
+    check_autocast(model)
+    return config
+
+
+def check_autocast(model: Any) -> None:
     if torch.is_autocast_enabled(model.device.type):
         raise Unsupported("autocast is on")
-    return config
+
+
+def as_prompt(model: Any, inputs: Any) -> torch.Tensor:
+    """`[1, tokens]` on the CPU, from tokens or a tokenizer's output. Raises for any other input."""
+    if isinstance(inputs, Mapping):
+        if "input_ids" not in inputs or set(inputs) - {"input_ids", "attention_mask"}:
+            raise ValueError(
+                f"inputs must have input_ids, and at most an attention_mask, not {list(inputs)}"
+            )
+        if (mask := inputs.get("attention_mask")) is not None and not torch.as_tensor(mask).all():
+            raise ValueError("the prompt is padded or masked; tokenize it alone, with no padding")
+        inputs = inputs["input_ids"]
+    token_ids = torch.tensor([as_tokens(inputs)], dtype=torch.int64)
+    check_length(model.config, token_ids)
+    check_vocabulary(len(model.get_input_embeddings().weight), token_ids)
+    return token_ids
+
+
+def check_vocabulary(size: int, token_ids: torch.Tensor) -> None:
+    """On CUDA, a token out of range would end the process."""
+    for token in (int(token_ids.min()), int(token_ids.max())):
+        if not 0 <= token < size:
+            raise ValueError(f"tokens must be from 0 to {size - 1}, not {token}")
 
 
 def check_length(config: Any, token_ids: torch.Tensor) -> None:

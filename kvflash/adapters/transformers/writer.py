@@ -10,12 +10,16 @@ from transformers import StoppingCriteria
 from kvflash.adapters.transformers.layout import planes_of
 from kvflash.core.errors import Error
 from kvflash.core.keys import Namespace
+from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.paged.layout import Layout
 from kvflash.paged.stager import HostStager
 from kvflash.store.interface import BlockStore
 
-_DROPPED = "the store dropped it; it may be too small, full of pins, or unable to write"
+_DROPPED = (
+    "the store dropped it; it may be too small, at a quota, full of pinned or kept blocks, "
+    "or unable to write"
+)
 
 
 def _use_one_openmp_thread() -> None:
@@ -29,7 +33,7 @@ def _use_one_openmp_thread() -> None:
 
 
 class BackgroundWriter(StoppingCriteria):
-    """Serves one `generate` call. It is a stopping criterion only to be called after each token.
+    """Serves one call. It is a stopping criterion only for `generate` to call after each token.
 
     No queue of blocks is needed: the cache only grows, so the thread copies from it whenever the
     store has room. A slow drive costs decoding neither time nor memory.
@@ -42,11 +46,13 @@ class BackgroundWriter(StoppingCriteria):
         layout: Layout,
         cache: Any,
         first_block: int,
+        labels: Labels,
     ) -> None:
         self._store = store
         self._namespace = namespace
         self._layout = layout
         self._cache = cache
+        self._labels = labels
         self._thread = ThreadPoolExecutor(1, "kvflash-writer", _use_one_openmp_thread)
         self._job: Future[None] | None = None
         self._token_ids: torch.Tensor | None = None
@@ -67,6 +73,11 @@ class BackgroundWriter(StoppingCriteria):
         self._advance()
         self._join()
 
+    def write(self, token_ids: torch.Tensor) -> None:
+        """Offers the store every full block of tokens that have all been run, and waits."""
+        self._submit(token_ids)
+        self._join()
+
     def close(self) -> None:
         """Skips the blocks that are not yet written, and joins the thread."""
         self._stopped = True
@@ -78,14 +89,16 @@ class BackgroundWriter(StoppingCriteria):
 
     def _advance(self) -> None:
         self._join()
-        if self._token_ids is None or self._stopped:
-            return
-        # The newest token has been chosen but not run, so it has no KV yet.
-        full = (self._token_ids.shape[1] - 1) // self._layout.block_tokens
+        if self._token_ids is not None and not self._stopped:
+            # The newest token has been chosen but not run, so it has no KV yet.
+            self._submit(self._token_ids[:, :-1])
+
+    def _submit(self, token_ids: torch.Tensor) -> None:
+        full = token_ids.shape[1] // self._layout.block_tokens
         if blocks := range(self._next_block, full):
             self._next_block = full
             stager = HostStager(self._store, self._layout, len(blocks), side_stream=True)
-            self._job = self._thread.submit(self._put, self._token_ids.cpu(), blocks, stager)
+            self._job = self._thread.submit(self._put, token_ids.cpu(), blocks, stager)
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
     @torch.inference_mode()
@@ -96,7 +109,7 @@ class BackgroundWriter(StoppingCriteria):
                 return
             planes = (self._layout.in_plane(plane, batch) for plane in planes_of(self._cache))
             try:
-                statuses = stager.write(keys, batch, planes)
+                statuses = stager.write(keys, batch, planes, self._labels)
             except (Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
                 self.failure, self._stopped = str(error) or type(error).__name__, True
                 return

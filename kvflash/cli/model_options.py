@@ -1,0 +1,69 @@
+"""The options that `generate` and `warm` share, so that one hits on what the other stored."""
+
+import argparse
+import os
+
+import kvflash
+from kvflash.cli import arguments
+from kvflash.cli.failures import CommandError
+from kvflash.core.labels import pack_labels
+from kvflash.volume.paths import parse_path
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME_OR_DIR", help="a Hugging Face model, or its folder")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--store", metavar="DIR", help="the store, made if missing")
+    where("--cluster", metavar="NAME", help="in place of --store: a store that runs on Ray")
+    add(
+        "--capacity",
+        type=arguments.size,
+        metavar="SIZE",
+        help="of the store, such as 50GiB (default: the store's own, or 10GiB for a new one)",
+    )
+    add(
+        "--dtype",
+        choices=arguments.MODEL_DTYPES,
+        default="auto",
+        help="of the weights and the KV (default: the checkpoint's)",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add(
+        "--codec",
+        choices=("fp8", "int8", "int4"),
+        help="store smaller, lossy blocks, apart from the exact ones (default: exact)",
+    )
+    add(
+        "--salt",
+        type=_salt,
+        default=os.environ.get("KVFLASH_SALT"),
+        metavar="SECRET",
+        help="share blocks only with runs that have this secret (default: $KVFLASH_SALT, which "
+        "other users cannot see in ps)",
+    )
+    arguments.add_label_option(parser, "label the new blocks, as in tenant=acme; may be repeated")
+
+
+def check_model_options(args: argparse.Namespace, uses_store: bool = True) -> None:
+    """Raises for what can be seen before the model is loaded."""
+    if args.cluster and args.capacity is not None:
+        raise CommandError("a cluster has its own capacity; leave out --capacity")
+    if args.store and uses_store:
+        parse_path(args.store)
+    pack_labels(args.labels)
+
+
+def open_store(args: argparse.Namespace) -> kvflash.SyncStore:
+    if args.cluster:
+        from kvflash.adapters.ray import connect_sync
+
+        return connect_sync(args.cluster)
+    return kvflash.open_sync(args.store, args.capacity)
+
+
+def _salt(text: str) -> str:
+    # An unset shell variable must not put a tenant's prompts where all others can hit on them.
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty; for no salt, omit it and unset KVFLASH_SALT")
+    return text
