@@ -9,7 +9,7 @@ import json
 import pytest
 
 import kvflash
-from kvflash.adapters.prometheus import METRICS
+from kvflash.adapters.prometheus import METRICS, USAGE_METRICS
 from kvflash.adapters.transformers import CachedModel, PagedModel
 from kvflash.cli import bench, fsck
 from kvflash.cli.main import main
@@ -58,7 +58,7 @@ def test_documented_attributes_stay():
 def test_options_policies_and_metrics_stay():
     assert_pinned("option", OpenOptions.__annotations__)
     assert_pinned("policy", POLICIES)
-    assert_pinned("metric", [metric.name for metric in METRICS])
+    assert_pinned("metric", [metric.name for metric in METRICS + USAGE_METRICS])
 
 
 def test_flags_stay():
@@ -74,6 +74,8 @@ def test_json_about_a_store_stays(output, path):
     corrupt_block(path, block(key(0), 100))
     assert_json_pinned("kvflash stat", output(main, "stat kv --json"))
     assert_json_pinned("kvflash-fsck", output(fsck.main, "kv --json"))
+    assert_json_pinned("kvflash purge", output(main, "purge kv --label a=b --json"))
+    assert_json_pinned("kvflash quota", output(main, "quota kv --without a --limit 1MiB --json"))
 
 
 def test_json_of_the_sizing_tools_stays(output):
