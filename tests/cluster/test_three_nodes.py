@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import random
@@ -79,16 +80,42 @@ def gated(path):
     path.touch()
 
     def wrap(call):
-        def held(*arguments):
+        def held(*arguments, **options):
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(path, path.stat().st_size + 1)
             while path.exists():
                 time.sleep(0.01)
-            return call(*arguments)
+            return call(*arguments, **options)
 
         return held
 
     return wrap
+
+
+def label_on_each_node(rig, labels):
+    """A flushed block on each node."""
+    chain = fresh(3)
+    for number, key in enumerate(chain):
+
+        def there(client, key=key):
+            client.put([key], [block(key, SIZE)], labels=labels)
+            client.flush()
+
+        rig.on(number, NAME, there)
+    return chain
+
+
+def on_drives(home, key):
+    files = [path for path in home.glob("node-*/**/*") if path.is_file()]
+    return any(block(key, SIZE)[:64] in path.read_bytes() for path in files)
+
+
+def quota_limits(rig, number):
+    return rig.in_store(number, NAME, lambda node: [quota.limit_bytes for quota in node.quotas()])
+
+
+def pinned_on_nodes(rig):
+    return [rig.stats(number, NAME).pinned_bytes // (20 * KIB) for number in range(3)]
 
 
 def test_nodes_of_one_machine_get_a_directory_each(rig, home, capsys):
@@ -176,6 +203,141 @@ def test_future_gives_up_on_a_frozen_node_at_the_deadline(rig, client, hasty):
     eventually(lambda: not any(rig.stats(n, NAME).pinned_bytes for n in range(3)))
 
 
+def test_lease_that_its_own_node_answers_does_not_wait_for_a_peer(rig, client):
+    put(client, chain := fresh(2))
+    with rig.frozen(1, NAME), client.submit_lease(chain).result(PATIENT_S / 2) as lease:
+        assert lease.sizes == [SIZE] * 2
+
+
+@pytest.mark.parametrize("ending", ["collected", "interrupted"])
+def test_lease_that_nobody_can_release_ends(rig, client, ending):
+    chain = spread(rig, client)
+    eventually(lambda: pinned_on_nodes(rig) == [0, 0, 0])
+    if ending == "collected":
+        future = client.submit_lease(chain)
+        assert (future.result().sizes, pinned_on_nodes(rig)) == ([SIZE] * 6, [1, 2, 3])
+        del future
+    else:
+
+        class Interrupted:
+            async def wait(self, future, timeout_s):
+                future.result()
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            client._core.lease(kvflash._native.Chain(chain), Interrupted()).send(None)
+    eventually(lambda: gc.collect() >= 0 and pinned_on_nodes(rig) == [0, 0, 0])
+
+
+def test_failing_housekeeping_step_does_not_stop_the_others(rig, client, monkeypatch):
+    ticked = threading.Event()
+    monkeypatch.setattr(client._core._pins, "tick", lambda: 1 / 0)
+    monkeypatch.setattr(client._core._cluster, "tick", ticked.set)
+    assert ticked.wait(PATIENT_S)
+
+
+def test_close_lets_a_read_with_a_skipped_key_finish(rig, client, tmp_path):
+    put(client, chain := fresh(2))
+    with store_patched(rig, 0, "get", gated(gate := tmp_path / "gate")):
+        read = client.submit_get_into(chain, [None, bytearray(SIZE)])
+        client._core.begin_close()
+        gate.unlink()
+        assert read.result() == [False, True]
+
+
+def test_large_copy_holds_up_no_other_future(rig, client, monkeypatch):
+    from kvflash.adapters.ray.payload import Payload
+
+    chain, buffer, fill = fresh(1), bytearray(2 * MIB), Payload.fill
+    copying, finish = threading.Event(), threading.Event()
+    put(client, chain, size=2 * MIB)
+    monkeypatch.setattr(
+        Payload, "fill", lambda *given: (copying.set(), finish.wait(), fill(*given))
+    )
+    read = client.submit_get_into(chain, [buffer])
+    try:
+        assert copying.wait(PATIENT_S)
+        assert client.submit_put(fresh(1), [b"block"]).result(PATIENT_S) == [STORED]
+    finally:
+        finish.set()
+    assert (read.result(), buffer) == ([True], block(chain[0], 2 * MIB))
+
+
+def test_names_reach_the_store_with_their_blocks(rig, client):
+    chain = fresh(4)
+    put_on(rig, 1, chain[1:2])
+    client.submit_put(chain, [b"a", b"b", None, b"d"], names=[b"0", b"1", b"2", b"3"]).result()
+
+    def names(node):
+        with contextlib.closing(node._store.watch()) as events:
+            return {event.key: event.name for batch in iter(events.take, []) for event in batch}
+
+    assert list(map(rig.in_store(0, NAME, names).get, chain)) == [b"0", None, None, b"3"]
+
+
+def test_usage_quotas_keep_and_purge_cover_every_node(rig, client, home):
+    labels, others = {"tenant": "everywhere"}, label_on_each_node(rig, {"tenant": "other"})
+    chain = [*label_on_each_node(rig, labels), *fresh(2)]
+    client.put_nowait(chain[3:4], blocks(chain[3:4], SIZE), labels=labels)
+    assert kvflash.LabelUsage(labels, 4, 4 * SIZE) in client.usage()
+    client.set_quota(labels, "60KiB")
+    assert client.quotas() == [kvflash.Quota(labels, 60 * KIB, 40 * KIB)]
+    assert [quota_limits(rig, number) for number in range(3)] == [[60 * KIB]] * 3
+    client.keep(chain, "1h")
+    assert pinned_on_nodes(rig) == [2, 1, 1]
+    client.put_nowait(chain[4:], blocks(chain[4:], SIZE), labels=labels)
+    assert on_drives(home, chain[2])
+    assert client.purge(labels, erase=True) == kvflash.PurgeResult(5, [])
+    assert not any(on_drives(home, key) for key in chain)
+    assert client.get(chain + others) == [None] * 5 + blocks(others, SIZE)
+    client.set_quota(labels, None)
+    assert client.quotas() == []
+
+
+def test_quota_that_one_node_refuses_is_set_on_none(rig, client):
+    def refusing(call):
+        def set_quota(labels, limit):
+            if limit is not None:
+                raise ValueError("this store may have 1 quotas")
+
+        return set_quota
+
+    with store_patched(rig, 1, "set_quota", refusing), pytest.raises(ValueError, match="may have"):
+        client.set_quota({"tenant": "refused"}, MIB)
+    assert client.quotas() == []
+
+
+def test_purge_outlasts_the_deadline_and_names_a_missing_drive(rig, hasty, tmp_path):
+    labels, gate = {"tenant": "slow"}, tmp_path / "gate"
+    label_on_each_node(rig, labels)
+
+    def lacking_a_drive(call):
+        return lambda *given, **more: kvflash.PurgeResult(call(*given, **more).blocks, ["/away"])
+
+    hold = gated(gate)
+    with (
+        store_patched(rig, 1, "purge", lambda call: hold(lacking_a_drive(call))),
+        ThreadPoolExecutor(1) as thread,
+    ):
+        purge = thread.submit(hasty.purge, labels)
+        try:
+            with pytest.raises(TimeoutError):
+                purge.result(1.5)
+        finally:
+            gate.unlink()
+        assert purge.result() == kvflash.PurgeResult(3, [f"{rig.id(1)}:/away"])
+
+
+def test_frozen_node_is_named_by_a_purge_and_applies_it_later(rig, client, hasty):
+    labels = {"tenant": "frozen"}
+    chain, later = label_on_each_node(rig, labels), fresh(1)
+    with rig.frozen(2, NAME):
+        hasty.match(fresh(1))  # Now it is overdue, and is sent nothing.
+        assert hasty.purge(labels) == kvflash.PurgeResult(2, [rig.id(2)])
+        hasty.put(later, [b"a"], labels=labels)
+    eventually(lambda: client.sizes(chain + later) == [None] * 3 + [1])
+
+
 def test_put_nowait_is_bounded_and_readable_while_the_store_is_held_up(rig, tmp_path):
     chain, gate = fresh(6), tmp_path / "gate"
     given = [bytearray(each) for each in blocks(chain, 256 * KIB)]
@@ -218,12 +380,9 @@ def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, mo
 def test_pins_outlast_their_lease_but_not_their_client(rig, client):
     chain = spread(rig, client)
 
-    def pinned_blocks():
-        return [rig.stats(number, NAME).pinned_bytes // (20 * KIB) for number in range(3)]
-
     with client.pin(chain), client.pin(chain[:1]):
-        assert pinned_blocks() == [1, 2, 3]
-    assert pinned_blocks() == [0, 0, 0]
+        assert pinned_on_nodes(rig) == [1, 2, 3]
+    assert pinned_on_nodes(rig) == [0, 0, 0]
 
     def pin_briefly(there):
         from kvflash.adapters.ray import pins
@@ -236,9 +395,9 @@ def test_pins_outlast_their_lease_but_not_their_client(rig, client):
     ray.get(visitor.hold.remote(NAME, pin_briefly))
     rig.in_store(1, NAME, lambda n: setattr(n, "seen", [(x, x.ends_s) for x in n._leases.values()]))
     eventually(lambda: rig.in_store(1, NAME, lambda n: any(x.ends_s > t + 2 for x, t in n.seen)))
-    eventually(lambda: pinned_blocks() == [1, 2, 3])
+    eventually(lambda: pinned_on_nodes(rig) == [1, 2, 3])
     ray.kill(visitor)
-    eventually(lambda: pinned_blocks() == [0, 0, 0])
+    eventually(lambda: pinned_on_nodes(rig) == [0, 0, 0])
 
 
 def test_block_damaged_between_nodes_is_a_miss(rig, client, monkeypatch, caplog):
@@ -446,13 +605,35 @@ def test_node_killed_under_load_costs_its_blocks_until_it_returns(rig, client, h
     assert sorted(path.name for path in home.glob("*/")) == ["node-0", "node-1", "node-2"]
 
 
+def test_node_that_was_away_erases_and_gets_the_quotas_before_it_serves(rig, client, home):
+    labels, dead_id, later = {"tenant": "away"}, rig.id(2), fresh(1)
+    chain, others = label_on_each_node(rig, labels), label_on_each_node(rig, {"tenant": "stays"})
+    client.set_quota({"tenant": "lifted"}, 2 * MIB)
+    rig.kill_node(2, NAME)
+    eventually(lambda: "away" in {member.state for member, _ in control.survey(NAME)})
+    assert client.purge(labels, erase=True) == kvflash.PurgeResult(2, [dead_id])
+    client.set_quota({"tenant": "lifted"}, None)
+    client.set_quota(labels, MIB)
+    client.put(later, [b"a"], labels=labels)
+    assert on_drives(home, chain[2])
+    rig.add_node()
+    eventually(lambda: client.match(others) == 3, 60)
+    assert client.sizes(chain + later) == [None] * 3 + [1]
+    assert not on_drives(home, chain[2])
+    assert [quota_limits(rig, number) for number in range(3)] == [[MIB]] * 3
+    client.set_quota(labels, None)
+
+
 def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):
     chain = spread(rig, client)
     client.flush()
     adapter.stop(NAME)
+    assert len(client.purge({"tenant": "nobody"}).unreached) == 3
     assert client.get(chain) == [None] * 6
     assert put(client, fresh(1)) == [DROPPED]
     with kvflash.open_sync(home / "node-0") as store:
         assert any(store.sizes(chain))
+        store.set_quota({"tenant": "saved"}, MIB)
     adapter.start(home, name=NAME, staging="1MiB")
     eventually(lambda: client.get(chain) == blocks(chain, SIZE))
+    eventually(lambda: [quota_limits(rig, number) for number in range(3)] == [[MIB]] * 3)

@@ -39,6 +39,10 @@ def implementation(rig):
             node._open = node._open_store()
             node._counts.clear()
 
+    if quotas := rig.in_store(0, NAME, lambda node: node.quotas()):  # The new store would get them.
+        with adapter.connect_sync(NAME, deadline_s=PATIENT_S) as client:
+            for quota in quotas:
+                client.set_quota(quota.labels, None)
     rig.in_store(0, NAME, replace_store)
     return Implementation(
         partial(adapter.connect_sync, NAME, deadline_s=PATIENT_S),

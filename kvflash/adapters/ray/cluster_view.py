@@ -7,6 +7,7 @@ from typing import Any
 from ray.exceptions import ActorDiedError
 
 from kvflash.adapters.ray import control, membership
+from kvflash.adapters.ray.changes import Change
 from kvflash.adapters.ray.links import Link, Request
 from kvflash.adapters.ray.supervisor import Member
 from kvflash.io.waiting import Waiter
@@ -53,10 +54,31 @@ class ClusterView:
     def usable_peers(self) -> list[Link]:
         return [link for node_id, link in self.usable().items() if node_id != self.node_id]
 
-    async def refresh(self, waiter: Waiter) -> None:
+    async def record(self, change: Change, waiter: Waiter) -> Change | None:
+        """The change with its number in the supervisor's log, or None if that does not answer."""
         link = self._supervisor
-        if link.usable and (answer := await link.send("members", self._version).answer(waiter)):
-            self._apply(*answer)
+        return None if link.overdue else await link.send("record", change).answer(waiter)
+
+    async def change_all(
+        self, subject: str, method: str, arguments: tuple[Any, ...], waiter: Waiter
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The answers by node id, and the nodes that were missed. A live node may take any time."""
+        link = self._supervisor
+        if link.usable and (listed := await link.send("members", self._version).answer(waiter)):
+            self._apply(*listed)
+        members, links = self.members, self.links
+        asked = {
+            node_id: link.send(method, *arguments, no_deadline=True)
+            for node_id, link in links.items()
+            if not link.overdue
+        }
+        for request in asked.values():  # So that the deadlines of overdue nodes run concurrently.
+            request.link.send("ping")
+        answers = {node: got for node, each in asked.items() if (got := await each.answer(waiter))}
+        if missed := [member.node_id for member in members if member.node_id not in answers]:
+            nodes = ", ".join(node_id[:8] for node_id in missed)
+            logger.warning("kvflash: %s did not reach these nodes: %s", subject, nodes)
+        return answers, missed
 
     def tick(self) -> None:
         """Applies the last answer and asks again, without waiting for the supervisor."""

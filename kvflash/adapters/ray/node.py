@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import secrets
 import threading
 import time
@@ -14,18 +15,22 @@ from typing import Any
 import ray
 
 from kvflash.adapters.ray import node_dirs
-from kvflash.adapters.ray.membership import live_nodes, own_node_id
+from kvflash.adapters.ray.changes import Change, ChangeApplier, Outcome
+from kvflash.adapters.ray.membership import find_actor, live_nodes, own_node_id
 from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
-from kvflash.core.labels import unpack_labels
+from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.store.interface import BlockStore
 from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
 from kvflash.volume.survey import store_id
 
+logger = logging.getLogger("kvflash")
+
 # The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
-THREADS = {"reads": 8, "writes": 8}
+THREADS = {"reads": 8, "writes": 8, "changes": 2}
+_SUPERVISOR_TIMEOUT_S = 60.0
 _SWEEP_S = 0.5
 
 
@@ -56,20 +61,26 @@ class NodeStore:
         # The store reports a lost write to each thread that has put blocks. Flushing on a thread
         # that never puts gets each loss once.
         self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
+        self._changes = ChangeApplier()
         self._leasing = threading.Lock()
         self._leases: dict[str, _ExpiringPin] = {}
         self._counts = Counter[str]()
         threading.Thread(target=self._expire_leases, name="kvflash-leases", daemon=True).start()
 
     @ray.method(concurrency_group="writes")
-    def open(self) -> Opened | Exception:
+    def open(self, catch_up: bool) -> Opened | Exception:
         """The supervisor calls it periodically, so a restarted actor opens its store too."""
         with self._opening:
             try:
-                self._open = self._open or self._open_store()
+                store, opened = self._open = self._open or self._open_store()
             except (Error, OSError, ValueError, TypeError) as error:
                 return error
-            return self._open[1]
+        if catch_up:
+            try:
+                self._catch_up(store, opened)
+            except Exception:  # The store still serves, and the supervisor asks again.
+                logger.exception("kvflash: applying missed purges and quotas failed")
+        return opened
 
     @ray.method(concurrency_group="writes")
     def close(self) -> bool | DriveError:
@@ -140,17 +151,34 @@ class NodeStore:
         self._store.delete(keys)
         return not isinstance(self._flusher.submit(self._flush).result(), DriveError)
 
-    def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> bool:
+    @ray.method(concurrency_group="changes")
+    def apply(self, change: Change) -> Outcome:
+        return self._changes.apply(self._store, change)
+
+    @ray.method(concurrency_group="writes")
+    def keep(self, keys: list[bytes], for_s: float) -> bool | ValueError:
+        try:
+            self._store.keep(keys, for_s)
+        except ValueError as error:
+            return error
+        return True
+
+    @ray.method(concurrency_group="reads")
+    def usage(self) -> list[LabelUsage]:
+        return self._store.usage()
+
+    @ray.method(concurrency_group="reads")
+    def quotas(self) -> list[Quota]:
+        return self._store.quotas()
+
+    def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> dict[str, list[int | None]]:
+        """Gives the sizes of the blocks. Both are by token."""
         with self._leasing:
             for token in pins.keys() - self._leases.keys():
                 held = contextlib.ExitStack()
                 held.enter_context(self._store.pin(pins[token]))
                 self._leases[token] = _ExpiringPin(held, time.monotonic() + lease_s)
-        return True
-
-    def lease(self, token: str, keys: list[bytes], lease_s: float) -> list[int | None]:
-        self.pin({token: keys}, lease_s)
-        return self._store.sizes(keys)
+        return {token: self._store.sizes(keys) for token, keys in pins.items()}
 
     @ray.method(concurrency_group="reads")
     def prefetch(self, keys: list[bytes]) -> int:
@@ -194,8 +222,22 @@ class NodeStore:
             store = held.enter_context(open_parsed(dataclasses.replace(self._options, paths=paths)))
             capacity_bytes = store.stats().capacity_bytes
             opened = Opened(tuple(map(str, paths)), store_id(paths), capacity_bytes)
+            self._catch_up(store, opened)  # Before it serves blocks that were purged meanwhile.
             self._held = held.pop_all()
             return store, opened
+
+    def _catch_up(self, store: BlockStore, opened: Opened) -> None:
+        """Applies the changes that the store has missed."""
+        supervisor, applied = find_actor(self._name), 0
+        quotas = {pack_selector(quota.labels): quota.limit_bytes for quota in store.quotas()}
+        while supervisor is not None:
+            asked = supervisor.owed.remote(opened.store_id, applied, quotas)
+            if not (changes := ray.get(asked, timeout=_SUPERVISOR_TIMEOUT_S)):
+                return
+            for change in changes:
+                if isinstance(outcome := self._changes.apply(store, change), ValueError):
+                    logger.warning("kvflash: this node lacks a quota: %s", outcome)
+            applied, quotas = changes[-1].number, {}
 
     def _expire_leases(self) -> None:
         while True:

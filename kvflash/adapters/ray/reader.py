@@ -5,8 +5,10 @@ import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from kvflash.adapters.ray.cluster_view import ClusterView
+from kvflash.adapters.ray.copier import Copier
 from kvflash.adapters.ray.links import Link, Request
 from kvflash.adapters.ray.payload import Piece, batches, checksum, flat
 from kvflash.adapters.ray.send_queue import SendQueue
@@ -49,7 +51,8 @@ def leading(flags: Iterable[object]) -> int:
 class Reader:
     """Any thread may call it."""
 
-    def __init__(self, cluster: ClusterView, send_queue: SendQueue) -> None:
+    def __init__(self, cluster: ClusterView, send_queue: SendQueue, copier: Copier) -> None:
+        self._copier = copier
         self._cluster = cluster
         self._send_queue = send_queue
 
@@ -84,14 +87,22 @@ class Reader:
     ) -> None:
         """Calls `take` with each wanted block that arrives whole, valid only during the call.
 
-        Only this coroutine calls it, so a late answer is never written to the caller's buffers.
+        It may run on another thread, but never after this coroutine has ended, so a late answer
+        is never written to the caller's buffers.
         """
         by_holder: dict[Link, list[int]] = defaultdict(list)
+        unsent: list[int] = []
         for position in wanted:
             if position in found.unsent:
-                take(position, found.unsent[position])
+                unsent.append(position)
             elif holder := found.holders.get(position):
                 by_holder[holder].append(position)
+
+        def take_unsent() -> None:
+            for position in unsent:
+                take(position, found.unsent[position])
+
+        await self._copier.run(take_unsent, sum(found.sizes[i] for i in unsent), waiter)
         own = self._cluster.own
         plan = [
             _Batch(link, positions, sum(found.sizes[i] for i in positions), link is not own)
@@ -133,14 +144,18 @@ class Reader:
         waiter: Waiter,
     ) -> None:
         await waiter.pause()  # Or the copies of a long read would starve the event loop.
-        for position, sent in zip(
-            batch.positions, await request.answer(waiter) or (), strict=False
-        ):
+        if blocks := await request.answer(waiter):
+            await self._copier.run(
+                lambda: self._take_valid(found, batch, blocks, take), batch.nbytes, waiter
+            )
+
+    def _take_valid(
+        self, found: Found, batch: _Batch, blocks: list[Any], take: Callable[[int, Piece], None]
+    ) -> None:
+        for position, sent in zip(batch.positions, blocks, strict=True):
             if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
                 continue
             if batch.checksummed and checksum(found.keys[position], block) != sent[1]:
-                logger.warning(
-                    "kvflash: a block from %s was damaged on its way", request.link.label
-                )
+                logger.warning("kvflash: a block from %s was damaged on its way", batch.link.label)
             else:
                 take(position, block)

@@ -10,14 +10,17 @@ import ray
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.adapters.ray.admin import Admin
 from kvflash.adapters.ray.client_stats import ClientStats
 from kvflash.adapters.ray.cluster_view import ClusterView
+from kvflash.adapters.ray.copier import Copier
 from kvflash.adapters.ray.payload import Piece, flat, payloads_of
 from kvflash.adapters.ray.pins import Pins
 from kvflash.adapters.ray.reader import Found, Reader, leading
 from kvflash.adapters.ray.writer import Writer
 from kvflash.core.buffers import Block
 from kvflash.core.errors import DriveError, StoreClosedError
+from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.store.interface import Lease
@@ -36,8 +39,10 @@ class Session:
         self._cluster = ClusterView(name, deadline_s)
         self._client_stats = ClientStats(self._cluster)
         self._pins = Pins(self._cluster)
-        self._writer = Writer(self._cluster, self._client_stats, staging_bytes)
-        self._reader = Reader(self._cluster, self._writer.send_queue)
+        self._copier = Copier()
+        self._writer = Writer(self._cluster, self._client_stats, self._copier, staging_bytes)
+        self._reader = Reader(self._cluster, self._writer.send_queue, self._copier)
+        self._admin = Admin(self._cluster, self._writer.send_queue)
         self._client_stats.stats()
         self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
         self.lifetime.start()
@@ -113,6 +118,25 @@ class Session:
     async def delete(self, chain: Chain, waiter: Waiter) -> list[str]:
         return await self._writer.delete(self._keys(chain), waiter)
 
+    def usage(self) -> list[LabelUsage]:
+        self.lifetime.check()
+        return self._admin.usage()
+
+    def quotas(self) -> list[Quota]:
+        self.lifetime.check()
+        return self._admin.quotas()
+
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        self.lifetime.check()
+        return await self._admin.purge(selector, erase, waiter)
+
+    async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
+        self.lifetime.check()
+        await self._admin.set_quota(selector, limit_bytes, waiter)
+
+    async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None:
+        await self._admin.keep(self._keys(chain), for_s, waiter)
+
     async def flush(self, waiter: Waiter) -> None:
         self.lifetime.check()
         if not await self._writer.flush(waiter):
@@ -184,5 +208,6 @@ class Session:
                 logger.warning("kvflash: %s", _NOT_DURABLE)
         finally:
             self._writer.send_queue.close()
+            self._copier.close()
             self._pins.release_all()
             self._client_stats.stats()

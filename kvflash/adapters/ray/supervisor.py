@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import ActorUnavailableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from kvflash.adapters.ray.changes import Change, ChangeLog
 from kvflash.adapters.ray.membership import NAMESPACE, live_nodes
 from kvflash.adapters.ray.node import THREADS, NodeStore, Opened
 from kvflash.core.errors import Error
@@ -61,6 +62,7 @@ class Supervisor:
         self._published: tuple[str, list[Member]] = ("", [])
         self._lock = threading.Lock()
         self._retired = False
+        self._log = ChangeLog()
         self._reconcile()
         threading.Thread(target=self._run, name="kvflash-supervisor", daemon=True).start()
 
@@ -73,6 +75,13 @@ class Supervisor:
         """The list's version, and the list unless the caller has it."""
         version, members = self._published
         return version, None if version == known_version else members
+
+    def record(self, change: Change) -> Change:
+        return self._log.record(change)
+
+    @ray.method(max_task_retries=-1)
+    def owed(self, store_id: str | None, applied: int, quotas: dict[bytes, int]) -> list[Change]:
+        return self._log.owed(store_id, applied, quotas)
 
     @ray.method(max_task_retries=-1)
     def retire(self) -> list[Member]:
@@ -99,6 +108,7 @@ class Supervisor:
                 self._members[node_id] = self._check(member)
             self._mark_away(live)
             members, published = list(self._members.values()), self._published[1]
+            self._log.trim([member.opened and member.opened.store_id for member in members])
             if list(map(id, members)) != list(map(id, published)):
                 self._published = secrets.token_hex(8), members
 
@@ -119,7 +129,8 @@ class Supervisor:
             if now_s >= self._next_check_s.get(node_id, 0):
                 if member.state == "failed":  # Its actor may be gone for good.
                     member = replace(member, actor=self._spawn(node_id))
-                self._checks[node_id] = member.actor.open.remote().future()
+                owed = member.opened is not None and self._log.is_owed(member.opened.store_id)
+                self._checks[node_id] = member.actor.open.remote(owed).future()
             return member
         if not check.done():
             return member

@@ -1,7 +1,7 @@
 """Puts, which stay on the client's node, and deletions, which go to every node."""
 
+import asyncio
 import itertools
-import logging
 import operator
 import sys
 import threading
@@ -11,6 +11,8 @@ from pickle import PickleBuffer
 
 from kvflash.adapters.ray.client_stats import ClientStats
 from kvflash.adapters.ray.cluster_view import ClusterView
+from kvflash.adapters.ray.copier import Copier
+from kvflash.adapters.ray.links import Link, Request
 from kvflash.adapters.ray.payload import Payload, batches, payloads_of
 from kvflash.adapters.ray.send_queue import SendQueue
 from kvflash.core.errors import DriveError
@@ -20,17 +22,18 @@ from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.store.options import largest_block_bytes
 from kvflash.store.puts import PutArguments, check_put
 
-logger = logging.getLogger("kvflash")
-
 _LOST_EPOCH = "lost"  # No store has this epoch, so the next flush fails.
 
 
 class Writer:
     """Any thread may call it."""
 
-    def __init__(self, cluster: ClusterView, client_stats: ClientStats, staging_bytes: int) -> None:
+    def __init__(
+        self, cluster: ClusterView, client_stats: ClientStats, copier: Copier, staging_bytes: int
+    ) -> None:
         self._cluster = cluster
         self._client_stats = client_stats
+        self._copier = copier
         self._lock = threading.Lock()
         self._puts = itertools.count()
         self._unflushed: dict[str, int] = {}
@@ -64,20 +67,7 @@ class Writer:
         if not keys:
             return []
         await self.send_queue.drain(waiter)
-        await self._cluster.refresh(waiter)
-        members, links = self._cluster.members, self._cluster.links
-        asked = {
-            node_id: link.send("delete", keys, no_deadline=True)
-            for node_id, link in links.items()
-            if not link.overdue
-        }
-        for request in asked.values():  # So that the deadlines of overdue nodes run concurrently.
-            request.link.send("ping")
-        done = {node_id for node_id, request in asked.items() if await request.answer(waiter)}
-        if missed := [member.node_id for member in members if member.node_id not in done]:
-            nodes = ", ".join(node_id[:8] for node_id in missed)
-            logger.warning("kvflash: a delete did not reach these nodes: %s", nodes)
-        return missed
+        return (await self._cluster.change_all("a delete", "delete", (keys,), waiter))[1]
 
     async def flush(self, waiter: Waiter) -> bool:
         """False if the store that took this client's puts has since restarted or is silent."""
@@ -148,9 +138,8 @@ class Writer:
         for run in _runs({i: payload for i, payload in payloads.items() if i not in known}):
             if (own := self._cluster.usable_own()) is None:
                 break
-            blocks = [[PickleBuffer(piece) for piece in payloads[i].pieces] for i in run]  # type: ignore[arg-type]
-            names, end = [payloads[i].name for i in run], run[-1] + 1
-            request = own.send("put", keys[:end], blocks, run[0], labels, names, no_deadline=True)
+            end = run[-1] + 1
+            request = await self._send(own, keys[:end], [payloads[i] for i in run], labels, waiter)
             if (answer := await request.answer(waiter)) is None:
                 break
             if isinstance(answer, ValueError):
@@ -161,6 +150,25 @@ class Writer:
             await own.send("touch", keys).answer(waiter)
         self._client_stats.add("dropped_blocks", len(payloads) - len(known))
         return known
+
+    async def _send(
+        self, own: Link, keys: list[bytes], tail: list[Payload], labels: bytes, waiter: Waiter
+    ) -> Request:
+        """Puts the blocks of the last keys."""
+        blocks = [[PickleBuffer(piece) for piece in each.pieces] for each in tail]  # type: ignore[arg-type]
+        start, names = len(keys) - len(tail), [each.name for each in tail]
+        sent: list[Request] = []
+
+        def send() -> None:
+            sent.append(own.send("put", keys, blocks, start, labels, names, no_deadline=True))
+
+        try:
+            await self._copier.run(send, sum(each.size for each in tail), waiter)
+        except asyncio.CancelledError:
+            for request in sent:  # Or cancelled puts would pile up in Ray's memory.
+                own.track(request.future)
+            raise
+        return sent[0]
 
     def _note_unflushed(self, epoch: str) -> None:
         with self._lock:

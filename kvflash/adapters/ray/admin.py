@@ -1,0 +1,101 @@
+"""The calls that count, limit, keep and purge blocks on every node."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from kvflash.adapters.ray.changes import Change
+from kvflash.adapters.ray.cluster_view import ClusterView
+from kvflash.adapters.ray.send_queue import SendQueue
+from kvflash.core.errors import Error
+from kvflash.core.labels import LabelUsage, PurgeResult, Quota
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+
+logger = logging.getLogger("kvflash")
+
+T = TypeVar("T")
+
+
+class Admin:
+    """Each call covers what was in the send queue when it began. Any thread may call it."""
+
+    def __init__(self, cluster: ClusterView, send_queue: SendQueue) -> None:
+        self._cluster = cluster
+        self._send_queue = send_queue
+
+    def usage(self) -> list[LabelUsage]:
+        totals: dict[frozenset[tuple[str, str]], LabelUsage] = {}
+        for row in self._rows("usage"):
+            if known := totals.get(key := frozenset(row.labels.items())):
+                blocks, nbytes = known.blocks + row.blocks, known.stored_bytes + row.stored_bytes
+                row = LabelUsage(row.labels, blocks, nbytes)
+            totals[key] = row
+        return list(totals.values())
+
+    def quotas(self) -> list[Quota]:
+        """Each as it stands on the node where it is fullest."""
+        rows = sorted(self._rows("quotas"), key=lambda quota: quota.used_bytes)
+        return list({frozenset(quota.labels.items()): quota for quota in rows}.values())
+
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        change = Change("erase" if erase else "purge", selector)
+        return await _on_thread(lambda: self._purge(change), waiter)
+
+    async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
+        await _on_thread(lambda: self._set_quota(selector, limit_bytes), waiter)
+
+    async def keep(self, keys: list[bytes], for_s: float, waiter: Waiter) -> None:
+        await self._send_queue.drain(waiter)
+        answers, _ = await self._cluster.change_all("a keep", "keep", (keys, for_s), waiter)
+        for answer in answers.values():
+            if isinstance(answer, ValueError):
+                raise answer
+
+    def _rows(self, method: str) -> list[Any]:
+        run_blocking(self._send_queue.drain(BLOCKING))
+        asked = [link.send(method, no_deadline=True) for link in self._cluster.usable().values()]
+        return [row for request in asked for row in run_blocking(request.answer(BLOCKING)) or ()]
+
+    def _purge(self, change: Change) -> PurgeResult:
+        recorded = self._record(change)
+        results, unreached = self._send(recorded or change)
+        if unreached and not recorded:
+            logger.warning("kvflash: the supervisor does not answer, so repeat the purge later")
+        drives = [f"{node}:{drive}" for node, each in results.items() for drive in each.unreached]
+        return PurgeResult(sum(each.blocks for each in results.values()), unreached + drives)
+
+    def _set_quota(self, selector: bytes, limit_bytes: int | None) -> None:
+        if (change := self._record(Change("quota", selector, limit_bytes))) is None:
+            raise Error(
+                "the cluster's supervisor does not answer, so the quota may not have changed; "
+                "see `kvflash cluster status`"
+            )
+        for outcome in self._send(change)[0].values():
+            if isinstance(outcome, ValueError) and limit_bytes is not None:
+                self._set_quota(selector, None)  # A store refuses only a new quota.
+                raise outcome
+
+    def _record(self, change: Change) -> Change | None:
+        run_blocking(self._send_queue.drain(BLOCKING))
+        return run_blocking(self._cluster.record(change, BLOCKING))
+
+    def _send(self, change: Change) -> tuple[dict[str, Any], list[str]]:
+        subject = "a quota" if change.kind == "quota" else "a purge"
+        return run_blocking(self._cluster.change_all(subject, "apply", (change,), BLOCKING))
+
+
+async def _on_thread(work: Callable[[], T], waiter: Waiter) -> T:
+    """It goes on if the caller is cancelled, so that all nodes get the change."""
+    done: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="kvflash-labels", daemon=True).start()
+    await waiter.wait(done, None)
+    return done.result()

@@ -1,0 +1,110 @@
+"""Purges and quotas that every store must apply once, also a store that is away or is yet to join.
+
+A client records a change in the supervisor's `ChangeLog`, and sends it to the nodes. Each node also
+fetches from the log what its store has not applied, so a change may arrive twice or out of order.
+"""
+
+import logging
+import secrets
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from kvflash.core.labels import PurgeResult, unpack_labels
+from kvflash.store.interface import BlockStore
+
+logger = logging.getLogger("kvflash")
+
+_MOST_PURGES = 1024
+_MOST_LIFTED_QUOTAS = 10_000
+_MOST_OUTCOMES = 4096
+
+Outcome: TypeAlias = PurgeResult | ValueError | Literal[True]
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Literal["purge", "erase", "quota"]
+    selector: bytes
+    limit_bytes: int | None = None
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    number: int = 0
+    """Its place in the log, or 0 if it is not there."""
+
+
+class ChangeLog:
+    """The latest change of each kind and selector. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._changes: dict[tuple[str, bytes], Change] = {}
+        self._latest = 0
+        self._applied: dict[str | None, int] = {}
+        """By store id."""
+
+    def record(self, change: Change) -> Change:
+        with self._lock:
+            # From the clock, so that the numbers go on rising after the supervisor restarts.
+            self._latest = max(self._latest + 1, time.time_ns())
+            change = replace(change, number=self._latest)
+            self._changes.pop(key := (change.kind, change.selector), None)
+            self._changes[key] = change
+            return change
+
+    def is_owed(self, store_id: str | None) -> bool:
+        return self._applied.get(store_id, -1) < self._latest
+
+    def owed(self, store_id: str | None, applied: int, quotas: dict[bytes, int]) -> list[Change]:
+        """What follows the number `applied`. A new log learns its `quotas` from the stores."""
+        with self._lock:
+            if store_id not in self._applied:
+                for selector, limit_bytes in quotas.items():
+                    if ("quota", selector) not in self._changes:
+                        self.record(Change("quota", selector, limit_bytes))
+            applied = max(applied, self._applied.get(store_id, 0))
+            owed = [change for change in self._changes.values() if change.number > applied]
+            self._applied[store_id] = applied if owed else self._latest
+            return owed
+
+    def trim(self, store_ids: list[str | None]) -> None:
+        """Forgets the purges that all stores have applied. None stands for one that is not open."""
+        with self._lock:
+            applied = min((self._applied.get(i, 0) if i else 0 for i in store_ids), default=0)
+            purges = [c for c in self._changes.values() if c.kind != "quota"]
+            if lost := [c for c in purges[:-_MOST_PURGES] if c.number > applied]:
+                logger.warning("kvflash: a node that is away will not get %d purges", len(lost))
+            quotas = [c for c in self._changes.values() if c.kind == "quota"]
+            lifted = [c for c in quotas if c.limit_bytes is None][:-_MOST_LIFTED_QUOTAS]
+            for change in [*lost, *lifted, *(c for c in purges if c.number <= applied)]:
+                del self._changes[change.kind, change.selector]
+
+
+class ChangeApplier:
+    """A node's side. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._outcomes: dict[str, Outcome] = {}
+        self._quota_numbers: dict[bytes, int] = {}
+
+    def apply(self, store: BlockStore, change: Change) -> Outcome:
+        """A change that comes again gives its first outcome, and spares the blocks put since."""
+        with self._lock:
+            if change.token not in self._outcomes:
+                self._outcomes[change.token] = self._apply(store, change)
+                if len(self._outcomes) > _MOST_OUTCOMES:
+                    del self._outcomes[next(iter(self._outcomes))]
+            return self._outcomes[change.token]
+
+    def _apply(self, store: BlockStore, change: Change) -> Outcome:
+        labels = unpack_labels(change.selector)
+        if change.kind != "quota":
+            return store.purge(labels, erase=change.kind == "erase")
+        if change.number > self._quota_numbers.get(change.selector, 0):
+            try:
+                store.set_quota(labels, change.limit_bytes)
+            except ValueError as error:
+                return error.with_traceback(None)
+            self._quota_numbers[change.selector] = change.number
+        return True
