@@ -144,7 +144,9 @@ class Checkpoint:
         room = self._context_tokens - len(token_ids) + 1 if self._context_tokens else max_new_tokens
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
-        sampling = {"temperature": temperature} if temperature >= _LEAST_TEMPERATURE else {}
+        sampling: dict[str, Any] = {}
+        if temperature >= _LEAST_TEMPERATURE:
+            sampling["temperature"] = temperature
         streamer = _Streamer(self.tokenizer, stream)
 
         started = time.perf_counter()

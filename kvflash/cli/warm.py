@@ -32,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     role("--chat", action="store_true", help="each text is a user's turn of the chat template")
     add(
         "--keep",
-        type=arguments.duration,
+        type=lambda text: 0 if text in ("0", "0s") else arguments.duration(text),
         metavar="DURATION",
-        help="protect the prompts from eviction for this long, such as 12h or 30d",
+        help="protect the prompts from eviction for this long, such as 12h or 30d; 0 ends that",
     )
 
 
