@@ -38,6 +38,7 @@ struct Blocks {
   std::vector<Piece> pieces;
   std::vector<size_t> first_piece;
   std::vector<size_t> sizes;
+  bool remote = false;  // They are in a client's memory, so only their sizes are known.
 };
 
 // A block in memory of our own, which never changes, with its checksum.

@@ -36,6 +36,15 @@ bool Index::track(const Key& key, uint64_t now_ns) {
   return true;
 }
 
+void Index::mirror(const Key& key, uint32_t size, const std::string& name, uint64_t now_ns) {
+  Id id = records_.find(key);
+  if (id != kNone && records_[id].size == size && name_of(id) == name) return touch({key}, now_ns);
+  if (id != kNone) leave(id);
+  id = records_.allocate(key, size);
+  set_tag(id, PutTags(labels, "", {name}).at(0));
+  enter(id, stamp(now_ns));
+}
+
 bool Index::hold(const Copy& copy, uint64_t now_ns, const PutTags* tags) {
   Id twin = other_tier_ ? other_tier_->records_.find(copy.key) : kNone;
   if (find(copy.key) || (twin == kNone && !tags)) return false;

@@ -51,6 +51,8 @@ class Index {
   const Copy& copy_of(const Key& key) const { return copies_.at(records_.find(key)); }
   SegmentAllocator& allocator(size_t drive) { return drives.at(drive); }
 
+  // Lists a block that another index has, or marks it as used if it is listed just so.
+  void mirror(const Key& key, uint32_t size, const std::string& name, uint64_t now_ns);
   // Each gives false if the key is there already.
   bool track(const Key& key, uint64_t now_ns);
   // A block that the other tier has keeps its tag. Without `tags`, the other tier must have it.

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -44,6 +45,17 @@ int64_t call_kernel(int fd, const IoRequest& request) {
 
 }  // namespace
 
+std::thread start_without_signals(std::function<void()> work) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::shared_ptr<void> restore(nullptr, [&](void*) { pthread_sigmask(SIG_SETMASK, &before, 0); });
+  return std::thread([work = std::move(work)] {
+    pthread_setname_np(pthread_self(), "kvflash-io");
+    work();
+  });
+}
+
 Queue::Queue(int fd, double deadline_s) : fd_(fd), deadline_s_(deadline_s) {}
 
 Queue::~Queue() {
@@ -63,18 +75,14 @@ void Queue::start_watchdog() {
 }
 
 void Queue::spawn(std::function<void()> work) {
-  sigset_t all, before;  // Signals are for Python's threads.
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::shared_ptr<void> restore(nullptr, [&](void*) { pthread_sigmask(SIG_SETMASK, &before, 0); });
-  threads_.emplace_back([self = shared_from_this(), work = std::move(work)]() mutable {
-    pthread_setname_np(pthread_self(), "kvflash-io");
+  auto self = shared_from_this();
+  threads_.push_back(start_without_signals([self, work = std::move(work)]() mutable {
     work();
     work = nullptr;
     std::lock_guard lock(self->mutex_);
     if (--self->running_ == 0) self->close_descriptors();
     self->change_.notify_all();
-  });
+  }));
   ++running_;
 }
 
@@ -133,14 +141,22 @@ void Queue::take_down(int error) {
   fail_waiting(error);
 }
 
+void Queue::share_activity(int page_fd, size_t slot) {
+  if (slot >= kPage / sizeof(Activity)) throw std::invalid_argument("too many drives");
+  void* page = mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_SHARED, page_fd, 0);
+  if (page == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  std::lock_guard lock(mutex_);
+  activity_.reset(static_cast<Activity*>(page) + slot, [page](void*) { munmap(page, kPage); });
+}
+
 bool Queue::read_lately() {
   std::lock_guard lock(mutex_);
-  return Clock::now() - last_read_ < kLately;
+  return Clock::now() - activity_->last_read.load() < kLately;
 }
 
 size_t Queue::unsynced_bytes() {
   std::lock_guard lock(mutex_);
-  return unsynced_bytes_;
+  return activity_->unsynced_bytes;
 }
 
 void Queue::fail_waiting(int error) {
@@ -156,7 +172,7 @@ std::deque<Job>* Queue::ready() {
   if (!bulk_.empty() && bulk_bytes_ == 0) return &bulk_;
   if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
   if (bulk_.empty()) return nullptr;
-  return bulk_bytes_ < most_bulk_bytes(Clock::now() - last_read_) ? &bulk_ : nullptr;
+  return bulk_bytes_ < most_bulk_bytes(Clock::now() - activity_->last_read.load()) ? &bulk_ : nullptr;
 }
 
 void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
@@ -166,16 +182,16 @@ void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
   requests_.push_back(&request);
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
-  if (operation.action == Action::kSync) unsynced_bytes_ = 0;
-  if (is_hit(request.job)) last_read_ = Clock::now();
+  if (operation.action == Action::kSync) activity_->unsynced_bytes = 0;
+  if (is_hit(request.job)) activity_->last_read = Clock::now();
 }
 
 // The caller lets go of the job outside the mutex: it may be the last to hold much memory.
 Job Queue::retire(IoRequest& request) {
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) -= operation.size;
-  if (operation.action == Action::kWrite) unsynced_bytes_ += operation.size;
-  if (is_hit(request.job)) last_read_ = Clock::now();
+  if (operation.action == Action::kWrite) activity_->unsynced_bytes += operation.size;
+  if (is_hit(request.job)) activity_->last_read = Clock::now();
   *std::find(requests_.begin(), requests_.end(), &request) = requests_.back();
   requests_.pop_back();
   return std::move(request.job);

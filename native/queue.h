@@ -13,6 +13,9 @@
 
 namespace kvflash {
 
+// Signals are for Python's threads.
+std::thread start_without_signals(std::function<void()> work);
+
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
   // Takes over `fd`. Without one (-1), the queue only copies memory.
@@ -34,6 +37,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // The errno that took the queue down, or 0.
   int failure() const { return failure_; }
 
+  // From now on it keeps its Activity in this slot of a page that other processes map too, so that
+  // each one's writes give way to the reads of all.
+  void share_activity(int page_fd, size_t slot);
   // Whether a caller's read was in flight within the last second.
   bool read_lately();
   // Of the writes that have ended since the last sync began.
@@ -46,6 +52,11 @@ class Queue : public std::enable_shared_from_this<Queue> {
   using Clock = std::chrono::steady_clock;
 
   static constexpr size_t kRingDepth = 63;
+
+  struct alignas(64) Activity {
+    std::atomic<Clock::time_point> last_read{};
+    std::atomic<size_t> unsynced_bytes{0};
+  };
 
   // A ring as the queue sees it.
   struct RingState {
@@ -75,8 +86,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::deque<Job> urgent_, bulk_;
   std::vector<IoRequest*> requests_;
   size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
-  size_t unsynced_bytes_ = 0;
-  Clock::time_point last_read_{};
+  std::shared_ptr<Activity> activity_ = std::make_shared<Activity>();
   std::deque<RingState> ring_states_;
   std::vector<std::thread> threads_;
   int running_ = 0, idle_threads_ = 0, spare_threads_ = 0;

@@ -55,9 +55,17 @@ void SegmentAllocator::confine(uint32_t count) {
   emptied_.clear();
   for (uint32_t number = 0; number < segments.size(); ++number) {
     const Segment& segment = segments[number];
-    if (segment.state == State::kFree && number < usable_count_) free_.push_back(number);
+    if (is_available(segment)) free_.push_back(number);
     if (segment.state == State::kSealed && !segment.records) emptied_.push_back(number);
   }
+}
+
+void SegmentAllocator::set_quarantined(uint32_t number, bool quarantined) {
+  Segment& segment = segments.at(number);
+  segment.quarantined = quarantined;
+  segment.erased = false;
+  free_.erase(std::remove(free_.begin(), free_.end(), number), free_.end());
+  if (is_available(segment)) free_.push_back(number);
 }
 
 bool SegmentAllocator::place(Record& record, Id id, uint32_t reserve,
@@ -229,9 +237,10 @@ void SegmentAllocator::release(Segment& segment) {
   fresh.changed = segment.changed;  // They stand for its entries in `changed_` and `touched_`.
   fresh.touched = segment.touched;
   fresh.erased = segment.erased;
+  fresh.quarantined = segment.quarantined;
   segment = std::move(fresh);
   --draining_;
-  if (number_of(segment) < usable_count_) free_.push_back(number_of(segment));
+  if (is_available(segment)) free_.push_back(number_of(segment));
 }
 
 std::vector<uint64_t> SegmentAllocator::begin_erase(uint32_t number, const Records& records) {
@@ -266,7 +275,8 @@ std::vector<std::pair<uint32_t, uint64_t>> SegmentAllocator::cheapest(size_t cou
   std::vector<std::tuple<uint64_t, uint64_t, uint32_t>> ranked;
   for (uint32_t number = 0; number < usable_count_; ++number) {
     const Segment& segment = segments[number];
-    if (segment.state != State::kSealed || !segment.records || segment.writers) continue;
+    if (segment.state != State::kSealed || !segment.records) continue;
+    if (segment.writers || segment.quarantined) continue;
     // Long tags make a directory larger than callers allow for, and they move with their blocks.
     uint64_t pages = segment.kept_pages;
     if (segment.first_slots.size() > segment_pages_ / kEntriesPerPage + 1)

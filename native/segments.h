@@ -32,6 +32,7 @@ struct Segment {
   uint64_t used_ns = 0;
   std::vector<bool> changed, touched;  // By directory page. Empty if none has.
   bool erased = false;  // No page outside its blocks and its directory holds old data.
+  bool quarantined = false;  // Another process may still write to it, so it is not used again.
   State state = State::kFree;
 
   uint32_t page_of(uint16_t slot) const;
@@ -60,6 +61,8 @@ class SegmentAllocator {
   void restore_page(PageAddress address);
   // Hands out only the first `count` segments from now on.
   void confine(uint32_t count);
+
+  void set_quarantined(uint32_t number, bool quarantined);
 
   // Calls `visit(segment, offset, size)` for each stretch of a placed record.
   template <typename Visit>
@@ -107,6 +110,10 @@ class SegmentAllocator {
     return segment_pages_ - 2 * std::max<size_t>(1, segment.first_slots.size());
   }
   uint32_t number_of(const Segment& segment) const { return &segment - segments.data(); }
+  bool is_available(const Segment& segment) const {
+    return segment.state == Segment::State::kFree && !segment.quarantined &&
+           number_of(segment) < usable_count_;
+  }
   uint32_t open_next(uint32_t& head);
   void seal(Segment& segment);
   void release(Segment& segment);

@@ -6,17 +6,22 @@
 #include <string>
 #include <utility>
 
+#include "places.h"
 #include "queue.h"
 
 namespace kvflash {
-namespace {
 
 Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t number) {
   return batch.add(&key, blocks.pieces.data() + blocks.first_piece.at(number),
                    blocks.sizes[number]);
 }
 
-}  // namespace
+void check_room(size_t position, size_t room, size_t size) {
+  if (room != size)
+    throw std::invalid_argument("buffers[" + std::to_string(position) + "] has " +
+                                std::to_string(room) + " bytes but its block has " +
+                                std::to_string(size) + "; store.sizes(keys) gives the sizes");
+}
 
 Pending::Pending() : pid_(getpid()) {}
 
@@ -42,10 +47,7 @@ Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
     size_t room = borrowed ? borrowed->sizes.at(i) : 0;
     parts_[i].skipped = record && borrowed && !room;
     if (!record || parts_[i].skipped) continue;
-    if (borrowed && room != record->size)
-      throw std::invalid_argument("buffers[" + std::to_string(i) + "] has " + std::to_string(room) +
-                                  " bytes but its block has " + std::to_string(record->size) +
-                                  "; store.sizes(keys) gives the sizes");
+    if (borrowed) check_room(i, room, record->size);
     parts_[i] = {upper ? options.upper : &index, *record};
   }
   for (size_t i = 0; i < keys.size(); ++i)
@@ -99,7 +101,7 @@ void Read::finish() {
     } else if (failed) {
       Id id = still_there(part);  // If it is not, a purge may have erased it under the read.
       if (error || id != kNone) ++(error ? counters.read_errors : counters.corrupt_blocks);
-      if (id != kNone) part.from->leave(id);
+      if (id != kNone) part.from->leave(id), dropped.push_back(part.record.key);
     }
     if (!background_ && !part.skipped && error != ECANCELED) ++index_.counters.misses;
     part.transfer = nullptr;
@@ -166,20 +168,45 @@ void Write::route() {
   allocator_.walk(index_.records_[ids_.back()],
                   [&](Segment& segment, uint64_t offset, size_t size) {
                     ++segment.writers;
-                    batch->route(allocator_.queue, Action::kWrite, offset, size);
+                    if (!remote_)
+                      return batch->route(allocator_.queue, Action::kWrite, offset, size);
+                    if (ranges.empty() || ranges.back().second != offset)
+                      ranges.emplace_back(offset, offset);
+                    ranges.back().second += pages_of(size) * kPage;
                   });
 }
 
 void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
                          const Positions& positions, const Streams& streams, const PutTags& tags) {
-  borrowed = std::move(blocks);
+  remote_ = blocks->remote;
+  if (remote_)
+    batch->defer();
+  else
+    borrowed = blocks;
   for (uint32_t position : positions) {
     const Key& key = keys.at(start + position);
-    size_t size = borrowed->sizes.at(position);
+    size_t size = blocks->sizes.at(position);
     if (!place_new(key, size, streams.at(ids_.size()), tags.at(position), tags.internal)) return;
-    add_block(*batch, key, *borrowed, position);
+    if (remote_) {
+      batch->add(nullptr, nullptr, size);
+      append_place(places, index_, index_.records_[ids_.back()], position);
+    } else {
+      add_block(*batch, key, *blocks, position);
+    }
     route();
   }
+}
+
+void Write::resolve(std::string_view results) {
+  if (!remote_ || batch->settled() || results.size() != size() * sizeof(WriteResult))
+    throw std::invalid_argument("these are not the results of this write");
+  for (size_t i = 0; i < size(); ++i) {
+    WriteResult result;
+    memcpy(&result, results.data() + i * sizeof result, sizeof result);
+    batch->transfers[i].sum = ~result.crc;
+    batch->transfers[i].error = result.error;
+  }
+  batch->resolve(0);
 }
 
 void Write::add_staged(size_t most_bytes, bool give_up) {
@@ -243,7 +270,7 @@ const std::vector<Write::Outcome>& Write::finish() {
       take_over(id, origins_[i]);
       continue;
     }
-    if (borrowed && !index_.find(record.key)) {
+    if ((borrowed || remote_) && !index_.find(record.key)) {
       record.crc = transfer.crc();
       index_.enter(id, ++index_.last_ns_);
     }
@@ -261,6 +288,10 @@ const std::vector<Write::Outcome>& Write::finish() {
 }
 
 void Write::release() {
+  if (remote_ && !batch->settled()) {
+    for (Transfer& transfer : batch->transfers) transfer.error = ECANCELED;
+    batch->resolve(ECANCELED);
+  }
   stop();
   if (batch->settled()) finish();
 }

@@ -12,6 +12,10 @@ namespace kvflash {
 using Positions = std::vector<uint32_t>;
 using Streams = std::vector<uint8_t>;
 
+Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t number);
+// Throws unless a buffer has the size of its block.
+void check_room(size_t position, size_t room, size_t size);
+
 // Owns a batch. If that still runs when this goes, it is cancelled.
 class Pending : public Resource {
  public:
@@ -60,6 +64,7 @@ class Read : public Pending {
   // Blocks that failed in the caller's memory, which may itself be at fault: unmapped, say, or
   // written by another thread. Only a read into the store's own memory can tell.
   Keys suspects;
+  Keys dropped;  // Those that failed, and have left their index.
 
  private:
   friend class Write;
@@ -90,13 +95,17 @@ class Write : public Pending {
   Write(Index& index, uint8_t drive, uint32_t reserve);
   ~Write() { release(); }
 
-  // One of these fills it. First, straight from the caller's memory:
+  // One of these fills it. First, straight from the caller's memory. Remote blocks are only
+  // given their `places`; the write then settles at `resolve`, and fails if it is released first.
   void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
                     const Positions& positions, const Streams& streams, const PutTags& tags);
   // From the drive's staged blocks. With `give_up`, they are dropped instead.
   void add_staged(size_t most_bytes, bool give_up);
   // A finished background read's blocks, which move here if they are still where they were read.
   void add_moved(const Read& read, const Streams& streams);
+
+  // Takes a WriteResult for each block.
+  void resolve(std::string_view results);
 
   // Enters the blocks that were written in the index and the directory.
   const std::vector<Outcome>& finish();
@@ -105,6 +114,8 @@ class Write : public Pending {
 
   size_t staged_pages = 0;  // Taken from staging, whether or not they were still wanted.
   size_t blocked_bytes = 0;  // The size of the block that found no room, if one did not.
+  std::string places;
+  std::vector<std::pair<uint64_t, uint64_t>> ranges;  // Of those places: each start and end.
 
  private:
   bool place(Id id);
@@ -116,6 +127,7 @@ class Write : public Pending {
   SegmentAllocator& allocator_;
   const uint8_t drive_;
   const uint32_t reserve_;
+  bool remote_ = false;
   std::vector<Id> ids_;
   std::vector<Outcome> outcomes_;
   std::vector<Read::Part> origins_;

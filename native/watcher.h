@@ -28,6 +28,7 @@ class Watcher : public Resource {
 
   // Empty only if there is nothing more to tell.
   std::vector<BlockEvent> take(size_t most);
+  size_t backlog() const { return events_.size(); }
   // For the index: a record has entered or left it.
   void note(const Index& index, Id id, bool stored);
 

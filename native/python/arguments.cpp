@@ -95,6 +95,11 @@ BorrowedBlocks::BorrowedBlocks(nb::handle sequence, bool writable, bool gaps,
   if (writable) refuse_overlap();
 }
 
+BorrowedBlocks::BorrowedBlocks(std::vector<size_t> remote_sizes) : writable_(false) {
+  sizes = std::move(remote_sizes);
+  remote = true;
+}
+
 std::string BorrowedBlocks::name() const {
   return (writable_ ? "buffers[" : "blocks[") + std::to_string(sizes.size()) + "]";
 }
@@ -146,6 +151,18 @@ void bind_arguments(nb::module_& module) {
             return chain;
           },
           "key"_a.none())
+      .def_static("unpack",
+                  [](nb::bytes packed) {
+                    if (packed.size() % sizeof(Key)) throw std::invalid_argument("not whole keys");
+                    Chain chain;
+                    auto* first = reinterpret_cast<const Key*>(packed.c_str());
+                    chain.keys.assign(first, first + packed.size() / sizeof(Key));
+                    return chain;
+                  })
+      .def("pack",
+           [](const Chain& chain) {
+             return nb::bytes(chain.keys.data(), chain.keys.size() * sizeof(Key));
+           })
       .def("__len__", [](const Chain& chain) { return chain.keys.size(); })
       .def("head",
            [](Chain chain, size_t count) {
@@ -161,6 +178,7 @@ void bind_arguments(nb::module_& module) {
   nb::class_<BorrowedBlocks>(module, "Blocks")
       .def(nb::init<nb::handle, bool, bool, nb::handle>(), "blocks"_a.none(), "writable"_a,
            "gaps"_a, "to_buffer"_a)
+      .def_static("remote", [](std::vector<size_t> sizes) { return new BorrowedBlocks(sizes); })
       .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; })
       .def_prop_ro("padded_sizes", [](const BorrowedBlocks& blocks) {
         auto sizes = blocks.sizes;
@@ -170,6 +188,7 @@ void bind_arguments(nb::module_& module) {
 
   nb::class_<Copy>(module, "Copy")
       .def_prop_ro("key", [](const Copy& copy) { return to_bytes(copy.key); })
+      .def("view", [](const Copy& copy) { return to_memoryview(copy.memory); })
       .def_prop_ro("size", [](const Copy& copy) { return copy.memory->size; });
 }
 

@@ -66,6 +66,7 @@ class View {
 class BorrowedBlocks : public Blocks {
  public:
   BorrowedBlocks(nb::handle sequence, bool writable, bool gaps, nb::handle to_buffer);
+  explicit BorrowedBlocks(std::vector<size_t> remote_sizes);
   BorrowedBlocks(const BorrowedBlocks&) = delete;
 
  private:
@@ -84,6 +85,7 @@ nb::object to_memoryview(MemoryRef memory);
 void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_index(nb::module_& module);
+void bind_sharing(nb::module_& module);
 void bind_labels(nb::module_& module, nb::class_<Index>& index);
 
 }  // namespace kvflash

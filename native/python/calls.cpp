@@ -92,6 +92,7 @@ class Deferred : public Resource {
     if (!nb::steal(PyObject_CallNoArgs(function.ptr())).is_valid())
       PyErr_WriteUnraisable(function.ptr());
   }
+  void dismiss() { function_.reset(); }
 
  private:
   nb::object function_;
@@ -110,7 +111,9 @@ void bind_calls(nb::module_& module) {
       .def("__enter__", [](Resource&) {})
       .def("__exit__", [](Resource& self, nb::args) { self.release(); });
 
-  nb::class_<Deferred, Resource>(module, "Deferred").def(nb::init<nb::object>());
+  nb::class_<Deferred, Resource>(module, "Deferred")
+      .def(nb::init<nb::object>())
+      .def("dismiss", &Deferred::dismiss);
   nb::class_<Locked, Resource>(module, "Locked").def(nb::init<nb::object>());
 
   nb::class_<Call>(module, "Call").def("hold", &Call::hold, nb::rv_policy::reference);

@@ -27,6 +27,12 @@ nb::bytes as_bytes(const std::vector<T>& items) {
   return nb::bytes(items.data(), items.size() * sizeof(T));
 }
 
+nb::list to_list(const Keys& keys) {
+  nb::list list;
+  for (const Key& key : keys) list.append(to_bytes(key));
+  return list;
+}
+
 // Binds a call on one key as a call on a chain, which gives the keys for which it was true.
 template <typename... Args>
 auto for_each_key(bool (Index::*call)(const Key&, Args...)) {
@@ -221,6 +227,15 @@ void bind_allocator(nb::module_& module) {
                (each.kept() ? kept : evictable).append(to_bytes(each.key));
              return std::pair(kept, evictable);
            })
+      .def("starting_in",
+           [](DriveSegments& self, uint32_t segment) {
+             Chain chain;
+             for (const Record& each : self.index.residents(self.number, segment))
+               if (each.segment == segment) chain.keys.push_back(each.key);
+             return chain;
+           })
+      .def("set_quarantined",
+           [](DriveSegments& self, uint32_t n, bool is_on) { self->set_quarantined(n, is_on); })
       .def("drop_stale_copies",
            [](DriveSegments& self) { return self.index.drop_stale_copies(self.number); })
       .def("begin_commit",
@@ -285,12 +300,8 @@ void bind_transfers(nb::module_& module) {
           "keep"_a = Positions(), "background"_a = false, nb::keep_alive<1, 2>(),
           nb::keep_alive<1, 6>())
       .def("finish", &Read::finish)
-      .def_prop_ro("suspects",
-                   [](const Read& read) {
-                     nb::list keys;
-                     for (const Key& key : read.suspects) keys.append(to_bytes(key));
-                     return keys;
-                   })
+      .def_prop_ro("suspects", [](const Read& read) { return to_list(read.suspects); })
+      .def_prop_ro("dropped", [](const Read& read) { return to_list(read.dropped); })
       .def("copies", &Read::copies)
       .def("hits",
            [](const Read& read) {
@@ -318,6 +329,11 @@ void bind_transfers(nb::module_& module) {
               const Positions& positions, const Streams& streams, const PutTags& tags) {
              write.add_borrowed(chain.keys, std::move(blocks), start, positions, streams, tags);
            })
+      .def("resolve",
+           [](Write& write, nb::bytes results) { write.resolve({results.c_str(), results.size()}); })
+      .def_prop_ro("places",
+                   [](Write& write) { return nb::bytes(write.places.data(), write.places.size()); })
+      .def_ro("ranges", &Write::ranges)
       .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)
       .def("finish", [](Write& write) { return as_bytes(write.finish()); })
@@ -377,6 +393,7 @@ void bind_index(nb::module_& module) {
   nb::class_<Watcher, Resource>(module, "Watcher")
       .def(nb::init<Index&, Index*>(), "flash"_a, "ram"_a.none(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
+      .def_prop_ro("backlog", &Watcher::backlog)
       .def("take", [](Watcher& watcher, size_t most) {
         std::vector<std::tuple<bool, nb::bytes, uint32_t, nb::bytes>> events;
         for (BlockEvent& each : watcher.take(most))

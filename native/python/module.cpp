@@ -121,6 +121,7 @@ void bind_io(nb::module_& module) {
       .def("start_threads", &Queue::start_threads)
       .def("close", &Queue::close, WithoutGil())
       .def("close_descriptors", &Queue::close_descriptors)
+      .def("share_activity", &Queue::share_activity)
       .def("take_down", &Queue::take_down)
       .def_prop_ro("failure", &Queue::failure)
       .def_prop_ro("read_lately", &Queue::read_lately)
@@ -178,4 +179,5 @@ NB_MODULE(_native, module) {
   bind_files(module);
   bind_io(module);
   bind_index(module);
+  bind_sharing(module);
 }
