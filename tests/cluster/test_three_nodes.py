@@ -560,14 +560,18 @@ def test_mistakes_in_starting_name_their_cause_and_harm_nothing(rig, client, hom
     assert put(client, fresh(1)) == [STORED]
 
 
-def test_node_killed_under_load_costs_its_blocks_until_it_returns(rig, client, hasty, home):
+def test_node_killed_under_load_returns_with_its_blocks_and_what_it_missed(
+    rig, client, hasty, home
+):
     size, ending, dead_id = 128 * KIB, threading.Event(), rig.id(2)
     chains = [fresh(8) for _ in range(3)]
     put(client, chains[0], size=size)
     put_on(rig, 1, chains[1], size=size)
     put_on(rig, 2, chains[2], size=size)
     expected = [blocks(chain, size) for chain in chains]
-    rounds = [0] * 3
+    labels, later, rounds = {"tenant": "away"}, fresh(1), [0] * 3
+    purged = label_on_each_node(rig, labels)
+    client.set_quota({"tenant": "lifted"}, 2 * MIB)
 
     def load(number):
         choices = random.Random(number)
@@ -594,34 +598,24 @@ def test_node_killed_under_load_costs_its_blocks_until_it_returns(rig, client, h
             eventually(lambda: list(map(hasty.get, chains)) == [*expected[:2], [None] * 8])
             eventually(lambda: "away" in {member.state for member, _ in control.survey(NAME)})
             assert client.delete(fresh(1)) == [dead_id]
+            assert client.purge(labels, erase=True) == kvflash.PurgeResult(2, [dead_id])
+            client.set_quota({"tenant": "lifted"}, None)
+            client.set_quota(labels, MIB)
+            client.put(later, [b"a"], labels=labels)
+            assert on_drives(home, purged[2])
             rig.add_node()
             eventually(lambda: list(map(hasty.get, chains)) == expected, 60)
+            assert hasty.sizes(purged) == [None] * 3
             more_rounds()
         finally:
             ending.set()
     assert [worker.exception() for worker in workers] == [None] * 3
     assert client.delete(fresh(1)) == []
-    assert client.locate(chains[2]) == {rig.id(2): 8}
-    assert sorted(path.name for path in home.glob("*/")) == ["node-0", "node-1", "node-2"]
-
-
-def test_node_that_was_away_erases_and_gets_the_quotas_before_it_serves(rig, client, home):
-    labels, dead_id, later = {"tenant": "away"}, rig.id(2), fresh(1)
-    chain, others = label_on_each_node(rig, labels), label_on_each_node(rig, {"tenant": "stays"})
-    client.set_quota({"tenant": "lifted"}, 2 * MIB)
-    rig.kill_node(2, NAME)
-    eventually(lambda: "away" in {member.state for member, _ in control.survey(NAME)})
-    assert client.purge(labels, erase=True) == kvflash.PurgeResult(2, [dead_id])
-    client.set_quota({"tenant": "lifted"}, None)
-    client.set_quota(labels, MIB)
-    client.put(later, [b"a"], labels=labels)
-    assert on_drives(home, chain[2])
-    rig.add_node()
-    eventually(lambda: client.match(others) == 3, 60)
-    assert client.sizes(chain + later) == [None] * 3 + [1]
-    assert not on_drives(home, chain[2])
+    assert (client.match(later), on_drives(home, purged[2])) == (1, False)
     assert [quota_limits(rig, number) for number in range(3)] == [[MIB]] * 3
     client.set_quota(labels, None)
+    assert client.locate(chains[2]) == {rig.id(2): 8}
+    assert sorted(path.name for path in home.glob("*/")) == ["node-0", "node-1", "node-2"]
 
 
 def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):

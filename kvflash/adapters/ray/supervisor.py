@@ -108,7 +108,7 @@ class Supervisor:
                 self._members[node_id] = self._check(member)
             self._mark_away(live)
             members, published = list(self._members.values()), self._published[1]
-            self._log.trim([member.opened and member.opened.store_id for member in members])
+            self._log.trim([each.opened.store_id if each.opened else None for each in members])
             if list(map(id, members)) != list(map(id, published)):
                 self._published = secrets.token_hex(8), members
 
