@@ -9,6 +9,7 @@ import kvflash
 from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.cli.main import main
 from kvflash.volume import folders
+from tests.engines.released import put_as_released
 from tests.faults.conftest import rig  # noqa: F401
 
 EARLIER = Scope("engine", "", model="name")
@@ -68,16 +69,14 @@ def test_nothing_is_adopted_where_that_cannot_be_recorded(path, monkeypatch, cap
 
 
 def test_adopted_blocks_are_announced_to_their_adopter_only(path):
-    def announced(scope, write=False):
+    def announced(scope):
         names = []
-        settings = Settings.parse({"path": path, "capacity": "4MiB"})
-        with contextlib.closing(Backend(settings)) as backend:
-            adopted = None if write else backend.adopt(scope, EARLIER)
-            catalog = backend.open_catalog(scope, lambda _, new, __: names.extend(new), adopted)
-            if write:
-                backend.write(scope.keys([b"a"]), [b"earlier"])
-                catalog.add(scope.keys([b"a"]), [b"a"])
+        with contextlib.closing(Backend(Settings.parse({"path": path}))) as backend:
+            backend.follow(
+                scope, lambda _, new, __: names.extend(new), backend.adopt(scope, EARLIER)
+            )
         return names
 
-    announced(EARLIER, write=True)
+    with kvflash.open_sync(path, "4MiB") as store:
+        put_as_released(store, EARLIER, {b"a": b"earlier"})
     assert [announced(scope) for scope in (FIRST, SECOND, FIRST)] == [[b"a"], [], [b"a"]]

@@ -7,8 +7,9 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import kvflash
-from kvflash.adapters.backend import Backend, Scope, Settings, result_of
+from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
 from kvflash.adapters.prometheus import METRICS, Exporter
+from tests.engines.released import put_as_released
 from tests.faults.conftest import rig  # noqa: F401
 from tests.support import (
     KIB,
@@ -32,7 +33,7 @@ class Router:
     def __init__(self, path, scope=SCOPE, **config):
         self.sizes, self.scope = {}, scope
         self.backend = Backend(Settings.parse({"path": path, "capacity": "4MiB", **config}))
-        self.catalog = self.backend.open_catalog(scope, self.hear)
+        self.feed = self.backend.follow(scope, self.hear)
 
     def __enter__(self):
         return self
@@ -46,14 +47,17 @@ class Router:
             self.sizes.update({name: size} if stored else {})
 
     def put(self, names, size=16 * KIB):
-        for name in names:
-            keys = self.scope.keys([name])
-            self.backend.write(keys, [block(keys[0], size)])
-            self.catalog.add(keys, [name])
+        put(self.backend.store, self.scope, names, size)
 
     def present(self, names):
         sizes = self.backend.store.sizes(self.scope.keys(names))
         return {name: size for name, size in zip(names, sizes, strict=True) if size}
+
+
+def put(store, scope, names, size=16 * KIB):
+    for name in names:
+        keys, stored_names = scope.keys([name]), scope.stored_names([name])
+        store.submit_put(keys, [block(keys[0], size)], names=stored_names).result()
 
 
 def names(*bounds):
@@ -78,10 +82,10 @@ def test_damaged_and_deleted_blocks_are_announced_as_removed(path):
     with Router(path) as router:
         router.put(names(3))
         damaged, deleted, _ = SCOPE.keys(names(3))
-        corrupt_block(path, block(damaged, 16 * KIB))  # So `write` has reached the drive.
+        corrupt_block(path, block(damaged, 16 * KIB))  # So the put has reached the drive.
         assert router.backend.store.get([damaged]) == [None]
         router.backend.store.delete([deleted])
-        router.catalog.sweep()
+        router.feed.poll()
         assert list(router.sizes) == names(2, 3)
 
 
@@ -89,9 +93,8 @@ def test_expired_blocks_are_announced_as_removed(path):
     settings, clock, events = Settings.parse({"path": path, "capacity": "4MiB"}), Clock(), []
     vars(settings.options).update(clock=clock, retention_s=60)
     backend = Backend(settings)
-    catalog = backend.open_catalog(SCOPE, lambda stored, *_: events.append(stored))
-    backend.write([SCOPE.key(b"old")], [b"bytes"])
-    catalog.add([SCOPE.key(b"old")], [b"old"])
+    backend.follow(SCOPE, lambda stored, *_: events.append(stored))
+    put(backend.store, SCOPE, [b"old"])
     clock.now += 61
     eventually(lambda: events == [True, False])
     backend.close()
@@ -102,8 +105,6 @@ def test_names_survive_a_kill(path):
         from tests.adapters.test_backend import Router, names
         router = Router(sys.argv[1])
         router.put(names(20))
-        eventually(lambda: len(router.backend.store) > 20 and not router.catalog._unsaved)
-        router.catalog.tend(final=True)
         router.backend.store.flush()
         os.kill(os.getpid(), 9)
     """
@@ -112,47 +113,45 @@ def test_names_survive_a_kill(path):
         assert sorted(router.sizes) == sorted(names(20))
 
 
-def test_catalog_stays_small_however_often_it_is_saved(path):
+def test_scopes_of_one_store_hear_only_of_their_own_blocks_whoever_evicts_them(path):
+    other, heard = Scope("engine", "other"), []
     with Router(path) as router:
-        for name in names(300):
-            router.put([name])
-            router.catalog.tend(final=True)
-            assert 0 < router.backend.store.stats().pinned_bytes <= 48 * KIB
-    with Router(path) as router:
-        assert router.sizes == router.present(names(300)) != {}
-
-
-def test_names_outlast_their_blocks_while_another_program_fills_the_store(path):
-    with Router(path) as router:
-        router.put(names(100))
-        router.catalog.tend(final=True)
-        router.backend.store.touch(SCOPE.keys(names(100)))
-    with kvflash.open_sync(path) as store:
-        for number in range(1000):
-            fill(store, [number], 16 * KIB)
-            if store.stats().evicted_blocks > 1:
-                break
-    with Router(path) as router:
-        assert router.sizes == router.present(names(100))
-        assert 0 < len(router.sizes) < 100
-
-
-def test_catalog_that_the_write_budget_cuts_short_leaves_no_pins(path):
-    with Router(path, capacity="1MiB", write_budget="160KiB") as router:
-        long_names = [name.ljust(60_000) for name in names(4)]
-        router.backend.write(SCOPE.keys(long_names), [b"bytes"] * 4)
-        router.catalog.add(SCOPE.keys(long_names), long_names)
-        router.backend.close()
-        stats = router.backend.store.stats()
-    assert stats.stored_blocks > 4 and stats.dropped_blocks
-    assert (stats.blocks, stats.pinned_bytes) == (4, 0)
-
-
-def test_another_scope_shares_neither_blocks_nor_names(path):
-    with Router(path) as router:
+        router.backend.follow(other, lambda _, new, __: heard.extend(new))
         router.put(names(5))
-    with Router(path, Scope("engine", "other")) as router:
-        assert router.sizes == router.present(names(5)) == {}
+        eventually(lambda: sorted(router.sizes) == names(5))
+        put(router.backend.store, other, names(100, 700))
+        eventually(lambda: router.sizes == router.present(names(5)) == {})
+    assert set(heard) == set(names(100, 700))
+
+
+def test_page_of_an_old_catalog_is_pinned_only_while_it_names_a_block(path):
+    with kvflash.open_sync(path, "4MiB") as store:
+        for page in range(2):
+            put_as_released(store, SCOPE, dict.fromkeys(names(3 * page, 3 * page + 3), b"x"), page)
+    with Router(path) as router:
+        store = router.backend.store
+        assert router.sizes == dict.fromkeys(names(6), 1)
+        both_bytes = store.stats().pinned_bytes
+        store.delete(SCOPE.keys(names(1, 6)))
+        router.feed.poll()
+        assert (router.sizes, 2 * store.stats().pinned_bytes) == ({names(1)[0]: 1}, both_bytes)
+        with store.pin(SCOPE.keys(names(1))):
+            fill(store, range(600), 16 * KIB)
+    with Router(path) as router:
+        store = router.backend.store
+        assert (list(router.sizes), 2 * store.stats().pinned_bytes) == (names(1), both_bytes)
+        store.delete(SCOPE.keys(names(1)))
+        router.feed.poll()
+        assert (router.sizes, store.stats().pinned_bytes) == ({}, 0)
+
+
+def test_longest_labels_option_leaves_room_for_any_model_and_tenant(path):
+    labels = {chr(97 + n): "x" * (68 + 3 * (n == 0)) for n in range(13)}
+    settings = Settings.parse({"path": path, "capacity": "4MiB", "labels": labels})
+    backend = Backend(settings)
+    job = Writer(backend.store, "lmcache", settings.labels).put([key(0)], [b"x"], *["y" * 512] * 2)
+    assert backend.jobs.start(job).result() == [kvflash.PutStatus.STORED]
+    backend.close()
 
 
 @pytest.mark.parametrize(
@@ -163,6 +162,11 @@ def test_another_scope_shares_neither_blocks_nor_names(path):
         ({"path": "kv", "capacity": "lots"}, "capacity must be a size"),
         ({"path": "kv", "namespace": 3}, "namespace must be text"),
         ({"path": "kv", "cluster": "kvflash"}, "path cannot go with cluster"),
+        ({"path": "kv", "labels": "team=a"}, "labels must be a mapping"),
+        ({"path": "kv", "labels": {"team": 3}}, "the label 'team' must be text"),
+        ({"cluster": "kv", "labels": {"model": "m"}}, "labels cannot have model"),
+        ({"path": "kv", "labels": dict.fromkeys("ab", "x" * 500)}, "labels has 2 labels of 1002"),
+        ({"path": "kv", "labels": dict.fromkeys("abcdefghijklmn", "")}, "labels has 14 labels"),
         ({"cluster": True}, "cluster must be a name"),
     ],
 )

@@ -11,8 +11,8 @@ from kvflash.adapters.backend import Backend, Settings
 from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.log.layout import FORMAT_VERSION
-from tests.compat.make_stores import NAMES, SCOPE, payload
-from tests.support import key
+from tests.compat.make_stores import KEPT_NUMBER, NAMES, QUOTA, SCOPE, labels_of, name_of, payload
+from tests.support import key, log_file
 
 STORES = ["closed", "killed", "two drives"]
 
@@ -64,8 +64,36 @@ def test_fsck_finds_every_block_sound(released, name, capsys):
     assert all(drive["clean"] == (name != "killed") for drive in drives)
 
 
+@pytest.mark.parametrize("released", range(2, FORMAT_VERSION + 1), indirect=True)
+@pytest.mark.parametrize("name", STORES)
+def test_labels_names_quota_and_kept_block_read_back(released, name):
+    paths, present, _ = described(released, name)
+    with kvflash.open_sync(paths) as store:
+        sets = [labels_of(number) for number in range(3)]
+        usage = {sets.index(row.labels): row.stored_bytes for row in store.usage()}
+        assert usage == {i: sum(present[n] for n in present if n % 3 == i) for i in range(3)}
+        events = store.watch()
+        names = {each.key: each.name for step in iter(events.take, []) for each in step}
+        assert names == {key(number): name_of(number) for number in present}
+        assert [(quota.labels, quota.limit_bytes) for quota in store.quotas()] == [QUOTA]
+        for number in range(2000, 2100):
+            store.put([key(number)], [payload(number, 60000)])
+        store.flush()
+        assert [number for number in present if key(number) in store] == [KEPT_NUMBER]
+
+
+@pytest.mark.parametrize("released", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_drive_that_was_away_applies_the_purge(released):
+    with kvflash.open_sync([released / "purged", released / "away"]) as store:
+        missing = [number for number in range(63) if key(number) not in store]
+    assert missing == list(range(1, 60, 3))
+    raw = log_file(released / "away").read_bytes()
+    assert not any(payload(number, 64) in raw for number in missing)
+
+
+@pytest.mark.parametrize("released", [1], indirect=True)
 def test_engine_finds_the_names_of_its_blocks(released):
     backend, events = Backend(Settings.parse({"path": released / "catalog"})), []
-    backend.open_catalog(SCOPE, lambda *event: events.append(event))
+    backend.follow(SCOPE, lambda *event: events.append(event))
     backend.close()
     assert events == [(True, NAMES, [10, 20])]

@@ -2,9 +2,10 @@
 
 from kvflash.adapters.backend.adoption import Adoption
 from kvflash.adapters.backend.backend import Backend
-from kvflash.adapters.backend.catalog import Catalog
+from kvflash.adapters.backend.feed import EventFeed
 from kvflash.adapters.backend.jobs import Jobs, result_of
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
+from kvflash.adapters.backend.writer import Writer
 
-__all__ = ["Adoption", "Backend", "Catalog", "Jobs", "Scope", "Settings", "result_of"]
+__all__ = ["Adoption", "Backend", "EventFeed", "Jobs", "Scope", "Settings", "Writer", "result_of"]

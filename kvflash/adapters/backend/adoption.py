@@ -52,17 +52,15 @@ class Adoption:
 
         On a cluster it waits, so a job calls `resolve`.
         """
-        names = list(names)
-        keys = keys or self.scope.keys(names)
+        both = self._candidates(names, keys)
         if self.adopted is None:
-            return keys
-        both = keys + self.adopted.keys(names)
+            return both
         return [both[i] for i in self._choose(self._store.sizes(both))]
 
     async def resolve(self, names: Iterable[bytes], keys: list[bytes] | None = None) -> list[bytes]:
         """`find` for a job. If nothing was adopted, it does not ask the store."""
         if self.adopted is None:
-            return keys or self.scope.keys(names)
+            return self._candidates(names, keys)
         keys, lease = await self.lease(names, keys)
         lease.release()
         return keys
@@ -71,12 +69,10 @@ class Adoption:
         self, names: Iterable[bytes], keys: list[bytes] | None = None
     ) -> tuple[list[bytes], Lease]:
         """For a job: the keys that `find` gives, and a lease with one size for each."""
-        names = list(names)
-        keys = keys or self.scope.keys(names)
-        if self.adopted is None:
-            return keys, await result_of(self._store.submit_lease(keys))
-        both = keys + self.adopted.keys(names)
+        both = self._candidates(names, keys)
         lease = await result_of(self._store.submit_lease(both))
+        if self.adopted is None:
+            return both, lease
         chosen = self._choose(lease.sizes)
         return [both[i] for i in chosen], Lease([lease.sizes[i] for i in chosen], lease.release)
 
@@ -86,8 +82,14 @@ class Adoption:
             if self._record:
                 self._store.touch(self._record)
 
+    def _candidates(self, names: Iterable[bytes], keys: list[bytes] | None) -> list[bytes]:
+        """The own key of each name, and then, if there was an adoption, the adopted key of each."""
+        names = list(names)
+        keys = keys or self.scope.keys(names)
+        return keys + self.adopted.keys(names) if self.adopted else keys
+
     def _choose(self, sizes: list[int | None]) -> list[int]:
-        """Given the sizes under all own keys and then all adopted ones, the index of each block."""
+        """Given the sizes of the `_candidates`, the index of each block among them."""
         count = len(sizes) // 2
         chosen = [count + i if sizes[count + i] and not sizes[i] else i for i in range(count)]
         # A killed process leaves no pins, so the record must be as recently used as its blocks.

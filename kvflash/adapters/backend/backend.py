@@ -1,22 +1,21 @@
-"""The store behind an engine's adapter, with its jobs, metrics and catalog."""
+"""The store behind an engine's adapter, with its jobs, metrics and events."""
 
 import contextlib
 import dataclasses
 import importlib
 import logging
 import os
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 
 from kvflash.adapters.backend.adoption import Adoption
-from kvflash.adapters.backend.catalog import Catalog, Listener, saved_names
+from kvflash.adapters.backend.feed import EventFeed, Listener
 from kvflash.adapters.backend.jobs import Jobs
+from kvflash.adapters.backend.old_catalog import OldCatalog
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
 from kvflash.adapters.prometheus import Exporter
-from kvflash.core.buffers import Block
 from kvflash.core.errors import CapacityError, DriveError
-from kvflash.core.stats import PutStatus, Stats
+from kvflash.core.stats import Stats
 from kvflash.core.units import format_size
 from kvflash.store.interface import BlockStore
 from kvflash.store.opening import open_parsed
@@ -25,7 +24,6 @@ from kvflash.volume.folders import holds_store
 
 logger = logging.getLogger("kvflash")
 
-_CATALOG_INTERVAL_S = 0.1
 _CLUSTER_TIMEOUT_S = 10.0
 
 
@@ -50,71 +48,51 @@ class Backend:
             self.store, name = _open(settings.options, smaller_bytes), str(self._paths[0])
         self.jobs = Jobs()
         self.exporter = Exporter(self.store, name)
-        # `stats` waits for a cluster's node, and scans a RAM tier.
-        self._stats_are_slow = settings.options is None or settings.options.ram_bytes > 0
-        self._closing = threading.Event()
-        self._catalog_thread: threading.Thread | None = None
-        self._adoptions = contextlib.ExitStack()
-
-    def write(
-        self, keys: Sequence[bytes], blocks: Iterable[Block], start: int = 0
-    ) -> list[PutStatus]:
-        """A `put` that makes no copy, and returns once the drive has the bytes.
-
-        With `write_back`, or on a cluster, it returns when `put` would.
-        """
-        return self.store.submit_put(keys, blocks, start).result()
+        self._on_cluster = settings.options is None
+        self._opened = contextlib.ExitStack()
 
     def recent_stats(self) -> Stats:
-        """Never waits. They are current where that is cheap, or else up to a second old."""
-        return self.exporter.stats if self._stats_are_slow else self.store.stats()
+        """Never waits. A cluster's are up to a second old, since they take a round trip."""
+        return self.exporter.stats if self._on_cluster else self.store.stats()
 
     def adopt(self, scope: Scope, earlier: Scope) -> Adoption:
         """Gives `scope` the blocks of `earlier`, unless another scope has them. It blocks."""
         adoption = Adoption(self.store, self._paths, scope, earlier)
-        self._adoptions.callback(adoption.close)
+        self._opened.callback(adoption.close)
         return adoption
 
-    def open_catalog(
-        self, scope: Scope, listener: Listener, adoption: Adoption | None = None
-    ) -> Catalog | None:
-        """Call it once. `listener` is first told of the blocks that an earlier run left.
+    def follow(
+        self,
+        scope: Scope,
+        listener: Listener,
+        adoption: Adoption | None = None,
+        convert: Callable[[bytes], bytes] = bytes,
+    ) -> EventFeed | None:
+        """`listener` hears of the scope's blocks before this returns, and then of each change.
 
-        A cluster has no catalog, since other processes add and evict its blocks too.
+        `convert` turns a name from an earlier release's catalog into the one that its block would
+        carry now. A cluster has no events, and gives None.
         """
         if (events := self.store.watch()) is None:
             return None
-        find = adoption.find if adoption else scope.keys
-        catalog = Catalog(self.store, events, scope, listener, find)
+        old = OldCatalog(self.store)
+        old.read(scope, scope.keys, convert)
         if adoption and adoption.adopted:
-            for names in saved_names(self.store, adoption.adopted):
-                catalog.add(find(names), names)
-        self._catalog_thread = threading.Thread(
-            target=self._maintain_catalog, args=(catalog,), name="kvflash-catalog", daemon=True
-        )
-        self._catalog_thread.start()
-        return catalog
+            old.read(adoption.adopted, adoption.find, convert)
+        feed = EventFeed(self.store, events, scope, old, listener)
+        self._opened.callback(feed.close)
+        return feed
 
     def close(self) -> None:
         """Waits for the jobs, but not for those that a hung drive holds. It may be repeated."""
         self.jobs.drain(self._timeout_s)
-        self._closing.set()
-        if self._catalog_thread:
-            self._catalog_thread.join()
         try:
-            self._adoptions.close()
+            self._opened.close()
             self.store.close()
         except DriveError as error:  # It must not cut the engine's own shutdown short.
             logger.error("kvflash: %s", error)
         finally:
             self.exporter.close()
-
-    def _maintain_catalog(self, catalog: Catalog) -> None:
-        closing = False
-        while not closing:
-            closing = self._closing.wait(_CATALOG_INTERVAL_S)
-            if not catalog.tend(final=closing):
-                return
 
 
 def _open(options: Options, smaller_bytes: int | None) -> BlockStore:

@@ -4,11 +4,15 @@ Stored blocks are found by these keys, so the derivation is part of the on-disk 
 
     root = SHA-256("kvflash/engine/1", then [engine, namespace, facts] as compact JSON, keys sorted)
     key  = SHA-256(root, name)
+
+A block carries its name after the first 16 bytes of the root, by which a scope knows its own.
 """
 
 import hashlib
 import json
 from collections.abc import Iterable
+
+from kvflash.core.labels import MOST_BLOCK_NAME_BYTES
 
 
 class Scope:
@@ -18,6 +22,7 @@ class Scope:
         """`facts` are all that changes a block's bytes and is not in its name, as JSON values."""
         text = json.dumps([engine, namespace, facts], sort_keys=True, separators=(",", ":"))
         self.root = hashlib.sha256(b"kvflash/engine/1" + text.encode()).digest()
+        self.name_prefix = self.root[:16]
 
     def key(self, name: bytes) -> bytes:
         return hashlib.sha256(self.root + name).digest()
@@ -25,3 +30,9 @@ class Scope:
     def keys(self, names: Iterable[bytes]) -> list[bytes]:
         root, sha256 = self.root, hashlib.sha256
         return [sha256(root + name).digest() for name in names]
+
+    def stored_names(self, names: Iterable[bytes]) -> list[bytes]:
+        """For `submit_put`. A block whose name is too long for the store is put without one."""
+        prefix = self.name_prefix
+        room = MOST_BLOCK_NAME_BYTES - len(prefix)
+        return [prefix + name if len(name) <= room else b"" for name in names]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from kvflash.adapters.backend.writer import parse_labels
 from kvflash.store.options import OpenOptions, Options, parse_capacity, refuse_unknown
 
 _STORE_OPTIONS = ("capacity", *(name for name in OpenOptions.__annotations__ if name != "clock"))
@@ -18,12 +19,14 @@ class Settings:
     options: Options | None
     cluster: str | None
     namespace: str
+    labels: dict[str, str]
 
     @classmethod
     def parse(cls, config: Mapping[str, Any], others: Collection[str] = ()) -> "Settings":
         """Raises `TypeError` or `ValueError`. The caller reads the `others` itself."""
         try:
-            refuse_unknown(config, ["path", "cluster", "namespace", *_STORE_OPTIONS, *others])
+            known = ["path", "cluster", "namespace", "labels", *_STORE_OPTIONS, *others]
+            refuse_unknown(config, known)
             return cls._parse(config)
         except (TypeError, ValueError) as error:  # The engine's log would not name kvflash.
             raise type(error)(f"kvflash: {error}") from None
@@ -33,6 +36,7 @@ class Settings:
         namespace, cluster = config.get("namespace", ""), config.get("cluster")
         if not isinstance(namespace, str):
             raise TypeError(f"namespace must be text, not {namespace!r}")
+        labels = parse_labels(config.get("labels"))
         given = {name: config[name] for name in ("path", *_STORE_OPTIONS) if name in config}
         if cluster is not None:
             if not isinstance(cluster, str) or not cluster:
@@ -42,11 +46,12 @@ class Settings:
                     f"{', '.join(given)} cannot go with cluster; "
                     "a cluster's stores get their options when it is started"
                 )
-            return cls(None, cluster, namespace)
+            return cls(None, cluster, namespace, labels)
         if "path" not in given:
             raise ValueError('path is required, such as "path": "/mnt/nvme/kv"')
         path, capacity = given.pop("path"), given.pop("capacity", None)
-        return cls(Options.parse(path, capacity, cast(OpenOptions, given)), None, namespace)
+        options = Options.parse(path, capacity, cast(OpenOptions, given))
+        return cls(options, None, namespace, labels)
 
     def share(self, paths: Sequence[Path], ranks: int) -> "Settings":
         """The settings of one of `ranks` stores, each with an equal share of the budgets."""

@@ -1,31 +1,45 @@
 """LMCache's objects in the store: the job behind each of its tasks."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
 from lmcache.v1.memory_management import MemoryObj
 
-from kvflash.adapters.backend import Catalog, Scope, result_of
+from kvflash.adapters.backend import Backend, EventFeed, Scope, Writer, result_of
 from kvflash.adapters.lmcache.chains import RecentChains, depths
 from kvflash.adapters.lmcache.locks import Locks
 from kvflash.adapters.lmcache.memory import bytes_of
-from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of
+from kvflash.adapters.lmcache.names import (
+    Layouts,
+    is_flat,
+    layout_in,
+    layout_of,
+    name_of,
+    record_of,
+)
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus
-from kvflash.store.interface import BlockStore
 
 
 class Objects:
     """Any thread may call. A position is an index into the call's `keys`."""
 
     def __init__(
-        self, store: BlockStore, scope: Scope, layouts: Layouts, catalog: Catalog | None
+        self,
+        backend: Backend,
+        writer: Writer,
+        scope: Scope,
+        layouts: Layouts,
+        feed: EventFeed | None,
     ) -> None:
-        self.locks = Locks(store)
-        self._store = store
+        self.locks = Locks(backend.store)
+        self._store = backend.store
+        self._jobs = backend.jobs
         self._scope = scope
         self._layouts = layouts
-        self._catalog = catalog
+        self._writer = writer
+        self._feed = feed
         self._chains = RecentChains()
 
     async def look_up(
@@ -43,17 +57,20 @@ class Objects:
 
     async def save(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
         """Gives the bytes written, or None if an object was dropped."""
-        names, store_keys = self._names_and_keys(keys, memory)
-        self._layouts.learn(keys, names)
-        chain, blocks, indices = self._chain_with_gaps(store_keys, memory)
-        results = await result_of(self._store.submit_put(chain, blocks))
-        statuses = [results[index] for index in indices]
-        if self._catalog:
-            self._catalog.add(store_keys, names)
-        if PutStatus.DROPPED in statuses:
-            return None
-        pairs = zip(memory, statuses, strict=True)
-        return sum(each.get_size() for each, status in pairs if status is PutStatus.STORED)
+        # LMCache puts the objects of several requests in one task, and a put has one set of labels.
+        owners: dict[tuple[str, str], list[int]] = {}
+        for i, key in enumerate(keys):
+            owners.setdefault((key.model_name, repr(_tenant_of(key))), []).append(i)
+        puts = [
+            self._jobs.start(self._put([keys[i] for i in part], [memory[i] for i in part]))
+            for part in owners.values()
+        ]
+        for put in puts:  # Each uses LMCache's memory until it ends, even if another has failed.
+            with contextlib.suppress(Exception):
+                await result_of(put)
+        self._poll()
+        written = [put.result() for put in puts]
+        return None if None in written else sum(filter(None, written))
 
     async def load(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> list[int]:
         """Gives the positions of the objects that were read whole."""
@@ -66,18 +83,37 @@ class Objects:
         chain, buffers, indices = self._chain_with_gaps(store_keys, memory)
         hits = await result_of(self._store.submit_get_into(chain, buffers))
         loaded = [position for position, index in enumerate(indices) if hits[index]]
-        if self._catalog:
-            self._catalog.add(store_keys, names)  # A crash may have lost their names.
-            if len(loaded) < len(keys):
-                self._catalog.sweep()
+        if len(loaded) < len(keys):
+            self._poll()
         return loaded
 
     def delete(self, keys: Sequence[ObjectKey]) -> None:
         """Removes the objects that are not locked, in any layout."""
         with self.locks.deleting(keys) as unlocked:
             self._store.delete(self._scope.keys(self._layouts.candidates(unlocked, {})[1]))
-        if self._catalog:
-            self._catalog.sweep()
+        self._poll()
+
+    async def _put(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
+        """`save` for objects of one model and tenant."""
+        names, store_keys = self._names_and_keys(keys, memory)
+        typed = list(zip(keys, map(layout_in, names), strict=True))
+        self._layouts.learn((key.model_name, key.object_group_id, each) for key, each in typed)
+        chain, blocks, indices = self._chain_with_gaps(store_keys, memory)
+        records = self._scope.stored_names(record_of(key, layout) for key, layout in typed)
+        by_index = dict(zip(indices, records, strict=True))
+        records = [by_index.get(index, b"") for index in range(len(chain))]
+        model, tenant = keys[0].model_name, _tenant_of(keys[0])
+        results = await self._writer.put(chain, blocks, model, tenant, names=records)
+        statuses = [results[index] for index in indices]
+        if PutStatus.DROPPED in statuses:
+            return None
+        pairs = zip(memory, statuses, strict=True)
+        return sum(each.get_size() for each, status in pairs if status is PutStatus.STORED)
+
+    def _poll(self) -> None:
+        """So that LMCache's usage and listeners are up to date when a task ends."""
+        if self._feed:
+            self._feed.poll()
 
     def _candidate_chain(
         self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
@@ -101,3 +137,8 @@ class Objects:
     ) -> tuple[list[bytes], list[bytes]]:
         names = [name_of(key, layout_of(each)) for key, each in zip(keys, memory, strict=True)]
         return names, self._scope.keys(names)
+
+
+def _tenant_of(key: ObjectKey) -> object:
+    """From the `lmcache.` entries of a request's `kv_transfer_params`, where a key has them."""
+    return getattr(key, "extra_attributes", {}).get("lmcache.tenant")

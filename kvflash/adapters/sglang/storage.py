@@ -16,7 +16,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
-from kvflash.adapters.backend import Settings
+from kvflash.adapters.backend import Settings, Writer
 from kvflash.adapters.sglang.identity import Model, PoolKeys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
@@ -76,6 +76,7 @@ class KVFlashStorage(HiCacheStorage):
         self._namespace = settings.namespace
         rank = Rank.of_this_process()
         self._backend = rank.open(rank.share(settings), rank.least_share_bytes(settings))
+        self._writer = Writer(self._backend.store, "sglang", settings.labels)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -207,7 +208,8 @@ class KVFlashStorage(HiCacheStorage):
         # An adopted page is present already, and its key must never get this model's bytes.
         sources = enumerate(pages.sources(indices), len(prefix))
         blocks = [source if chain[n] == own[n] else None for n, source in sources]
-        statuses = self._backend.store.submit_put(chain, blocks, len(prefix)).result()
+        put = self._writer.put(chain, blocks, self._model.loaded()[0], start=len(prefix))
+        statuses = self._backend.jobs.start(put).result()
         return [status is not PutStatus.DROPPED for status in statuses]
 
 

@@ -46,6 +46,11 @@ def find_engine_config() -> Any | None:
     return None
 
 
+def name_model(config: OffloadingConfig, engine: Any | None) -> str:
+    """The name, path or URL that vLLM was started with."""
+    return str((engine and engine.model_config.model_weights) or config.model.name)
+
+
 def describe_model(config: OffloadingConfig, engine: Any | None) -> object:
     """The files and settings that affect the KV of given tokens, as a JSON value."""
     if engine is None:

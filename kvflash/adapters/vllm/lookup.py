@@ -44,10 +44,14 @@ class Lookup:
         self._pending: dict[Request, Future[Answer]] = {}
         self._leased: set[Request] = set()
         self._answered_at_once: set[Request] = set()
-        """Asking again is free for these, so their answers last for one step only."""
+        """Requests whose lookup needed no round trip. They look up again in the next step, so
+        that they see the chunks that were stored or evicted since."""
 
     def find(self, name: bytes, request: Request) -> LookupResult:
-        """A hit stays pinned until `end_step`, by when vLLM has submitted its load."""
+        """A hit is leased until `end_step`, by when vLLM has submitted its load.
+
+        A cluster's answer outlives its lease, so in later steps a hit may have been evicted.
+        """
         if name in request.failed or not self._may_load_more(request):
             return LookupResult.MISS
         if name not in request.sizes:

@@ -13,6 +13,8 @@ class Request:
 
     def __init__(self, context: ReqContext, scope: Scope) -> None:
         self.context = context
+        self.tenant: object = (context.kv_transfer_params or {}).get("tenant")
+        """As the client sent it, so it may be any JSON value."""
         # No public call lists a request's chunks, and a tier is never asked about those that the
         # GPU or the CPU holds. vLLM only ever adds to this.
         self.positions: dict[bytes, int] = context._offload_key_positions

@@ -19,6 +19,7 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
+from kvflash.adapters.backend import Writer
 from kvflash.adapters.versions import warn_if_untested
 from kvflash.adapters.vllm import identity, opening
 from kvflash.adapters.vllm.events import KvEventPublisher
@@ -66,7 +67,15 @@ class KVFlashTier(SecondaryTierManager):
             backend, adoption, offloading_spec.kv_events_config, self.locality
         )
         deadline_s = store_options.deadline_s if store_options else None
-        self._transfers = Transfers(backend, adoption, self._publisher, primary_kv_view, deadline_s)
+        self._transfers = Transfers(
+            backend,
+            adoption,
+            Writer(backend.store, "vllm", settings.labels),
+            identity.name_model(config, engine),
+            self._publisher,
+            primary_kv_view,
+            deadline_s,
+        )
         self._metrics = Metrics(
             backend, str(store_options.paths[0] if store_options else settings.cluster)
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
-from kvflash.adapters.backend import Adoption, Backend, result_of
+from kvflash.adapters.backend import Adoption, Backend, Writer, result_of
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.request import Request
 from kvflash.core.stats import PutStatus
@@ -39,12 +39,16 @@ class Transfers:
         self,
         backend: Backend,
         adoption: Adoption,
+        writer: Writer,
+        model: str,
         publisher: KvEventPublisher,
         buffer: memoryview,
         deadline_s: float | None,
     ) -> None:
         self._backend = backend
         self._adoption = adoption
+        self._writer = writer
+        self._model = model
         self._publisher = publisher
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
@@ -104,7 +108,8 @@ class Transfers:
     async def _run(self, transfer: _Transfer, io: Awaitable[None]) -> None:
         started = time.monotonic()
         try:
-            await io
+            with self._publisher.moving(transfer.rows, transfer.request.context):
+                await io
         except Exception:
             logger.exception("kvflash: a job of %d chunks failed", len(transfer.rows))
         finally:
@@ -119,21 +124,24 @@ class Transfers:
         loaded = {n: key for (n, key), hit in zip(chain.items(), hits, strict=True) if hit}
         transfer.done = rows.keys() & loaded.keys()
         transfer.transferred_chunks = len(transfer.done)
-        self._publisher.add({n: loaded[n] for n in rows if n in loaded}, transfer.request.context)
+        chunks = {name: loaded[name] for name in rows if name in loaded}
+        await self._publisher.catch_up(chunks, transfer.request.context)
 
     async def _store(self, transfer: _Transfer) -> None:
         chain = await self._resolve(transfer.chain)
         # Nothing is ever written under an adopted chunk's key.
         rows = {n: row for n, row in transfer.rows.items() if chain[n] == transfer.chain[n]}
         blocks = [self._row(rows[name]) if name in rows else None for name in chain]
-        statuses = await result_of(self._backend.store.submit_put(chain.values(), blocks))
+        keys, names = list(chain.values()), self._adoption.scope.stored_names(chain)
+        tenant = transfer.request.tenant
+        statuses = await self._writer.put(keys, blocks, self._model, tenant, names=names)
         kept = {
             name: key
             for (name, key), status in zip(chain.items(), statuses, strict=True)
             if name in transfer.rows and status != PutStatus.DROPPED
         }
         transfer.done, transfer.transferred_chunks = set(kept), statuses.count(PutStatus.STORED)
-        self._publisher.add(kept, transfer.request.context)
+        await self._publisher.catch_up(kept, transfer.request.context)
 
     async def _touch(self, chain: dict[bytes, bytes]) -> None:
         self._backend.store.touch((await self._resolve(chain)).values())

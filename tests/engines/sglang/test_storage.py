@@ -222,3 +222,15 @@ def test_second_server_on_a_path_is_refused(start):
     start()
     with pytest.raises(kvflash.StoreInUseError, match=r"^kvflash: "):
         start()
+
+
+def test_pages_of_every_pool_are_labelled_and_can_be_purged(start, path):
+    first = start(options={"labels": {"tenant": "acme"}}, model=MODELS["sliding_window"])
+    assert first.write(first.prompt(4, cache_salt="a secret")) == 4
+    first.stop()
+    with kvflash.open_sync(path) as store:
+        labels = {"engine": "sglang", "model": "Qwen/Qwen3-8B", "tenant": "acme"}
+        assert [(each.labels, each.blocks) for each in store.usage()] == [(labels, 4 + 2)]
+        store.purge({"tenant": "acme"})
+    second = start(model=MODELS["sliding_window"])
+    assert second.read(second.prompt(4, cache_salt="a secret")) == 0

@@ -169,8 +169,9 @@ class Engine:
             self._running = False
             self.scheduler.shutdown()
 
-    def request(self, tokens, **arguments):
-        sampling = SamplingParams(max_tokens=1)
+    def request(self, tokens, params=None, **arguments):
+        extra = params and {"kv_transfer_params": params}
+        sampling = SamplingParams(max_tokens=1, extra_args=extra)
         return Request(
             next(self._ids), tokens, sampling, None, block_hasher=self._hasher, **arguments
         )

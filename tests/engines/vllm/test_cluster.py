@@ -27,6 +27,14 @@ def test_engines_of_a_cluster_load_what_another_has_stored(start, tier):
     assert not flash_events(first)
 
 
+def test_chunks_on_a_cluster_have_their_tenant(start, tier):
+    engine = start(tier)
+    engine.serve(prompt(6, 2), params={"tenant": "acme"})
+    engine.serve(prompt(7, 1), params={"tenant": 7})
+    assert not any(engine.store.sizes(engine.keys(prompt(7, 1))))
+    assert engine.store.purge({"tenant": "acme", "engine": "vllm"}).blocks == 2
+
+
 def test_scheduler_does_not_wait_for_the_clusters_answer(start, tier, monkeypatch):
     fill(start, prompt(3, 3), tier=tier)
     engine = start(tier)

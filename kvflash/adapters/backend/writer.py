@@ -1,0 +1,88 @@
+"""An engine's puts, each with the labels of its engine, model and tenant."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from kvflash.adapters.backend.jobs import result_of
+from kvflash.core.buffers import Block
+from kvflash.core.labels import MOST_LABELS, MOST_SET_BYTES, MOST_VALUE_BYTES, Labels, pack_labels
+from kvflash.core.stats import PutStatus
+from kvflash.store.interface import BlockStore
+
+logger = logging.getLogger("kvflash")
+
+_MOST_EXTRA_LABELS = MOST_LABELS - 3
+_MOST_EXTRA_BYTES = MOST_SET_BYTES - 2 * MOST_VALUE_BYTES - 76
+"""The rest is for the longest model and tenant, the engine, and the names of all three."""
+_MODEL_TAIL_BYTES = 480
+_LOG_INTERVAL_S = 60.0
+
+
+def parse_labels(given: Labels | None) -> dict[str, str]:
+    """Checks the `labels` option. It must leave room for the labels that an adapter adds."""
+    if given is None:
+        return {}
+    packed = pack_labels(given)
+    if own := sorted({"engine", "model"} & given.keys()):
+        raise ValueError(f"labels cannot have {' or '.join(own)}, which the adapter sets itself")
+    text_bytes = len(packed) - 3 * len(given)
+    if len(given) > _MOST_EXTRA_LABELS or text_bytes > _MOST_EXTRA_BYTES:
+        raise ValueError(
+            f"labels has {len(given)} labels of {text_bytes} bytes in all, "
+            f"and may have {_MOST_EXTRA_LABELS} of {_MOST_EXTRA_BYTES}"
+        )
+    return dict(given)
+
+
+class Writer:
+    """Any thread may call."""
+
+    def __init__(self, store: BlockStore, engine: str, labels: Labels) -> None:
+        self._store = store
+        self._labels = {**labels, "engine": engine}
+        self._log_due = 0.0
+        self._refused_blocks = 0
+
+    async def put(
+        self,
+        keys: Sequence[bytes],
+        blocks: Sequence[Block | None],
+        model: str,
+        tenant: object = None,
+        *,
+        start: int = 0,
+        names: Sequence[bytes] | None = None,
+    ) -> list[PutStatus]:
+        """`submit_put` for a job. `tenant` is as a request gave it, or None.
+
+        If the store refuses the labels, the blocks are dropped: without them, a purge of their
+        tenant would miss them.
+        """
+        labels: dict[str, Any] = {**self._labels, "model": _shorten(model)}
+        if tenant is not None:
+            labels["tenant"] = tenant
+        try:
+            return await result_of(self._store.submit_put(keys, blocks, start, labels, names))
+        except (TypeError, ValueError) as error:
+            statuses = [PutStatus.DUPLICATE if b is None else PutStatus.DROPPED for b in blocks]
+            self._log(statuses.count(PutStatus.DROPPED), error)
+            return statuses
+
+    def _log(self, blocks: int, error: Exception) -> None:
+        self._refused_blocks += blocks
+        if (now := time.monotonic()) >= self._log_due:
+            self._log_due = now + _LOG_INTERVAL_S
+            logger.warning(
+                "kvflash: blocks were not stored (%d so far): %s", self._refused_blocks, error
+            )
+
+
+def _shorten(model: str) -> str:
+    """A name too long for a label keeps its end, after a hash that tells it from others."""
+    if len(raw := model.encode("utf-8", "surrogatepass")) <= MOST_VALUE_BYTES:
+        return model
+    tail = raw[-_MODEL_TAIL_BYTES:].decode(errors="ignore")
+    return f"{hashlib.sha256(raw).hexdigest()[:16]}...{tail}"
