@@ -11,12 +11,25 @@ import tempfile
 from pathlib import Path
 
 import kvflash
-from kvflash.adapters.backend import Backend, Scope, Settings
+from kvflash.adapters.backend import Scope
 from kvflash.log.layout import FORMAT_VERSION
-from tests.support import KIB, key
+from tests.support import KIB, MIB, key
 
+# Of the store with a catalog, in the archive of format 1.
 SCOPE = Scope("engine", "tenant", dtype="bfloat16")
 NAMES = [b"first", b"second"]
+QUOTA = {"tenant": "acme", "model": None}, 8 * MIB
+KEPT_NUMBER = 1003
+KEPT_S = 80 * 365 * 86400
+
+
+def labels_of(number):
+    return [{}, {"tenant": "acme"}, {"tenant": "zén\n", "model": "m" * 300}][number % 3]
+
+
+def name_of(number):
+    """None, a short one, or one with a shared start."""
+    return [b"", b"%d" % number, b"engine/" * 9 + key(number), b"\0"][number % 4]
 
 
 def payload(number, size):
@@ -30,14 +43,18 @@ def fill(store):
 
     def put(number, size):
         sizes[number] = size
-        assert store.put([key(number)], [payload(number, size)]) == [kvflash.PutStatus.STORED]
+        tags = {"labels": labels_of(number), "names": [name_of(number)]}
+        statuses = store.submit_put([key(number)], [payload(number, size)], **tags).result()
+        assert statuses == [kvflash.PutStatus.STORED]
         store.flush()
 
+    store.set_quota(*QUOTA)
     for number in range(400):
         put(number, 9000 + number)
         store.touch([key(hot) for hot in range(0, min(number, 100), 5)])
     for number, size in enumerate([1, 4095, 4096, 4097, 200 * KIB + 1], start=1000):
         put(number, size)
+    store.keep([key(KEPT_NUMBER)], KEPT_S)
     deleted = [398, 50]
     assert all(store.sizes(map(key, deleted)))
     store.delete(map(key, deleted))
@@ -46,6 +63,22 @@ def fill(store):
     present = {number: size for number, size in sizes.items() if key(number) in store}
     assert all(number in present for number in range(1000, 1005))
     return {"present": present, "absent": [number for number in sizes if number not in present]}
+
+
+def leave_purge_pending(paths):
+    """The second drive has yet to erase acme's blocks below 60. The first has newer ones."""
+
+    def put(store, numbers):
+        for number in numbers:
+            store.put([key(number)], [payload(number, 20 * KIB)], labels=labels_of(number))
+            store.flush()
+
+    with kvflash.open_sync(paths, "4MiB") as store:
+        put(store, range(60))
+    with kvflash.open_sync(paths[0]) as store:
+        result = store.purge({"tenant": "acme"}, erase=True)
+        assert result.unreached and result.blocks < 20
+        put(store, range(60, 63))
 
 
 def main():
@@ -58,11 +91,7 @@ def main():
         stores = {name: {"paths": [name], **contents} for name in ("closed", "killed")}
         with kvflash.open_sync([root / "left", root / "right"], "4MiB") as store:
             stores["two drives"] = {"paths": ["left", "right"], **fill(store)}
-        backend = Backend(Settings.parse({"path": root / "catalog", "capacity": "1MiB"}))
-        catalog = backend.open_catalog(SCOPE, lambda *event: None)
-        backend.write(SCOPE.keys(NAMES), [payload(0, 10), payload(1, 20)])
-        catalog.add(SCOPE.keys(NAMES), NAMES)
-        backend.close()
+        leave_purge_pending([root / "purged", root / "away"])
         (root / "contents.json").write_text(json.dumps(stores))
         with tarfile.open(target, "x:xz") as archive:
             for path in sorted(root.iterdir()):

@@ -76,10 +76,9 @@ def test_labels_names_quota_and_kept_block_read_back(released, name):
         names = {each.key: each.name for step in iter(events.take, []) for each in step}
         assert names == {key(number): name_of(number) for number in present}
         assert [(quota.labels, quota.limit_bytes) for quota in store.quotas()] == [QUOTA]
-        for number in range(2000, 2100):
-            store.put([key(number)], [payload(number, 60000)])
-        store.flush()
-        assert [number for number in present if key(number) in store] == [KEPT_NUMBER]
+        assert store.stats().pinned_bytes == 8192
+        store.keep([key(KEPT_NUMBER)], 0)
+        assert store.stats().pinned_bytes == 0
 
 
 @pytest.mark.parametrize("released", range(2, FORMAT_VERSION + 1), indirect=True)
