@@ -221,6 +221,11 @@ class Index:
     def enforce_quota(self, selector: bytes, most: int, /) -> tuple[Chain, bool]:
         """What it has evicted, and whether it stopped after `most` steps."""
 
+class QuotaClaim(Resource):
+    """Until it is released, other puts find that much less room under these labels' quotas."""
+
+    def __init__(self, index: Index, tags: Tags, nbytes: int, /) -> None: ...
+
 class Tags:
     """The labels and the names of one put's blocks."""
 
@@ -269,7 +274,10 @@ class SegmentAllocator:
         """The heads, the bodies, and whether any of them needs format 2."""
     def is_erased(self, segment: int, /) -> bool: ...
     def begin_erase(self, segment: int, /) -> bytes:
-        """The offset of each unused page, as u64. None is written to until `end_erase`."""
+        """The offset of each unused page, as u64. None is written to until `end_erase`.
+
+        If I/O in flight is in the way, the segment does not count as erased.
+        """
     def end_erase(self, segment: int, /) -> None: ...
     def end_commit(self) -> None: ...
     def restore_segments(self, heads: Any, /) -> None: ...

@@ -135,12 +135,17 @@ void Index::account_across_tiers(Id id, int sign) {
   int64_t pages = sign * int64_t(pages_of(record.size));
   if (twin) {
     other_tier_->shared_count = shared_count += sign;
-    if (record.pinned) pinned_above_pages -= sign * int64_t(pages_of(twin->size));
+    if (record.pinned) account_pinned_above(label_ids_.get(id), -pages);
     return;
   }
   labels->account(label_ids_.get(id), {sign, sign * int64_t(record.size), pages, 0});
   if (is_upper_ && other_tier_ && other_tier_->is_pinned(record.key))
-    other_tier_->pinned_above_pages += pages;
+    other_tier_->account_pinned_above(label_ids_.get(id), pages);
+}
+
+void Index::account_pinned_above(TextId set, int64_t pages) {
+  pinned_above_pages += pages;
+  labels->account(set, {0, 0, 0, pages});
 }
 
 void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
@@ -222,8 +227,9 @@ void Index::pin(const Key& key, int change) {
     account(id, -1);
     records_[id].pinned = pinned;
     account(id, +1);
-  } else if (const Record* above = other_tier_ ? other_tier_->find(key) : nullptr) {
-    pinned_above_pages += change * int64_t(pages_of(above->size));
+  } else if (Id above = other_tier_ ? other_tier_->records_.find(key) : kNone; above != kNone) {
+    account_pinned_above(other_tier_->label_ids_.get(above),
+                         change * int64_t(pages_of(other_tier_->records_[above].size)));
   }
 }
 

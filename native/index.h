@@ -113,7 +113,8 @@ class Index {
   // Removes this tier's selected blocks from both tiers; with a `drive` of 0 or more, only its own.
   Id purge(const std::string& selector, int drive, Id from, size_t most, Keys& removed);
   Id fill_quotas(Id from);
-  // These two are for the lower tier. What the set's quotas leave beside pins and the chain:
+  // These two are for the lower tier. What the set's quotas leave beside pins, other puts and the
+  // chain:
   int64_t quota_room_pages(TextId set, const Keys& chain) const;
   // Evicts from both tiers until `new_pages` more fit. True if it ran out of its `most` steps.
   bool enforce(Quota& quota, int64_t new_pages, size_t most, Keys& evicted);
@@ -145,6 +146,8 @@ class Index {
   void note(Change change, const Key& key);
   // What depends on whether the other tier has the record's key too.
   void account_across_tiers(Id id, int sign);
+  // For the lower tier: a block of that set is pinned and only RAM has it, or no longer so.
+  void account_pinned_above(TextId set, int64_t pages);
   Tag tag_of(Id id) const { return {label_ids_.get(id), names_.get(id)}; }
   void set_tag(Id id, const Tag& tag);
   // The listing points into `tag`.

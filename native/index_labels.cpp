@@ -96,11 +96,11 @@ int64_t Index::quota_room_pages(TextId set, const Keys& chain) const {
   int64_t least = INT64_MAX / kPage;
   for (auto& quota : labels->sets[set].quotas) {
     if (quota->limit_pages < 0) continue;
-    int64_t room = quota->limit_pages - quota->usage.pinned_pages;
+    int64_t room = quota->limit_pages - quota->usage.pinned_pages - quota->usage.arriving_pages;
     for (const Key& key : chain) {
       const Index* index = other_tier_ && !find(key) ? other_tier_ : this;
       Id id = index->records_.find(key);
-      if (id != kNone && !index->records_[id].pinned && index->is_under(*quota, id))
+      if (id != kNone && !is_pinned(key) && index->is_under(*quota, id))
         room -= pages_of(index->records_[id].size);
     }
     least = std::min(least, room);

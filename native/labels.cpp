@@ -48,6 +48,7 @@ bool selects(std::string_view selector, std::string_view set) {
 void Usage::add(const Usage& change) {
   blocks += change.blocks, bytes += change.bytes;
   pages += change.pages, pinned_pages += change.pinned_pages;
+  arriving_pages += change.arriving_pages;
 }
 
 Texts::Shard& Texts::shard_of(std::string_view text) {

@@ -40,6 +40,7 @@ struct Tag {
 
 struct Usage {
   int64_t blocks = 0, bytes = 0, pages = 0, pinned_pages = 0;
+  int64_t arriving_pages = 0;  // Admitted by puts that have not returned.
   void add(const Usage& change);
 };
 

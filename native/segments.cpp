@@ -236,6 +236,8 @@ void SegmentAllocator::release(Segment& segment) {
 
 std::vector<uint64_t> SegmentAllocator::begin_erase(uint32_t number, const Records& records) {
   Segment& segment = segments.at(number);
+  // Its last readers may want blocks that have moved, and are still present.
+  if (segment.state == State::kDraining) return ++segment.readers, std::vector<uint64_t>();
   if (segment.state == State::kFree) {
     free_.erase(std::remove(free_.begin(), free_.end(), number), free_.end());
     segment.state = State::kDraining;
@@ -244,7 +246,7 @@ std::vector<uint64_t> SegmentAllocator::begin_erase(uint32_t number, const Recor
   for (uint32_t& head : heads_)
     if (head == number) seal(segments[std::exchange(head, kNone)]);
   ++segment.readers;
-  segment.erased = true;
+  segment.erased = !segment.writers;  // Old data lies under a write until that has been done.
   uint64_t start = first_byte_ + uint64_t(number) * segment_pages_ * kPage;
   std::vector<bool> used(segment.in_use() ? payload_pages(segment) : segment_pages_ - 2);
   auto mark = [&](Id id) {

@@ -84,7 +84,8 @@ class SegmentAllocator {
   void end_read(Segment& segment);
 
   // Gives the offset of each page of the segment that no block and no directory has. Nothing is
-  // written there until `end_read`. The segment counts as erased, until a block leaves it.
+  // written there until `end_read`. The segment counts as erased, until a block leaves it, unless
+  // I/O in flight is in the way.
   std::vector<uint64_t> begin_erase(uint32_t number, const Records& records);
 
   // The sealed segments that are cheapest to empty, cheapest first, with the bytes that each keeps.

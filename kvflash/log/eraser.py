@@ -1,6 +1,7 @@
 """Overwriting with zeros every page of a drive that no block and no directory uses."""
 
 import contextlib
+from collections import deque
 
 import numpy as np
 
@@ -17,26 +18,33 @@ class Eraser:
 
     def __init__(self, drive: Drive) -> None:
         self._drive = drive
-        self._next = 0
+        self._left = deque(range(drive.geometry.segment_count))
+        self.is_waiting = False
+        """The last step could do nothing for I/O in flight."""
 
     @property
     def done(self) -> bool:
-        return self._next == self._drive.geometry.segment_count
+        return not self._left
 
     def step(self) -> None:
         allocator, offsets = self._drive.allocator, list[int]()
-        end = min(self._next + _STEP_SEGMENTS, self._drive.geometry.segment_count)
+        before = len(self._left)
         with contextlib.ExitStack() as claims:
-            while self._next < end and len(offsets) < _STEP_PAGES:
-                segment, self._next = self._next, self._next + 1
+            for _ in range(min(before, _STEP_SEGMENTS)):
+                if allocator.is_erased(segment := self._left.popleft()):
+                    continue
+                offsets += np.frombuffer(allocator.begin_erase(segment), np.uint64).tolist()
+                claims.callback(allocator.end_erase, segment)
                 if not allocator.is_erased(segment):
-                    offsets += np.frombuffer(allocator.begin_erase(segment), np.uint64).tolist()
-                    claims.callback(allocator.end_erase, segment)
+                    self._left.append(segment)
+                if len(offsets) >= _STEP_PAGES:
+                    break
+            self.is_waiting = len(self._left) == before
             # Or after a crash a directory could list a block whose pages are zeros.
             self._drive.commit()
             for start in range(0, len(offsets), _REQUEST_PAGES):
                 self._zero(offsets[start : start + _REQUEST_PAGES])
-            if offsets:
+            if offsets or self.done:  # New blocks cover old bytes only once they are durable.
                 self._drive.device.sync()
 
     def _zero(self, offsets: list[int]) -> None:

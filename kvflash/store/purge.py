@@ -20,6 +20,7 @@ from kvflash.volume.volume import Volume
 _STEP_BLOCKS = 256  # A read that wants the GIL waits for one step.
 _MOST_PENDING = 1024
 _ALL_DRIVES = -1
+_POLL_S = 0.005
 
 
 class Purger:
@@ -42,8 +43,9 @@ class Purger:
         fact = self._metadata.new(Kind.PURGE, erase, selector)
         is_saved = self._metadata.add([fact])
         blocks = self._remove(selector, _ALL_DRIVES)
+        is_saved = is_saved or self._metadata.add([fact])  # Pins may have left it no room before.
         self._finish(self._volume.serving(), erase, check_open)
-        self._strike_out([fact])
+        self._strike_out([fact], check_open)
         if not is_saved:
             self._volume.fence_away()
         self._limit_pending()
@@ -57,7 +59,7 @@ class Purger:
                 for selector in {fact.selector for fact in owed}:
                     self._remove(selector, writer.drive.allocator.number)
                 self._finish([writer], any(fact.value for fact in owed), lambda: None)
-        self._strike_out(pending)
+        self._strike_out(pending, lambda: None)
         if self._volume.away():
             self._metadata.add(pending)  # A drive that has just joined may be the one to meet it.
         else:
@@ -86,10 +88,14 @@ class Purger:
             check_open()
             for done in [writer.worker.commit(eraser.step) for writer, eraser in erasers.items()]:
                 wait_for(done)
+            if all(eraser.is_waiting for eraser in erasers.values()):
+                time.sleep(_POLL_S)
 
-    def _strike_out(self, facts: list[Fact]) -> None:
+    def _strike_out(self, facts: list[Fact], check_open: Callable[[], None]) -> None:
         if not self._volume.away():
             self._metadata.remove(facts)
+            if any(fact.value for fact in facts):  # A freed directory may still hold their labels.
+                self._finish(self._volume.serving(), True, check_open)
         if self._volume.away():  # Perhaps only now, and then it still has the facts.
             self._metadata.add(map(_applied, facts))
 

@@ -95,6 +95,7 @@ class PutPath:
             self._stage(put)
         if not put.wanted:
             return self._end(put)
+        self._enforce_quotas_at_end(put)  # One may be set while the drives are at work.
         # Making room for a chain's tail must not cost it its head.
         call.hold(_native.Pin(self._index, self._index.present(put.chain))).acquire()
         await self._volume.write(put, waiter)
@@ -154,9 +155,13 @@ class PutPath:
         if quota_room is not None and admitted:
             with _native.Pin(self._index, put.chain):
                 self._quotas.make_room(put.tags, put.bytes_of(admitted))
-            # Concurrent puts have each made room only for themselves.
-            put.call.hold(_native.Deferred(lambda: self._quotas.make_room(put.tags, 0)))
+            # Or many puts at once would take their space from the blocks of others.
+            put.call.hold(_native.QuotaClaim(self._index, put.tags, put.bytes_of(admitted)))
+            self._enforce_quotas_at_end(put)  # Each of them has made room only for itself.
         return admitted
+
+    def _enforce_quotas_at_end(self, put: Put) -> None:
+        put.call.hold(_native.Deferred(lambda: self._quotas.make_room(put.tags, 0)))
 
     def _refund(self, put: Put, admitted: list[int]) -> None:
         """A put that was interrupted has no outcomes, but some of its blocks may have arrived."""

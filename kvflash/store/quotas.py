@@ -1,18 +1,16 @@
 """Quotas: blocks with certain labels make room for each other once they pass a limit."""
 
 import functools
-import logging
 import time
 from collections.abc import Callable
 
 from kvflash import _native
+from kvflash.core.errors import DriveError
 from kvflash.core.labels import Quota, unpack_labels
 from kvflash.core.units import PAGE_BYTES
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.volume.metadata import Fact, Kind, Metadata, latest_quotas
 from kvflash.volume.volume import Volume
-
-logger = logging.getLogger("kvflash")
 
 MOST_QUOTAS = 10_000
 _LIFTED = -1
@@ -39,7 +37,8 @@ class Quotas:
     def resume(self) -> None:
         """Before the store serves."""
         if latest := list(self._facts.values()):
-            self._save(latest, set(self._metadata.of_kind(Kind.QUOTA)).difference(latest))
+            self._metadata.add(latest)
+            self._drop_outdated(latest, set(self._metadata.of_kind(Kind.QUOTA)).difference(latest))
             self._apply(latest, scan=True)
 
     def change(self, selector: bytes, limit_bytes: int | None) -> None:
@@ -53,8 +52,13 @@ class Quotas:
         if before is None and len(self._facts) >= most:
             raise ValueError(f"this store may have {most} quotas; lift one first")
         value = _LIFTED if limit_bytes is None else min(limit_bytes, 2**62)
-        fact = self._facts[selector] = self._metadata.new(Kind.QUOTA, value, selector)
-        self._save([fact], {before} if before else set())
+        fact = self._metadata.new(Kind.QUOTA, value, selector)
+        if not self._metadata.add([fact]):
+            raise DriveError(
+                "cannot save the quota: each drive is out of service, or full of pinned blocks"
+            )
+        self._facts[selector] = fact
+        self._drop_outdated([fact], {before} if before else set())
         self._apply([fact], scan=is_new or limit_bytes is None)
 
     def current(self) -> list[Quota]:
@@ -68,9 +72,7 @@ class Quotas:
         """Evicts until `nbytes` more fit the quotas of these labels. Any thread may call."""
         self._evict(lambda: self._index.enforce_quotas(tags, nbytes, STEP_KEYS))
 
-    def _save(self, facts: list[Fact], outdated: set[Fact]) -> None:
-        if not self._metadata.add(facts):
-            logger.error("kvflash: no drive took a quota, so it lasts only until the store closes")
+    def _drop_outdated(self, facts: list[Fact], outdated: set[Fact]) -> None:
         self._metadata.remove(outdated)
         if not self._volume.away():  # Or a drive that returns would bring the quota back.
             lifted = [self._facts.pop(fact.selector) for fact in facts if fact.value == _LIFTED]

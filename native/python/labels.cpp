@@ -43,6 +43,27 @@ struct Purge : Resource {
   const std::string selector;
 };
 
+// While it lives, other puts find that much less room under the quotas of these labels.
+struct QuotaClaim : Resource {
+  QuotaClaim(Index& index, const PutTags& tags, size_t bytes)
+      : labels(index.labels), set(tags.set()), pages(bytes / kPage) {
+    labels->sets.retain(set);
+    labels->account(set, {0, 0, 0, 0, pages});
+  }
+  ~QuotaClaim() { release(); }
+
+  void release() override {
+    if (!labels) return;
+    labels->account(set, {0, 0, 0, 0, -pages});
+    labels->sets.release(set);
+    labels.reset();
+  }
+
+  std::shared_ptr<Labels> labels;
+  const TextId set;
+  const int64_t pages;
+};
+
 void bind_quotas(nb::class_<Index>& type) {
   type.def("set_quota",
            [](Index& index, nb::bytes selector, int64_t limit_pages) {
@@ -98,6 +119,8 @@ void bind_labels(nb::module_& module, nb::class_<Index>& type) {
              (new (self) PutTags(index.labels, view_of(set), views))->internal = internal;
            });
   nb::class_<Purge, Resource>(module, "Purge").def(nb::init<Index&, nb::bytes>());
+  nb::class_<QuotaClaim, Resource>(module, "QuotaClaim")
+      .def(nb::init<Index&, const PutTags&, size_t>());
 
   type.def_prop_ro("label_set_count", [](Index& index) { return index.labels->sets.count(); })
       .def("usage",

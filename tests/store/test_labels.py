@@ -5,12 +5,29 @@ import itertools
 import json
 import random
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvflash
+from kvflash import _native
 from kvflash.cli import fsck
-from tests.support import KIB, MIB, Clock, block, disk_bytes, fill, key, keys, log_file, readable
+from kvflash.core.buffers import borrow
+from kvflash.io.waiting import wait_for
+from kvflash.log.eraser import Eraser
+from tests.support import (
+    KIB,
+    MIB,
+    Clock,
+    block,
+    disk_bytes,
+    eventually,
+    fill,
+    key,
+    keys,
+    log_file,
+    readable,
+)
 
 SIZE = 64 * KIB
 ACME, ZEN = {"tenant": "acme"}, {"tenant": "zen"}
@@ -42,6 +59,14 @@ def traces(paths, numbers, size=SIZE):
 
 def version(path):
     return struct.unpack_from("<I", log_file(path).read_bytes(), 4)[0]
+
+
+@pytest.fixture
+def let_erasure_try(monkeypatch):
+    """Waits until a purge has ended, or has taken more steps than a small store needs."""
+    steps, step = [], Eraser.step
+    monkeypatch.setattr(Eraser, "step", lambda eraser: steps.append(step(eraser)))
+    return lambda purge: eventually(lambda: purge.done() or len(steps) > 20)
 
 
 @pytest.fixture
@@ -254,3 +279,98 @@ def test_kept_block_outlasts_restarts_the_ttl_and_a_shrink_and_then_ends(path, o
         assert (key(0) in store, store.stats().pinned_bytes) == (True, 0)
         clock.now += 3600
         assert key(0) not in store
+
+
+def test_erasure_leaves_no_label_in_a_directory_of_several_pages(open_sync, path):
+    secret = {"tenant": "tenant-to-be-erased"}
+    with open_sync("64MiB") as store:
+        for limit in (MIB, 2 * MIB, None):  # The purge is noted in the directory after these.
+            store.set_quota(dict.fromkeys("abcd", "x" * 499), limit)
+        put(store, range(3), secret)
+        store.purge(secret, erase=True)
+        assert b"to-be-erased" not in log_file(path).read_bytes()
+
+
+def test_erasure_waits_for_a_write_that_has_yet_to_cover_old_bytes(
+    open_sync, path, let_erasure_try
+):
+    with open_sync("2MiB") as store, ThreadPoolExecutor() as threads:
+        put(store, range(60), ACME)
+        store.purge(ACME)
+        # A put that has its place on the drive, and has not been written there yet.
+        index, drive = store._core._index, store._core._volume.drives[0]
+        write = _native.Write(drive.allocator, 0)
+        blocks = borrow([bytes(SIZE)] * 4, writable=False)
+        tags = _native.Tags(index, b"", [], False)
+        write.add_borrowed(_native.Chain(keys(100, 104)), blocks, 0, range(4), [0] * 4, tags)
+        left = threads.submit(lambda: (store.purge(ACME, erase=True), traces([path], range(60))))
+        let_erasure_try(left)
+        write.submit()
+        write.release()
+        assert left.result()[1] == []
+
+
+def test_erasure_waits_for_a_read_of_a_block_that_has_moved(open_sync, let_erasure_try):
+    with open_sync("2MiB") as store, ThreadPoolExecutor() as threads:
+        put(store, [0], ZEN, 4 * KIB)
+        store.flush()
+        store.purge(ACME, erase=True)  # It ends the segment.
+        volume, chain = store._core._volume, _native.Chain([key(0)])
+        read = _native.Read(volume.index, volume.copier, chain)
+        worker = volume.writers[0].worker
+        wait_for(worker.commit(lambda: worker._reclaimer.move([key(0)])))
+        purge = threads.submit(store.purge, ACME, erase=True)
+        let_erasure_try(purge)
+        read.submit()
+        wait_for(read)
+        read.finish()
+        assert read.hits() == [True]
+        assert purge.result().blocks == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"ram": "4MiB", "write_back": True}], ids=["flash", "ram"])
+def test_kept_blocks_do_not_pass_their_quota(open_sync, options):
+    with open_sync("8MiB", **options) as store:
+        store.set_quota(ACME, 4 * SIZE)
+        store.keep(keys(8), "1h")
+        statuses = [store.put_nowait([each], [bytes(SIZE)], labels=ACME)[0] for each in keys(9)]
+        assert [status.value for status in statuses] == ["stored"] * 4 + ["dropped"] * 5
+        store.flush()
+        store.keep(keys(8), 0)
+        put(store, range(10, 20), ACME)
+        assert readable(store, range(20)) == [16, 17, 18, 19]
+
+
+def test_concurrent_puts_under_a_quota_do_not_flush_the_others_out(path):
+    async def work():
+        async with kvflash.open(path, "16MiB") as store:
+            await store.put(keys(140), [bytes(SIZE)] * 140, labels=ZEN)
+            await store.set_quota(ACME, "2MiB")
+            chains = [keys(start, start + 16) for start in range(1000, 1640, 16)]
+            await asyncio.gather(*(store.put(c, [bytes(SIZE)] * 16, labels=ACME) for c in chains))
+            return {row.labels["tenant"]: row.blocks for row in store.usage()}
+
+    assert asyncio.run(work()) == {"zen": 140, "acme": 32}
+
+
+def test_quota_holds_for_a_put_that_began_before_it_was_set(open_sync, monkeypatch):
+    with open_sync("16MiB") as store:
+        write = store._core._volume.write
+
+        async def write_later(*arguments):
+            store.set_quota(ACME, 4 * SIZE)
+            await write(*arguments)
+
+        monkeypatch.setattr(store._core._volume, "write", write_later)
+        store.put(keys(16), [bytes(SIZE)] * 16, labels=ACME)
+        assert (len(store), store.match(keys(16))) == (4, 4)
+
+
+def test_quota_that_no_drive_takes_is_an_error(path):
+    with pytest.raises(kvflash.DriveError), kvflash.open_sync(path, "4MiB") as store:
+        store.set_quota(ACME, MIB)
+        log_file(path).unlink()
+        with pytest.raises(kvflash.DriveError, match="quota"):
+            store.set_quota(ACME, 2 * MIB)
+        quotas = store.quotas()
+    assert [quota.limit_bytes for quota in quotas] == [MIB]
