@@ -4,6 +4,7 @@ from unittest import mock
 
 from kvflash.log.layout import Geometry, Superblock, first_pages
 from tests.crash.disk import PAGE, synced
+from tests.crash.tenants import TenantWorkload
 from tests.crash.workload import check_fsck, payload, run_fsck
 from tests.support import KIB, MIB, flip_bit, log_file
 
@@ -87,6 +88,128 @@ def drive_away(sim):
     with sim.running("a drive returns", odds=0.6):
         sim.mark()
     sim.check_points()
+
+
+def serving_tenants(sim):
+    """Labels, purges, quotas and kept blocks, under compaction."""
+    _with_tenants(sim, sim.rng.choice(["a", "a", "ab"]))
+    options = sim.rng.choice([{}, {"ram": 128 * KIB}, {"ram": 128 * KIB, "write_back": True}])
+    with sim.running("formatting", odds=0, **options) as load:
+        sim.work(load, 80 * len(sim.drives))
+    with sim.running("opening", odds=0.5 if sim.dense else 0.15, **options) as load:
+        sim.work(load, 40)
+        sim.odds = 1
+        load.set_quota()
+        load.keep()
+        sim.mark()
+    sim.check_points(_check_twice(sim))
+
+
+def purging(sim):
+    """Every step of a purge, and of the open that finishes it."""
+    _with_tenants(sim, "ab" if sim.seed % 2 else "a")
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 80 * len(sim.drives))
+        sim.phase, sim.odds = "purging", 1
+        load.purge(erase=sim.seed % 3 != 2)
+        sim.mark()
+        sim.odds = 0
+    points = [point for point in sim.check_points(_check_twice(sim)) if point.ledger.purging]
+    sim.crash_at(points[len(points) // 3])
+    with sim.running("finishing a purge"):
+        sim.odds = 0
+    sim.check_points()
+
+
+def purging_with_a_drive_away(sim):
+    """The drive applies the purge and the quota on its return, and keeps the other blocks."""
+    _with_tenants(sim, sim.rng.choice(["ab", "abc"]))
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 60)
+    sim.ledger.hot.clear()
+    before = sim.ledger.flushed.copy()
+    with sim.running("a drive is away", odds=0, drives=sim.drives[:-1]) as load:
+        away = {n: serial for n, serial in before.items() if n not in sim.ledger.flushed}
+        sim.odds = 0.4
+        tenant = load.purge(erase=True)
+        load.set_quota()
+        load.keep(tenant)  # The purge is not applied a second time.
+        sim.mark()
+        sim.odds = 0
+    tags = sim.ledger.tags
+    spared = {n: s for n, s in away.items() if s not in tags or tags[s][1]["tenant"] != tenant}
+    for ledger in (sim.ledger, *(point.ledger for point in sim.points)):
+        ledger.flushed |= spared
+    sim.check_points()
+    with sim.running("a drive returns", odds=0.5):
+        sim.mark()
+        sim.odds = 0
+    sim.check_points()
+
+
+def resizing_with_tenants(sim):
+    _with_tenants(sim, "a")
+    old, new = [(MIB, 2 * MIB), (5 * MIB // 2, 3 * MIB // 2), (10 * MIB, 2 * MIB)][sim.seed % 3]
+    sim.capacity = old
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 120)
+    sim.capacity = new
+    sim.ledger.hot.clear()  # Pins end with their process, so only kept blocks are sure to stay.
+    with sim.running("growing" if new > old else "shrinking", 0.2, resize=True) as load:
+        sim.odds = 0
+        load.purge(erase=True)
+        sim.mark()
+    sim.check_points()
+
+
+def upgrading(sim):
+    """A store of format 1 first uses something new, which moves none of its payload."""
+    with sim.running("formatting", odds=0) as load:
+        sim.work(load, 12)
+    ledger, log = sim.ledger, log_file(sim.paths()[0])
+    before = log.read_bytes()
+    blocks = [payload(n, s, ledger.sizes[s]) for n, s in ledger.flushed.items()]
+    places = {head: before.index(head) for head in (b[:PAGE] for b in blocks) if len(head) > 8}
+    assert places and _versions(before) == {1}
+    _with_tenants(sim, "a")
+    with sim.running("opening", odds=0) as load:
+        sim.phase, sim.odds = "upgrading", 1
+        (load.put_labelled, load.set_quota, load.keep, load.purge)[sim.seed % 4]()
+        load.keep()
+        sim.mark()
+        sim.odds = 0
+    after = log.read_bytes()
+    assert _versions(after) == {2}
+    assert all(after.index(head) == after.rindex(head) == at for head, at in places.items())
+
+    def check(point, paths):
+        data = log_file(paths[0]).read_bytes()
+        pages = (data[at : at + PAGE] for at in range(0, len(data), PAGE))
+        if any(page[4:8] == b"KVFD" and page[40] for page in pages):
+            assert _versions(data) == {2}, "an earlier release would misread the directories"
+        sim.check(point, paths)
+
+    sim.check_points(check)
+
+
+def _with_tenants(sim, drives):
+    sim.drives, sim.capacity = drives, len(drives) * MIB
+    sim.load_type, sim.fill_share = TenantWorkload, None
+
+
+def _check_twice(sim):
+    """fsck runs after the open too."""
+
+    def check(point, paths):
+        sim.check(point, paths)
+        check_fsck(paths)
+
+    return check
+
+
+def _versions(data):
+    """Of the superblock copies that are valid."""
+    return {page[4] for page in (data[:PAGE], data[-PAGE:]) if Superblock.unpack(page)}
 
 
 def repairing(sim):

@@ -10,7 +10,7 @@ import numpy as np
 import kvflash
 from kvflash.io.device import Opener
 from kvflash.volume.survey import survey
-from tests.crash import workload
+from tests.crash import tenants, workload
 from tests.crash.disk import Disk, after_power_loss, unpack
 from tests.crash.workload import Ledger, Workload, cached_key
 from tests.support import MIB, log_file
@@ -34,6 +34,7 @@ class Simulation:
     capacity: int = MIB
     fill_share: float | None = 1.0
     """How much of a new store's room a recovered one must have; None where it has no equal."""
+    load_type: type = Workload
     checked: Counter = field(default_factory=Counter)
     moved_bytes: int = 0
 
@@ -63,7 +64,7 @@ class Simulation:
             capacity = None if drives else self.capacity
             store = kvflash.open_sync(self.paths(drives), capacity, **options)
             with store:
-                load = Workload(store, self.ledger, random.Random(self.rng.random()), sizes)
+                load = self.load_type(store, self.ledger, random.Random(self.rng.random()), sizes)
                 self._store, self.phase = store, "working"
                 if drives or phase == "shrinking":
                     self._forget_evicted(self.points[first:])
@@ -125,8 +126,11 @@ class Simulation:
         if resizing:  # The user either tries again or takes the store as it is.
             _check_listed(paths, point.ledger)
             options = self.rng.choice([{}, options | {"resize": True}])
+        tenants.check_before_opening(paths, point.ledger)
         with kvflash.open_sync(paths, **options) as store:
             workload.check_store(store, point.ledger, may_evict=resizing)
+            if self.load_type is tenants.TenantWorkload:
+                tenants.check_tenants(store, paths, point.ledger)
             if self.fill_share:
                 workload.check_files(store, paths)
                 if self.rng.random() < 0.05:

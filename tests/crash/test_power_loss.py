@@ -25,6 +25,11 @@ POINTS = {
     scenarios.damage_with_a_drive_away: (2, 20),
     scenarios.long_directories: (10, 600),
     scenarios.compacting: (50, 7000),
+    scenarios.serving_tenants: (25, 1500),
+    scenarios.purging: (25, 1000),
+    scenarios.purging_with_a_drive_away: (20, 500),
+    scenarios.resizing_with_tenants: (10, 200),
+    scenarios.upgrading: (25, 300),
 }
 
 

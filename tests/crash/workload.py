@@ -7,7 +7,7 @@ import json
 import os
 import random
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import kvflash
@@ -38,11 +38,26 @@ class Ledger:
     """Puts of the block with a lower serial were deleted, and that was flushed."""
     hot: set = field(default_factory=set)
     """Pinned and in use, so that compaction has to move them."""
+    tags: dict = field(default_factory=dict)
+    """The block's number, labels and name, for each serial that has labels."""
+    kept: dict = field(default_factory=dict)
+    """The serial of each block that must be there, and kept."""
+    unsure_kept: dict = field(default_factory=dict)
+    """The same, of those whose `keep` has not returned."""
+    limits: frozenset = frozenset([None])
+    """What the quota may be."""
+    purging: tuple | None = None
+    """Of a purge that has not returned: the tenant, whether it erases, and the next serial."""
+    purges: tuple = ()
+    """The same of each that has, and whether it reached all drives."""
 
     def narrowed(self, numbers):
         flushed = self.flushed.copy()
         kept = {number: flushed[number] for number in numbers if number in flushed}
-        return Ledger(self.sizes, kept, self.deleted.copy(), self.hot.copy())
+        # In this order, since a promise is made before its doubt is struck out.
+        doubts = {"purging": self.purging, "unsure_kept": self.unsure_kept.copy()}
+        copies = {name: getattr(self, name).copy() for name in ("deleted", "hot", "kept")}
+        return replace(self, flushed=kept, **doubts, **copies)
 
 
 class Workload:
