@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -126,11 +126,16 @@ class Simulation:
         if resizing:  # The user either tries again or takes the store as it is.
             _check_listed(paths, point.ledger)
             options = self.rng.choice([{}, options | {"resize": True}])
-        tenants.check_before_opening(paths, point.ledger)
+        ledger, has_tenants = point.ledger, self.load_type is tenants.TenantWorkload
+        if has_tenants:
+            tenants.check_before_opening(paths, ledger)
+            # Under this load pinned blocks go cold, so a full store may evict them once it opens.
+            _check_listed(paths, ledger.narrowed(ledger.hot))
+            ledger = replace(ledger, hot=set())
         with kvflash.open_sync(paths, **options) as store:
-            workload.check_store(store, point.ledger, may_evict=resizing)
-            if self.load_type is tenants.TenantWorkload:
-                tenants.check_tenants(store, paths, point.ledger)
+            workload.check_store(store, ledger, may_evict=resizing)
+            if has_tenants:
+                tenants.check_tenants(store, paths, ledger)
             if self.fill_share:
                 workload.check_files(store, paths)
                 if self.rng.random() < 0.05:
