@@ -13,10 +13,10 @@ from kvflash.core.errors import (
 from kvflash.core.keys import Namespace
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.opening import open, open_sync
 from kvflash.policy import EvictionAction, EvictionDestination, EvictionPolicy
 from kvflash.store.api import Store, SyncStore
 from kvflash.store.interface import BlockEvent, BlockStore, EventStream, Lease
-from kvflash.store.opening import open, open_sync
 
 __all__ = [
     "BlockEvent",

@@ -320,6 +320,7 @@ class Write(Pending):
     blocked_bytes: int
     places: bytes
     ranges: list[tuple[int, int]]
+    drive: int
     def __init__(self, allocator: SegmentAllocator, reserve: int, /) -> None: ...
     def __len__(self) -> int: ...
     def add_borrowed(

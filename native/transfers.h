@@ -111,6 +111,7 @@ class Write : public Pending {
   const std::vector<Outcome>& finish();
   void release() override;
   size_t size() const { return ids_.size(); }
+  uint8_t drive() const { return drive_; }
 
   size_t staged_pages = 0;  // Taken from staging, whether or not they were still wanted.
   size_t blocked_bytes = 0;  // The size of the block that found no room, if one did not.

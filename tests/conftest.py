@@ -12,6 +12,13 @@ pytest_plugins = ["tests.ray_isolation"]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def server_logs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+        yield folder / "kvflash"
+
+
 @functools.cache
 def _rings_work():
     queue = _native.Queue(-1, 10)

@@ -24,6 +24,13 @@ def borrow(blocks: Iterable[Block], *, writable: bool, gaps: bool = False) -> _n
     return _native.Blocks(blocks, writable, writable or gaps, to_buffer)
 
 
+def borrow_buffers(buffers: Iterable[Block], key_count: int) -> _native.Blocks:
+    borrowed = borrow(buffers, writable=True)
+    if (count := len(borrowed.sizes)) != key_count:
+        raise ValueError(f"got {key_count} keys but {count} buffers")
+    return borrowed
+
+
 def to_buffer(piece: Any, name: str) -> Any:
     torch = sys.modules.get("torch")  # Whoever passes a tensor has imported it.
     if torch is None or not isinstance(piece, torch.Tensor):

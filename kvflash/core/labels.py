@@ -4,6 +4,7 @@ A set is packed as its labels in order of name, each as u8 length, name, u16 len
 UTF-8. In a selector, the length 0xFFFF stands for a label that must be missing.
 """
 
+import functools
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -52,6 +53,14 @@ def pack_selector(selector: Selector) -> bytes:
     if not (packed := _pack(selector, may_be_absent=True)):
         raise ValueError('no labels were given; select blocks with some, as in {"tenant": "acme"}')
     return packed
+
+
+@functools.lru_cache(maxsize=1024)
+def is_label_set(packed: bytes) -> bool:
+    try:
+        return pack_labels(unpack_labels(packed)) == packed
+    except (ValueError, TypeError):
+        return False
 
 
 def is_selector(packed: bytes) -> bool:

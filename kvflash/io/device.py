@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from kvflash import _native
 from kvflash.core.errors import Error, StoreInUseError
 from kvflash.core.units import PAGE_BYTES
+from kvflash.io.locks import locked_ranges, owner_of
 from kvflash.io.waiting import wait_for
 
 logger = logging.getLogger("kvflash")
@@ -59,6 +60,12 @@ class Device(Protocol):
     def resize(self, size: int) -> None:
         """Reserves or gives back space, durably. Not for a raw device."""
 
+    def locked_ranges(self) -> list[tuple[int, int]]:
+        """The bytes that a server's clients may still write to."""
+
+    def reopen(self) -> int:
+        """A new open file description, for a server's client."""
+
     def close(self) -> None: ...
 
 
@@ -76,8 +83,12 @@ class Opener:
         """Opens and locks `path`. Raises `StoreInUseError` if another holds it."""
         flags = (os.O_RDWR if self.writable else os.O_RDONLY) | (os.O_CREAT if create else 0)
         fd = _open_locked(path, flags) if self.locking else os.open(path, flags)
+        return self.adopt(fd, path)
+
+    def adopt(self, fd: int, path: Path) -> Device:
+        """Takes over a file that is open already."""
         queue = _native.Queue(fd, self.deadline_s)
-        _open_queues.add(queue)
+        closed_at_fork.add(queue)
         try:
             return FileDevice(path, fd, queue, self._go_direct(fd, path), self._start(queue))
         except BaseException:
@@ -172,6 +183,12 @@ class FileDevice:
                 fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
         os.fsync(self._fd)
 
+    def locked_ranges(self) -> list[tuple[int, int]]:
+        return list(locked_ranges(self._fd))
+
+    def reopen(self) -> int:
+        return os.open(f"/proc/self/fd/{self._fd}", os.O_RDWR)
+
     def close(self) -> None:
         _close(self.queue)
 
@@ -209,23 +226,27 @@ def _open_locked(path: Path, flags: int) -> int:
             what = (
                 f"{path} is mounted or in use" if flags & os.O_EXCL else f"{path.parent} is in use"
             )
-            raise StoreInUseError(f"{what}; only one process at a time can open a store")
+            owner = f" by process {pid}" if (pid := owner_of(path)) else ""
+            raise StoreInUseError(
+                f"{what}{owner}; for several processes to use one store, "
+                "each must open it with shared=True"
+            )
         time.sleep(0.02)
 
 
-_open_queues: set[_native.Queue] = set()
+closed_at_fork: set[_native.Queue | _native.Channel] = set()
 
 
 def _close(queue: _native.Queue) -> None:
     queue.close()
-    _open_queues.discard(queue)
+    closed_at_fork.discard(queue)
 
 
-def _close_inherited_queues() -> None:
-    """A forked child would otherwise hold the lock for as long as it lives."""
-    for queue in _open_queues:
-        queue.close_descriptors()
-    _open_queues.clear()
+def _close_inherited() -> None:
+    """A forked child would otherwise hold locks and connections for as long as it lives."""
+    for each in closed_at_fork:
+        each.close_descriptors()
+    closed_at_fork.clear()
 
 
-os.register_at_fork(after_in_child=_close_inherited_queues)
+os.register_at_fork(after_in_child=_close_inherited)

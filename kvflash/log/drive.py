@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import os
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -40,6 +41,8 @@ class Drive:
         self.name = str(device.path if device.raw else device.path.parent)
         self.overhead_bytes = 0
         """Written for directories and for erasure."""
+        self.quarantined: set[int] = set()
+        self._quarantining = threading.Lock()
 
     @property
     def failure(self) -> str | None:
@@ -62,7 +65,29 @@ class Drive:
             self.device.queue.take_down(error.errno or errno.EIO)
 
     def recover(self, *, repair: bool) -> Scan:
-        return Recovery(self.device, self.superblock, self.allocator, repair).run()
+        scan = Recovery(self.device, self.superblock, self.allocator, repair).run()
+        if repair:
+            self.update_quarantine()
+        return scan
+
+    def update_quarantine(self) -> None:
+        """Keeps the segments that a server's clients may still write to from being used again.
+
+        A client that was stopped in mid-write would otherwise overwrite other blocks when it goes
+        on. Any thread may call.
+        """
+        size, count = self.geometry.segment_bytes, self.geometry.segment_count
+        with self._quarantining:
+            locked = {
+                segment
+                for start, end in self.device.locked_ranges()
+                for segment in range(
+                    max(0, start - PAGE_BYTES) // size, min(count, -((PAGE_BYTES - end) // size))
+                )
+            }
+            for segment in locked ^ self.quarantined:
+                self.allocator.set_quarantined(segment, segment in locked)
+            self.quarantined = locked
 
     def update(self, **changes: Any) -> None:
         """Changes fields of the superblock, durably."""

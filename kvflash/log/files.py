@@ -27,7 +27,8 @@ _LEAST_BYTES_PER_MAP_BYTE = 255
 _SLACK_BYTES = 16 * KIB
 # An empty file whose name records which model has adopted an engine's earlier blocks.
 ADOPTION_PREFIX = "kvflash.adopted-"
-_HARMLESS = (DRAFT_NAME, ADOPTION_PREFIX, "lost+found")
+SOCKET_NAME = "kvflash.sock"
+_HARMLESS = (DRAFT_NAME, SOCKET_NAME, ADOPTION_PREFIX, "lost+found")
 
 
 def find_log(path: Path) -> Path | None:

@@ -132,6 +132,8 @@ class DriveWorker:
 
     def _serve(self, tasks: list[Callable[[], None] | None]) -> None:
         self.drive.check_file()
+        if self.drive.quarantined:
+            self.drive.update_quarantine()
         new_bytes = self.new_bytes
         more = self._round(final=bool(tasks))
         # A flush finishes compaction, so that no block is evicted after it returns. If new writes

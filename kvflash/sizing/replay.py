@@ -13,11 +13,11 @@ from pathlib import Path
 
 from kvflash.core.errors import DriveError
 from kvflash.core.units import KIB
+from kvflash.opening import open_sync
 from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
 from kvflash.sizing.trace import Request
-from kvflash.store.opening import open_sync
 from kvflash.volume.folders import LEAST_CAPACITY_BYTES, holds_store
 from kvflash.volume.paths import parse_path
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvflash import _native
-from kvflash.core.buffers import Block, borrow
+from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, usage_of
 from kvflash.core.stats import PutStatus, Stats
@@ -36,7 +36,7 @@ logger = logging.getLogger("kvflash")
 T = TypeVar("T")
 
 MOST_KEPT_KEYS = 1_000_000
-_HEAP_IDLE_S = 2.0
+HEAP_IDLE_S = 2.0
 
 
 class LocalStore:
@@ -165,10 +165,7 @@ class LocalStore:
     async def get_into(
         self, chain: _native.Chain, buffers: Iterable[Block], waiter: Waiter
     ) -> list[bool]:
-        borrowed = borrow(buffers, writable=True)
-        if (count := len(borrowed.sizes)) != len(chain):
-            raise ValueError(f"got {len(chain)} keys but {count} buffers")
-        return (await self._read(chain, borrowed, waiter)).hits()
+        return (await self._read(chain, borrow_buffers(buffers, len(chain)), waiter)).hits()
 
     async def prefetch(self, chain: _native.Chain, waiter: Waiter) -> int:
         with self.lifetime.call() as call:
@@ -296,7 +293,7 @@ class LocalStore:
             tier.notify()
         self._volume.tick()
         self._stats.tick()
-        _native.trim_heap(_HEAP_IDLE_S)
+        _native.trim_heap(HEAP_IDLE_S)
 
     def _release(self) -> None:
         with self._administering, contextlib.ExitStack() as cleanup:

@@ -1,14 +1,12 @@
-"""`open` and `open_sync`."""
+"""Opening a store of any kind without blocking an event loop."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar, Unpack
+from typing import Any, Protocol, TypeVar
 
-from kvflash.store.api import Store, StoreCore, SyncStore
-from kvflash.store.local import LocalStore
-from kvflash.store.options import OpenOptions, Options, PathArgument
+from kvflash.store.api import StoreCore
 
 
 class _Closable(Protocol):
@@ -17,29 +15,6 @@ class _Closable(Protocol):
 
 Core = TypeVar("Core", bound=StoreCore)
 Opened = TypeVar("Opened", bound=_Closable)
-
-
-def open(
-    paths: PathArgument | Sequence[PathArgument],
-    capacity: int | str | None = None,
-    **options: Unpack[OpenOptions],
-) -> "Opening[Store]":
-    """Opens the store at `paths`, or makes one. Await the result, or use it in `async with`."""
-    parsed = Options.parse(paths, capacity, options)
-    return Opening(open_on_thread(lambda: LocalStore(parsed), Store))
-
-
-def open_sync(
-    paths: PathArgument | Sequence[PathArgument],
-    capacity: int | str | None = None,
-    **options: Unpack[OpenOptions],
-) -> SyncStore:
-    """The same as `open`, for code without an event loop."""
-    return open_parsed(Options.parse(paths, capacity, options))
-
-
-def open_parsed(options: Options) -> SyncStore:
-    return SyncStore(LocalStore(options))
 
 
 class Opening(Coroutine[Any, Any, Opened]):

@@ -30,6 +30,7 @@ class OpenOptions(TypedDict, total=False):
     retention: float | str | None
     write_budget: int | str | None
     clock: Callable[[], float]
+    shared: bool
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -43,6 +44,7 @@ _DEFAULTS: dict[str, Any] = {
     "retention": None,
     "write_budget": None,
     "clock": time.time,
+    "shared": False,
 }
 
 
@@ -52,6 +54,9 @@ class Options(VolumeOptions):
     policy: Any
     write_back: bool
     retention_s: float | None
+    shared: bool
+    has_own_policy: bool
+    """It was given, so a server's must be the same."""
 
     @classmethod
     def parse(cls, paths: Any, capacity: int | str | None, given: OpenOptions) -> "Options":
@@ -69,11 +74,13 @@ class Options(VolumeOptions):
         if not callable(values["clock"]) or not isinstance(values["clock"](), numbers.Real):
             raise TypeError("clock must be a function that gives the time in seconds")
         write_back = parse_flag(values["write_back"], "write_back")
-        if write_back and not parse_size(values["ram"], "ram"):
+        if write_back and not parse_size(values["ram"], "ram") and values["shared"] is not True:
             raise ValueError('write_back needs a RAM tier, such as ram="8GiB"')
         retention = _optional(values["retention"], "retention")
         budget = _optional(values["write_budget"], "write_budget")
         capacity = _optional(capacity, "capacity")
+        if shared := parse_flag(values["shared"], "shared"):
+            _check_sharable(values)
         return cls(
             paths=parse_paths(paths),
             capacity_bytes=None if capacity is None else parse_capacity(capacity),
@@ -87,6 +94,8 @@ class Options(VolumeOptions):
             retention_s=None if retention is None else parse_duration(retention, "retention"),
             write_budget_bytes=None if budget is None else parse_size(budget, "write_budget"),
             clock=values["clock"],
+            shared=shared,
+            has_own_policy="policy" in given,
         )
 
     def make_policies(self) -> tuple[EvictionPolicy | None, EvictionPolicy | None]:
@@ -107,6 +116,20 @@ def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
             close = difflib.get_close_matches(str(name), known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
             raise TypeError(f"unknown option {name!r}; {hint}")
+
+
+def _check_sharable(values: dict[str, Any]) -> None:
+    if parse_size(values["ram"], "ram") or values["write_back"]:
+        raise ValueError(
+            "a shared store has no RAM tier, so it takes neither ram nor write_back; "
+            "leave them out, and give that memory to the engine's own CPU tier"
+        )
+    if not isinstance(values["policy"], str):
+        raise ValueError(
+            f"a shared store's policy runs in its server, so it must be one of {', '.join(POLICIES)}"
+        )
+    if values["clock"] is not time.time:
+        raise ValueError("a shared store keeps its server's time, so it takes no clock")
 
 
 def _checked_policy(policy: Any) -> EvictionPolicy:

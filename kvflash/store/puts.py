@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from kvflash import _native
@@ -22,7 +22,7 @@ from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
 MOST_LABEL_SETS = 2_000_000
-_STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
+STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
 
 
 class PutArguments(NamedTuple):
@@ -105,28 +105,58 @@ class PutPath:
             self._ram.promote(await self._copy_on_threads(put, positions, waiter), reservation)
         return self._end(put)
 
+    async def put_remote(
+        self,
+        call: _native.Call,
+        given: PutArguments,
+        sizes: list[int],
+        write_remote: Callable[[list[_native.Write]], Awaitable[None]],
+        waiter: Waiter,
+    ) -> bytearray:
+        """Of blocks of these sizes that a client has, and writes itself."""
+        put = self._check(call, given, _native.Blocks.remote(sizes))
+        put.write_remote = write_remote
+        self._admit(put)
+        await self._write(put, waiter)
+        self._end(put)
+        return put.outcomes
+
+    def preview(self, call: _native.Call, given: PutArguments, sizes: list[int]) -> bytearray:
+        """The outcomes that such a put would have now, if its policy agreed. It changes nothing."""
+        put = self._check(call, given, _native.Blocks.remote(sizes))
+        fitting = self._fitting(put, self._index.quota_room(put.tags, put.chain))
+        for position in fitting if self._budget.allows(put.bytes_of(fitting)) else ():
+            put.outcomes[position] = STORED
+        return put.outcomes
+
+    async def _write(self, put: Put, waiter: Waiter) -> None:
+        if put.wanted:
+            # Making room for a chain's tail must not cost it its head.
+            put.call.hold(_native.Pin(self._index, self._index.present(put.chain))).acquire()
+            await self._volume.write(put, waiter)
+
     def _begin(self, call: _native.Call, given: PutArguments) -> Put:
-        borrowed = borrow(given.blocks, writable=False, gaps=given.direct)
-        chain, sizes, start = given.chain, borrowed.sizes, operator.index(given.start)
+        put = self._check(call, given, borrow(given.blocks, writable=False, gaps=given.direct))
+        self._volume.loss_reports.note_put()
+        self._admit(put)
+        return put
+
+    def _check(self, call: _native.Call, given: PutArguments, blocks: _native.Blocks) -> Put:
+        """Every absent block is wanted, and counts as dropped until a tier takes it."""
+        chain, sizes, start = given.chain, blocks.sizes, operator.index(given.start)
         check_put(len(chain), sizes, start, self._largest_bytes)
         tags = self._tags(given.labels, check_names(given.names, len(sizes)))
-        self._volume.loss_reports.note_put()
         absent, repeats = self._index.absent(chain, start, self._upper)
-        if given.direct and 0 in sizes:
+        if 0 in sizes:
             absent = [i for i in absent if sizes[i]]
             if any(sizes[i] and not sizes[first] for i, first in repeats):
                 raise ValueError("a key is given twice, first with None and then with a block")
             repeats = [(i, first) for i, first in repeats if sizes[i]]
         outcomes = bytearray([DUPLICATE]) * len(sizes)
-        put = Put(
-            call, chain, borrowed, tags, start, sizes, borrowed.padded_sizes, outcomes, repeats
-        )
         for position in absent:
             outcomes[position] = DROPPED
-        put.wanted = self._admit(put, absent)
-        if self._volume.tier.predicts_lifetimes:
-            put.streams = self._volume.tier.streams(chain.to_list()[start:], moved=False)
-        return put
+        padded_sizes = blocks.padded_sizes
+        return Put(call, chain, blocks, tags, start, sizes, padded_sizes, outcomes, repeats, absent)
 
     def _tags(self, labels: bytes, names: list[bytes]) -> _native.Tags:
         before = self._index.label_set_count
@@ -136,29 +166,35 @@ class PutPath:
             raise ValueError(f"a store may have {MOST_LABEL_SETS} distinct sets of labels")
         return tags
 
-    def _admit(self, put: Put, absent: list[int]) -> list[int]:
-        """The leading new blocks that the policy wants and that fit beside pins and the chain."""
+    def _admit(self, put: Put) -> None:
+        """Leaves as wanted the leading new blocks that fit, and that the policy wants."""
         tier = self._volume.tier
         end = tier.admit(put.chain) - put.start
-        taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
-        room = tier.capacity_bytes - taken
-        if self._ram and room < self._ram.index.memory_bytes + put.bytes_of(absent):
-            room -= self._index.pinned_above_bytes
-        if (quota_room := self._index.quota_room(put.tags, put.chain)) is not None:
-            room = min(room, quota_room)
-        totals = list(itertools.accumulate(map(put.padded_sizes.__getitem__, absent)))
-        admitted = absent[: min(bisect.bisect_right(totals, room), bisect.bisect_left(absent, end))]
+        fitting = self._fitting(put, quota_room := self._index.quota_room(put.tags, put.chain))
+        put.wanted = admitted = fitting[: bisect.bisect_left(fitting, end)]
         if self._budget.limited:
             if not self._budget.spend(put.bytes_of(admitted)):
-                return []
+                put.wanted = []
+                return
             put.call.hold(_native.Deferred(lambda: self._refund(put, admitted)))
         if quota_room is not None and admitted:
             with _native.Pin(self._index, put.chain):
                 self._quotas.make_room(put.tags, put.bytes_of(admitted))
-            # Or many puts at once would take their space from the blocks of others.
-            put.call.hold(_native.QuotaClaim(self._index, put.tags, put.bytes_of(admitted)))
-            self._enforce_quotas_at_end(put)  # Each of them has made room only for itself.
-        return admitted
+            # Concurrent puts have each made room only for themselves.
+            put.call.hold(_native.Deferred(lambda: self._quotas.make_room(put.tags, 0)))
+        if tier.predicts_lifetimes:
+            put.streams = tier.streams(put.chain.to_list()[put.start :], moved=False)
+
+    def _fitting(self, put: Put, quota_room: int | None) -> list[int]:
+        """The leading wanted blocks that fit beside pins and the chain."""
+        taken = self._index.pinned_bytes + self._index.unpinned_bytes(put.chain)
+        room = self._volume.tier.capacity_bytes - taken
+        if self._ram and room < self._ram.index.memory_bytes + put.bytes_of(put.wanted):
+            room -= self._index.pinned_above_bytes
+        if quota_room is not None:
+            room = min(room, quota_room)
+        totals = list(itertools.accumulate(map(put.padded_sizes.__getitem__, put.wanted)))
+        return put.wanted[: bisect.bisect_right(totals, room)]
 
     def _enforce_quotas_at_end(self, put: Put) -> None:
         put.call.hold(_native.Deferred(lambda: self._quotas.make_room(put.tags, 0)))
@@ -182,7 +218,7 @@ class PutPath:
             for outcome in self.counts:
                 self.counts[outcome] += put.outcomes.count(outcome)
             self.counts[DUPLICATE] -= put.sizes.count(0)
-        return [_STATUSES[outcome] for outcome in put.outcomes]
+        return [STATUSES[outcome] for outcome in put.outcomes]
 
     def _stage(self, put: Put) -> None:
         """Copies the leading wanted blocks that fit staging; the rest stay wanted."""

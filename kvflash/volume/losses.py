@@ -8,18 +8,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kvflash.core.errors import DriveError
+
 
 class Losses(NamedTuple):
-    """All that a store has lost since it was opened. Both parts only grow."""
+    """All that a store has lost since it was opened. Each part only grows."""
 
-    drives: frozenset[int] = frozenset()
+    causes: frozenset[str] = frozenset()
+    """Each is a message, such as that a drive is out of service."""
     blocks: int = 0
+    unsent_changes: int = 0
+    """Deletions, quotas and keeps that did not reach a shared store's server."""
 
     def common(self, other: "Losses") -> "Losses":
-        return Losses(self.drives & other.drives, min(self.blocks, other.blocks))
+        return Losses(self.causes & other.causes, *map(min, self[1:], other[1:]))
 
     def union(self, other: "Losses") -> "Losses":
-        return Losses(self.drives | other.drives, max(self.blocks, other.blocks))
+        return Losses(self.causes | other.causes, *map(max, self[1:], other[1:]))
+
+    def raise_beyond(self, known: "Losses") -> None:
+        if causes := self.causes - known.causes:
+            raise DriveError(min(causes))
+        if self.blocks > known.blocks:
+            raise DriveError(f"{self.blocks - known.blocks} blocks were lost to write errors")
+        if (count := self.unsent_changes - known.unsent_changes) > 0:
+            raise DriveError(f"{count} deletions or other changes did not reach the store's server")
 
 
 @dataclass

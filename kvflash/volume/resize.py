@@ -9,6 +9,7 @@ import itertools
 import time
 
 from kvflash import _native
+from kvflash.core.errors import StoreInUseError
 from kvflash.core.units import whole_pages
 from kvflash.io.device import Device, Opener
 from kvflash.log import files
@@ -23,6 +24,7 @@ def resize(
     opener: Opener, device: Device, superblock: Superblock, capacity_bytes: int
 ) -> tuple[Device, Superblock]:
     """May close `device` and return another. Blocks."""
+    _wait_for_writers(device, opener.deadline_s)
     old_bytes = superblock.capacity_bytes
     misfit = Geometry.plan(capacity_bytes).segment_pages / superblock.geometry.segment_pages
     if 1 / 3 < misfit < 4:
@@ -44,6 +46,18 @@ def resize(
         target = _resize_in_place(draft, target, capacity_bytes)
         undo.pop_all()
     return draft, target
+
+
+def _wait_for_writers(device: Device, timeout_s: float) -> None:
+    """A late write could land past the new end of the file, or on its superblock."""
+    give_up = time.monotonic() + timeout_s
+    while device.locked_ranges():
+        if time.monotonic() > give_up:
+            raise StoreInUseError(
+                f"{device.path.parent} cannot be resized while a stopped process has a write to "
+                "it under way; let that process go on, or end it"
+            )
+        time.sleep(0.02)
 
 
 def _resize_in_place(device: Device, superblock: Superblock, capacity_bytes: int) -> Superblock:

@@ -7,11 +7,10 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from kvflash import _native
-from kvflash.core.errors import DriveError
 from kvflash.io.waiting import Waiter, succeeded, wait_for
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Member
@@ -48,6 +47,8 @@ class Put:
     wanted: list[int] = field(default_factory=list)
     """The new blocks that were admitted, and that no tier has taken yet."""
     streams: list[int] | None = None
+    write_remote: Callable[[list[_native.Write]], Awaitable[None]] | None = None
+    """For remote blocks: has the client write them to their places, and settles the writes."""
 
     def bytes_of(self, positions: Iterable[int]) -> int:
         return sum(map(self.padded_sizes.__getitem__, positions))
@@ -83,7 +84,7 @@ class Volume:
         self._deletions = self._flushed_deletions = 0
         self.lost_blocks = 0
         """Accepted into RAM, and then taken by no drive."""
-        self.loss_reports = LossReports(self._losses)
+        self.loss_reports = LossReports(self.losses)
         self.writers = [
             DriveWriter(drive, self.tier, self.copier, options.staging_bytes) for drive in drives
         ]
@@ -156,6 +157,12 @@ class Volume:
 
     async def flush(self, known: Losses, waiter: Waiter) -> None:
         """Raises `DriveError` if more has been lost than is `known`, or no drive is left."""
+        losses, none_left = await self.sync(waiter)
+        self.loss_reports.note_flush(losses)
+        losses.raise_beyond(Losses() if none_left else known)
+
+    async def sync(self, waiter: Waiter) -> tuple[Losses, bool]:
+        """Makes all durable. Gives what has been lost, and whether no drive is left."""
         deletions = self._deletions
         await self.drain(waiter)
         commits = [(writer, writer.worker.commit()) for writer in self.writers]
@@ -165,17 +172,8 @@ class Volume:
             writer for writer, fence in self._fence_absent() if not await succeeded(fence, waiter)
         ]
         self._flushed_deletions = max(self._flushed_deletions, deletions)
-        losses = Losses(frozenset(map(self.writers.index, failed)), self._losses().blocks)
-        self.loss_reports.note_flush(losses)
-        none_left = len(losses.drives) == len(self.writers)
-        for number in losses.drives if none_left else losses.drives - known.drives:
-            drive = self.drives[number]
-            raise DriveError(
-                f"{drive.name} is out of service ({drive.failure or 'closed'}), "
-                "so what was last written to it may be lost"
-            )
-        if losses.blocks > known.blocks:
-            raise DriveError(f"{losses.blocks - known.blocks} blocks were lost to write errors")
+        causes = frozenset(_out_of_service(writer.drive) for writer in failed)
+        return Losses(causes, self.losses().blocks), len(causes) == len(self.writers)
 
     def close(self) -> None:
         """Releases the drives. Blocks."""
@@ -186,9 +184,9 @@ class Volume:
                 cleanup.callback(self._mark_clean, writer.drive)
                 cleanup.callback(writer.stop)
 
-    def _losses(self) -> Losses:
+    def losses(self) -> Losses:
         return Losses(
-            frozenset(number for number, drive in enumerate(self.drives) if drive.failure),
+            frozenset(_out_of_service(drive) for drive in self.drives if drive.failure),
             self.lost_blocks + sum(writer.appender.lost_blocks for writer in self.writers),
         )
 
@@ -224,7 +222,8 @@ class Volume:
     async def _complete(
         self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
     ) -> None:
-        await waiter.settle([write for write, _ in in_flight])
+        writes = [write for write, _ in in_flight]
+        await (put.write_remote(writes) if put.write_remote else waiter.settle(writes))
         for write, run in in_flight:
             for position, outcome in zip(run, write.finish(), strict=False):
                 put.outcomes[position] = outcome
@@ -276,3 +275,10 @@ class Volume:
             drive.update(clean=not drive.allocator.writing_count, **self._debt())
         except OSError as error:  # Only recency is lost: the flush came first.
             logger.warning("kvflash: cannot mark %s as closed: %s", drive.name, error.strerror)
+
+
+def _out_of_service(drive: Drive) -> str:
+    return (
+        f"{drive.name} is out of service ({drive.failure or 'closed'}), "
+        "so what was last written to it may be lost"
+    )

@@ -32,6 +32,9 @@ class WriteBudget:
         self._since_s = clock() if since_s is None else since_s
         self._lock = threading.Lock()
 
+    def allows(self, nbytes: int) -> bool:
+        return not self.limited or self.state()[0] + nbytes <= self._bytes_per_day
+
     def spend(self, nbytes: int) -> bool:
         """Takes all of `nbytes` from the budget, or none."""
         if not self.limited:

@@ -333,6 +333,7 @@ void bind_transfers(nb::module_& module) {
            [](Write& write, nb::bytes results) { write.resolve({results.c_str(), results.size()}); })
       .def_prop_ro("places",
                    [](Write& write) { return nb::bytes(write.places.data(), write.places.size()); })
+      .def_prop_ro("drive", &Write::drive)
       .def_ro("ranges", &Write::ranges)
       .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)

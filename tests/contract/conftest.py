@@ -5,13 +5,19 @@ from functools import partial
 import pytest
 
 import kvflash
-from tests.contract.implementations import CAPACITY, Implementation, coldest_first
+from tests.contract.implementations import (
+    CAPACITY,
+    Implementation,
+    coldest_first,
+    coldest_first_when_closed,
+)
 from tests.support import MIB
 
 LOCAL_OPTIONS = {
     "local": {},
     "threads": {"ioengine": "threads"},
     "write_back": {"ram": 8 * MIB, "write_back": True},
+    "shared": {"shared": True},
 }
 
 
@@ -21,7 +27,7 @@ def implementation(request, path):
     return Implementation(
         partial(kvflash.open_sync, path, CAPACITY, **options),
         partial(kvflash.open, path, CAPACITY, **options),
-        coldest_first,
+        partial(coldest_first_when_closed, path) if options.get("shared") else coldest_first,
         options.get("ram", 0),
     )
 

@@ -35,5 +35,11 @@ def coldest_first(local_store):
     return index.coldest(len(index))
 
 
+def coldest_first_when_closed(path, shared_store):
+    shared_store.close()
+    with kvflash.open_sync(path) as store:
+        return coldest_first(store)
+
+
 def own_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("kvflash")}

@@ -17,8 +17,8 @@ from kvflash.adapters.prometheus import Exporter
 from kvflash.core.errors import CapacityError, DriveError
 from kvflash.core.stats import Stats
 from kvflash.core.units import format_size
+from kvflash.opening import open_parsed
 from kvflash.store.interface import BlockStore
-from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
 from kvflash.volume.folders import holds_store
 

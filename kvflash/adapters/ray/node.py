@@ -21,8 +21,8 @@ from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.opening import open_parsed
 from kvflash.store.interface import BlockStore
-from kvflash.store.opening import open_parsed
 from kvflash.store.options import Options
 from kvflash.volume.survey import store_id
 

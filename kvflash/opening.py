@@ -1,0 +1,37 @@
+"""`open` and `open_sync`."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from kvflash.server.client import SharedStore
+from kvflash.store.api import Store, StoreCore, SyncStore
+from kvflash.store.local import LocalStore
+from kvflash.store.opening import Opening, open_on_thread
+from kvflash.store.options import OpenOptions, Options, PathArgument
+
+
+def open(
+    paths: PathArgument | Sequence[PathArgument],
+    capacity: int | str | None = None,
+    **options: Unpack[OpenOptions],
+) -> "Opening[Store]":
+    """Opens the store at `paths`, or makes one. Await the result, or use it in `async with`."""
+    parsed = Options.parse(paths, capacity, options)
+    return Opening(open_on_thread(lambda: _open_core(parsed), Store))
+
+
+def open_sync(
+    paths: PathArgument | Sequence[PathArgument],
+    capacity: int | str | None = None,
+    **options: Unpack[OpenOptions],
+) -> SyncStore:
+    """The same as `open`, for code without an event loop."""
+    return open_parsed(Options.parse(paths, capacity, options))
+
+
+def open_parsed(options: Options) -> SyncStore:
+    return SyncStore(_open_core(options))
+
+
+def _open_core(options: Options) -> StoreCore:
+    return SharedStore(options) if options.shared else LocalStore(options)

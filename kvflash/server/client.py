@@ -1,0 +1,264 @@
+"""A store that a server shares among the processes of a host, as one of them sees it."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from kvflash import _native
+from kvflash._native import Chain
+from kvflash.core.buffers import Block, borrow_buffers
+from kvflash.core.errors import Error, StoreClosedError
+from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
+from kvflash.core.stats import PutStatus, Stats
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.server.connector import Connector
+from kvflash.server.durability import Durability
+from kvflash.server.events import SharedEvents
+from kvflash.server.link import UnavailableError, body_of, fields_of
+from kvflash.server.pins import PinContext, Pins
+from kvflash.server.protocol import Op, pack_int, pack_json, unpack_ints
+from kvflash.server.reader import Reader
+from kvflash.server.traffic import Traffic
+from kvflash.server.writer import Writer
+from kvflash.store.interface import Lease
+from kvflash.store.lifetime import Lifetime
+from kvflash.store.local import HEAP_IDLE_S
+from kvflash.store.options import Options
+from kvflash.store.puts import PutArguments
+
+_STATS_TIMEOUT_S = 1.0
+
+
+class SharedStore:
+    """Making one blocks. Any thread may call it."""
+
+    def __init__(self, options: Options, may_start: bool = True) -> None:
+        self.lifetime = Lifetime(self._tick, self._release, options.deadline_s, "store")
+        self.connector = connector = Connector(options, may_start)
+        with contextlib.ExitStack() as undo:
+            self._pins = Pins(connector)
+            connector.start(self._pins.restore)
+            undo.callback(connector.close)
+            self._copier = copier = _native.Queue(-1, options.deadline_s)
+            undo.callback(copier.close)
+            copier.start_threads(min(8, len(os.sched_getaffinity(0))))
+            self._traffic, self._durability = Traffic(), Durability(connector)
+            self._writer = Writer(
+                connector, copier, self._durability, self._traffic, options.staging_bytes
+            )
+            self._reader = Reader(connector, self._writer.staged, copier, self._traffic)
+            self._streams = itertools.count()
+            if options.capacity_bytes not in (None, connector.link.server["settings"]["capacity"]):
+                self.change({"capacity": options.capacity_bytes})
+            self._stats = Stats(**connector.link.server["stats"])
+            self._late_stats: _native.Reply | None = None
+            undo.callback(self.lifetime.begin_close)
+            self.lifetime.start()
+            undo.pop_all()
+
+    @property
+    def largest_block_bytes(self) -> int:
+        return self._writer.largest_block_bytes
+
+    def count(self) -> int:
+        self.lifetime.check()
+        return self._ask_for_stats(self.connector.deadline_s).blocks
+
+    def stats(self) -> Stats:
+        with contextlib.suppress(StoreClosedError):
+            self.lifetime.check()
+            self._ask_for_stats(min(_STATS_TIMEOUT_S, self.connector.deadline_s))
+        own = {name: n for name, n in self._traffic.counts.items() if name in vars(self._stats)}
+        return Stats(**vars(self._stats) | own)
+
+    async def match(self, chain: Chain, waiter: Waiter) -> int:
+        self.lifetime.check()
+        return await self._reader.match(chain, waiter)
+
+    async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
+        self.lifetime.check()
+        return await self._reader.sizes(chain, waiter)
+
+    async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
+        self.lifetime.check()
+        hold = self._pins.acquire(chain)
+        return Lease(await self._reader.sizes(chain, waiter), hold.release)
+
+    def touch(self, chain: Chain) -> None:
+        self.lifetime.check()
+        self.connector.link.post(Op.TOUCH, chain.pack())
+
+    def pin(self, chain: Chain) -> PinContext:
+        self.lifetime.check()
+        return PinContext(self._pins, chain)
+
+    def watch(self) -> SharedEvents:
+        self.lifetime.check()
+        return SharedEvents(self.connector, pack_int(next(self._streams)))
+
+    async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
+        self.touch(chain)
+        return 0
+
+    async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
+        with self.lifetime.call() as call:
+            return await self._reader.read(call, chain, None, waiter)
+
+    async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
+        with self.lifetime.call() as call:
+            views = await self._reader.read(call, chain, None, waiter, only_prefix=True)
+        return list(itertools.takewhile(lambda view: view is not None, views))
+
+    async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
+        with self.lifetime.call() as call:
+            borrowed = borrow_buffers(buffers, len(chain))
+            return list(map(bool, await self._reader.read(call, chain, borrowed, waiter)))
+
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
+        with self.lifetime.call() as call:
+            return self._writer.put_nowait(call, put)
+
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
+        with self.lifetime.call() as call:
+            return await self._writer.put(call, put, waiter)
+
+    async def delete(self, chain: Chain, waiter: Waiter) -> None:
+        body = body_of(chain.pack())
+        with self.lifetime.call():
+            self._durability.reports.note_put()
+            if any(self._writer.staged.sizes(chain, None)):
+                await self._writer.drain(waiter)
+            try:
+                link, _ = await self.connector.ask(Op.DELETE, body, waiter, patient=True)
+            except UnavailableError:
+                self._durability.note_unsent("a deletion")
+            else:
+                self._durability.note_change(link)
+
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        try:
+            (result,) = await self._administer(Op.PURGE, [selector, b"1" * erase], waiter)
+        except UnavailableError:
+            return PurgeResult(0, list(map(str, self.connector.paths)))
+        return PurgeResult(**json.loads(result))
+
+    async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
+        limit = b"" if limit_bytes is None else pack_int(min(limit_bytes, 2**62))
+        try:
+            await self._administer(Op.SET_QUOTA, [selector, limit], waiter)
+        except UnavailableError:
+            self._durability.note_unsent("a quota")
+
+    async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None:
+        try:
+            await self._administer(Op.KEEP, [chain.pack(), repr(float(for_s)).encode()], waiter)
+        except UnavailableError:
+            self._durability.note_unsent("a keep")
+
+    def usage(self) -> list[LabelUsage]:
+        usage: list[LabelUsage] = []
+        at: int | None = 0
+        with contextlib.suppress(UnavailableError):
+            while at is not None:
+                head, *sets = self._ask_after_staged(Op.USAGE, pack_int(at))
+                at, rows = json.loads(head)
+                for labels, counts in zip(sets, rows, strict=True):
+                    usage.append(LabelUsage(unpack_labels(labels), *counts))
+        return usage
+
+    def quotas(self) -> list[Quota]:
+        try:
+            amounts, *selectors = self._ask_after_staged(Op.QUOTAS)
+        except UnavailableError:
+            return []
+        rows = zip(selectors, json.loads(amounts), strict=True)
+        return [Quota(unpack_labels(selector), *counts) for selector, counts in rows]
+
+    async def flush(self, waiter: Waiter) -> None:
+        with self.lifetime.call() as call:
+            await self._flush(call, waiter)
+
+    def begin_close(self) -> None:
+        self._durability.reports.note_close()
+        self.lifetime.begin_close()
+
+    def change(self, change: dict[str, Any]) -> None:
+        """Has the server close the store, call `apply_change` and open it again. It blocks."""
+        try:
+            link = run_blocking(self.connector.wait_for_link(BLOCKING, self._give_up(), True))
+            run_blocking(link.ask(Op.CHANGE, body_of(pack_json(change)), BLOCKING, quick=False))
+            link.channel.wait(self.connector.deadline_s)
+            run_blocking(self.connector.wait_for_link(BLOCKING, self._give_up(), True))
+        except UnavailableError:
+            raise Error(
+                f"the server of {self.connector.paths[0]} went away during the change; "
+                "`kvflash stat` shows whether it was made"
+            ) from None
+
+    def _give_up(self) -> float:
+        return time.monotonic() + self.connector.deadline_s
+
+    async def _administer(self, op: Op, fields: list[bytes], waiter: Waiter) -> list[bytes]:
+        body = body_of(*fields)
+        with self.lifetime.call() as call:
+            await self._writer.drain(waiter)
+            await self.connector.take_turn(call, waiter)
+            return (await self.connector.ask(op, body, waiter, quick=False, patient=True))[1]
+
+    def _ask_after_staged(self, op: Op, *fields: bytes) -> list[bytes]:
+        self.lifetime.check()
+        run_blocking(self._writer.drain(BLOCKING))
+        return run_blocking(self.connector.ask(op, body_of(*fields), BLOCKING))[1]
+
+    def _ask_for_stats(self, timeout_s: float) -> Stats:
+        """Without an answer they are the last known, and all drives count as failed."""
+        staged = self._writer.staged
+        keys = Chain(staged.coldest(len(staged)))
+        own_sizes = staged.sizes(keys, None)
+        stats = dataclasses.replace(self._stats, failed_drives=self._stats.drives)
+        if self._late_stats is None or self._late_stats.settled:
+            self._traffic.report(self.connector.live())
+            channel = self.connector.link.channel
+            reply = channel.request(Op.STATS, body_of(keys.pack()), True)
+            with contextlib.suppress(UnavailableError):
+                if not (reply.settled or reply.wait(timeout_s)):
+                    self._late_stats = reply
+                else:
+                    fields, sizes = fields_of(reply)
+                    pairs = zip(own_sizes, unpack_ints(sizes), strict=True)
+                    unsent = [own for own, size in pairs if own and not size]
+                    stats = Stats(**json.loads(fields))
+                    stats = dataclasses.replace(
+                        stats,
+                        blocks=stats.blocks + len(unsent),
+                        stored_bytes=stats.stored_bytes + sum(unsent),
+                    )
+        self._stats = dataclasses.replace(stats, staged_bytes=staged.memory_bytes)
+        return self._stats
+
+    async def _flush(self, call: _native.Call, waiter: Waiter) -> None:
+        known = self._durability.reports.known()
+        await self._writer.drain(waiter)
+        self._traffic.report(self.connector.live())
+        await self._durability.flush(call, known, waiter)
+
+    def _tick(self) -> None:
+        self.connector.pass_turns()
+        if link := self.connector.live():
+            self._pins.restore(link)
+            self._traffic.report(link)
+        _native.trim_heap(HEAP_IDLE_S)
+
+    def _release(self) -> None:
+        with contextlib.ExitStack() as cleanup, _native.Scope(_native.Calls()) as call:
+            cleanup.callback(_native.trim_heap, 0)
+            cleanup.callback(self._copier.close)
+            cleanup.callback(self._writer.close)
+            cleanup.callback(self.connector.close)
+            cleanup.callback(self._ask_for_stats, _STATS_TIMEOUT_S)
+            run_blocking(self._flush(call, BLOCKING))

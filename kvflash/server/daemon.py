@@ -1,0 +1,77 @@
+"""A server that a client starts: its process, and its log."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import logging.handlers
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from kvflash.core.errors import Error
+from kvflash.server.settings import Settings
+
+_LOG_BYTES = 1 << 20
+# After the fork it is nobody's child, so it outlives an engine that ends its whole process tree.
+_PROGRAM = """import json, os, sys
+if os.fork(): os._exit(0)
+sys.path[:] = json.loads(os.environ.pop("KVFLASH_SYS_PATH"))
+from kvflash.server.server import run_started
+run_started(*sys.argv[2:])"""
+
+
+def start_server(settings: Settings) -> tuple[socket.socket, Path]:
+    """Gives a connection to the new process, and its log. It ends if there is a server already."""
+    ours, theirs = socket.socketpair()
+    log = _log_path(settings["paths"][0])
+    environment = os.environ | {
+        "KVFLASH_SYS_PATH": json.dumps([os.path.abspath(each) for each in sys.path]),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    arguments = ["kvflash-server", json.dumps(settings), str(theirs.fileno()), str(log)]
+    try:
+        with theirs, open(log, "ab") as output:
+            subprocess.run(
+                [sys.executable, "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                cwd="/",
+                env=environment,
+                start_new_session=True,
+                check=False,
+            )
+    except OSError as error:
+        ours.close()
+        raise Error(f"cannot start a server for {settings['paths'][0]}: {error}") from error
+    return ours, log
+
+
+def log_to(log: str) -> None:
+    """In the new process."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    handler = logging.handlers.RotatingFileHandler(log, maxBytes=_LOG_BYTES, backupCount=1)
+    logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[handler])
+    logging.getLogger("kvflash").setLevel(logging.INFO)
+
+
+def _log_name(path: str) -> str:
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
+    return f"server-{digest[:12]}.log"
+
+
+def _log_path(path: str) -> Path:
+    """Not in the store's folder, where it would count against the capacity."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    temporary = os.environ.get("TMPDIR") or "/tmp"
+    for folder in (Path(state, "kvflash"), Path(temporary, f"kvflash-{os.geteuid()}")):
+        with contextlib.suppress(OSError):  # A container's home is often read-only.
+            folder.absolute().mkdir(0o700, parents=True, exist_ok=True)
+            if folder.lstat().st_uid == os.geteuid() and os.access(folder, os.W_OK):
+                return folder.absolute() / _log_name(path)
+    return Path(os.devnull)

@@ -1,0 +1,70 @@
+"""A client's stream of events, which stays right when the server is replaced."""
+
+from kvflash import _native
+from kvflash.policy.tier import STEP_KEYS
+from kvflash.server.connector import Connector
+from kvflash.server.link import Link, UnavailableError, body_of, fields_of
+from kvflash.server.protocol import Op
+from kvflash.store.interface import BlockEvent
+
+_REPLY_TIMEOUT_S = 0.25
+# Each listing of the store happens this much later, in the mirror's time, than the one before.
+_LISTING_NS = 1 << 40
+
+
+class SharedEvents:
+    """It plays the server's events to a mirror of the index, and gives that mirror's events.
+
+    A new server lists all blocks again. Those that the mirror has already give no event, and those
+    that the listing has left out then expire.
+    """
+
+    def __init__(self, connector: Connector, number: bytes) -> None:
+        self._connector = connector
+        self._body = body_of(number)
+        self._mirror = _native.Index()
+        self._watcher = _native.Watcher(self._mirror, None)
+        self._watcher.take(1)  # From now on it keeps the order of the changes.
+        self._link: Link | None = None
+        self._reply: _native.Reply | None = None
+        self._now_ns = 0
+        self._is_listing = self._is_expiring = self._is_closed = False
+
+    def take(self) -> list[BlockEvent]:
+        while not (events := self._watcher.take(STEP_KEYS)) and self._advance():
+            pass
+        return list(map(BlockEvent._make, events))
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._watcher.release()
+        if self._link:
+            self._link.channel.post(Op.UNWATCH, self._body)
+
+    def _advance(self) -> bool:
+        """False if there is nothing more for now."""
+        if self._is_closed or (link := self._connector.live()) is None:
+            return False
+        if self._is_expiring:
+            self._mirror.advance(self._now_ns)
+            self._is_expiring = self._mirror.expire_oldest(
+                _LISTING_NS // 2, self._mirror, STEP_KEYS
+            )
+            return True
+        if self._reply is None or link is not self._link:
+            self._link, self._reply = link, link.channel.request(Op.EVENTS, self._body, True)
+            self._reply.wait(_REPLY_TIMEOUT_S)
+        if not self._reply.settled:
+            return False
+        reply, self._reply = self._reply, None
+        try:
+            is_new, events = fields_of(reply)
+        except UnavailableError:
+            return False
+        if is_new:
+            self._now_ns += _LISTING_NS
+            self._is_listing = True
+        _native.apply_packed_events(self._mirror, events, self._now_ns)
+        if self._is_listing and not events:
+            self._is_listing, self._is_expiring = False, True
+        return bool(events) or self._is_expiring

@@ -1,0 +1,83 @@
+"""A server's side of HELLO: who may come in, and what a client is given."""
+
+import asyncio
+import json
+import os
+import pwd
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvflash.core.errors import Error
+from kvflash.server import sockets
+from kvflash.server.protocol import (
+    HEADER,
+    VERSION,
+    Op,
+    ProtocolError,
+    Status,
+    message,
+    pack,
+    pack_json,
+    unpack,
+)
+
+_MOST_HELLO_BYTES = 4096
+_HELLO_TIMEOUT_S = 10
+
+
+async def read_hello(peer: socket.socket, paths: Sequence[Path], group: int | None) -> Any:
+    """Who the client is, and whether it comes to take over. Raises `Error` to refuse it."""
+    async with asyncio.timeout(_HELLO_TIMEOUT_S):
+        size, code, _ = HEADER.unpack(await _receive(peer, HEADER.size))
+        if code != Op.HELLO or size > _MOST_HELLO_BYTES:
+            raise ProtocolError("the first message is not HELLO")
+        hello = json.loads(unpack(await _receive(peer, size))[0])
+    pid, uid, gid = sockets.credentials(peer)
+    is_owner = uid in (0, os.geteuid()) or any(_owner(path) == uid for path in paths)
+    if not is_owner and (group is None or group not in (gid, *sockets.other_groups(peer))):
+        raise Error(
+            f"the server of {paths[0]} does not let user {uid} in; "
+            "`kvflash serve --group` names a group that it does"
+        )
+    # Any version may take over, or a new release could not replace a server that is running.
+    takes_over = is_owner and hello.get("take_over") is True
+    if hello["protocol"] != VERSION and not takes_over:
+        raise Error(
+            f"this kvflash speaks protocol version {hello['protocol']!r}, but the server of "
+            f"{paths[0]} (process {os.getpid()}) speaks version {VERSION}; use one release for both"
+        )
+    if hello.get("take_over") and not takes_over:
+        raise Error(f"only the owner of {paths[0]} may take over from its server")
+    return {"pid": pid or None, "user": _user(uid), "command": str(hello["command"])}, takes_over
+
+
+def send_welcome(peer: socket.socket, welcome: dict[str, Any], fds: list[int]) -> None:
+    data = message(Status.OK, 0, pack(pack_json(welcome)))
+    peer.settimeout(1)  # It fits the socket's buffer, unless the paths are very long.
+    peer.sendall(data[socket.send_fds(peer, [data], fds) :])
+    peer.setblocking(False)
+
+
+async def _receive(peer: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := await asyncio.get_running_loop().sock_recv(peer, size - len(data))):
+            raise ConnectionResetError
+        data += more
+    return data
+
+
+def _owner(path: Path) -> int | None:
+    try:
+        return path.stat().st_uid
+    except OSError:
+        return None
+
+
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

@@ -1,0 +1,147 @@
+"""One connection of a client: the greeting, the drives that come with it, and its requests."""
+
+import array
+import contextlib
+import errno
+import json
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvflash import _native
+from kvflash.core.errors import StoreInUseError
+from kvflash.io.device import Opener, closed_at_fork
+from kvflash.io.waiting import Waiter
+from kvflash.server.protocol import (
+    HEADER,
+    MOST_BODY_BYTES,
+    VERSION,
+    Op,
+    Status,
+    message,
+    pack,
+    pack_json,
+    unpack,
+    unpack_error,
+)
+from kvflash.server.sockets import credentials
+
+_MOST_FDS = 1 + 64
+_HEARTBEATS_PER_DEADLINE = 8
+_LEAST_DEADLINE_S = 0.25
+_TAKE_OVER_TIMEOUT_S = 30
+
+
+class UnavailableError(Exception):
+    """The server has gone or does not answer. It never reaches a caller."""
+
+
+class Link:
+    """Making one blocks. Any thread may call it."""
+
+    def __init__(self, peer: socket.socket, opener: Opener, timeout_s: float) -> None:
+        """Takes over the socket. Raises the server's refusal, or `OSError` if it has not replied."""
+        self.pins: set[bytes] = set()
+        """Those that the server has been told of."""
+        with peer, contextlib.ExitStack() as undo, _received_fds() as fds:
+            self.server: dict[str, Any] = json.loads(_greet(peer, {}, timeout_s, fds))
+            deadline_s = max(opener.deadline_s, _LEAST_DEADLINE_S)
+            heartbeat_s = (
+                min(deadline_s, self.server["client_timeout_s"]) / _HEARTBEATS_PER_DEADLINE
+            )
+            self.channel = _native.Channel(peer.detach(), deadline_s, heartbeat_s)
+            closed_at_fork.add(self.channel)
+            undo.callback(closed_at_fork.discard, self.channel)
+            undo.callback(self.channel.close)
+            if len(fds) != 1 + len(list(filter(None, self.server["drives"]))):
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            self.devices = []
+            for number, path in enumerate(self.server["drives"]):
+                device = opener.adopt(fds.pop(1), Path(path)) if path else None
+                self.channel.add_drive(device and device.queue)
+                if device:
+                    undo.callback(device.close)
+                    device.queue.share_activity(fds[0], number)
+                    self.devices.append(device)
+            self._cleanup = undo.pop_all()
+
+    def post(self, op: Op, *fields: bytes) -> None:
+        self.channel.post(op, body_of(*fields))
+
+    async def ask(self, op: Op, body: bytes, waiter: Waiter, quick: bool = True) -> list[bytes]:
+        reply = self.channel.request(op, body, quick)
+        if not reply.settled:
+            await waiter.settle([reply], borrowed=False)
+        return fields_of(reply)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def body_of(*fields: bytes) -> bytes:
+    if len(body := pack(*fields)) > MOST_BODY_BYTES:
+        raise ValueError(
+            f"the keys and names of one call on a shared store may take {MOST_BODY_BYTES >> 20} "
+            f"MiB, and these take {len(body) / 2**20:.1f}; make several calls"
+        )
+    return body
+
+
+def fields_of(reply: _native.Reply) -> list[bytes]:
+    if reply.error:
+        raise UnavailableError
+    if reply.code == Status.ERROR:
+        raise unpack_error(reply.body)
+    return unpack(reply.body)
+
+
+def ask_to_end(peer: socket.socket) -> bool:
+    """Has a server that a client started close its store and end. Another raises."""
+    try:
+        _greet(peer, {"take_over": True}, _TAKE_OVER_TIMEOUT_S, [])
+    except TimeoutError:
+        pid = credentials(peer)[0]
+        raise StoreInUseError(f"the running server (process {pid}) does not answer") from None
+    except ConnectionError:
+        pass
+    return True
+
+
+def _greet(peer: socket.socket, extra: dict[str, Any], timeout_s: float, fds: list[int]) -> bytes:
+    command = Path("/proc/self/comm").read_text(errors="replace").strip()
+    hello = {"protocol": VERSION, "command": command, **extra}
+    peer.settimeout(timeout_s)
+    with contextlib.suppress(BrokenPipeError):  # A server that failed to start has said why.
+        peer.sendall(message(Op.HELLO, 0, pack(pack_json(hello))), socket.MSG_NOSIGNAL)
+    while True:
+        size, code, _ = HEADER.unpack(_receive(peer, HEADER.size, fds))
+        body = _receive(peer, size, fds)
+        if code == Status.ERROR:
+            raise unpack_error(body)
+        if code == Status.OK:
+            return unpack(body)[0]
+
+
+def _receive(peer: socket.socket, size: int, fds: list[int]) -> bytes:
+    data, room = b"", socket.CMSG_SPACE(4 * _MOST_FDS)
+    while len(data) < size:
+        # `socket.recv_fds` drops its flags, and a child process must not inherit a drive.
+        more, parts, _, _ = peer.recvmsg(size - len(data), room, socket.MSG_CMSG_CLOEXEC)
+        for *_, part in parts:
+            fds += array.array("i", part)
+        if not more:
+            raise ConnectionResetError
+        data += more
+    return data
+
+
+@contextlib.contextmanager
+def _received_fds() -> Iterator[list[int]]:
+    fds: list[int] = []
+    try:
+        yield fds
+    finally:
+        for fd in fds:
+            os.close(fd)

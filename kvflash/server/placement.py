@@ -1,0 +1,121 @@
+"""A client's puts, as the server sees them: it gives places, the client writes, and it publishes.
+
+A place is locked from before the client hears of it until the client says that its write is over.
+If the client never does, the place stays in quarantine for as long as the kernel keeps that lock.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from kvflash import _native
+from kvflash.io.locks import lock_ranges
+from kvflash.io.waiting import Waiter
+from kvflash.server.protocol import WRITE_RESULT_BYTES, ProtocolError
+from kvflash.server.served import ServedStore
+from kvflash.store.puts import PutArguments
+
+# For another's write of the same key. Past that it is written twice, and still stored once.
+_TWIN_TIMEOUT_S = 1.0
+
+
+class ClientFiles:
+    """One client's own open file description of each drive that is in service."""
+
+    def __init__(self, store: ServedStore) -> None:
+        """It blocks."""
+        self.fds: dict[int, int] = {}
+        self._store = store
+        self._locked: dict[_native.Write, None] = {}
+        try:
+            for number, drive in enumerate(store.drives):
+                if not drive.failure:
+                    self.fds[number] = drive.device.reopen()
+        except OSError:
+            self.close()
+            raise
+
+    def lock(self, write: _native.Write) -> None:
+        self._locked[write] = None
+        lock_ranges(self.fds[write.drive], write.ranges, locked=True)
+
+    def unlock(self, write: _native.Write) -> None:
+        lock_ranges(self.fds[write.drive], write.ranges, locked=False)
+        del self._locked[write]
+
+    def close(self) -> None:
+        """Call it before the client's puts give up their places."""
+        while self.fds:
+            os.close(self.fds.popitem()[1])
+        for number in {write.drive for write in self._locked}:
+            self._store.drives[number].update_quarantine()
+        self._locked.clear()
+
+
+class Placement:
+    """One put. Only the event loop's thread may call."""
+
+    def __init__(
+        self, files: ClientFiles, request_id: int, send_places: Callable[[int, bytes], None]
+    ) -> None:
+        self.request_id = request_id
+        """Of the request that waits for a reply, or 0 while the client writes."""
+        self._files = files
+        self._send_places = send_places
+        self._writes: list[_native.Write] = []
+        self._written: asyncio.Future[None] | None = None
+
+    async def run(
+        self,
+        store: ServedStore,
+        put: PutArguments,
+        sizes: list[int],
+        in_flight: dict[bytes, asyncio.Future[None]],
+        waiter: Waiter,
+    ) -> bytearray:
+        """`in_flight` has the keys that any client is writing."""
+        loop, keys = asyncio.get_running_loop(), put.chain.to_list()[put.start :]
+        give_up = loop.time() + _TWIN_TIMEOUT_S
+        while True:
+            absent = store.index.absent(put.chain, put.start, None)[0]
+            new = {keys[i] for i in absent if i < len(sizes) and sizes[i]}
+            twins = {in_flight[key] for key in new if key in in_flight}
+            if not twins or loop.time() >= give_up:
+                break
+            await asyncio.wait(twins, timeout=give_up - loop.time())
+        done = loop.create_future()
+        in_flight.update(dict.fromkeys(new, done))
+        try:
+            return await store.put_remote(put, sizes, self._write, waiter)
+        finally:
+            done.set_result(None)
+            for key in new:
+                if in_flight.get(key) is done:
+                    del in_flight[key]
+
+    def note_written(self, request_id: int, results: bytes) -> None:
+        expected = WRITE_RESULT_BYTES * sum(map(len, self._writes))
+        if self._written is None or not self._writes or len(results) != expected:
+            raise ProtocolError("results for a write that was not asked for")
+        self.request_id, at = request_id, 0
+        for write in self._writes:
+            write.resolve(results[at : (at := at + WRITE_RESULT_BYTES * len(write))])
+        self.unlock()
+        self._written.set_result(None)
+
+    def unlock(self) -> None:
+        while self._writes:
+            self._files.unlock(self._writes.pop())
+
+    async def _write(self, writes: list[_native.Write]) -> None:
+        for write in writes:
+            if len(write):
+                self._files.lock(write)
+                self._writes.append(write)
+            else:
+                write.resolve(b"")
+        if self._writes:
+            self._written = asyncio.get_running_loop().create_future()
+            request_id, self.request_id = self.request_id, 0
+            self._send_places(request_id, b"".join(write.places for write in self._writes))
+            await self._written

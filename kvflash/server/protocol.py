@@ -1,0 +1,126 @@
+"""The messages between a server and its clients. No payload is among them.
+
+A message is a header and a body. The header has the body's size, a code, and the id of a request,
+which its reply repeats; a message with id 0 gets no reply. A body is a list of fields, each a u32
+size and its bytes. Integers are little-endian. The header and `HELLO` are the same in every version.
+"""
+
+import array
+import enum
+import json
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from kvflash.core import errors
+
+VERSION = 1
+HEADER = struct.Struct("<IIQ")
+MOST_BODY_BYTES = 16 << 20
+MOST_SLOW_REQUESTS = 64
+"""Of one client at a time: those that may wait for a drive."""
+WRITE_RESULT_BYTES = 8
+TRAFFIC_FIELDS = (
+    *("flash_hits", "misses", "read_bytes"),
+    *("stored_blocks", "duplicate_blocks", "dropped_blocks", "put_bytes"),
+)
+"""What each client counts for itself."""
+_SIZE = struct.Struct("<I")
+
+
+class Op(enum.IntEnum):
+    """The codes of a client's messages, with their fields and those of the reply."""
+
+    PING = 1  # `native/channel.cpp` sends these. The answer is an empty message with id 0.
+    HELLO = 2  # JSON -> JSON, with descriptors: the activity page, then each drive in service
+    BYE = 3
+    MATCH = 4  # keys -> count
+    SIZES = 5  # keys -> sizes
+    LOCATE = 6  # keys, whether only the leading run is wanted -> places
+    RECHECK = 7  # keys, the positions that failed -> their places, if the server can read them
+    TOUCH = 8  # keys
+    PIN = 9  # pin, keys
+    UNPIN = 10  # pin
+    PREVIEW = 11  # keys, start, sizes, labels -> outcomes
+    PUT = 12  # put, keys, start, sizes, labels, names... -> places or nothing, outcomes
+    WRITTEN = 13  # put, results -> the same
+    ABORT = 14  # put
+    DELETE = 15  # keys
+    FLUSH = 16  # -> JSON of the losses
+    KEEP = 17  # keys, seconds
+    PURGE = 18  # selector, erase -> JSON
+    SET_QUOTA = 19  # selector, limit
+    QUOTAS = 20  # -> JSON
+    USAGE = 21  # where to go on -> JSON
+    STATS = 22  # keys -> JSON, their sizes
+    TRAFFIC = 23  # JSON of what to add to the client's counters
+    EVENTS = 24  # stream -> whether it has begun anew, events
+    UNWATCH = 25  # stream
+    STATUS = 26  # -> JSON
+    SCRUB = 27  # drive, segment -> JSON
+    CHANGE = 28  # JSON -> JSON
+
+
+class Status(enum.IntEnum):
+    """The codes of a server's messages."""
+
+    OK = 0
+    ERROR = 1
+    WAIT = 2  # Before the reply to HELLO: the store is still being opened.
+    FAREWELL = 3  # With id 0: the store is closed. It has the losses, as for FLUSH.
+
+
+class ProtocolError(Exception):
+    """A message that no client of this version sends."""
+
+
+def pack(*fields: bytes | bytearray) -> bytes:
+    return b"".join([_SIZE.pack(len(field)) + field for field in fields])
+
+
+def unpack(body: bytes) -> list[bytes]:
+    fields, at = [], 0
+    while at < len(body):
+        start = at + _SIZE.size
+        if (at := start + int.from_bytes(body[at:start], "little")) > len(body):
+            raise ProtocolError("a field runs past the end of its message")
+        fields.append(body[start:at])
+    return fields
+
+
+def message(code: int, request_id: int, body: bytes = b"") -> bytes:
+    return HEADER.pack(len(body), code, request_id) + body
+
+
+def pack_int(number: int) -> bytes:
+    return number.to_bytes(8, "little")
+
+
+def unpack_int(field: bytes) -> int:
+    return int.from_bytes(field[:8], "little")
+
+
+def pack_ints(numbers: Iterable[int | None]) -> bytes:
+    return array.array("I", [number or 0 for number in numbers]).tobytes()
+
+
+def unpack_ints(field: bytes) -> list[int]:
+    return array.array("I", field).tolist()
+
+
+def pack_json(value: Any) -> bytes:
+    return json.dumps(value).encode()
+
+
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (*errors.Error.__subclasses__(), ValueError, TypeError)
+}
+
+
+def pack_error(error: BaseException) -> bytes:
+    return pack(type(error).__name__.encode(), pack_json(str(error)))
+
+
+def unpack_error(body: bytes) -> Exception:
+    kind, text = unpack(body)
+    return _ERRORS.get(kind.decode(), errors.Error)(json.loads(text))

@@ -1,0 +1,94 @@
+"""A local store with the calls that only a server makes."""
+
+import fcntl
+import itertools
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from kvflash import _native
+from kvflash.core.units import MIB, PAGE_BYTES
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.log.drive import Drive
+from kvflash.store.local import LocalStore
+from kvflash.store.options import Options
+from kvflash.store.puts import PutArguments
+
+_CHECK_STEP_BYTES = 8 * MIB
+
+
+class ServedStore(LocalStore):
+    """It has no RAM tier and stages nothing, so every block has a place on a drive."""
+
+    def __init__(self, options: Options) -> None:
+        self.id = secrets.token_hex(8)
+        """Of this open."""
+        self.causes_at_close = ["the server could not flush when it ended"]
+        self.activity_fd = os.memfd_create("kvflash", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(self.activity_fd, PAGE_BYTES)
+            fcntl.fcntl(self.activity_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            super().__init__(options)
+        except BaseException:
+            os.close(self.activity_fd)
+            raise
+        self.index = self._index
+        self.drives: list[Drive] = self._volume.drives
+        for number, drive in enumerate(self.drives):
+            drive.device.queue.share_activity(self.activity_fd, number)
+
+    def index_for(self, chain: _native.Chain | None) -> _native.Index:
+        """Up to date for these keys."""
+        self._expiry.step(chain)
+        return self._index
+
+    def locate(self, chain: _native.Chain, only_prefix: bool) -> bytes:
+        index = self.index_for(chain)
+        if only_prefix:
+            chain = chain.head(index.match(chain, None))
+        self._record_use(chain)
+        return _native.locate(index, chain)
+
+    async def check_blocks(self, keys: list[bytes], waiter: Waiter) -> list[bytes]:
+        """Reads them, drops those that fail, and gives the keys of those."""
+        dropped: list[bytes] = []
+        sizes = self._index.sizes(_native.Chain(keys), None)
+        totals = zip(keys, itertools.accumulate(size or 0 for size in sizes), strict=True)
+        for _, step in itertools.groupby(totals, lambda pair: pair[1] // _CHECK_STEP_BYTES):
+            with self.lifetime.call() as call:
+                read = await self._read_in_background(call, [key for key, _ in step], waiter)
+                dropped += read.dropped
+        return dropped
+
+    def preview(self, put: PutArguments, sizes: list[int]) -> bytearray:
+        with self.lifetime.call() as call:
+            self._expiry.step(put.chain)
+            return self._puts.preview(call, put, sizes)
+
+    async def put_remote(
+        self,
+        put: PutArguments,
+        sizes: list[int],
+        write_remote: Callable[[list[_native.Write]], Awaitable[None]],
+        waiter: Waiter,
+    ) -> bytearray:
+        with self.lifetime.call() as call:
+            self._expiry.step(put.chain)
+            return await self._puts.put_remote(call, put, sizes, write_remote, waiter)
+
+    async def sync(self, waiter: Waiter) -> dict[str, Any]:
+        """A flush that leaves it to each client to tell its callers of the losses."""
+        with self.lifetime.call():
+            losses, none_left = await self._volume.sync(waiter)
+        return {"causes": sorted(losses.causes), "none_left": none_left}
+
+    def loss_causes(self) -> list[str]:
+        return sorted(self._volume.losses().causes)
+
+    def _release(self) -> None:
+        try:
+            self.causes_at_close = sorted(run_blocking(self._volume.sync(BLOCKING))[0].causes)
+            super()._release()
+        finally:
+            os.close(self.activity_fd)

@@ -1,0 +1,339 @@
+"""The server: it claims a store's sockets, opens the store, and serves it until it has to end."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import json
+import logging
+import logging.handlers
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from kvflash.core.errors import DriveError, Error, StoreInUseError
+from kvflash.io.waiting import LoopWaiter, Waiter
+from kvflash.server import sockets
+from kvflash.server.changes import apply_change
+from kvflash.server.daemon import log_to
+from kvflash.server.greeting import read_hello, send_welcome
+from kvflash.server.link import ask_to_end
+from kvflash.server.placement import ClientFiles
+from kvflash.server.protocol import TRAFFIC_FIELDS, Status, message, pack, pack_error, pack_json
+from kvflash.server.served import ServedStore
+from kvflash.server.session import Session
+from kvflash.server.settings import options_of, settings_of
+from kvflash.store.options import Options
+
+logger = logging.getLogger("kvflash")
+
+MOST_CLIENTS = 1024
+_TICK_S = 0.1
+_IDLE_S = 0.5  # Less than a local `open` waits for the lock.
+_LEAST_CLIENT_TIMEOUT_S = 1.0
+_WAIT_NOTICE_S = 0.25
+
+
+def serve(
+    options: Options,
+    group: int | None = None,
+    ready: Callable[["Server"], object] = lambda server: None,
+    starter: socket.socket | None = None,
+    log: str | None = None,
+) -> None:
+    """Runs a server in this process, until SIGTERM or SIGINT.
+
+    One that has a `starter`, its first client, also ends when it has no client left, gives way to
+    one that has none, and does not start if there is a server already.
+    """
+    sys.setswitchinterval(0.0005)  # A lookup waits this long for the thread that commits.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    async def run() -> None:
+        await Server(options, group, starter, log).run(ready)
+
+    asyncio.run(run())
+
+
+def run_started(settings: str, starter_fd: str, log: str) -> None:
+    """The program of a server that a client has started."""
+    log_to(log)
+    options = options_of(json.loads(settings))
+    starter = socket.socket(fileno=int(starter_fd))
+    try:
+        serve(options, None, _say_ready, starter, log)
+    except Error as error:
+        logger.error("kvflash: %s", error)
+
+
+def _say_ready(server: "Server") -> None:
+    logger.info("kvflash: serving %s", ", ".join(map(str, server.options.paths)))
+
+
+class Server:
+    """Only the event loop's thread may call."""
+
+    def __init__(
+        self, options: Options, group: int | None, starter: socket.socket | None, log: str | None
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.waiter: Waiter = LoopWaiter(self._loop)
+        self.keys_in_flight: dict[bytes, asyncio.Future[None]] = {}
+        self.options = options
+        self.store: ServedStore | None = None
+        """None while it is being opened or closed."""
+        self._group = group
+        self._starter = starter
+        self._log = log
+        self._listeners = sockets.Listeners(group)
+        self._sessions: set[Session] = set()
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._past_traffic = collections.Counter(dict.fromkeys(TRAFFIC_FIELDS, 0))
+        self._warnings: list[str] = []
+        self._opened = asyncio.Event()
+        # What the main task is to do next. None ends the server.
+        self._jobs: asyncio.Queue[Callable[[], Coroutine[Any, Any, None]] | None] = asyncio.Queue()
+        self._is_ending = False
+        self._causes_at_close: list[str] = []
+        self._idle_s = 0.0
+        self._since = time.time()
+
+    async def run(self, ready: Callable[["Server"], object]) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self._end)
+        if self._starter:
+            self._greet_soon(self._starter)
+        with contextlib.closing(self._listeners):
+            try:
+                if not await self._claim():
+                    return
+                await self._open()
+            except Exception as error:
+                self._listeners.close()
+                if self._starter:
+                    with contextlib.suppress(OSError):
+                        self._starter.send(message(Status.ERROR, 0, pack_error(error)))
+                raise
+            ready(self)
+            self._tick()
+            try:
+                while job := await self._jobs.get():
+                    await job()
+            finally:
+                self._is_ending = True
+                await self._close()
+
+    def status(self, asker: Session | None) -> dict[str, Any]:
+        assert self.store
+        others = sorted(self._sessions - {asker}, key=lambda session: session.since)
+        traffic = self._past_traffic.copy()
+        for session in self._sessions:
+            traffic.update(session.traffic)
+        return {
+            "pid": os.getpid(),
+            "log": self._log,
+            "uptime_s": time.time() - self._since,
+            "settings": self._settings(),
+            "stats": vars(self.store.stats()) | traffic,
+            "drives": [
+                {
+                    "path": drive.name,
+                    "capacity_bytes": drive.superblock.capacity_bytes,
+                    "segments": drive.geometry.segment_count,
+                    "segment_bytes": drive.geometry.segment_bytes,
+                    "quarantined_segments": len(drive.quarantined),
+                    "failure": drive.failure,
+                }
+                for drive in self.store.drives
+            ],
+            "clients": [
+                each.client
+                | {"connected_s": time.time() - each.since, "pinned_keys": each.pinned_keys}
+                | each.traffic
+                for each in others
+            ],
+        }
+
+    def note_bye(self, session: Session, request_id: int) -> None:
+        session.stop_serving()
+        if self._starter and self._sessions == {session} and not self._greetings:
+            self._end()  # The connection ends with the server, so the client then knows it has.
+        else:
+            session.transport.send(Status.OK, request_id)
+            session.end()
+
+    def note_end(self, session: Session) -> None:
+        if session in self._sessions:
+            self._sessions.remove(session)
+            self._past_traffic.update(session.traffic)
+
+    def change(self, session: Session, request_id: int, change: dict[str, Any]) -> None:
+        """Closes the store, changes it and opens it again. The clients come back by themselves."""
+
+        async def job() -> None:
+            await self._close(spared=session)
+            reply = Status.OK, b""
+            try:
+                self.options = await asyncio.to_thread(apply_change, self.options, change)
+                self._stop_listening()
+                self._listeners.release(list(self._listeners.sockets.keys() - self.options.paths))
+                await self._claim()
+            except Exception as error:
+                logger.error("kvflash: %s", error)
+                reply = Status.ERROR, pack_error(error)
+            await self._open()
+            session.transport.send(reply[0], request_id, reply[1])
+            self._dismiss(session)
+
+        self._jobs.put_nowait(job)
+
+    async def _claim(self) -> bool:
+        take_over = (lambda _: False) if self._starter else ask_to_end
+        is_ours = await asyncio.to_thread(self._listeners.claim, self.options.paths, take_over)
+        for listener in self._listeners.sockets.values():
+            self._loop.add_reader(listener, self._accept, listener)
+        return is_ours
+
+    def _stop_listening(self) -> None:
+        for listener in self._listeners.sockets.values():
+            self._loop.remove_reader(listener)
+
+    async def _open(self) -> None:
+        said = logging.handlers.BufferingHandler(100)
+        logger.addHandler(said)
+        try:
+            self.store = await asyncio.to_thread(ServedStore, self.options)
+        finally:
+            logger.removeHandler(said)
+        self._warnings = [each.getMessage() for each in said.buffer if each.levelno > logging.INFO]
+        self.options = dataclasses.replace(self.options, capacity_bytes=None, resize=False)
+        self._idle_s = 0
+        self._opened.set()
+
+    async def _close(self, spared: Session | None = None) -> None:
+        store, self.store = self.store, None
+        if store is None:
+            return
+        self._opened.clear()
+        for session in self._sessions:
+            session.stop_serving()
+        await asyncio.gather(*(t for s in self._sessions for t in s.tasks), return_exceptions=True)
+        store.begin_close()
+        try:
+            await store.lifetime.close(self.waiter)
+        except DriveError as error:
+            logger.error("kvflash: %s", error)
+        self._causes_at_close = store.causes_at_close
+        if self._is_ending:  # Or a client that comes back at once would find these sockets.
+            self._stop_listening()
+            self._listeners.close()
+        for session in self._sessions - {spared}:
+            self._dismiss(session)
+
+    def _dismiss(self, session: Session) -> None:
+        session.transport.send(Status.FAREWELL, 0, pack(pack_json(self._causes_at_close)))
+        session.end()
+
+    def _end(self) -> None:
+        self._jobs.put_nowait(None)
+
+    def _tick(self) -> None:
+        self._loop.call_later(_TICK_S, self._tick)
+        for session in list(self._sessions):
+            session.tick(_TICK_S, self._client_timeout_s())
+        is_idle = self.store and not (self._sessions or self._greetings)
+        self._idle_s = self._idle_s + _TICK_S if is_idle else 0
+        if self._starter and self._idle_s >= _IDLE_S:
+            self._end()
+
+    def _client_timeout_s(self) -> float:
+        return max(self.options.deadline_s, _LEAST_CLIENT_TIMEOUT_S)
+
+    def _settings(self) -> dict[str, Any]:
+        assert self.store
+        return settings_of(self.options) | {"capacity": self.store.stats().capacity_bytes}
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            peer = listener.accept()[0]
+        except OSError:  # The client has gone already, or there are no descriptors left.
+            return
+        if len(self._greetings) >= MOST_CLIENTS:
+            peer.close()
+        else:
+            self._greet_soon(peer)
+
+    def _greet_soon(self, peer: socket.socket) -> None:
+        peer.setblocking(False)
+        self._greetings.add(task := asyncio.create_task(self._greet(peer)))
+        task.add_done_callback(self._greetings.discard)
+
+    async def _greet(self, peer: socket.socket) -> None:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(peer)
+            try:
+                client, takes_over = await read_hello(peer, self.options.paths, self._group)
+                if takes_over:
+                    self._give_way()
+                    await self._keep_waiting(peer, asyncio.Event())
+                await self._welcome(peer, client, undo)
+            except Error as error:
+                logger.warning("kvflash: refused a client: %s", error)
+                with contextlib.suppress(OSError):
+                    peer.send(message(Status.ERROR, 0, pack_error(error)))
+            except ConnectionError:
+                pass
+            except Exception as error:
+                logger.warning("kvflash: dropped a new client: %r", error)
+
+    def _give_way(self) -> None:
+        if not self._starter:
+            raise StoreInUseError(
+                f"{self.options.paths[0]} is served by `kvflash serve` in process {os.getpid()}; "
+                "stop that first"
+            )
+        self._end()
+
+    async def _keep_waiting(self, peer: socket.socket, until: asyncio.Event) -> None:
+        while not until.is_set():
+            peer.send(message(Status.WAIT, 0))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(until.wait(), _WAIT_NOTICE_S)
+
+    async def _welcome(
+        self, peer: socket.socket, client: dict[str, Any], undo: contextlib.ExitStack
+    ) -> None:
+        while True:
+            await self._keep_waiting(peer, self._opened)
+            store = self.store
+            assert store
+            files = await asyncio.to_thread(ClientFiles, store)
+            undo.callback(files.close)
+            if store is self.store:
+                break
+            files.close()
+        if len(self._sessions) >= MOST_CLIENTS:
+            raise Error(f"the server of {self.options.paths[0]} has {MOST_CLIENTS} clients already")
+        welcome = {
+            "id": store.id,
+            "pid": os.getpid(),
+            "settings": self._settings(),
+            "identities": list(filter(None, map(sockets.identity, self.options.paths))),
+            "client_timeout_s": self._client_timeout_s(),
+            "drives": [
+                str(drive.device.path) if number in files.fds else None
+                for number, drive in enumerate(store.drives)
+            ],
+            "stats": vars(store.stats()),
+            "causes": store.loss_causes(),
+            "warnings": self._warnings,
+        }
+        send_welcome(peer, welcome, [store.activity_fd, *files.fds.values()])
+        self._sessions.add(Session(self, store, peer, files, client))
+        undo.pop_all()

@@ -1,0 +1,203 @@
+"""Where a store's server listens, and how exactly one process becomes that server.
+
+Each of the store's folders has a socket, which works between containers that share the folder. A
+raw device has an abstract socket. Whoever binds a socket or replaces a dead one holds the lock of
+its path meanwhile.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from kvflash.core.errors import Error
+from kvflash.log.files import SOCKET_NAME, find_log
+
+_BACKLOG = 1024
+_LOCK_TIMEOUT_S = 60
+_CREDENTIALS = struct.Struct("iII")
+_SO_PEERGROUPS = 59
+
+
+def identity(path: Path) -> str | None:
+    """The same for one folder or device under any name, in any container."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return f"{status.st_rdev}" if path.is_block_device() else f"{status.st_dev}:{status.st_ino}"
+
+
+def credentials(peer: socket.socket) -> tuple[int, int, int]:
+    """Its pid, which is 0 in another container, its uid and its gid."""
+    raw = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(raw)
+
+
+def other_groups(peer: socket.socket) -> list[int]:
+    return list(memoryview(peer.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).cast("I"))
+
+
+def connect(paths: Sequence[Path]) -> socket.socket | None:
+    """None if no server listens at any of the paths."""
+    for path in paths:
+        with contextlib.ExitStack() as undo:
+            client = undo.enter_context(socket.socket(socket.AF_UNIX))
+            client.setblocking(False)
+            try:
+                with _address(path) as address:
+                    client.connect(address)
+                owners = (0, os.geteuid(), path.stat().st_uid)
+            except PermissionError:
+                raise Error(
+                    f"cannot open {path}: permission denied; another user's store lets in the "
+                    "group that `kvflash serve --group` names"
+                ) from None
+            except BlockingIOError:
+                raise Error(f"the server of {path} takes no connections; is it stopped?") from None
+            except OSError:
+                continue
+            # Anybody may take an abstract name, and would be sent this process's blocks.
+            if path.is_block_device() and (uid := credentials(client)[1]) not in owners:
+                raise Error(f"the server of {path} belongs to another user ({uid})")
+            undo.pop_all()
+            return client
+    return None
+
+
+def try_lock_name(name: str) -> socket.socket | None:
+    """A lock that needs no file, and lasts until it is closed."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0kvflash/lock/{name}")
+    except OSError:
+        lock.close()
+        return None
+    return lock
+
+
+class Listeners:
+    """The sockets of one server."""
+
+    def __init__(self, group: int | None) -> None:
+        self.sockets: dict[Path, socket.socket] = {}
+        self._group = group
+        self._made: list[Path] = []
+        self._identities: dict[Path, str | None] = {}
+
+    def claim(self, paths: Sequence[Path], take_over: Callable[[socket.socket], bool]) -> bool:
+        """Listens at those paths where it does not yet. A path with an I/O error is left out.
+
+        `take_over` gets a connection to any server that is in the way, and says if that has ended.
+        If not, this gives False. It blocks.
+        """
+        usable: list[Path] = []
+        failures: list[Error] = []
+        with contextlib.ExitStack() as locks:
+            for path in sorted(set(paths) - self.sockets.keys(), key=os.path.realpath):
+                with _noting_failure(path, failures):
+                    self._make_folder(path)
+                    locks.enter_context(_locked(path))
+                    usable.append(path)
+            while other := connect(usable):
+                with other:
+                    if not take_over(other):
+                        return False
+            for path in usable:
+                with _noting_failure(path, failures):
+                    self.sockets[path] = self._listen(path)
+                    self._identities[path] = identity(path)
+        if not self.sockets:
+            raise failures[0]
+        return True
+
+    def release(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            with self.sockets.pop(path), contextlib.suppress(OSError):
+                # If the folder has been replaced, then the socket in it is another server's.
+                if identity(path) == self._identities.pop(path):
+                    (path / SOCKET_NAME).unlink()
+
+    def close(self) -> None:
+        """Also removes the folders that it has made, unless they now hold a store."""
+        self.release(list(self.sockets))
+        for folder in reversed(self._made):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def _make_folder(self, path: Path) -> None:
+        if find_log(path) is None:
+            for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
+                folder.mkdir(0o700 if folder == path else 0o777, exist_ok=True)
+                self._made.append(folder)
+
+    def _listen(self, path: Path) -> socket.socket:
+        with contextlib.ExitStack() as undo, _address(path) as address:
+            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+            if path.is_dir():
+                (path / SOCKET_NAME).unlink(missing_ok=True)
+                # The mode of the file that `bind` makes. The peer's credentials are checked too.
+                os.fchmod(listener.fileno(), 0o600)
+            listener.bind(address)
+            if path.is_dir() and self._group is not None:
+                for each, bits in ((path, 0o010), (path / SOCKET_NAME, 0o060)):
+                    os.chown(each, -1, self._group)
+                    each.chmod(each.stat().st_mode & 0o7777 | bits)
+            listener.listen(_BACKLOG)
+            listener.setblocking(False)
+            undo.pop_all()
+        return listener
+
+
+@contextlib.contextmanager
+def _address(path: Path) -> Iterator[str]:
+    if path.is_block_device():
+        yield f"\0kvflash/device/{identity(path)}"
+        return
+    folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{SOCKET_NAME}"  # An address holds only 108 bytes.
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    give_up = time.monotonic() + _LOCK_TIMEOUT_S
+    with contextlib.ExitStack() as held:
+        while not _try_lock(path, held):
+            if time.monotonic() > give_up:
+                raise Error(f"another process has long been starting a server for {path}")
+            time.sleep(0.01)
+        yield
+
+
+def _try_lock(path: Path, held: contextlib.ExitStack) -> bool:
+    if path.is_block_device():
+        lock = try_lock_name(f"device/{identity(path)}")
+        return lock is not None and bool(held.enter_context(lock))
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(folder)
+        if error.errno != errno.EWOULDBLOCK:
+            raise
+        return False
+    held.callback(os.close, folder)
+    return True
+
+
+@contextlib.contextmanager
+def _noting_failure(path: Path, failures: list[Error]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failures.append(Error(f"cannot open {path}: {error.strerror}"))
+        if isinstance(error, PermissionError):
+            raise failures[-1] from error
