@@ -6,7 +6,7 @@ help. Every one is imported at start, so it must leave heavy imports to `run`.
 
 from collections.abc import Sequence
 
-from kvflash.cli import cluster, format, generate, plan, purge, quota, replay, stat, warm
+from kvflash.cli import cluster, format, generate, plan, purge, quota, replay, serve, stat, warm
 from kvflash.cli.failures import Parser, run_guarded
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "warm": warm,
     "replay": replay,
     "plan": plan,
+    "serve": serve,
     "stat": stat,
     "purge": purge,
     "quota": quota,

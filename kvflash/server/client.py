@@ -6,13 +6,14 @@ import itertools
 import json
 import os
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from kvflash import _native
 from kvflash._native import Chain
 from kvflash.core.buffers import Block, borrow_buffers
-from kvflash.core.errors import Error, StoreClosedError
+from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
@@ -31,7 +32,7 @@ from kvflash.store.local import HEAP_IDLE_S
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
 
-_STATS_TIMEOUT_S = 1.0
+_REPORT_TIMEOUT_S = 1.0
 
 
 class SharedStore:
@@ -52,7 +53,8 @@ class SharedStore:
                 connector, copier, self._durability, self._traffic, options.staging_bytes
             )
             self._reader = Reader(connector, self._writer.staged, copier, self._traffic)
-            self._streams = itertools.count()
+            self._streams: weakref.WeakValueDictionary[int, SharedEvents]
+            self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
             if options.capacity_bytes not in (None, connector.link.server["settings"]["capacity"]):
                 self.change({"capacity": options.capacity_bytes})
             self._stats = Stats(**connector.link.server["stats"])
@@ -72,9 +74,9 @@ class SharedStore:
     def stats(self) -> Stats:
         with contextlib.suppress(StoreClosedError):
             self.lifetime.check()
-            self._ask_for_stats(min(_STATS_TIMEOUT_S, self.connector.deadline_s))
-        own = {name: n for name, n in self._traffic.counts.items() if name in vars(self._stats)}
-        return Stats(**vars(self._stats) | own)
+            self._ask_for_stats(min(_REPORT_TIMEOUT_S, self.connector.deadline_s))
+        fields: dict[str, Any] = vars(self._stats) | self._traffic.counts
+        return Stats(**{name: fields[name] for name in vars(self._stats)})
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
         self.lifetime.check()
@@ -99,7 +101,9 @@ class SharedStore:
 
     def watch(self) -> SharedEvents:
         self.lifetime.check()
-        return SharedEvents(self.connector, pack_int(next(self._streams)))
+        number = next(self._stream_numbers)
+        self._streams[number] = stream = SharedEvents(self.connector, pack_int(number))
+        return stream
 
     async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
         self.touch(chain)
@@ -152,7 +156,8 @@ class SharedStore:
         try:
             await self._administer(Op.SET_QUOTA, [selector, limit], waiter)
         except UnavailableError:
-            self._durability.note_unsent("a quota")
+            path = self.connector.paths[0]
+            raise DriveError(f"cannot save the quota: the server of {path} is away") from None
 
     async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None:
         try:
@@ -260,5 +265,7 @@ class SharedStore:
             cleanup.callback(self._copier.close)
             cleanup.callback(self._writer.close)
             cleanup.callback(self.connector.close)
-            cleanup.callback(self._ask_for_stats, _STATS_TIMEOUT_S)
+            cleanup.callback(self._ask_for_stats, _REPORT_TIMEOUT_S)
+            for stream in list(self._streams.values()):
+                cleanup.callback(stream.catch_up, _REPORT_TIMEOUT_S)
             run_blocking(self._flush(call, BLOCKING))

@@ -1,5 +1,9 @@
 """A client's stream of events, which stays right when the server is replaced."""
 
+import functools
+import threading
+import time
+
 from kvflash import _native
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.connector import Connector
@@ -26,20 +30,29 @@ class SharedEvents:
         self._watcher = _native.Watcher(self._mirror, None)
         self._watcher.take(1)  # From now on it keeps the order of the changes.
         self._link: Link | None = None
+        self._unwatch = _native.Deferred(lambda: None)  # Also when this becomes garbage.
         self._reply: _native.Reply | None = None
         self._now_ns = 0
+        self._lock = threading.Lock()
         self._is_listing = self._is_expiring = self._is_closed = False
 
     def take(self) -> list[BlockEvent]:
-        while not (events := self._watcher.take(STEP_KEYS)) and self._advance():
-            pass
+        with _native.Locked(self._lock):
+            while not (events := self._watcher.take(STEP_KEYS)) and self._advance():
+                pass
         return list(map(BlockEvent._make, events))
+
+    def catch_up(self, timeout_s: float) -> None:
+        """Fetches what is left, before the client closes."""
+        give_up = time.monotonic() + timeout_s
+        with self._lock:
+            while time.monotonic() < give_up and self._advance():
+                pass
 
     def close(self) -> None:
         self._is_closed = True
         self._watcher.release()
-        if self._link:
-            self._link.channel.post(Op.UNWATCH, self._body)
+        self._unwatch.release()
 
     def _advance(self) -> bool:
         """False if there is nothing more for now."""
@@ -52,7 +65,10 @@ class SharedEvents:
             )
             return True
         if self._reply is None or link is not self._link:
-            self._link, self._reply = link, link.channel.request(Op.EVENTS, self._body, True)
+            if link is not self._link:
+                unwatch = functools.partial(link.channel.post, Op.UNWATCH, self._body)
+                self._link, self._unwatch = link, _native.Deferred(unwatch)
+            self._reply = link.channel.request(Op.EVENTS, self._body, True)
             self._reply.wait(_REPLY_TIMEOUT_S)
         if not self._reply.settled:
             return False

@@ -42,7 +42,7 @@ class Link:
     """Making one blocks. Any thread may call it."""
 
     def __init__(self, peer: socket.socket, opener: Opener, timeout_s: float) -> None:
-        """Takes over the socket. Raises the server's refusal, or `OSError` if it has not replied."""
+        """Takes over the socket. Raises the server's refusal, or `OSError` without a reply."""
         self.pins: set[bytes] = set()
         """Those that the server has been told of."""
         with peer, contextlib.ExitStack() as undo, _received_fds() as fds:
@@ -60,7 +60,7 @@ class Link:
             self.devices = []
             for number, path in enumerate(self.server["drives"]):
                 device = opener.adopt(fds.pop(1), Path(path)) if path else None
-                self.channel.add_drive(device and device.queue)
+                self.channel.add_drive(device.queue if device else None)
                 if device:
                     undo.callback(device.close)
                     device.queue.share_activity(fds[0], number)

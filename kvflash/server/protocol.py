@@ -2,7 +2,7 @@
 
 A message is a header and a body. The header has the body's size, a code, and the id of a request,
 which its reply repeats; a message with id 0 gets no reply. A body is a list of fields, each a u32
-size and its bytes. Integers are little-endian. The header and `HELLO` are the same in every version.
+size and its bytes. Integers are little-endian. Every version has this header and `HELLO`.
 """
 
 import array

@@ -42,21 +42,20 @@ _WAIT_NOTICE_S = 0.25
 def serve(
     options: Options,
     group: int | None = None,
-    ready: Callable[["Server"], object] = lambda server: None,
     starter: socket.socket | None = None,
     log: str | None = None,
 ) -> None:
     """Runs a server in this process, until SIGTERM or SIGINT.
 
-    One that has a `starter`, its first client, also ends when it has no client left, gives way to
-    one that has none, and does not start if there is a server already.
+    A `starter` is the connection of the client that has started this process. Such a server does
+    not start beside another, ends when it has no client left, and gives way to `kvflash serve`.
     """
     sys.setswitchinterval(0.0005)  # A lookup waits this long for the thread that commits.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def run() -> None:
-        await Server(options, group, starter, log).run(ready)
+        await Server(options, group, starter, log).run()
 
     asyncio.run(run())
 
@@ -67,13 +66,9 @@ def run_started(settings: str, starter_fd: str, log: str) -> None:
     options = options_of(json.loads(settings))
     starter = socket.socket(fileno=int(starter_fd))
     try:
-        serve(options, None, _say_ready, starter, log)
+        serve(options, None, starter, log)
     except Error as error:
         logger.error("kvflash: %s", error)
-
-
-def _say_ready(server: "Server") -> None:
-    logger.info("kvflash: serving %s", ", ".join(map(str, server.options.paths)))
 
 
 class Server:
@@ -104,7 +99,7 @@ class Server:
         self._idle_s = 0.0
         self._since = time.time()
 
-    async def run(self, ready: Callable[["Server"], object]) -> None:
+    async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._end)
         if self._starter:
@@ -120,7 +115,7 @@ class Server:
                     with contextlib.suppress(OSError):
                         self._starter.send(message(Status.ERROR, 0, pack_error(error)))
                 raise
-            ready(self)
+            logger.info("kvflash: serving %s", ", ".join(map(str, self.options.paths)))
             self._tick()
             try:
                 while job := await self._jobs.get():

@@ -126,7 +126,8 @@ def _check_sharable(values: dict[str, Any]) -> None:
         )
     if not isinstance(values["policy"], str):
         raise ValueError(
-            f"a shared store's policy runs in its server, so it must be one of {', '.join(POLICIES)}"
+            "a shared store's policy runs in its server, so it must be a name: "
+            + ", ".join(POLICIES)
         )
     if values["clock"] is not time.time:
         raise ValueError("a shared store keeps its server's time, so it takes no clock")

@@ -93,13 +93,8 @@ class PutPath:
         # Half of staging is left to `put_nowait`, which has no other way.
         if nbytes < _DIRECT_BYTES and not given.direct and self._staging.is_half_free_after(nbytes):
             self._stage(put)
-        if not put.wanted:
-            return self._end(put)
-        self._enforce_quotas_at_end(put)  # One may be set while the drives are at work.
-        # Making room for a chain's tail must not cost it its head.
-        call.hold(_native.Pin(self._index, self._index.present(put.chain))).acquire()
-        await self._volume.write(put, waiter)
-        if self._ram and not self._write_back:
+        await self._write(put, waiter)
+        if put.wanted and self._ram and not self._write_back:
             written = [i for i in put.wanted if put.outcomes[i] == STORED]
             positions, reservation = self._reserve_ram(self._ram, put, written)
             self._ram.promote(await self._copy_on_threads(put, positions, waiter), reservation)
@@ -131,6 +126,7 @@ class PutPath:
 
     async def _write(self, put: Put, waiter: Waiter) -> None:
         if put.wanted:
+            self._enforce_quotas_at_end(put)  # One may be set while the drives are at work.
             # Making room for a chain's tail must not cost it its head.
             put.call.hold(_native.Pin(self._index, self._index.present(put.chain))).acquire()
             await self._volume.write(put, waiter)
@@ -180,8 +176,9 @@ class PutPath:
         if quota_room is not None and admitted:
             with _native.Pin(self._index, put.chain):
                 self._quotas.make_room(put.tags, put.bytes_of(admitted))
-            # Concurrent puts have each made room only for themselves.
-            put.call.hold(_native.Deferred(lambda: self._quotas.make_room(put.tags, 0)))
+            # Or many puts at once would take their space from the blocks of others.
+            put.call.hold(_native.QuotaClaim(self._index, put.tags, put.bytes_of(admitted)))
+            self._enforce_quotas_at_end(put)  # Each of them has made room only for itself.
         if tier.predicts_lifetimes:
             put.streams = tier.streams(put.chain.to_list()[put.start :], moved=False)
 

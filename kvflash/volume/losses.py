@@ -18,7 +18,7 @@ class Losses(NamedTuple):
     """Each is a message, such as that a drive is out of service."""
     blocks: int = 0
     unsent_changes: int = 0
-    """Deletions, quotas and keeps that did not reach a shared store's server."""
+    """Deletions and keeps that did not reach a shared store's server."""
 
     def common(self, other: "Losses") -> "Losses":
         return Losses(self.causes & other.causes, *map(min, self[1:], other[1:]))
@@ -32,7 +32,7 @@ class Losses(NamedTuple):
         if self.blocks > known.blocks:
             raise DriveError(f"{self.blocks - known.blocks} blocks were lost to write errors")
         if (count := self.unsent_changes - known.unsent_changes) > 0:
-            raise DriveError(f"{count} deletions or other changes did not reach the store's server")
+            raise DriveError(f"{count} deletions or keeps did not reach the store's server")
 
 
 @dataclass
