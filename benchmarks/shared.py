@@ -1,0 +1,206 @@
+"""A shared store beside a local one: bandwidth, lookups, the server's CPU, and hits on traces."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import kvflash
+from kvflash.server.control import join_server
+from kvflash.sizing.trace import read_trace
+
+MIB = 1 << 20
+CLIENTS = 8
+TURN_BYTES = 256 * MIB
+TURN_S = 0.3
+TRACE_BLOCK_BYTES = 16 << 10
+
+
+def keys(start: int, count: int) -> list[bytes]:
+    return [number.to_bytes(32) for number in range(start, start + count)]
+
+
+@functools.cache
+def buffers(count: int, owner: int = 0) -> list[memoryview]:
+    memory = kvflash.allocate(count * MIB)
+    memory[:] = os.urandom(MIB) * count
+    return [memory[at : at + MIB] for at in range(0, len(memory), MIB)]
+
+
+@contextlib.contextmanager
+def two_stores(directory: Path, capacity: int, **options) -> Iterator[list]:
+    with (
+        tempfile.TemporaryDirectory(dir=directory) as folder,
+        kvflash.open_sync(Path(folder, "local"), capacity, **options) as local,
+        kvflash.open_sync(path := Path(folder, "shared"), capacity, shared=True) as shared,
+    ):
+        yield [local, shared, path]
+
+
+def cpu_s(pid: int) -> float:
+    return time.clock_gettime((~pid << 3) | 2)  # The clock of another process's CPU time.
+
+
+def one_client(directory: Path, rounds: int, blocks_a_call: int) -> None:
+    """The two stores take turns, since the drive's speed drifts."""
+    batch = buffers(blocks_a_call)
+    seconds = {(call, kind): [] for call in ("writes", "reads") for kind in (0, 1)}
+    server_s = dict.fromkeys(("writes", "reads"), 0.0)
+    with two_stores(directory, 2048 * MIB) as (*stores, path):
+        with join_server([path]) as control:
+            pid = control.status()["pid"]
+        for turn, kind in itertools.product(range(rounds), (0, 1)):
+            store = stores[kind := kind ^ turn % 2]
+            starts = range(turn * TURN_BYTES // MIB, (turn + 1) * TURN_BYTES // MIB, len(batch))
+            chains = [keys(start, len(batch)) for start in starts]
+            for call in server_s:
+                began, cpu_began = time.perf_counter(), cpu_s(pid)
+                if call == "reads":
+                    assert all(all(store.get_into(chain, batch)) for chain in chains)
+                else:
+                    for chain in chains:
+                        store.put(chain, batch)
+                    store.flush()
+                seconds[call, kind].append(time.perf_counter() - began)
+                server_s[call] += kind * (cpu_s(pid) - cpu_began)
+    for call in server_s:
+        local, shared = (TURN_BYTES / statistics.median(seconds[call, k]) / 1e9 for k in (0, 1))
+        print(
+            f"{call} of {blocks_a_call} MiB a call: {shared / local:.2f} of local "
+            f"({shared:.2f} / {local:.2f} GB/s), and the server takes "
+            f"{server_s[call] / (rounds * TURN_BYTES / 1e9):.4f} CPU s/GB"
+        )
+
+
+def lookups(directory: Path) -> None:
+    chain, medians = keys(0, 256), []
+    with two_stores(directory, 64 * MIB) as (*stores, _):
+        for store in stores:
+            store.put(chain, [b"a"] * len(chain))
+            store.flush()
+            times = []
+            for _ in range(5000):
+                began = time.perf_counter()
+                assert store.match(chain) == len(chain)
+                times.append(time.perf_counter() - began)
+                time.sleep(0.0002)  # The server is asleep when a real lookup comes.
+            medians.append(statistics.median(times) * 1e6)
+    print(f"match of 256 keys: {medians[1]:.0f} us, against {medians[0]:.0f} us local")
+
+
+_joined: kvflash.SyncStore
+
+
+def join(path: Path) -> None:
+    global _joined
+    _joined = kvflash.open_sync(path, shared=True)
+
+
+@contextlib.contextmanager
+def client_processes(path: Path) -> Iterator[list[Executor]]:
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = [ProcessPoolExecutor(1, context, join, (path,)) for _ in range(CLIENTS)]
+        list(map(stack.enter_context, pools))
+        for started in [pool.submit(time.time) for pool in pools]:
+            started.result()
+        yield pools
+
+
+def move(call: str, client: int, turn: int, start: float, store=None) -> tuple[int, float]:
+    """For one turn. Gives the bytes moved, and when it ended."""
+    store, batch, moved = store or _joined, buffers(16, client), 0
+    time.sleep(max(0, start - time.monotonic()))
+    while time.monotonic() < start + TURN_S:
+        if call == "reads":
+            assert all(store.get_into(keys((client * 8 + moved % 8) * 16, 16), batch))
+        else:
+            store.put(keys(((turn + 1) * CLIENTS + client) * 10**6 + moved * 16, 16), batch)
+        moved += 1
+    if call == "writes":
+        store.flush()
+    return moved * 16 * MIB, time.monotonic()
+
+
+def many_clients(directory: Path, rounds: int) -> None:
+    """Eight processes on the shared store, and eight threads on the local one."""
+    with (
+        two_stores(directory, 4096 * MIB) as (local, shared, path),
+        client_processes(path) as pools,
+        ThreadPoolExecutor(CLIENTS) as threads,
+    ):
+        for store, start in itertools.product((local, shared), range(0, CLIENTS * 128, 16)):
+            store.put(keys(start, 16), buffers(16))
+            store.flush()
+        for call in ("reads", "writes"):
+            rates, totals = ([], []), [0] * CLIENTS
+            for turn, kind in itertools.product(range(rounds), (0, 1)):
+                kind, start = kind ^ turn % 2, time.monotonic() + 0.1
+                jobs = [
+                    pool.submit(move, call, client, turn, start)
+                    if kind
+                    else threads.submit(move, call, client, turn, start, local)
+                    for client, pool in enumerate(pools)
+                ]
+                moved, ends = zip(*(job.result() for job in jobs), strict=True)
+                rates[kind].append(sum(moved) / (max(ends) - start) / 1e9)
+                totals = [total + kind * each for total, each in zip(totals, moved, strict=True)]
+            alone, together = map(statistics.median, rates)
+            print(
+                f"{call} of {CLIENTS} clients: {together / alone:.2f} of local ({together:.2f} / "
+                f"{alone:.2f} GB/s); the slowest has {min(totals) / statistics.mean(totals):.2f} "
+                "of its share"
+            )
+
+
+def serve(chain: list[bytes], store=None) -> int:
+    store, repeats = store or _joined, TRACE_BLOCK_BYTES // 32
+    found = store.get_prefix(chain)
+    assert all((key * repeats).startswith(view) for key, view in zip(chain, found, strict=False))
+    store.put(chain, [key * repeats for key in chain[len(found) :]], len(found))
+    return len(found)
+
+
+def trace_hits(directory: Path, trace: Path) -> None:
+    """At 5% of the trace's blocks. Staged blocks hit too, so the local store has little staging."""
+    chains = [request.keys for request in read_trace(trace)]
+    capacity = len(set().union(*chains)) // 20 * TRACE_BLOCK_BYTES
+    rng, total = random.Random(0), sum(map(len, chains))
+    with (
+        two_stores(directory, capacity, staging=capacity // 50) as (local, _, path),
+        client_processes(path) as pools,
+    ):
+        alone = sum(serve(chain, local) for chain in chains)
+        together = sum(rng.choice(pools).submit(serve, chain).result() for chain in chains)
+    print(
+        f"{trace.name}, routed at random: {together / alone:.3f} of the hits of a local store "
+        f"({together / total:.3f} / {alone / total:.3f})"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="*", type=Path, help="replay these instead")
+    parser.add_argument("--directory", type=Path, default=Path())
+    parser.add_argument("--rounds", type=int, default=16)
+    args = parser.parse_args()
+    for trace in args.traces:
+        trace_hits(args.directory, trace)
+    if not args.traces:
+        lookups(args.directory)
+        for blocks_a_call in (1, 16, 64):
+            one_client(args.directory, args.rounds, blocks_a_call)
+        many_clients(args.directory, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
