@@ -1,12 +1,11 @@
 """LMCache's L2 adapter interface: tasks, usage and events."""
 
 import dataclasses
+import functools
 import heapq
-import logging
 import threading
-import time
 from collections.abc import Collection, Mapping
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
@@ -19,16 +18,12 @@ from lmcache.v1.mp_observability.event import Event, EventType
 from lmcache.v1.mp_observability.event_bus import get_event_bus
 
 from kvflash.adapters.backend import Backend, Scope, Settings, Writer
-from kvflash.adapters.lmcache.inventory import Inventory
 from kvflash.adapters.lmcache.memory import ask_for_huge_pages
-from kvflash.adapters.lmcache.names import Layouts, Record
+from kvflash.adapters.lmcache.names import Layouts, key_of, record_of
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.tasks import Tasks
 
-logger = logging.getLogger("kvflash")
-
-_ANNOUNCE_INTERVAL_S = 0.2
-_IDLE_PER_WALK = 10
+_SUBSCRIBER_POLL_S = 0.2
 _KEYS_PER_EVENT = 4096
 _FAILED = L2StoreResult(False, 0)
 
@@ -53,7 +48,6 @@ class KVFlashAdapter(L2AdapterInterface):
             ask_for_huge_pages(l1_memory_desc)
         self._scope = scope = Scope("lmcache", settings.namespace)
         self._layouts = Layouts()
-        self._inventory = Inventory()
         self._on_cluster = settings.cluster is not None
         self._bus = get_event_bus()
         # Events carry the back end's name, so they are dropped until `set_backend_identity`.
@@ -61,7 +55,7 @@ class KVFlashAdapter(L2AdapterInterface):
         self._closing = threading.Event()
         self._backend = backend = Backend(settings)
         try:
-            self._feed = backend.follow(scope, self._on_change, convert=self._inventory.convert)
+            self._feed = backend.follow(scope, self._on_change, convert=record_of)
         except BaseException:
             backend.close()
             raise
@@ -70,11 +64,7 @@ class KVFlashAdapter(L2AdapterInterface):
         self._stores: Tasks[L2StoreResult] = Tasks("store", backend.jobs)
         self._loads: Tasks[Bitmap] = Tasks("load", backend.jobs)
         self._lookups: Tasks[Bitmap] = Tasks("lookup", backend.jobs)
-        self._bus_is_behind = False
-        self._announcer = threading.Thread(
-            target=self._announce_late, name="kvflash-announce", daemon=True
-        )
-        self._announcer.start()
+        self._publisher: threading.Thread | None = None
 
     def get_store_event_fd(self) -> int:
         return self._stores.fd
@@ -90,7 +80,6 @@ class KVFlashAdapter(L2AdapterInterface):
             nbytes = await self._objects.save(keys, objects)
             return _FAILED if nbytes is None else L2StoreResult(True, nbytes)
 
-        self._inventory.note_salts(keys)
         return self._stores.submit(store(), _FAILED)
 
     def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
@@ -102,7 +91,6 @@ class KVFlashAdapter(L2AdapterInterface):
         async def look_up() -> Bitmap:
             return _bitmap(len(keys), await self._objects.look_up(keys, group_layout_descs))
 
-        self._inventory.note_salts(keys)
         return self._lookups.submit(look_up(), Bitmap(len(keys)))
 
     def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
@@ -112,7 +100,6 @@ class KVFlashAdapter(L2AdapterInterface):
         self._objects.locks.unlock(keys)
 
     def submit_touch(self, keys: list[ObjectKey]) -> None:
-        self._inventory.note_salts(keys)
         self._objects.touch(keys)
         if self._feed:
             self._notify_keys_accessed(keys)
@@ -130,19 +117,22 @@ class KVFlashAdapter(L2AdapterInterface):
         return self._loads.take(task_id)
 
     def delete(self, keys: list[ObjectKey]) -> None:
-        self._inventory.note_salts(keys)
         self._objects.delete(keys)
 
     def register_listener(self, listener: L2AdapterListener) -> None:
         """The listener is first called with the objects that are already stored."""
         if self._feed:
             super().register_listener(listener)
-            self._replay([listener], publish=False)
+            self._feed.replay(functools.partial(self._repeat, [listener], False))
 
     def set_backend_identity(self, name: str, shared: bool = False) -> None:
         super().set_backend_identity(name, shared)
         self._event_bus = self._bus
-        self._bus_is_behind = bool(self._feed and self._inventory.total_bytes and self._bus.enabled)
+        if self._total_bytes_used and self._bus.enabled and self._publisher is None:
+            self._publisher = threading.Thread(
+                target=self._publish_existing, name="kvflash-publish", daemon=True
+            )
+            self._publisher.start()
 
     # The type is quoted because LMCache 0.5.6, which never calls this, has no memory tags.
     def get_memory_tags(self) -> "api.MemoryTags":
@@ -154,8 +144,7 @@ class KVFlashAdapter(L2AdapterInterface):
         stats = self._backend.exporter.stats
         if not self._feed:
             return AdapterUsage(stats.stored_bytes, stats.capacity_bytes)
-        by_salt = MappingProxyType(self._inventory.bytes_by_salt())
-        return AdapterUsage(self._inventory.total_bytes, stats.capacity_bytes, by_salt)
+        return dataclasses.replace(super().get_usage(), total_capacity_bytes=stats.capacity_bytes)
 
     def list_l2_keys(
         self, model_name: str | None = None, page_size: int = 500, cursor: str | None = None
@@ -179,9 +168,8 @@ class KVFlashAdapter(L2AdapterInterface):
         page: list[KeyEntry] = []
         while rest and len(page) < page_size:
             last, size = heapq.heappop(rest)
-            keys, _ = self._inventory.identify([last], [size])
-            if keys and model_name in (None, keys[0].model_name):
-                page.append(KeyEntry(keys[0].to_encoded_object_key(), size))
+            if model_name in (None, (key := key_of(last)).model_name):
+                page.append(KeyEntry(key.to_encoded_object_key(), size))
         return KeyListPage(tuple(page), last.hex() if rest else None)
 
     def report_status(self) -> dict[str, Any]:
@@ -195,58 +183,55 @@ class KVFlashAdapter(L2AdapterInterface):
             return
         self._closing.set()
         try:
-            self._announcer.join()
+            if self._publisher:
+                self._publisher.join()
             self._backend.close()
         finally:
             for tasks in (self._stores, self._lookups, self._loads):
                 tasks.close()
 
-    def _on_change(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
-        records = list(map(Record.parse, names))
-        self._layouts.learn((each.model, each.group, each.layout) for each in records)
-        keys, sizes = self._inventory.count(stored, records, sizes)
-        self._announce(stored, keys, sizes, self._listeners, publish=True)
+    def _on_change(self, stored: bool, records: list[bytes], sizes: list[int]) -> None:
+        keys = list(map(key_of, records))
+        if stored:
+            self._layouts.learn(keys, records)
+            self._notify_keys_stored(keys, sizes)
+        else:
+            self._notify_keys_deleted(keys, sizes)
+            self._announce_other_layouts(self._listeners, True, keys)
 
-    def _replay(
-        self, listeners: list[L2AdapterListener], publish: bool, only: set[bytes] | None = None
-    ) -> None:
-        """Announces the objects that are present. `only` has digests of salts."""
+    def _publish_existing(self) -> None:
+        """Publishes an earlier run's objects, once the event bus has a subscriber.
 
-        def announce(stored: bool, names: list[bytes], sizes: list[int]) -> None:
-            keys, sizes = self._inventory.identify(names, sizes, only)
-            self._announce(stored, keys, sizes, listeners, publish)
-
+        LMCache subscribes its coordinator's reporter only after it has made the adapters.
+        """
+        while not self._bus.has_subscribers(EventType.L2_KEYS_STORED):
+            if self._closing.wait(_SUBSCRIBER_POLL_S):
+                return
         assert self._feed
-        self._feed.replay(announce)
+        self._feed.replay(functools.partial(self._repeat, [], True))
 
-    def _announce_late(self) -> None:
-        """Announces the objects that could not be announced when the store told of them."""
-        pause_s = _ANNOUNCE_INTERVAL_S
-        while self._feed and not self._closing.wait(pause_s):
-            began = time.monotonic()
-            try:
-                # LMCache subscribes its coordinator's reporter after it has made the adapters.
-                if self._bus_is_behind and self._bus.has_subscribers(EventType.L2_KEYS_STORED):
-                    self._bus_is_behind = False
-                    self._replay([], publish=True)
-                if revealed := self._inventory.take_revealed():
-                    self._replay(self._listeners, publish=True, only=revealed)
-            except Exception:
-                logger.exception("kvflash: cannot announce the stored objects")
-            # A replay walks the whole store, and after a restart each salt asks for one.
-            pause_s = max(_ANNOUNCE_INTERVAL_S, _IDLE_PER_WALK * (time.monotonic() - began))
+    def _repeat(
+        self,
+        listeners: list[L2AdapterListener],
+        publish: bool,
+        stored: bool,
+        records: list[bytes],
+        sizes: list[int],
+    ) -> None:
+        """Passes on a change from a replay, which `_on_change` has counted or will count."""
+        self._announce(listeners, publish, stored, keys := list(map(key_of, records)), sizes)
+        if not stored:
+            self._announce_other_layouts(listeners, publish, keys)
 
     def _announce(
         self,
+        listeners: list[L2AdapterListener],
+        publish: bool,
         stored: bool,
         keys: list[ObjectKey],
         sizes: list[int],
-        listeners: list[L2AdapterListener],
-        publish: bool,
     ) -> None:
-        """Unlike the base class's notifications, it leaves usage alone, so it may be repeated."""
-        if not keys:
-            return
+        """Unlike the base class's notifications, it leaves usage alone."""
         for listener in listeners:
             if stored:
                 listener.on_l2_keys_stored(keys, sizes)
@@ -259,16 +244,16 @@ class KVFlashAdapter(L2AdapterInterface):
             if stored:
                 metadata["sizes"] = sizes[part]
             self._event_bus.publish(Event(event_type=kind, metadata=metadata))
-        if not stored and (left := self._in_other_layouts(keys)):
-            self._announce(True, list(left), list(left.values()), listeners, publish)
 
-    def _in_other_layouts(self, keys: list[ObjectKey]) -> dict[ObjectKey, int]:
+    def _announce_other_layouts(
+        self, listeners: list[L2AdapterListener], publish: bool, deleted: list[ObjectKey]
+    ) -> None:
         """LMCache's key has no layout, so it is stored while it has an object in any."""
-        positions, candidates = self._layouts.candidates(keys, {})
-        if len(candidates) == len(keys):
-            return {}
-        found = self._backend.store.sizes(self._scope.keys(candidates))
-        return {keys[i]: size for i, size in zip(positions, found, strict=True) if size}
+        positions, candidates = self._layouts.candidates(deleted, {})
+        if len(candidates) > len(deleted):
+            found = self._backend.store.sizes(self._scope.keys(candidates))
+            if left := {deleted[i]: size for i, size in zip(positions, found, strict=True) if size}:
+                self._announce(listeners, publish, True, list(left), list(left.values()))
 
 
 def _bitmap(length: int, positions: Collection[int]) -> Bitmap:

@@ -6,12 +6,10 @@ Stored objects are found by these names, so they are part of the on-disk format:
     layout = 1 if it is one flat tensor of bytes, else 0, as u8,
              then the first 8 bytes of the SHA-256 of text such as "bfloat16[2, 256];uint8[64]"
 
-A name goes into the object's key, but is not stored, since its salt is a secret. The block carries
-a record in its place. What differs from block to block is last, because the store shares the rest:
+A name is hashed into the object's key. The block carries the same fields as a record, in which
+those that differ from block to block are last, because the store shares the rest among blocks:
 
-    record = layout, the salt's digest, group as u32, the hash's length as u16, model,
-             kv_rank as i64, hash
-    digest = the first 16 bytes of SHA-256("kvflash/salt/1", salt)
+    record = layout, group as u32, the hash's length as u16, model, "@", salt, kv_rank as i64, hash
 
 Integers are little-endian. LMCache allows no "@" in a model's name.
 """
@@ -20,45 +18,15 @@ import functools
 import hashlib
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
 from lmcache.v1.memory_management import MemoryObj
 
 _LAYOUT_BYTES = 9
 _HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sqIH")
-_RECORD_HEAD = struct.Struct(f"<{_LAYOUT_BYTES}s16sIH")
+_RECORD_HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sIH")
 _RANK = struct.Struct("<q")
-
-
-class Record(NamedTuple):
-    layout: bytes
-    salt_digest: bytes
-    group: int
-    model: str
-    rank: int
-    chunk_hash: bytes
-
-    @classmethod
-    def parse(cls, packed: bytes) -> "Record":
-        layout, salt_digest, group, length = _RECORD_HEAD.unpack_from(packed)
-        end = len(packed) - length - _RANK.size
-        model, (rank,) = packed[_RECORD_HEAD.size : end].decode(), _RANK.unpack_from(packed, end)
-        return cls(layout, salt_digest, group, model, rank, packed[end + _RANK.size :])
-
-    def key(self, salt: str) -> ObjectKey:
-        return ObjectKey(self.chunk_hash, self.model, self.rank, self.group, salt)
-
-
-def record_of(key: ObjectKey, layout: bytes) -> bytes:
-    digest: bytes = key.chunk_hash
-    head = _RECORD_HEAD.pack(layout, digest_of(key.cache_salt), key.object_group_id, len(digest))
-    return b"".join([head, key.model_name.encode(), _RANK.pack(key.kv_rank), digest])
-
-
-@functools.lru_cache(maxsize=1024)
-def digest_of(salt: str) -> bytes:
-    return hashlib.sha256(b"kvflash/salt/1" + salt.encode()).digest()[:16]
 
 
 def name_of(key: ObjectKey, layout: bytes) -> bytes:
@@ -67,15 +35,19 @@ def name_of(key: ObjectKey, layout: bytes) -> bytes:
     return head + digest + f"{key.model_name}@{key.cache_salt}".encode()
 
 
-def key_of(name: bytes) -> ObjectKey:
-    _, rank, group, length = _HEAD.unpack_from(name)
+def record_of(name: bytes) -> bytes:
+    layout, rank, group, length = _HEAD.unpack_from(name)
     end = _HEAD.size + length
-    model, _, salt = name[end:].decode().partition("@")
-    return ObjectKey(name[_HEAD.size : end], model, rank, group, salt)
+    head = _RECORD_HEAD.pack(layout, group, length)
+    return b"".join([head, name[end:], _RANK.pack(rank), name[_HEAD.size : end]])
 
 
-def layout_in(name: bytes) -> bytes:
-    return name[:_LAYOUT_BYTES]
+def key_of(record: bytes) -> ObjectKey:
+    _, group, length = _RECORD_HEAD.unpack_from(record)
+    end = len(record) - length - _RANK.size
+    model, _, salt = record[_RECORD_HEAD.size : end].decode().partition("@")
+    (rank,) = _RANK.unpack_from(record, end)
+    return ObjectKey(record[end + _RANK.size :], model, rank, group, salt)
 
 
 def layout_of(memory: MemoryObj) -> bytes:
@@ -107,9 +79,10 @@ class Layouts:
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], set[bytes]] = {}
 
-    def learn(self, seen: Iterable[tuple[str, int, bytes]]) -> None:
-        """Takes the model, group and layout of some objects."""
-        for model, group, layout in set(seen):
+    def learn(self, keys: Iterable[ObjectKey], records: Iterable[bytes]) -> None:
+        pairs = zip(keys, records, strict=True)
+        seen = {(key.model_name, key.object_group_id, each[:_LAYOUT_BYTES]) for key, each in pairs}
+        for model, group, layout in seen:
             self._known.setdefault((model, group), set()).add(layout)
 
     def candidates(

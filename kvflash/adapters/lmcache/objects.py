@@ -10,14 +10,7 @@ from kvflash.adapters.backend import Backend, EventFeed, Scope, Writer, result_o
 from kvflash.adapters.lmcache.chains import RecentChains, depths
 from kvflash.adapters.lmcache.locks import Locks
 from kvflash.adapters.lmcache.memory import bytes_of
-from kvflash.adapters.lmcache.names import (
-    Layouts,
-    is_flat,
-    layout_in,
-    layout_of,
-    name_of,
-    record_of,
-)
+from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of, record_of
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus
 
@@ -96,11 +89,10 @@ class Objects:
     async def _put(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
         """`save` for objects of one model and tenant."""
         names, store_keys = self._names_and_keys(keys, memory)
-        typed = list(zip(keys, map(layout_in, names), strict=True))
-        self._layouts.learn((key.model_name, key.object_group_id, each) for key, each in typed)
+        records = list(map(record_of, names))
+        self._layouts.learn(keys, records)
         chain, blocks, indices = self._chain_with_gaps(store_keys, memory)
-        records = self._scope.stored_names(record_of(key, layout) for key, layout in typed)
-        by_index = dict(zip(indices, records, strict=True))
+        by_index = dict(zip(indices, self._scope.stored_names(records), strict=True))
         records = [by_index.get(index, b"") for index in range(len(chain))]
         model, tenant = keys[0].model_name, _tenant_of(keys[0])
         results = await self._writer.put(chain, blocks, model, tenant, names=records)

@@ -53,12 +53,11 @@ def test_objects_usage_and_keys_survive_a_restart(start):
         server = start() if restarted else server
         usage = server.adapter.get_usage()
         assert (usage.total_bytes_used, usage.total_capacity_bytes) == (8 * OBJECT_BYTES, 32 * MIB)
-        assert server.fetch(chain("a", 9)) == payloads(plain)
-        assert server.fetch(salted) == payloads(salted)
         by_salt = server.manager.get_usage_bytes_by_cache_salt()
         assert by_salt == {"": 5 * OBJECT_BYTES, "tenant": 3 * OBJECT_BYTES}
-        expected = dict.fromkeys(plain + salted, OBJECT_BYTES)
-        eventually(lambda sizes=server.listener.sizes, expected=expected: sizes == expected)
+        assert server.listener.sizes == dict.fromkeys(plain + salted, OBJECT_BYTES)
+        assert server.fetch(chain("a", 9)) == payloads(plain)
+        assert server.fetch(salted) == payloads(salted)
         assert server.listener.accessed == plain + salted
         assert server.store(plain)
         assert server.used_bytes() == 8 * OBJECT_BYTES
@@ -173,9 +172,6 @@ def test_quota_of_a_salt_covers_objects_of_an_earlier_run(start):
     assert start().store(kept + barred)
     server = start({"eviction": {"eviction_policy": "IsolatedLRU"}})
     server.manager.quota_manager.set_quota("paying", 16 * MIB)
-    for salt in ("paying", "other"):
-        assert server.fetch(chain("another prompt", 1, salt=salt)) == []
-    eventually(lambda: server.used_bytes() == 3 * OBJECT_BYTES)
     eventually(lambda: set(server.listener.sizes) == set(kept))
     assert (server.fetch(kept), server.fetch(barred)) == (payloads(kept), [])
 

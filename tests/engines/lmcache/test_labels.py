@@ -5,6 +5,7 @@ import dataclasses
 import kvflash
 from kvflash.adapters.backend import Scope
 from kvflash.adapters.lmcache import names
+from kvflash.cli.main import main
 from tests.engines.lmcache.server import LAYOUT, NEEDS_0_5_7, OBJECT_BYTES, chain, payload
 from tests.engines.released import put_as_released
 from tests.support import eventually
@@ -17,7 +18,8 @@ def of_tenant(tenant, keys):
 
 
 def holds_salt(path):
-    return any(SALT.encode() in file.read_bytes() for file in path.iterdir())
+    """The store splits a name in two, within the salt's last few bytes."""
+    return any(SALT[:-3].encode() in file.read_bytes() for file in path.iterdir())
 
 
 @NEEDS_0_5_7
@@ -36,17 +38,25 @@ def test_each_object_of_a_task_has_its_own_tenant_and_a_bad_one_is_not_stored(st
     assert (server.fetch(acme), len(server.fetch(plain))) == ([], 2)
 
 
-def test_salt_is_not_stored_so_its_objects_are_announced_once_a_request_shows_it(start, path):
-    plain, salted = chain("a", 2), chain("b", 3, salt=SALT)
+def test_salt_is_in_no_label_or_report_and_is_erased_with_its_objects(start, path, capsys):
+    plain, salted = chain("a", 2), chain("b", 3, salt=SALT, model="org/other")
     assert start().store(plain + salted)
     server = start()
-    assert not holds_salt(path)
-    assert (set(server.listener.sizes), server.used_bytes()) == (set(plain), 5 * OBJECT_BYTES)
-    assert len(server.adapter.list_l2_keys().entries) == 2
-    assert server.fetch(chain("another prompt", 1, salt=SALT)) == []
-    assert server.manager.get_usage_bytes_by_cache_salt()[SALT] == 3 * OBJECT_BYTES
+    assert set(server.listener.sizes) == set(plain + salted)
     assert len(server.adapter.list_l2_keys().entries) == 5
-    eventually(lambda: set(server.listener.sizes) == set(plain + salted))
+    assert main(["stat", str(path), "--json"]) == 0
+    store = server.adapter._backend.store
+    assert SALT not in f"{capsys.readouterr()} {store.usage()} {server.adapter.report_status()}"
+    assert holds_salt(path)
+    assert store.purge({"model": "org/other"}, erase=True).blocks == 3
+    assert not holds_salt(path) and len(server.fetch(plain)) == 2
+
+
+def test_objects_of_one_model_and_salt_differ_only_in_the_end_of_their_records():
+    keys = [key for rank in (0, 1 << 24) for key in chain("a", 2, salt=SALT, rank=rank)]
+    records = [names.record_of(names.name_of(key, bytes(9))) for key in keys]
+    assert list(map(names.key_of, records)) == keys
+    assert len({record[:-43] for record in records}) == 1
 
 
 def test_models_with_very_long_names_are_stored_and_told_apart(start):
