@@ -98,7 +98,9 @@ class Exporter:
         self._store = store
         families = _families(registry)
         self._series = {metric: families[metric].labels(name) for metric in METRICS}
-        self._usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
+        usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
+        with _registering:  # An earlier exporter's series would otherwise stay for good.
+            self._usage = _usage_series.setdefault(registry, {}).setdefault(name, usage)
         self._usage_due = 0.0
         self._publish(None)
         self._closing = threading.Event()
@@ -122,7 +124,7 @@ class Exporter:
             closing = self._closing.wait(_INTERVAL_S)
             try:
                 self._publish(self.stats)
-                if not closing and time.monotonic() >= self._usage_due:
+                if time.monotonic() >= self._usage_due:
                     self._publish_usage()
             except Exception as error:  # A cluster's node is unreachable, or its client is closed.
                 logger.debug("kvflash: no stats: %s", error)
@@ -181,6 +183,8 @@ def _utf8(text: str) -> str:
 
 _registered: weakref.WeakKeyDictionary[CollectorRegistry, dict[Metric, Any]]
 _registered = weakref.WeakKeyDictionary()
+_usage_series: weakref.WeakKeyDictionary[CollectorRegistry, dict[str, _UsageSeries]]
+_usage_series = weakref.WeakKeyDictionary()
 _registering = threading.Lock()
 
 

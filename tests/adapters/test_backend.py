@@ -175,6 +175,16 @@ def test_bad_configuration_is_refused_by_name(config, message):
         Settings.parse(config)
 
 
+def test_label_series_are_set_at_closing_and_go_after_a_purge_between_two_runs(path):
+    registry = CollectorRegistry()
+    for tenant in ("acme", "other"):
+        with kvflash.open_sync(path, "4MiB") as store, Exporter(store, "main", registry):
+            store.purge({"tenant": "acme"})
+            store.put([key(tenant)], [b"bytes"], labels={"tenant": tenant})
+        (family,) = [each for each in registry.collect() if each.name == "kvflash_label_blocks"]
+        assert {each.labels["value"]: each.value for each in family.samples} == {tenant: 1}
+
+
 def test_metrics_follow_the_store_and_add_up_across_a_reopening(path):
     registry = CollectorRegistry()
 
