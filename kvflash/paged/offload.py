@@ -1,5 +1,7 @@
 """Offloads a pool's blocks to a store and restores them, gathering and scattering their pages."""
 
+import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -12,6 +14,10 @@ from kvflash.paged.layout import Layout
 from kvflash.paged.stager import HostStager
 from kvflash.store.interface import BlockStore
 
+logger = logging.getLogger("kvflash")
+
+_LOG_INTERVAL_S = 60.0
+
 
 class PageOffloader:
     """Copies on the caller's thread and stream, so a page is safe to reuse when a call returns."""
@@ -20,6 +26,7 @@ class PageOffloader:
         self.store, self._layout, self._kv = store, layout, kv
         block_pages = len(layout.planes) // 2 * layout.planes[0].heads
         self._stager = HostStager(store, layout, len(kv[0]) // block_pages)
+        self._log_due = 0.0
 
     def has(self, keys: Iterable[bytes]) -> list[bool]:
         return [size == self._layout.block_bytes for size in self.store.sizes(keys)]
@@ -31,7 +38,14 @@ class PageOffloader:
             chain, first, labels = run[0].chain, run[0].number, run[0].labels
             for batch in self._stager.batches(range(first, first + len(run))):
                 planes = self._gather(run[batch.start - first : batch.stop - first])
-                if PutStatus.DROPPED in self._stager.write(chain, batch, planes, labels, wait=wait):
+                try:
+                    statuses = self._stager.write(chain, batch, planes, labels, wait=wait)
+                except ValueError as error:
+                    # The store has no room for these labels. Raising would leave the blocks as the
+                    # next victims, and so fail every sequence that needs a page.
+                    self._log(error)
+                    break
+                if PutStatus.DROPPED in statuses:
                     break  # No block after a gap can be restored.
 
     def restore(self, chain: list[bytes], blocks: Sequence[Block]) -> int:
@@ -50,6 +64,11 @@ class PageOffloader:
                 half.index_copy_(0, pages.flatten(), decoded.flatten(0, 2))
 
         return self._stager.read(chain, [block.number for block in blocks], scatter)
+
+    def _log(self, error: ValueError) -> None:
+        if (now := time.monotonic()) >= self._log_due:
+            self._log_due = now + _LOG_INTERVAL_S
+            logger.warning("kvflash: some of the pool's blocks were not stored: %s", error)
 
     def _gather(self, blocks: Sequence[Block]) -> Iterator[torch.Tensor]:
         pages = self._pages(blocks)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvflash
+from kvflash.adapters.backend import Jobs, Writer
 from kvflash.adapters.transformers import CachedModel, PagedModel, UncachedWarning
 from tests.adapters.models import assert_identical, run, tiny, tokens
 
@@ -168,3 +169,31 @@ def test_purge_reaches_a_tenants_pages_and_they_are_not_offloaded_again(kv, poli
     assert [serve(tenant) for tenant in "ab"] == [0, 64]
     paged.pool.purge({"team": "x", "absent": None})
     assert (len(kv), paged.pool.stats().idle_bytes, paged.pool.stats().held_bytes) == (0, 0, 0)
+
+
+def test_keep_ends_even_if_the_rest_of_the_prompt_does_not_fit(kv):
+    cached, prompt = CachedModel(tiny(), kv), tokens(100)
+    kv.set_quota(OWN, "16KiB")
+    cached.warm(prompt[:, :64], "1h")
+    with pytest.warns(UncachedWarning, match="not warmed"):
+        cached.warm(prompt, 0)
+    assert cached.warm(tokens(64, seed=1)).stored_tokens == 64
+
+
+def test_labels_that_the_store_refuses_do_not_stop_a_pool(kv, monkeypatch, caplog):
+    monkeypatch.setattr("kvflash.store.puts.MOST_LABEL_SETS", 1)
+    paged, prompt = PagedModel(tiny(), kv, capacity="64KiB"), tokens(70)[0]
+    for tenant in "abcdefgh":
+        with paged.open(salt=tenant, labels={"tenant": tenant}) as sequence:
+            paged.step([sequence], [prompt])
+    paged.pool.flush()
+    assert blocks_by(kv, "tenant") == {"a": 2}
+    assert caplog.text.count("were not stored: a store may have 1 distinct") == 1
+
+
+def test_long_model_name_gives_the_same_label_as_under_an_engine(kv):
+    model = tiny()
+    model.config.name_or_path = name = "/models" * 100
+    CachedModel(model, kv).warm(tokens(32))
+    Jobs().start(Writer(kv, "vllm", {}).put([bytes(32)], [b"x"], name)).result()
+    assert len({each.labels["model"] for each in kv.usage()}) == 1 < len(kv.usage())

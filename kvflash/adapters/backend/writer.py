@@ -1,12 +1,12 @@
 """An engine's puts, each with the labels of its engine, model and tenant."""
 
-import hashlib
 import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from kvflash.adapters.backend.jobs import result_of
+from kvflash.adapters.model_label import model_label
 from kvflash.core.buffers import Block
 from kvflash.core.labels import MOST_LABELS, MOST_SET_BYTES, MOST_VALUE_BYTES, Labels, pack_labels
 from kvflash.core.stats import PutStatus
@@ -17,7 +17,6 @@ logger = logging.getLogger("kvflash")
 _MOST_EXTRA_LABELS = MOST_LABELS - 3
 _MOST_EXTRA_BYTES = MOST_SET_BYTES - 2 * MOST_VALUE_BYTES - 76
 """The rest is for the longest model and tenant, the engine, and the names of all three."""
-_MODEL_TAIL_BYTES = 480
 _LOG_INTERVAL_S = 60.0
 
 
@@ -61,7 +60,7 @@ class Writer:
         If the store refuses the labels, the blocks are dropped: without them, a purge of their
         tenant would miss them.
         """
-        labels: dict[str, Any] = {**self._labels, "model": _shorten(model)}
+        labels: dict[str, Any] = {**self._labels, "model": model_label(model)}
         if tenant is not None:
             labels["tenant"] = tenant
         try:
@@ -78,11 +77,3 @@ class Writer:
             logger.warning(
                 "kvflash: blocks were not stored (%d so far): %s", self._refused_blocks, error
             )
-
-
-def _shorten(model: str) -> str:
-    """A name too long for a label keeps its end, after a hash that tells it from others."""
-    if len(raw := model.encode("utf-8", "surrogatepass")) <= MOST_VALUE_BYTES:
-        return model
-    tail = raw[-_MODEL_TAIL_BYTES:].decode(errors="ignore")
-    return f"{hashlib.sha256(raw).hexdigest()[:16]}...{tail}"

@@ -158,8 +158,8 @@ class CachedModel:
         kept, and an `UncachedWarning` and the report give the reason. Any thread may call it.
         """
         labels = with_labels(self._labels, labels)
-        if keep_s is not None and keep_s not in (0, "0", "0s"):
-            keep_s = parse_duration(keep_s, "keep_s")
+        if keep_s is not None:
+            keep_s = 0 if keep_s in (0, "0", "0s") else parse_duration(keep_s, "keep_s")
         token_ids = as_prompt(self._model, inputs)
         try:
             namespace, layout = self._identity.current(salt)
@@ -187,7 +187,7 @@ class CachedModel:
         layout: Layout,
         labels: Labels,
         token_ids: torch.Tensor,
-        keep_s: float | str | None,
+        keep_s: float | None,
     ) -> Report:
         store, keys, size = self._store, namespace.keys(token_ids), layout.block_tokens
         if store is None or not keys:
@@ -204,7 +204,7 @@ class CachedModel:
             with contextlib.closing(writer):
                 writer.write(whole)
             # Keeping the head of a prompt that does not fit would leave no room for any other.
-            if keep_s is not None and not writer.failure:
+            if keep_s == 0 or (keep_s and not writer.failure):
                 store.keep(keys, keep_s)
         stored_tokens = writer.stored_blocks * size
         return replace(report, stored_tokens=stored_tokens, uncached_reason=writer.failure)
