@@ -12,9 +12,9 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   batch.cpp channel.cpp crc32c.cpp directory.cpp heap.cpp index.cpp index_directory.cpp
-  index_labels.cpp labels.cpp places.cpp queue.cpp records.cpp request.cpp ring.cpp segments.cpp
-  transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp python/index.cpp
-  python/labels.cpp python/module.cpp python/sharing.cpp)
+  index_labels.cpp labels.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
+  segments.cpp transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp
+  python/index.cpp python/labels.cpp python/module.cpp python/sharing.cpp)
 target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -13,12 +13,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-struct Header {
-  uint32_t body_bytes, code;
-  uint64_t id;
-};
-
-constexpr uint32_t kPing = 1;
 constexpr size_t kMostUnsentBytes = 256 << 20;
 // Passing a reply from thread to thread takes about as long as a lookup does.
 constexpr std::chrono::microseconds kQuickReply{300};

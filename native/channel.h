@@ -13,6 +13,13 @@
 
 namespace kvflash {
 
+struct Header {
+  uint32_t body_bytes, code;
+  uint64_t id;
+};
+
+enum Code : uint32_t { kOk = 0, kPing = 1, kMatch = 4, kSizes = 5, kLocate = 6 };
+
 struct Message {
   uint32_t code = 0;
   std::string body;

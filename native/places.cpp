@@ -6,11 +6,6 @@ namespace kvflash {
 namespace {
 
 template <typename T>
-void append(std::string& bytes, const T& value) {
-  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
-
-template <typename T>
 T take(std::string_view& bytes) {
   if (bytes.size() < sizeof(T)) throw std::runtime_error("a list of places is cut short");
   T value;

@@ -22,6 +22,11 @@ struct WriteResult {
   int32_t error;
 };
 
+template <typename T>
+void append(std::string& bytes, const T& value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
 void append_place(std::string& places, Index& index, const Record& record, uint32_t position);
 
 // Reads or writes blocks at their places. It needs no index.

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from kvflash import _native
 from kvflash.io.locks import lock_ranges
 from kvflash.io.waiting import Waiter
+from kvflash.server.loop import suspend
 from kvflash.server.protocol import WRITE_RESULT_BYTES, ProtocolError
 from kvflash.server.served import ServedStore
 from kvflash.store.puts import PutArguments
@@ -63,7 +64,6 @@ class Placement:
         self._files = files
         self._send_places = send_places
         self._writes: list[_native.Write] = []
-        self._written: asyncio.Future[None] | None = None
 
     async def run(
         self,
@@ -94,14 +94,14 @@ class Placement:
                     del in_flight[key]
 
     def note_written(self, request_id: int, results: bytes) -> None:
+        """`run` may be resumed after this."""
         expected = WRITE_RESULT_BYTES * sum(map(len, self._writes))
-        if self._written is None or not self._writes or len(results) != expected:
+        if not self._writes or len(results) != expected:
             raise ProtocolError("results for a write that was not asked for")
         self.request_id, at = request_id, 0
         for write in self._writes:
             write.resolve(results[at : (at := at + WRITE_RESULT_BYTES * len(write))])
         self.unlock()
-        self._written.set_result(None)
 
     def unlock(self) -> None:
         while self._writes:
@@ -115,7 +115,6 @@ class Placement:
             else:
                 write.resolve(b"")
         if self._writes:
-            self._written = asyncio.get_running_loop().create_future()
             request_id, self.request_id = self.request_id, 0
             self._send_places(request_id, b"".join(write.places for write in self._writes))
-            await self._written
+            await suspend()

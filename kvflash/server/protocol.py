@@ -29,9 +29,12 @@ _SIZE = struct.Struct("<I")
 
 
 class Op(enum.IntEnum):
-    """The codes of a client's messages, with their fields and those of the reply."""
+    """The codes of a client's messages, with their fields and those of the reply.
 
-    PING = 1  # `native/channel.cpp` sends these. The answer is an empty message with id 0.
+    `native/channel.h` repeats those of the heartbeat and the lookups.
+    """
+
+    PING = 1  # The answer is an empty message with id 0.
     HELLO = 2  # JSON -> JSON, with descriptors: the activity page, then each drive in service
     BYE = 3
     MATCH = 4  # keys -> count

@@ -11,6 +11,7 @@ from kvflash import _native
 from kvflash.core.units import MIB, PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.drive import Drive
+from kvflash.policy.tier import to_ns
 from kvflash.store.local import LocalStore
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
@@ -34,6 +35,7 @@ class ServedStore(LocalStore):
             os.close(self.activity_fd)
             raise
         self.index = self._index
+        self.responder = _native.Responder(self._index, to_ns(options.retention_s or 0))
         self.drives: list[Drive] = self._volume.drives
         for number, drive in enumerate(self.drives):
             drive.device.queue.share_activity(self.activity_fd, number)

@@ -23,6 +23,7 @@ from kvflash.server.changes import apply_change
 from kvflash.server.daemon import log_to
 from kvflash.server.greeting import read_hello, send_welcome
 from kvflash.server.link import ask_to_end
+from kvflash.server.loop import AnsweringSelector
 from kvflash.server.placement import ClientFiles
 from kvflash.server.protocol import TRAFFIC_FIELDS, Status, message, pack, pack_error, pack_json
 from kvflash.server.served import ServedStore
@@ -55,9 +56,11 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def run() -> None:
-        await Server(options, group, starter, log).run()
+        await Server(options, group, starter, log, selector).run()
 
-    asyncio.run(run())
+    selector = AnsweringSelector()
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
+        runner.run(run())
 
 
 def run_started(settings: str, starter_fd: str, log: str) -> None:
@@ -75,7 +78,12 @@ class Server:
     """Only the event loop's thread may call."""
 
     def __init__(
-        self, options: Options, group: int | None, starter: socket.socket | None, log: str | None
+        self,
+        options: Options,
+        group: int | None,
+        starter: socket.socket | None,
+        log: str | None,
+        selector: AnsweringSelector,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.waiter: Waiter = LoopWaiter(self._loop)
@@ -86,6 +94,7 @@ class Server:
         self._group = group
         self._starter = starter
         self._log = log
+        self._selector = selector
         self._listeners = sockets.Listeners(group)
         self._sessions: set[Session] = set()
         self._greetings: set[asyncio.Task[None]] = set()
@@ -208,6 +217,7 @@ class Server:
             logger.removeHandler(said)
         self._warnings = [each.getMessage() for each in said.buffer if each.levelno > logging.INFO]
         self.options = dataclasses.replace(self.options, capacity_bytes=None, resize=False)
+        self._selector.responder = self.store.responder
         self._idle_s = 0
         self._opened.set()
 
@@ -216,6 +226,7 @@ class Server:
         if store is None:
             return
         self._opened.clear()
+        self._selector.responder = None
         for session in self._sessions:
             session.stop_serving()
         await asyncio.gather(*(t for s in self._sessions for t in s.tasks), return_exceptions=True)

@@ -17,6 +17,7 @@ from kvflash.core.errors import Error
 from kvflash.core.labels import MOST_SET_BYTES, is_label_set, is_selector, pack_selector
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy.tier import STEP_KEYS
+from kvflash.server.loop import EagerCall
 from kvflash.server.placement import ClientFiles, Placement
 from kvflash.server.protocol import (
     MOST_SLOW_REQUESTS,
@@ -78,12 +79,12 @@ class Session:
         self.traffic = collections.Counter(dict.fromkeys(TRAFFIC_FIELDS, 0))
         self.pinned_keys = 0
         self.tasks: set[asyncio.Task[Fields]] = set()
-        self.transport = Transport(peer, self._handle, self.end)
+        self.transport = Transport(peer, store.responder, self._handle, self.end)
         self._host = host
         self._store = store
         self._files = files
         self._pins: dict[bytes, tuple[_native.Pin, int]] = {}
-        self._puts: dict[bytes, tuple[Placement, asyncio.Task[Fields]]] = {}
+        self._puts: dict[bytes, tuple[Placement, EagerCall[bytearray]]] = {}
         self._streams: dict[bytes, _native.Watcher] = {}
         self._silent_s = 0.0
         self._is_serving = True
@@ -127,13 +128,17 @@ class Session:
         for stream, watcher in list(self._streams.items()):
             if watcher.backlog > _MOST_UNTAKEN_EVENTS:
                 self._unwatch(stream)
-        if self._silent_s >= timeout_s and (self._pins or self.tasks or self.transport.holds_bytes):
+        holds_any = self._pins or self._puts or self.tasks or self.transport.holds_bytes
+        if self._silent_s >= timeout_s and holds_any:
             self.end(f"it has not answered for {timeout_s:g} s")
 
     def stop_serving(self) -> None:
         """Releases all that the client holds. From now on only its heartbeats are answered."""
         self._is_serving = False
         self._files.close()
+        self.transport.stop_answering_lookups()
+        for _, call in list(self._puts.values()):
+            call.cancel()
         for task in self.tasks:
             task.cancel()
         for pin in list(self._pins):
@@ -159,7 +164,7 @@ class Session:
                 if request_id:
                     self.transport.send(Status.OK, request_id, pack(*fields))
             elif slow := self._slow.get(code):
-                self._start(functools.partial(slow, *unpack(body)), lambda: request_id)
+                self._start(request_id, functools.partial(slow, *unpack(body)))
             elif own := self._self_replying.get(code):
                 own(request_id, *unpack(body))
             else:
@@ -173,25 +178,29 @@ class Session:
         else:
             self.end(f"{type(error).__name__}: {error}")
 
-    def _start(
-        self, call: Callable[[], Coroutine[Any, Any, Fields]], request_id: Callable[[], int]
-    ) -> asyncio.Task[Fields]:
-        if len(self.tasks) >= _MOST_TASKS:
+    def _start(self, request_id: int, call: Callable[[], Coroutine[Any, Any, Fields]]) -> None:
+        def done(task: asyncio.Task[Fields]) -> None:
+            self.tasks.discard(task)
+            if not task.cancelled():
+                self._reply(request_id, task.exception() or task.result())
+
+        self._check_room()
+        self.tasks.add(task := asyncio.create_task(call()))
+        task.add_done_callback(done)
+
+    def _check_room(self) -> None:
+        if len(self.tasks) + len(self._puts) >= _MOST_TASKS:
             raise ProtocolError(f"more than {_MOST_TASKS} requests at once")
 
-        def reply(task: asyncio.Task[Fields]) -> None:
-            self.tasks.discard(task)
-            error = Error("the call was cancelled") if task.cancelled() else task.exception()
-            if not (self._is_serving and (number := request_id())):
-                return
-            if error:
-                self._refuse(number, error)
-            else:
-                self.transport.send(Status.OK, number, pack(*task.result()))
-
-        self.tasks.add(task := asyncio.create_task(call()))
-        task.add_done_callback(reply)
-        return task
+    def _reply(self, request_id: int, result: Fields | BaseException) -> None:
+        if not (self._is_serving and request_id):
+            return
+        if isinstance(result, asyncio.CancelledError):  # Or the client would wait for it for ever.
+            self._refuse(request_id, Error("the call was cancelled"))
+        elif isinstance(result, BaseException):
+            self._refuse(request_id, result)
+        else:
+            self.transport.send(Status.OK, request_id, pack(*result))
 
     def _match(self, keys: bytes) -> Fields:
         chain = Chain.unpack(keys)
@@ -245,27 +254,29 @@ class Session:
     ) -> None:
         if number in self._puts or not request_id:
             raise ProtocolError("a put that is under way, or that wants no reply")
+        self._check_room()
         put, host = _put_of(keys, start, labels, names), self._host
         placement = Placement(self._files, request_id, self._send_places)
 
-        async def run() -> Fields:
-            known = unpack_ints(sizes)
-            return b"", await placement.run(
-                self._store, put, known, host.keys_in_flight, host.waiter
-            )
+        def done(result: bytearray | BaseException) -> None:
+            del self._puts[number]
+            reply = result if isinstance(result, BaseException) else (b"", result)
+            self._reply(placement.request_id, reply)
 
-        task = self._start(run, lambda: placement.request_id)
-        self._puts[number] = placement, task
-        task.add_done_callback(lambda _: self._puts.pop(number, None))
+        run = placement.run(self._store, put, unpack_ints(sizes), host.keys_in_flight, host.waiter)
+        self._puts[number] = placement, (call := EagerCall(run, done))
+        call.resume()
 
     def _send_places(self, request_id: int, places: bytes) -> None:
         self.transport.send(Status.OK, request_id, pack(places, b""))
 
     def _written(self, request_id: int, number: bytes, results: bytes) -> None:
-        self._puts[number][0].note_written(request_id, results)
+        placement, call = self._puts[number]
+        placement.note_written(request_id, results)
+        call.resume()
 
     def _abort(self, number: bytes) -> Fields:
-        if put := self._puts.pop(number, None):
+        if put := self._puts.get(number):
             put[0].unlock()
             put[1].cancel()
         return ()

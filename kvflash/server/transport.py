@@ -1,10 +1,10 @@
 """A server's end of one connection: messages in and out, in bounded memory."""
 
 import asyncio
-import contextlib
 import socket
 from collections.abc import Callable
 
+from kvflash import _native
 from kvflash.server.protocol import HEADER, MOST_BODY_BYTES, message
 
 _READ_BYTES = 64 << 10
@@ -19,6 +19,7 @@ class Transport:
     def __init__(
         self,
         peer: socket.socket,
+        responder: _native.Responder,
         handle: Callable[[int, int, bytes], None],
         ended: Callable[[str | None], None],
     ) -> None:
@@ -26,12 +27,14 @@ class Transport:
         self.has_moved = True
         """Set whenever a byte has come or gone."""
         self._socket = peer
+        self._responder: _native.Responder | None = responder
         self._handle = handle
         self._ended = ended
         self._input, self._output = bytearray(), bytearray()
         self._is_open = True
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(peer.fileno(), self._read)
+        self._update_responder()
 
     @property
     def holds_bytes(self) -> bool:
@@ -45,21 +48,35 @@ class Transport:
             if self._output:
                 self._loop.remove_reader(self._socket.fileno())
                 self._loop.add_writer(self._socket.fileno(), self._write)
+                self._update_responder()
+
+    def stop_answering_lookups(self) -> None:
+        """Natively, that is. From now on `handle` gets every message."""
+        if self._responder:
+            self._responder.discard(self._socket.fileno())
+        self._responder = None
 
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
+            self.stop_answering_lookups()
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
             self._input.clear()
             self._output.clear()
 
+    def _update_responder(self) -> None:
+        if self._responder:
+            update = self._responder.discard if self.holds_bytes else self._responder.add
+            update(self._socket.fileno())
+
     def _send_some(self) -> None:
         try:
-            with contextlib.suppress(BlockingIOError):
-                del self._output[: self._socket.send(self._output)]
-                self.has_moved = True
+            del self._output[: self._socket.send(self._output)]
+            self.has_moved = True
+        except BlockingIOError:
+            pass
         except OSError:  # The next read finds that the client has gone.
             self._output.clear()
 
@@ -91,7 +108,8 @@ class Transport:
                 self._ended(f"it sent a message of {size} bytes")
                 return
             if len(self._input) < (end := HEADER.size + size):
-                return
+                break
             body = bytes(self._input[HEADER.size : end])
             del self._input[:end]
             self._handle(code, request_id, body)
+        self._update_responder()

@@ -1,7 +1,10 @@
 // Bindings of what a server and its clients need. `kvflash/_native.pyi` documents them.
+#include <sys/epoll.h>
+
 #include "arguments.h"
 #include "channel.h"
 #include "places.h"
+#include "responder.h"
 
 namespace kvflash {
 namespace {
@@ -83,6 +86,23 @@ nb::bytes write_results(const PlacedIo& write) {
   return nb::bytes(results.data(), results.size() * sizeof(WriteResult));
 }
 
+// Returns when the time is up, or a descriptor of the level-triggered `epoll_fd` needs Python.
+void answer_lookups(Responder& responder, int epoll_fd, double timeout_s) {
+  using namespace std::chrono;
+  auto until = steady_clock::now() + duration<double>(timeout_s);
+  epoll_event ready[64];
+  for (bool all_answered = true; all_answered;) {
+    int count, timeout_ms = ceil<milliseconds>(until - steady_clock::now()).count();
+    if (timeout_ms <= 0) return;
+    {
+      ReleasedGil released;
+      count = epoll_wait(epoll_fd, ready, std::size(ready), timeout_ms);
+    }
+    all_answered = count > 0;
+    for (int i = 0; i < count; ++i) all_answered &= responder.answer(ready[i].data.fd);
+  }
+}
+
 void bind_channel(nb::module_& module) {
   nb::class_<Reply, Pending>(module, "Reply")
       .def_prop_ro("code", [](Reply& self) { return self.message->code; })
@@ -139,6 +159,11 @@ void bind_sharing(nb::module_& module) {
   module.def("locate", &locate, "index"_a, "chain"_a, "positions"_a = nb::none());
   module.def("take_packed_events", &take_packed);
   module.def("apply_packed_events", &apply_events);
+  nb::class_<Responder>(module, "Responder")
+      .def(nb::init<Index&, uint64_t>(), nb::keep_alive<1, 2>())
+      .def("add", [](Responder& self, int fd) { self.sockets.insert(fd); })
+      .def("discard", [](Responder& self, int fd) { self.sockets.erase(fd); })
+      .def("answer_lookups", &answer_lookups);
   bind_channel(module);
 }
 
