@@ -15,7 +15,9 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMostUnsentBytes = 256 << 20;
 // Passing a reply from thread to thread takes about as long as a lookup does.
-constexpr std::chrono::microseconds kQuickReply{300};
+constexpr std::chrono::microseconds kQuickReply{500};
+// So does waking from sleep.
+constexpr std::chrono::microseconds kLookupSpin{100};
 
 void poll_until(pollfd* watched, size_t count, Clock::time_point until) {
   int64_t ns = std::max<int64_t>(0, std::chrono::nanoseconds(until - Clock::now()).count());
@@ -58,15 +60,16 @@ void Channel::request(uint32_t code, std::string_view body, std::shared_ptr<Batc
   if (failure_) return batch->resolve(failure_);
   waiting_[++last_id_] = {batch, std::move(reply)};
   send(code, last_id_, body);
-  if (quick && !overdue_ && output_.empty()) await_reply(*batch);
+  if (quick && !overdue_ && output_.empty()) await_reply(*batch, is_lookup(code));
   wake_thread();
 }
 
-void Channel::await_reply(const Batch& batch) {
-  for (auto until = Clock::now() + kQuickReply; !batch.settled() && Clock::now() < until;) {
+void Channel::await_reply(const Batch& batch, bool spin) {
+  auto began = Clock::now();
+  for (auto now = began; !batch.settled() && now < began + kQuickReply; now = Clock::now()) {
     pollfd socket{fd_, POLLIN, 0};
-    poll_until(&socket, 1, until);
-    receive();
+    poll_until(&socket, 1, spin && now < began + kLookupSpin ? now : began + kQuickReply);
+    if (socket.revents) receive();
   }
   overdue_ = !batch.settled();
 }

@@ -20,6 +20,8 @@ struct Header {
 
 enum Code : uint32_t { kOk = 0, kPing = 1, kMatch = 4, kSizes = 5, kLocate = 6 };
 
+inline bool is_lookup(uint32_t code) { return code == kMatch || code == kSizes || code == kLocate; }
+
 struct Message {
   uint32_t code = 0;
   std::string body;
@@ -65,7 +67,7 @@ class Channel {
   void send(uint32_t code, uint64_t id, std::string_view body);
   void send_backlog();
   void receive();
-  void await_reply(const Batch& batch);
+  void await_reply(const Batch& batch, bool spin);
   void wake_thread();
   void fail(int error);
 

@@ -34,8 +34,7 @@ bool Responder::answer(int fd) {
   if (count < ssize_t(sizeof header)) return false;
   memcpy(&header, request, sizeof header);
   size_t request_bytes = sizeof header + header.body_bytes;
-  bool is_lookup = header.code == kMatch || header.code == kSizes || header.code == kLocate;
-  if (!is_lookup || !header.id || request_bytes > size_t(count)) return false;
+  if (!is_lookup(header.code) || !header.id || request_bytes > size_t(count)) return false;
 
   std::string_view body(request + sizeof header, header.body_bytes), packed, only_prefix;
   if (!take_field(body, packed) || packed.size() % sizeof(Key)) return false;

@@ -4,11 +4,9 @@ import asyncio
 import selectors
 import types
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from kvflash import _native
-
-T = TypeVar("T")
 
 
 class AnsweringSelector(selectors.EpollSelector):
@@ -23,14 +21,14 @@ class AnsweringSelector(selectors.EpollSelector):
         return super().select(timeout)
 
 
-class EagerCall(Generic[T]):
+class EagerCall:
     """Runs a coroutine as a task would, but `resume` runs it at once and not at the next turn.
 
     It may await futures, and `suspend()`. There is no current task inside it.
     """
 
     def __init__(
-        self, call: Coroutine[Any, Any, T], done: Callable[[T | BaseException], None]
+        self, call: Coroutine[Any, Any, None], done: Callable[[BaseException | None], None]
     ) -> None:
         self._call = call
         self._done = done
@@ -47,16 +45,16 @@ class EagerCall(Generic[T]):
             return
         try:
             awaited = advance(value)
-        except StopIteration as stop:
-            result = stop.value
+        except StopIteration:
+            failure = None
         except (Exception, asyncio.CancelledError) as error:
-            result = error
+            failure = error
         else:
             if awaited:
                 awaited.add_done_callback(self.resume)
             return
         self._has_ended = True
-        self._done(result)
+        self._done(failure)
 
 
 @types.coroutine

@@ -57,12 +57,12 @@ class Placement:
     """One put. Only the event loop's thread may call."""
 
     def __init__(
-        self, files: ClientFiles, request_id: int, send_places: Callable[[int, bytes], None]
+        self, files: ClientFiles, request_id: int, reply: Callable[[int, tuple[bytes, bytes]], None]
     ) -> None:
         self.request_id = request_id
-        """Of the request that waits for a reply, or 0 while the client writes."""
+        """Of the request that waits for a reply, or 0 if none does."""
         self._files = files
-        self._send_places = send_places
+        self._reply = reply
         self._writes: list[_native.Write] = []
 
     async def run(
@@ -72,7 +72,7 @@ class Placement:
         sizes: list[int],
         in_flight: dict[bytes, asyncio.Future[None]],
         waiter: Waiter,
-    ) -> bytearray:
+    ) -> None:
         """`in_flight` has the keys that any client is writing."""
         loop, keys = asyncio.get_running_loop(), put.chain.to_list()[put.start :]
         give_up = loop.time() + _TWIN_TIMEOUT_S
@@ -86,7 +86,7 @@ class Placement:
         done = loop.create_future()
         in_flight.update(dict.fromkeys(new, done))
         try:
-            return await store.put_remote(put, sizes, self._write, waiter)
+            await store.put_remote(put, sizes, self._write, self._answer, waiter)
         finally:
             done.set_result(None)
             for key in new:
@@ -115,6 +115,12 @@ class Placement:
             else:
                 write.resolve(b"")
         if self._writes:
-            request_id, self.request_id = self.request_id, 0
-            self._send_places(request_id, b"".join(write.places for write in self._writes))
+            self._send(b"".join(write.places for write in self._writes), b"")
             await suspend()
+
+    def _answer(self, outcomes: bytearray) -> None:
+        self._send(b"", bytes(outcomes))
+
+    def _send(self, places: bytes, outcomes: bytes) -> None:
+        request_id, self.request_id = self.request_id, 0
+        self._reply(request_id, (places, outcomes))

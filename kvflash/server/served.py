@@ -73,11 +73,12 @@ class ServedStore(LocalStore):
         put: PutArguments,
         sizes: list[int],
         write_remote: Callable[[list[_native.Write]], Awaitable[None]],
+        answer: Callable[[bytearray], None],
         waiter: Waiter,
-    ) -> bytearray:
+    ) -> None:
         with self.lifetime.call() as call:
             self._expiry.step(put.chain)
-            return await self._puts.put_remote(call, put, sizes, write_remote, waiter)
+            await self._puts.put_remote(call, put, sizes, write_remote, answer, waiter)
 
     async def sync(self, waiter: Waiter) -> dict[str, Any]:
         """A flush that leaves it to each client to tell its callers of the losses."""

@@ -84,7 +84,7 @@ class Session:
         self._store = store
         self._files = files
         self._pins: dict[bytes, tuple[_native.Pin, int]] = {}
-        self._puts: dict[bytes, tuple[Placement, EagerCall[bytearray]]] = {}
+        self._puts: dict[bytes, tuple[Placement, EagerCall]] = {}
         self._streams: dict[bytes, _native.Watcher] = {}
         self._silent_s = 0.0
         self._is_serving = True
@@ -256,19 +256,16 @@ class Session:
             raise ProtocolError("a put that is under way, or that wants no reply")
         self._check_room()
         put, host = _put_of(keys, start, labels, names), self._host
-        placement = Placement(self._files, request_id, self._send_places)
+        placement = Placement(self._files, request_id, self._reply)
 
-        def done(result: bytearray | BaseException) -> None:
+        def done(error: BaseException | None) -> None:
             del self._puts[number]
-            reply = result if isinstance(result, BaseException) else (b"", result)
-            self._reply(placement.request_id, reply)
+            if error:
+                self._reply(placement.request_id, error)
 
         run = placement.run(self._store, put, unpack_ints(sizes), host.keys_in_flight, host.waiter)
         self._puts[number] = placement, (call := EagerCall(run, done))
         call.resume()
-
-    def _send_places(self, request_id: int, places: bytes) -> None:
-        self.transport.send(Status.OK, request_id, pack(places, b""))
 
     def _written(self, request_id: int, number: bytes, results: bytes) -> None:
         placement, call = self._puts[number]

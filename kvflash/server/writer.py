@@ -20,7 +20,7 @@ from kvflash.server.link import UnavailableError, body_of, fields_of
 from kvflash.server.protocol import Op, pack_int, pack_ints
 from kvflash.server.traffic import Traffic
 from kvflash.store.options import largest_block_bytes
-from kvflash.store.puts import STATUSES, PutArguments, check_put
+from kvflash.store.puts import STATUSES, PutArguments, check_put, settle_repeats
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED
 
 # `put_nowait` waits this long to hear which blocks are new, and then not again until it has.
@@ -88,8 +88,7 @@ class Writer:
             outcomes[position] = STORED if is_new else DUPLICATE
             views[position] = copy.view() if is_new else None
         room.release()
-        for repeat, first in repeats:
-            outcomes[repeat] = DROPPED if outcomes[first] == DROPPED else DUPLICATE
+        settle_repeats(outcomes, repeats)
         if copies:
             staged = PutArguments(chain, views, start, put.labels)
             self._sending.add(sent := self._futures.submit(self._send_staged(staged, unstage)))

@@ -50,6 +50,11 @@ def check_put(key_count: int, sizes: list[int], start: int, largest_bytes: int) 
         )
 
 
+def settle_repeats(outcomes: bytearray, repeats: list[tuple[int, int]]) -> None:
+    for repeat, first in repeats:
+        outcomes[repeat] = DROPPED if outcomes[first] == DROPPED else DUPLICATE
+
+
 class PutPath:
     """Any thread may call."""
 
@@ -106,15 +111,20 @@ class PutPath:
         given: PutArguments,
         sizes: list[int],
         write_remote: Callable[[list[_native.Write]], Awaitable[None]],
+        answer: Callable[[bytearray], None],
         waiter: Waiter,
-    ) -> bytearray:
-        """Of blocks of these sizes that a client has, and writes itself."""
+    ) -> None:
+        """Of blocks of these sizes that a client has, and writes itself.
+
+        `answer` gets the outcomes first, so that the client does not wait for the bookkeeping.
+        """
         put = self._check(call, given, _native.Blocks.remote(sizes))
         put.write_remote = write_remote
         self._admit(put)
         await self._write(put, waiter)
+        settle_repeats(put.outcomes, put.repeats)
+        answer(put.outcomes)
         self._end(put)
-        return put.outcomes
 
     def preview(self, call: _native.Call, given: PutArguments, sizes: list[int]) -> bytearray:
         """The outcomes that such a put would have now, if its policy agreed. It changes nothing."""
@@ -209,8 +219,7 @@ class PutPath:
             given = zip(put.chain.to_list()[put.start :], put.sizes, put.outcomes, strict=True)
             again = [key for key, size, outcome in given if size and outcome == DUPLICATE]
             self._ram.renew(again, self._write_back)
-        for repeat, first in put.repeats:
-            put.outcomes[repeat] = DROPPED if put.outcomes[first] == DROPPED else DUPLICATE
+        settle_repeats(put.outcomes, put.repeats)
         with _native.Locked(self._lock):
             for outcome in self.counts:
                 self.counts[outcome] += put.outcomes.count(outcome)
