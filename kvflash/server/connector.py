@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -35,6 +36,8 @@ _STARTER_TIMEOUT_S = 5.0
 _MOST_STARTS = 5
 _LONGEST_RETRY_S = 2.0
 
+_Turns = collections.OrderedDict[_native.Completion, None]
+
 
 class Connector:
     """Making one blocks. Any thread may call it."""
@@ -46,7 +49,7 @@ class Connector:
         self.closed_stores: dict[str, list[str]] = {}
         """The servers that have said farewell, by id, with the causes of what each had lost."""
         self._opener = Opener(options.ioengine, options.deadline_s)
-        self._turns: collections.OrderedDict[_native.Completion, None] = collections.OrderedDict()
+        self._turns = weakref.WeakKeyDictionary[Waiter, _Turns]()
         self._closing = False
         self._wake = Wakeup()
         self._next: Future[None] = Future()
@@ -62,7 +65,7 @@ class Connector:
             logger.warning("%s", warning)
 
     def start(self, restore: Callable[[Link], None]) -> None:
-        """`restore` gets each new link before any call does."""
+        """`restore` gets each new link before any call does, and again just after."""
         self._thread = threading.Thread(
             target=self._run, args=(restore,), name="kvflash-connector", daemon=True
         )
@@ -101,18 +104,23 @@ class Connector:
             link = await self.wait_for_link(waiter, give_up, patient)
 
     async def take_turn(self, call: _native.Call, waiter: Waiter) -> None:
-        """Until the call ends, it may have one request that waits for a drive."""
-        turn = _native.Completion()
-        call.hold(_native.Deferred(self.pass_turns))
-        call.hold(_native.Deferred(functools.partial(self._turns.pop, turn, None)))
-        self._turns[turn] = None
-        if len(self._turns) > MOST_SLOW_REQUESTS:
-            self.pass_turns()
+        """Until the call ends, it may have one request that waits for a drive.
+
+        Each waiter has its own turns. Those of an event loop never end while that is blocked, as
+        by a call that waits for a staged block, or once it has stopped.
+        """
+        turn, turns = _native.Completion(), self._turns.setdefault(waiter, _Turns())
+        call.hold(_native.Deferred(functools.partial(_pass_turns, turns)))
+        call.hold(_native.Deferred(functools.partial(turns.pop, turn, None)))
+        turns[turn] = None
+        if len(turns) > MOST_SLOW_REQUESTS:
+            _pass_turns(turns)
             await waiter.settle([turn], borrowed=False)
 
     def pass_turns(self) -> None:
-        for turn in list(itertools.islice(self._turns, MOST_SLOW_REQUESTS)):
-            turn.resolve(True)
+        """Ctrl-C may have kept a call from passing its own on."""
+        for waiter in filter(None, [each() for each in self._turns.keyrefs()]):
+            _pass_turns(self._turns[waiter])
 
     def close(self) -> None:
         """If this was the server's last client, then the store is closed when it returns."""
@@ -138,6 +146,7 @@ class Connector:
                 return
             restore(following)
             self.link, self._lost_at = following, None
+            restore(following)  # What was pinned meanwhile went to the old link.
             if self._closing:
                 following.channel.close()
             waited, self._next = self._next, Future()
@@ -175,6 +184,7 @@ class Connector:
         timeout_s = max(self.deadline_s, _LEAST_GREETING_TIMEOUT_S)
         name = hashlib.sha256(os.fsencode(os.path.realpath(self.paths[0]))).hexdigest()
         starts, log, waiting_since = 0, None, time.monotonic()
+        dropped_since = None
         while not self._closing:
             with contextlib.ExitStack() as held:
                 if (peer := sockets.connect(self.paths)) is None:
@@ -194,7 +204,17 @@ class Connector:
                 except TimeoutError:
                     raise Error(f"the server of {self.paths[0]} does not answer") from None
                 except ConnectionError:  # It was just ending, or has given way to another.
+                    dropped_since = dropped_since or time.monotonic()
+                    if time.monotonic() > dropped_since + timeout_s:
+                        raise Error(
+                            f"the server of {self.paths[0]} drops this client; its log says why"
+                        ) from None
                     self._wake.wait(0.01)
                 except OSError as error:
                     raise Error(f"cannot open {self.paths[0]}: {error.strerror}") from error
         raise UnavailableError
+
+
+def _pass_turns(turns: _Turns) -> None:
+    for turn in list(itertools.islice(turns, MOST_SLOW_REQUESTS)):
+        turn.resolve(True)
