@@ -21,12 +21,14 @@ class Durability:
 
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
-        self._causes = set[str](connector.link.server["causes"])
+        # The message for each cause that each server has given.
+        self._causes: dict[tuple[str, str], str] = {}
         self._lost_blocks = self._unsent_changes = 0
         self._lock = threading.Lock()
         self._serials = itertools.count(1)
         # The id and pid of each server that has unflushed changes, and the number of the last.
         self._unflushed: dict[tuple[str, int], int] = {}
+        self._note_causes(connector.link.server["id"], connector.link.server["causes"])
         self.reports = LossReports(self._losses)
         self.reports.note_flush(self._losses())
 
@@ -64,18 +66,26 @@ class Durability:
             else:
                 result = json.loads(reply)
                 flushed_by, none_left = link.server["id"], result["none_left"]
-                self._causes.update(result["causes"])
+                self._note_causes(flushed_by, result["causes"])
         for (server, pid), serial in unflushed.items():
             killed = (
                 f"the server of {self._connector.paths[0]} (process {pid}) ended without a flush, "
                 "so the latest puts and deletions may be lost"
             )
-            self._causes.update([] if server == flushed_by else closed.get(server, [killed]))
+            self._note_causes(server, [] if server == flushed_by else closed.get(server, [killed]))
             with _native.Locked(self._lock):
                 if self._unflushed.get((server, pid)) == serial:
                     del self._unflushed[server, pid]
         self.reports.note_flush(losses := self._losses())
         losses.raise_beyond(Losses() if none_left else known)
 
+    def _note_causes(self, server: str, causes: list[str]) -> None:
+        """A later server may give the same words for a new loss, which a flush has to report."""
+        with _native.Locked(self._lock):
+            for cause in causes:
+                earlier = sum(known == cause for _, known in self._causes)
+                message = f"{cause} ({earlier + 1} times now)" if earlier else cause
+                self._causes.setdefault((server, cause), message)
+
     def _losses(self) -> Losses:
-        return Losses(frozenset(self._causes), self._lost_blocks, self._unsent_changes)
+        return Losses(frozenset(self._causes.values()), self._lost_blocks, self._unsent_changes)
