@@ -1,20 +1,22 @@
 """A client's pins, which the server holds for as long as the connection lasts."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 
 from kvflash import _native
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, body_of
-from kvflash.server.protocol import Op, pack_int
+from kvflash.server.protocol import MOST_PINNED_KEYS, MOST_PINS, Op, pack_int
 
 
 class Hold:
     """One pin. It also ends, a little later, if it becomes garbage."""
 
-    def __init__(self, pins: "Pins", number: bytes, body: bytes) -> None:
+    def __init__(self, pins: "Pins", number: bytes, body: bytes, key_count: int) -> None:
         self.number = number
+        self.key_count = key_count
         self.body = body
         self._pins = pins
 
@@ -29,10 +31,12 @@ class Pins:
         self._connector = connector
         self._numbers = itertools.count()
         self._held: dict[bytes, weakref.ref[Hold]] = {}
+        self._most_keys = 0  # No fewer than are pinned.
 
     def acquire(self, chain: _native.Chain) -> Hold:
         number = pack_int(next(self._numbers))
-        hold = Hold(self, number, body_of(number, chain.pack()))
+        hold = Hold(self, number, body_of(number, chain.pack()), len(chain))
+        self._check_room(len(chain))
         self._held[number] = weakref.ref(hold)
         link = self._connector.link
         link.pins.add(number)
@@ -55,6 +59,18 @@ class Pins:
         for number in told.difference(self._held):
             _unpin(link, number)
 
+    def _check_room(self, key_count: int) -> None:
+        """The server would drop this client, and again each time that it restored its pins."""
+        if self._most_keys + key_count > MOST_PINNED_KEYS:
+            holds = (reference() for reference in self._held.copy().values())
+            self._most_keys = sum(hold.key_count for hold in holds if hold)
+        if self._most_keys + key_count > MOST_PINNED_KEYS or len(self._held) >= MOST_PINS:
+            raise ValueError(
+                f"a client of a shared store may pin {MOST_PINNED_KEYS} keys at once, "
+                f"in {MOST_PINS} pins and leases"
+            )
+        self._most_keys += key_count
+
 
 class PinContext(contextlib.ContextDecorator):
     """What `store.pin` gives. It may be entered again, and by several threads."""
@@ -73,5 +89,6 @@ class PinContext(contextlib.ContextDecorator):
 
 
 def _unpin(link: Link, number: bytes) -> None:
-    link.pins.discard(number)
-    link.post(Op.UNPIN, number)
+    # After Ctrl-C between the two, nothing would know that the server still has the pin.
+    with _native.Deferred(functools.partial(link.channel.post, Op.UNPIN, body_of(number))):
+        link.pins.discard(number)

@@ -19,6 +19,8 @@ HEADER = struct.Struct("<IIQ")
 MOST_BODY_BYTES = 16 << 20
 MOST_SLOW_REQUESTS = 64
 """Of one client at a time: those that may wait for a drive."""
+MOST_PINS, MOST_PINNED_KEYS = 200_000, 2_000_000
+"""Of one client."""
 WRITE_RESULT_BYTES = 8
 TRAFFIC_FIELDS = (
     *("flash_hits", "misses", "read_bytes"),

@@ -20,6 +20,8 @@ from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.loop import EagerCall
 from kvflash.server.placement import ClientFiles, Placement
 from kvflash.server.protocol import (
+    MOST_PINNED_KEYS,
+    MOST_PINS,
     MOST_SLOW_REQUESTS,
     TRAFFIC_FIELDS,
     Op,
@@ -40,12 +42,11 @@ from kvflash.store.puts import PutArguments
 
 logger = logging.getLogger("kvflash")
 
-MOST_PINNED_KEYS = 2_000_000
-_MOST_PINS = 200_000
 _MOST_STREAMS = 64
 _MOST_UNTAKEN_EVENTS = 250_000
 # A call that is cancelled frees its turn in the client at once, and runs on here for a while.
 _MOST_TASKS = 16 * MOST_SLOW_REQUESTS
+_MOST_TASK_BYTES = 256 << 20  # Of their requests.
 
 Fields = tuple[bytes | bytearray, ...]
 
@@ -87,6 +88,7 @@ class Session:
         self._puts: dict[bytes, tuple[Placement, EagerCall]] = {}
         self._streams: dict[bytes, _native.Watcher] = {}
         self._silent_s = 0.0
+        self._task_bytes = 0
         self._is_serving = True
         self._quick: dict[int, Callable[..., Fields]] = {
             Op.MATCH: self._match,
@@ -164,7 +166,7 @@ class Session:
                 if request_id:
                     self.transport.send(Status.OK, request_id, pack(*fields))
             elif slow := self._slow.get(code):
-                self._start(request_id, functools.partial(slow, *unpack(body)))
+                self._start(request_id, functools.partial(slow, *unpack(body)), len(body))
             elif own := self._self_replying.get(code):
                 own(request_id, *unpack(body))
             else:
@@ -178,19 +180,25 @@ class Session:
         else:
             self.end(f"{type(error).__name__}: {error}")
 
-    def _start(self, request_id: int, call: Callable[[], Coroutine[Any, Any, Fields]]) -> None:
+    def _start(
+        self, request_id: int, call: Callable[[], Coroutine[Any, Any, Fields]], nbytes: int
+    ) -> None:
         def done(task: asyncio.Task[Fields]) -> None:
             self.tasks.discard(task)
+            self._task_bytes -= nbytes
             if not task.cancelled():
                 self._reply(request_id, task.exception() or task.result())
 
-        self._check_room()
+        self._take_room(nbytes)
         self.tasks.add(task := asyncio.create_task(call()))
         task.add_done_callback(done)
 
-    def _check_room(self) -> None:
+    def _take_room(self, nbytes: int) -> None:
         if len(self.tasks) + len(self._puts) >= _MOST_TASKS:
             raise ProtocolError(f"more than {_MOST_TASKS} requests at once")
+        if self._task_bytes + nbytes > _MOST_TASK_BYTES:
+            raise ProtocolError(f"more than {_MOST_TASK_BYTES >> 20} MiB of requests at once")
+        self._task_bytes += nbytes
 
     def _reply(self, request_id: int, result: Fields | BaseException) -> None:
         if not (self._is_serving and request_id):
@@ -226,7 +234,7 @@ class Session:
     def _pin(self, pin: bytes, keys: bytes) -> Fields:
         if (pin := pin[:8]) not in self._pins:
             chain = Chain.unpack(keys)
-            if self.pinned_keys + len(chain) > MOST_PINNED_KEYS or len(self._pins) >= _MOST_PINS:
+            if self.pinned_keys + len(chain) > MOST_PINNED_KEYS or len(self._pins) >= MOST_PINS:
                 raise ProtocolError("too many pins")
             self._pins[pin] = self._store.pin(chain), len(chain)
             self._pins[pin][0].acquire()
@@ -254,16 +262,18 @@ class Session:
     ) -> None:
         if number in self._puts or not request_id:
             raise ProtocolError("a put that is under way, or that wants no reply")
-        self._check_room()
         put, host = _put_of(keys, start, labels, names), self._host
+        known = unpack_ints(sizes)
+        self._take_room(nbytes := len(number) + len(keys) + len(sizes) + sum(map(len, names)))
         placement = Placement(self._files, request_id, self._reply)
 
         def done(error: BaseException | None) -> None:
             del self._puts[number]
+            self._task_bytes -= nbytes
             if error:
                 self._reply(placement.request_id, error)
 
-        run = placement.run(self._store, put, unpack_ints(sizes), host.keys_in_flight, host.waiter)
+        run = placement.run(self._store, put, known, host.keys_in_flight, host.waiter)
         self._puts[number] = placement, (call := EagerCall(run, done))
         call.resume()
 
