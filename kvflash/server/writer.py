@@ -82,6 +82,7 @@ class Writer:
         # Whatever interrupts this call or the sending, the copies leave staging with it.
         keys = Chain([copy.key for copy in copies])
         unstage = _native.Deferred(functools.partial(self.staged.remove, keys))
+        unsent = call.hold(_native.Deferred(unstage.release))  # A traceback may keep `unstage`.
         views: list[memoryview | None] = [None] * len(sizes)
         for position, copy in zip(positions, copies, strict=True):
             is_new = self.staged.hold(copy, 0, self._no_tags)
@@ -93,6 +94,7 @@ class Writer:
             staged = PutArguments(chain, views, start, put.labels)
             self._sending.add(sent := self._futures.submit(self._send_staged(staged, unstage)))
             sent.add_done_callback(self._sending.discard)
+            unsent.dismiss()
         else:
             self._connector.link.post(Op.TOUCH, chain.pack())
         if DUPLICATE in foreseen:  # Whoever put it may not have flushed.
