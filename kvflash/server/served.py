@@ -1,11 +1,12 @@
 """A local store with the calls that only a server makes."""
 
+import asyncio
 import fcntl
 import itertools
 import os
 import secrets
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, cast
 
 from kvflash import _native
 from kvflash.core.units import MIB, PAGE_BYTES
@@ -17,6 +18,26 @@ from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
 
 _CHECK_STEP_BYTES = 8 * MIB
+_LEAST_ROOM_TIMEOUT_S = 2.0
+
+
+class _RoomWaiter:
+    """Gives up a wait for room. A client that is alive may hold its places for ever, as when its
+    event loop is blocked.
+    """
+
+    def __init__(self, waiter: Waiter, timeout_s: float) -> None:
+        self.wait, self.pause = waiter.wait, waiter.pause
+        self._waiter = waiter
+        self._timeout_s = timeout_s
+
+    async def settle(self, batches: Sequence[_native.Pending], *, borrowed: bool = True) -> None:
+        (room,) = cast(Sequence[_native.Completion], batches)
+        timer = asyncio.get_running_loop().call_later(self._timeout_s, room.resolve, False)
+        try:
+            await self._waiter.settle(batches, borrowed=borrowed)
+        finally:
+            timer.cancel()
 
 
 class ServedStore(LocalStore):
@@ -35,6 +56,8 @@ class ServedStore(LocalStore):
             os.close(self.activity_fd)
             raise
         self.index = self._index
+        # By then a client that was stopped has lost its places.
+        self._room_timeout_s = max(2 * options.deadline_s, _LEAST_ROOM_TIMEOUT_S)
         self.responder = _native.Responder(self._index, to_ns(options.retention_s or 0))
         self.drives: list[Drive] = self._volume.drives
         for number, drive in enumerate(self.drives):
@@ -78,6 +101,7 @@ class ServedStore(LocalStore):
     ) -> None:
         with self.lifetime.call() as call:
             self._expiry.step(put.chain)
+            waiter = _RoomWaiter(waiter, self._room_timeout_s)
             await self._puts.put_remote(call, put, sizes, write_remote, answer, waiter)
 
     async def sync(self, waiter: Waiter) -> dict[str, Any]:
