@@ -6,6 +6,7 @@ its path meanwhile.
 """
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -40,7 +41,13 @@ def credentials(peer: socket.socket) -> tuple[int, int, int]:
 
 
 def other_groups(peer: socket.socket) -> list[int]:
-    return list(memoryview(peer.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).cast("I"))
+    # `socket.getsockopt` has room for only 256, and a user of a directory service may have more.
+    groups = (ctypes.c_uint32 * os.sysconf("SC_NGROUPS_MAX"))()
+    size = ctypes.c_uint32(ctypes.sizeof(groups))
+    failed = ctypes.CDLL(None).getsockopt(
+        peer.fileno(), socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size)
+    )
+    return [] if failed else list(groups[: size.value // 4])
 
 
 def connect(paths: Sequence[Path]) -> socket.socket | None:
@@ -144,6 +151,9 @@ class Listeners:
                 # The mode of the file that `bind` makes. The peer's credentials are checked too.
                 os.fchmod(listener.fileno(), 0o600)
             listener.bind(address)
+            if path.is_dir() and os.geteuid() == 0:  # Or the store's own user could not connect.
+                with contextlib.suppress(PermissionError):
+                    os.chown(path / SOCKET_NAME, path.stat().st_uid, -1, follow_symlinks=False)
             if path.is_dir() and self._group is not None:
                 for each, bits in ((path, 0o010), (path / SOCKET_NAME, 0o060)):
                     os.chown(each, -1, self._group)
