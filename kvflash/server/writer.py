@@ -74,8 +74,10 @@ class Writer:
         for position in absent:
             outcomes[position] = DUPLICATE if foreseen[position] == DUPLICATE else DROPPED
         wanted = [position for position in absent if foreseen[position] == STORED]
-        room = _native.Reservation(self.staged, [sizes[i] for i in wanted], self._staging_bytes)
-        positions = wanted[: call.hold(room).count]
+        room = call.hold(
+            _native.Reservation(self.staged, [sizes[i] for i in wanted], self._staging_bytes)
+        )
+        positions = wanted[: room.count]
         copying = _native.Copying(self._copier, chain, blocks, start, positions)
         copying.run()
         copies = copying.finish()
