@@ -142,7 +142,8 @@ class Connector:
             self._lost_at = time.monotonic()
             self._note_end(link)
             link.close()
-            if (following := self._reconnect(link.server["settings"])) is None:
+            last = link.server["settings"] | {"group": link.server["group"]}
+            if (following := self._reconnect(last)) is None:
                 return
             restore(following)
             self.link, self._lost_at = following, None

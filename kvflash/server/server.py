@@ -66,10 +66,11 @@ def serve(
 def run_started(settings: str, starter_fd: str, log: str) -> None:
     """The program of a server that a client has started."""
     log_to(log)
-    options = options_of(json.loads(settings))
+    given = json.loads(settings)
+    group = given.pop("group", None)
     starter = socket.socket(fileno=int(starter_fd))
     try:
-        serve(options, None, starter, log)
+        serve(options_of(given), group, starter, log)
     except Error as error:
         logger.error("kvflash: %s", error)
 
@@ -331,6 +332,7 @@ class Server:
             "pid": os.getpid(),
             "settings": self._settings(),
             "identities": list(filter(None, map(sockets.identity, self.options.paths))),
+            "group": self._group,
             "client_timeout_s": self._client_timeout_s(),
             "drives": [
                 str(drive.device.path) if number in files.fds else None
