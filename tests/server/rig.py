@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import kvflash
+from kvflash.cli import fsck
 from kvflash.server import sockets
 from kvflash.server.control import join_server
 from tests.support import eventually, python_command
@@ -54,3 +57,42 @@ def serving(path, *arguments):
     with running(command) as process:
         eventually(lambda: is_served_by(path, process.pid) or process.poll() is not None)
         yield process
+
+
+def shared(paths, capacity=None, **options):
+    return kvflash.open_sync(paths, capacity, shared=True, **options)
+
+
+def descriptors(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def quarantined(path):
+    return sum(drive["quarantined_segments"] for drive in status(path)["drives"])
+
+
+def is_stopped(pid):
+    states = [task.read_text() for task in Path(f"/proc/{pid}/task").glob("*/stat")]
+    return all(state.rpartition(")")[2].split()[0] == "T" for state in states)
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: is_stopped(pid))
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def kill_server(client, number=signal.SIGKILL):
+    """Returns once the client has joined the next one."""
+    link = client._core.connector.link
+    os.kill(link.server["pid"], number)
+    eventually(lambda: client._core.connector.link is not link)
+
+
+def assert_clean(*paths):
+    assert fsck.main(list(map(str, paths))) == 0

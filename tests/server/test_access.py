@@ -1,0 +1,64 @@
+"""Who gets in. The users and groups are numbers that no account has."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.server.rig import client_process, kill_server, serving, shared
+from tests.support import fill, needs_root
+
+pytestmark = needs_root
+OWNER, OTHER, GROUP = 61_001, 61_002, 61_003
+# It changes user only after its imports, as this Python may lie where others cannot read.
+JOINS_AS = """
+    import kvflash.server.client
+    user, group, *groups = map(int, sys.argv[2:])
+    os.setgroups(groups), os.setgid(group), os.setuid(user)
+    try:
+        with kvflash.open_sync(sys.argv[1], shared=True) as store:
+            fill(store, [os.getpid()])
+            print("hits", readable(store, [0]))
+    except kvflash.Error as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def path():
+    with tempfile.TemporaryDirectory() as folder:  # Only root can reach `tmp_path`.
+        os.chmod(folder, 0o755)
+        yield Path(folder, "kv")
+
+
+def join_as(path, *ids):
+    with client_process(JOINS_AS, path, *ids) as client:
+        return client.stdout.read().strip()
+
+
+def test_another_user_is_refused_even_if_the_modes_would_let_it_in(path):
+    with shared(path, "8MiB") as store:
+        assert "permission denied" in join_as(path, OTHER, OTHER)
+        for each in (path, path / "kvflash.sock"):
+            each.chmod(0o777)
+        assert f"does not let user {OTHER} in" in join_as(path, OTHER, GROUP)
+        assert len(store) == 0
+
+
+def test_owner_gets_in_when_root_has_started_the_server(path):
+    path.mkdir(0o700)
+    os.chown(path, OWNER, OWNER)
+    with shared(path, "8MiB") as store:
+        fill(store, [0])
+        assert join_as(path, OWNER, OWNER) == "hits [0]"
+
+
+def test_only_the_named_group_gets_in_and_also_after_a_kill(path):
+    with serving(path, "--capacity", "8MiB", "--group", str(GROUP)), shared(path) as store:
+        fill(store, [0])
+        assert join_as(path, OTHER, GROUP) == "hits [0]"
+        assert join_as(path, OTHER, OTHER, *range(50_000, 50_300), GROUP) == "hits [0]"
+        assert "permission denied" in join_as(path, OTHER, OTHER)
+        kill_server(store)
+        assert join_as(path, OTHER, OTHER, GROUP) == "hits [0]"
