@@ -6,7 +6,20 @@ help. Every one is imported at start, so it must leave heavy imports to `run`.
 
 from collections.abc import Sequence
 
-from kvflash.cli import cluster, format, generate, plan, purge, quota, replay, serve, stat, warm
+from kvflash.cli import (
+    cluster,
+    drive,
+    format,
+    generate,
+    plan,
+    purge,
+    quota,
+    replay,
+    resize,
+    serve,
+    stat,
+    warm,
+)
 from kvflash.cli.failures import Parser, run_guarded
 
 _COMMANDS = {
@@ -18,6 +31,8 @@ _COMMANDS = {
     "stat": stat,
     "purge": purge,
     "quota": quota,
+    "resize": resize,
+    "drive": drive,
     "format": format,
     "cluster": cluster,
 }

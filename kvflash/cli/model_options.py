@@ -7,6 +7,7 @@ import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.core.labels import pack_labels
+from kvflash.server.control import has_server
 from kvflash.volume.paths import parse_path
 
 
@@ -16,6 +17,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group().add_argument
     where("--store", metavar="DIR", help="the store, made if missing")
     where("--cluster", metavar="NAME", help="in place of --store: a store that runs on Ray")
+    add(
+        "--shared",
+        action="store_true",
+        help="let other processes use the store meanwhile (default: only if it has a server)",
+    )
     add(
         "--capacity",
         type=arguments.size,
@@ -49,6 +55,8 @@ def check_model_options(args: argparse.Namespace, uses_store: bool = True) -> No
     """Raises for what can be seen before the model is loaded."""
     if args.cluster and args.capacity is not None:
         raise CommandError("a cluster has its own capacity; leave out --capacity")
+    if args.cluster and args.shared:
+        raise CommandError("a cluster is always shared; leave out --shared")
     if args.store and uses_store:
         parse_path(args.store)
     pack_labels(args.labels)
@@ -59,7 +67,8 @@ def open_store(args: argparse.Namespace) -> kvflash.SyncStore:
         from kvflash.adapters.ray import connect_sync
 
         return connect_sync(args.cluster)
-    return kvflash.open_sync(args.store, args.capacity)
+    shared = args.shared or has_server(parse_path(args.store))
+    return kvflash.open_sync(args.store, args.capacity, shared=shared)
 
 
 def _salt(text: str) -> str:

@@ -4,16 +4,16 @@ import argparse
 import json
 from typing import Any
 
-from kvflash.cli.arguments import add_drive_paths, add_selector_options, drive_paths, size
-from kvflash.cli.existing import open_existing
+from kvflash.cli.arguments import add_selector_options, size
+from kvflash.cli.existing import add_store_arguments, open_existing
 from kvflash.cli.failures import CommandError
 from kvflash.cli.labels import format_labels
 from kvflash.core.labels import pack_selector
-from kvflash.core.units import format_size
+from kvflash.core.units import PAGE_BYTES, format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_drive_paths(parser)
+    add_store_arguments(parser)
     add_selector_options(parser)
     change = parser.add_mutually_exclusive_group()
     change.add_argument("--limit", type=size, metavar="SIZE", help="set the quota, such as 200GiB")
@@ -25,9 +25,14 @@ def run(args: argparse.Namespace) -> int:
     is_change = args.lift or args.limit is not None
     if is_change and not args.labels:
         raise CommandError("say whose quota it is, as in --label tenant=acme")
+    if args.limit and args.limit < PAGE_BYTES:
+        raise CommandError(
+            f"a limit of {args.limit} bytes holds no block, and would evict them all; "
+            f"give a unit, as in --limit {args.limit}GiB"
+        )
     if args.labels:
         pack_selector(args.labels)
-    store, absent = open_existing(drive_paths(args))
+    store, absent = open_existing(args)
     with store:
         if absent:
             raise CommandError(f"{absent[0]} holds no drive of the store; leave it out")
@@ -47,4 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _line(quota: dict[str, Any]) -> str:
     used, limit = format_size(quota["used_bytes"]), format_size(quota["limit_bytes"])
-    return f"{format_labels(quota['labels'])}: {used} of {limit}"
+    line = f"{format_labels(quota['labels'])}: {used} of {limit}"
+    if quota["used_bytes"] > quota["limit_bytes"]:
+        line += " (kept and pinned blocks are not evicted; new ones are dropped meanwhile)"
+    return line

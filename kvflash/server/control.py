@@ -1,17 +1,24 @@
 """What the commands ask of a running server, beside the calls of a store."""
 
+import contextlib
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvflash.core.errors import Error
+from kvflash.core.errors import DriveError, Error
 from kvflash.io.waiting import BLOCKING, run_blocking
+from kvflash.server import sockets
+from kvflash.server.changes import Change
 from kvflash.server.client import SharedStore
 from kvflash.server.link import UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_int
 from kvflash.store.api import SyncStore
 from kvflash.store.options import Options
+from kvflash.volume.survey import describe_usage
+
+_LONGEST_CHANGE_S = 600
 
 
 class LiveStore(SyncStore):
@@ -21,25 +28,70 @@ class LiveStore(SyncStore):
         super().__init__(core)
         self._shared = core
 
-    def status(self) -> dict[str, Any]:
-        """See `Server.status`."""
-        return dict(self._ask(Op.STATUS))
+    def close(self) -> None:
+        # A command puts nothing, and each of its calls has named any drive that it missed.
+        with contextlib.suppress(DriveError):
+            super().close()
 
-    def scrub(self, drive: int, segment: int) -> tuple[int, int, list[bytes]]:
-        """Checks the blocks that start there. Gives their number, their bytes and those dropped."""
-        blocks, nbytes, dropped = self._ask(Op.SCRUB, pack_int(drive), pack_int(segment))
-        return blocks, nbytes, list(map(bytes.fromhex, dropped))
-
-    def change(self, change: dict[str, Any]) -> None:
-        self._shared.change(change)
-
-    def _ask(self, op: Op, *fields: bytes) -> Any:
+    def status(self, patient: bool = False) -> dict[str, Any]:
+        """See `Server.status`. A `patient` call outlasts a change to the store."""
         connector = self._shared.connector
         try:
-            _, (reply,) = run_blocking(connector.ask(op, body_of(*fields), BLOCKING, patient=True))
+            if patient:
+                give_up = time.monotonic() + _LONGEST_CHANGE_S
+                run_blocking(connector.wait_for_link(BLOCKING, give_up, patient=True))
+            _, (reply,) = run_blocking(connector.ask(Op.STATUS, b"", BLOCKING, patient=True))
         except UnavailableError:
             raise Error(f"the server of {connector.paths[0]} has gone or does not answer") from None
-        return json.loads(reply)
+        return dict(json.loads(reply))
+
+    def describe(self) -> dict[str, Any]:
+        """The JSON of `kvflash stat`."""
+        usage, status = self.usage(), self.status()
+        stats = status["stats"]
+        asked = stats["flash_hits"] + stats["misses"]
+        del status["open_id"]
+        server = {name: status.pop(name) for name in ("pid", "log", "uptime_s")}
+        server["options"] = status.pop("settings")
+        return status | {
+            "blocks": stats["blocks"],
+            "stored_bytes": stats["stored_bytes"],
+            "usage": describe_usage(usage),
+            "owner_pid": server["pid"],
+            "server": server,
+            "hit_ratio": stats["flash_hits"] / asked if asked else None,
+        }
+
+    def scrub(self, open_id: str, drive: int, segment: int) -> tuple[int, int, list[bytes]] | None:
+        """Checks the blocks that start there. Gives their number, their bytes and those dropped.
+
+        None if the store has been closed since the `status` with this `open_id`.
+        """
+        link, body = self._shared.connector.link, body_of(pack_int(drive), pack_int(segment))
+        if link.server["id"] != open_id:
+            return None
+        try:
+            (reply,) = run_blocking(link.ask(Op.SCRUB, body, BLOCKING, quick=False))
+        except UnavailableError:
+            return None
+        blocks, nbytes, dropped = json.loads(reply)
+        return blocks, nbytes, list(map(bytes.fromhex, dropped))
+
+    def change(self, request: dict[str, Any]) -> None:
+        """See `Change`."""
+        self._shared.change(request)
+
+
+def change_closed(paths: Sequence[Path], request: dict[str, Any]) -> tuple[Path, ...]:
+    """For a store without a server. Gives its paths afterwards."""
+    change = Change(Options.parse(list(paths), None, {}), request)
+    change.apply()
+    return change.options.paths
+
+
+def has_server(path: Path) -> bool:
+    with contextlib.ExitStack() as held:
+        return bool((peer := sockets.connect([path])) and held.enter_context(peer))
 
 
 def join_server(paths: Sequence[Path]) -> LiveStore | None:

@@ -19,7 +19,8 @@ from typing import Any
 from kvflash.core.errors import DriveError, Error, StoreInUseError
 from kvflash.io.waiting import LoopWaiter, Waiter
 from kvflash.server import sockets
-from kvflash.server.changes import apply_change
+from kvflash.server.changes import Change
+from kvflash.server.control import has_server
 from kvflash.server.daemon import log_to
 from kvflash.server.greeting import read_hello, send_welcome
 from kvflash.server.link import ask_to_end
@@ -30,6 +31,7 @@ from kvflash.server.served import ServedStore
 from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
 from kvflash.store.options import Options
+from kvflash.volume.survey import describe_drives
 
 logger = logging.getLogger("kvflash")
 
@@ -140,23 +142,13 @@ class Server:
         traffic = self._past_traffic.copy()
         for session in self._sessions:
             traffic.update(session.traffic)
-        return {
+        return describe_drives(self.store.drives, self.options.paths) | {
+            "open_id": self.store.id,
             "pid": os.getpid(),
             "log": self._log,
             "uptime_s": time.time() - self._since,
             "settings": self._settings(),
             "stats": vars(self.store.stats()) | traffic,
-            "drives": [
-                {
-                    "path": drive.name,
-                    "capacity_bytes": drive.superblock.capacity_bytes,
-                    "segments": drive.geometry.segment_count,
-                    "segment_bytes": drive.geometry.segment_bytes,
-                    "quarantined_segments": len(drive.quarantined),
-                    "failure": drive.failure,
-                }
-                for drive in self.store.drives
-            ],
             "clients": [
                 each.client
                 | {"connected_s": time.time() - each.since, "pinned_keys": each.pinned_keys}
@@ -178,25 +170,41 @@ class Server:
             self._sessions.remove(session)
             self._past_traffic.update(session.traffic)
 
-    def change(self, session: Session, request_id: int, change: dict[str, Any]) -> None:
-        """Closes the store, changes it and opens it again. The clients come back by themselves."""
+    def change(self, session: Session, request_id: int, request: dict[str, Any]) -> None:
+        """Closes the store, changes it and opens it again. The clients come back by themselves.
+
+        A change that is refused does not close it.
+        """
 
         async def job() -> None:
-            await self._close(spared=session)
             reply = Status.OK, b""
             try:
-                self.options = await asyncio.to_thread(apply_change, self.options, change)
-                self._stop_listening()
-                self._listeners.release(list(self._listeners.sockets.keys() - self.options.paths))
-                await self._claim()
+                change = await asyncio.to_thread(Change, self.options, request)
+                await self._close(spared=session)
+                try:
+                    await asyncio.to_thread(change.apply)
+                finally:
+                    self.options = change.options
+                    await self._follow_paths()
+                logger.info("kvflash: changed the store: %s", json.dumps(request))
             except Exception as error:
                 logger.error("kvflash: %s", error)
                 reply = Status.ERROR, pack_error(error)
-            await self._open()
+            if was_closed := self.store is None:
+                await self._open()
             session.transport.send(reply[0], request_id, reply[1])
-            self._dismiss(session)
+            if was_closed:
+                self._dismiss(session)
 
         self._jobs.put_nowait(job)
+
+    async def _follow_paths(self) -> None:
+        """Listens at the store's paths only, and anew at a folder that has lost its socket."""
+        for path, listener in list(self._listeners.sockets.items()):
+            if path not in self.options.paths or not await asyncio.to_thread(has_server, path):
+                self._loop.remove_reader(listener)
+                self._listeners.release([path])
+        await self._claim()
 
     async def _claim(self) -> bool:
         take_over = (lambda _: False) if self._starter else ask_to_end

@@ -1,8 +1,11 @@
-"""Which drives make up a store, and which of them can be trusted. No I/O."""
+"""Which drives make up a store, and which of them can be trusted. It reads no drive."""
 
 import dataclasses
+import hashlib
 import itertools
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from kvflash.core.errors import NotAStoreError
 from kvflash.log.layout import MOST_MEMBERS, UNCLAIMED, Member, Superblock
@@ -61,11 +64,14 @@ def absent_members(present: Sequence[Superblock]) -> list[Member]:
     return [Member(each, shares.get(each, 0), each in fenced) for each in known if each not in here]
 
 
+def has_share(drive: Superblock, present: Sequence[Superblock]) -> bool:
+    table = latest(present).members if present else ()
+    return any(member.drive_id == drive.drive_id and member.capacity_bytes for member in table)
+
+
 def count_joining(present: Sequence[Superblock]) -> int:
     """How many have no share: they are new to the store, or were replaced and have returned."""
-    table = latest(present).members if present else ()
-    sharing = {member.drive_id for member in table if member.capacity_bytes}
-    return sum(drive.drive_id not in sharing for drive in present)
+    return sum(not has_share(drive, present) for drive in present)
 
 
 def replace_members(absent: Sequence[Member], count: int) -> list[Member]:
@@ -82,6 +88,31 @@ def member_table(present: Sequence[Superblock], absent: Sequence[Member]) -> tup
     here = [Member(drive.drive_id, drive.capacity_bytes) for drive in present]
     others = sorted(absent, key=lambda member: member.capacity_bytes > 0)
     return tuple([*others, *here][-MOST_MEMBERS:])
+
+
+def retire_all_but(table: Sequence[Member], staying: set[int]) -> list[Member]:
+    """The others lose their shares, and nothing is remembered for their return."""
+    return [m if m.drive_id in staying else Member(m.drive_id, 0, fenced=True) for m in table]
+
+
+def mark_removed(table: Sequence[Member], paths: Sequence[Path]) -> list[Member]:
+    """Or an engine that still lists such a path would make a new drive there."""
+    return [*unmark_removed(table, paths), *map(_removal_mark, paths)]
+
+
+def unmark_removed(table: Sequence[Member], paths: Sequence[Path]) -> list[Member]:
+    marks = set(map(_removal_mark, paths))
+    return [member for member in table if member not in marks]
+
+
+def was_removed(path: Path, present: Sequence[Superblock]) -> bool:
+    return bool(present) and _removal_mark(path) in latest(present).members
+
+
+def _removal_mark(path: Path) -> Member:
+    """To a release that knows nothing of marks, it is a replaced drive that never returns."""
+    digest = hashlib.sha256(b"kvflash/removed/" + os.fsencode(os.path.realpath(path))).digest()
+    return Member(int.from_bytes(digest[:8], "little"), 0, fenced=True)
 
 
 def _fenced(drive: Superblock) -> set[int]:

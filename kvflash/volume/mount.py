@@ -51,7 +51,9 @@ class _Mount:
                 self._find(path)
         if self._failures and not self._claimed():
             raise self._failures[0]
-        store_id, shares = self._store_id(), self._plan()
+        store_id = self._store_id()
+        self._refuse_removed()
+        shares = self._plan()
         claimed = [found.superblock for found in self._claimed()]
         stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
         # A drive that fails from here on stays a member, so that a deletion can still fence it.
@@ -75,7 +77,11 @@ class _Mount:
         if (missing := sum(m.capacity_bytes > 0 for m in shares.absent + gone)) > len(
             self._failures
         ):
-            logger.warning("kvflash: the store opens without %d of its drives", missing)
+            logger.warning(
+                "kvflash: the store opens without %d of its drives; list all of its paths, or "
+                "take a dead one out with `kvflash drive remove`",
+                missing,
+            )
         self._warn_of_replaced(claimed, shares.absent)
         return self._recover(index, shared)
 
@@ -117,6 +123,16 @@ class _Mount:
         claimed = self._claimed()
         members.check_one_store({str(found.path): found.superblock for found in claimed})
         return claimed[0].superblock.store_id if claimed else secrets.token_bytes(16)
+
+    def _refuse_removed(self) -> None:
+        claimed = [found.superblock for found in self._claimed()]
+        own = {found.path for found in self._found if members.has_share(found.superblock, claimed)}
+        for path in self._options.paths:
+            if path not in own and members.was_removed(path, claimed):
+                raise NotAStoreError(
+                    f"{path} was taken out of this store; leave it out of the paths, or bring "
+                    "it back with `kvflash drive add`"
+                )
 
     def _plan(self) -> Shares:
         directories = {f.path: f.superblock for f in self._found if not f.device.raw}

@@ -6,6 +6,7 @@ store on whatever disk holds the working directory, so they are refused unless t
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,12 @@ def parse_paths(paths: Any) -> tuple[Path, ...]:
             raise ValueError(f"{parsed[real]} and {path} are the same path")
         parsed[real] = path
     return tuple(parsed.values())
+
+
+def same_path_in(paths: Sequence[Path], path: Path) -> Path:
+    """The one of `paths` that is another name of `path`, or else `path`."""
+    real = os.path.realpath(path)
+    return next((each for each in paths if os.path.realpath(each) == real), path)
 
 
 def parse_path(given: Any) -> Path:

@@ -24,7 +24,7 @@ def resize(
     opener: Opener, device: Device, superblock: Superblock, capacity_bytes: int
 ) -> tuple[Device, Superblock]:
     """May close `device` and return another. Blocks."""
-    _wait_for_writers(device, opener.deadline_s)
+    wait_for_writers(device, opener.deadline_s)
     old_bytes = superblock.capacity_bytes
     misfit = Geometry.plan(capacity_bytes).segment_pages / superblock.geometry.segment_pages
     if 1 / 3 < misfit < 4:
@@ -48,7 +48,7 @@ def resize(
     return draft, target
 
 
-def _wait_for_writers(device: Device, timeout_s: float) -> None:
+def wait_for_writers(device: Device, timeout_s: float) -> None:
     """A late write could land past the new end of the file, or on its superblock."""
     give_up = time.monotonic() + timeout_s
     while device.locked_ranges():

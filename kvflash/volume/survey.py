@@ -11,9 +11,12 @@ from kvflash import _native
 from kvflash.core.errors import Error, NotAStoreError
 from kvflash.core.labels import LabelUsage, usage_of
 from kvflash.io.device import Opener
+from kvflash.io.locks import owner_of
 from kvflash.log import files
-from kvflash.log.check import Finding, check_payload, check_structure, repair
+from kvflash.log.check import Finding as Finding
+from kvflash.log.check import check_payload, check_structure, repair
 from kvflash.log.drive import Drive
+from kvflash.log.layout import Superblock
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
 from kvflash.volume.metadata import Kind, read_facts
@@ -82,43 +85,70 @@ def survey_locked(
 
 
 def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
-    """The JSON of `kvflash stat`. It takes no lock, so the store may be in use."""
+    """The JSON of `kvflash stat`, for a store without a server. It takes no lock."""
     with survey(paths, Opener(writable=False, locking=False)) as found:
-        superblocks = [drive.superblock for drive in found.drives]
+        first = found.drives[0]
+        return describe_drives(found.drives, []) | {
+            "blocks": len(found.index),
+            "stored_bytes": found.index.stored_bytes,
+            "usage": describe_usage(usage_of(found.index)),
+            "owner_pid": None if first.superblock.clean else owner_of(first.device.path),
+            "server": None,
+            "hit_ratio": None,
+            "stats": None,
+            "clients": [],
+        }
+
+
+def describe_drives(drives: Sequence[Drive], paths: Sequence[Path]) -> dict[str, Any]:
+    """The `paths` that have none of these drives follow them, as failed."""
+    superblocks = [drive.superblock for drive in drives]
     latest = members.latest(superblocks)
+    rows: list[dict[str, Any]] = [
+        {
+            "path": drive.name,
+            "capacity_bytes": drive.superblock.capacity_bytes,
+            "segments": drive.geometry.segment_count,
+            "segment_bytes": drive.geometry.segment_bytes,
+            "clean": drive.superblock.clean,
+            "quarantined_segments": len(drive.quarantined),
+            "failure": drive.failure,
+        }
+        for drive in drives
+    ]
+    unopened = [path for path in map(str, paths) if path not in {drive.name for drive in drives}]
+    blank = dict.fromkeys(rows[0], 0) | {"clean": False, "failure": "it could not be opened"}
+    rows += [blank | {"path": path} for path in unopened]
+    absent = sum(member.capacity_bytes > 0 for member in members.absent_members(superblocks))
     return {
         "store_id": latest.store_id.hex(),
         "format_version": max(superblock.version for superblock in superblocks),
         "capacity_bytes": latest.store_capacity_bytes,
-        "blocks": len(found.index),
-        "stored_bytes": found.index.stored_bytes,
-        "usage": [vars(row) for row in sorted(usage_of(found.index), key=_largest_first)],
-        "missing_drives": sum(m.capacity_bytes > 0 for m in members.absent_members(superblocks)),
-        "drives": [
-            {
-                "path": drive.name,
-                "capacity_bytes": drive.superblock.capacity_bytes,
-                "segments": drive.geometry.segment_count,
-                "segment_bytes": drive.geometry.segment_bytes,
-                "clean": drive.superblock.clean,
-            }
-            for drive in found.drives
-        ],
+        "missing_drives": max(0, absent - len(unopened)),
+        "failed_drives": sum(row["failure"] is not None for row in rows),
+        "drives": rows,
     }
 
 
-def _largest_first(row: LabelUsage) -> int:
-    return -row.stored_bytes
+def describe_usage(usage: Sequence[LabelUsage]) -> list[dict[str, Any]]:
+    return [vars(row) for row in sorted(usage, key=lambda row: -row.stored_bytes)]
+
+
+def read_superblock(path: Path, deadline_s: float = Opener.deadline_s) -> Superblock | None:
+    """None if a drive could be made there. The store may be open."""
+    if (log := files.find_log(path)) is None:
+        return None
+    opener = Opener(deadline_s=deadline_s, writable=False, locking=False)
+    with contextlib.closing(opener.open(log)) as device:
+        return read_copies(device).current
 
 
 def store_id(paths: Sequence[Path]) -> str | None:
     """From the first drive that can be read. The store may be open."""
     for path in paths:
         with contextlib.suppress(OSError, Error):
-            if log := files.find_log(path):
-                device = Opener(writable=False, locking=False).open(log)
-                with contextlib.closing(device):
-                    return read_copies(device).current.store_id.hex()
+            if superblock := read_superblock(path):
+                return superblock.store_id.hex()
     return None
 
 

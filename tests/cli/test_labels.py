@@ -60,7 +60,7 @@ def test_purge_names_a_path_whose_drive_is_away_and_does_not_replace_it(tmp_path
     fill(pair)
     shutil.move(pair[1], tmp_path / "away")
     result = run("purge", *pair, "--label", "tenant=acme", "--json", status=1)
-    assert (str(pair[1]) in result["unreached"], pair[1].exists()) == (True, False)
+    assert (result["unreached"], pair[1].exists()) == ([str(pair[1])], False)
 
 
 def test_quota_is_set_listed_and_lifted(path, run):
@@ -84,6 +84,8 @@ def test_quota_is_set_listed_and_lifted(path, run):
         ("purge --label tenant=a", 1, "does not exist"),
         ("quota --limit 1GiB", 1, "whose quota"),
         ("quota", 1, "does not exist"),
+        ("quota --label tenant=a --limit 200", 1, "200GiB"),
+        ("quota --cluster kv", 1, "either"),
     ],
 )
 def test_mistakes_are_named_and_make_no_store(path, run, line, status, cause):
@@ -109,3 +111,10 @@ def test_prometheus_has_a_bounded_number_of_label_series_that_stay_text(path):
             assert values()["acme"] == 32 * KIB
             store.purge({"tenant": "acme"})
             eventually(lambda: "acme" not in values() and len(values()) == 100)
+
+
+@pytest.mark.parametrize("line", ["stat", "quota", "purge --label a=b"])
+def test_engines_path_names_the_stores_of_its_ranks(path, run, line):
+    for name in "rank-0-of-2", "replica-1":
+        kvflash.open_sync(path / name, "1MiB").close()
+    assert f"{path}/rank-0-of-2, {path}/replica-1" in run(*line.split(), path, status=1)

@@ -163,3 +163,10 @@ def test_bad_input_is_one_line_and_makes_no_store(command, models, options, mess
     (line,) = err.splitlines()
     assert message in line
     assert (bool(status), out, Path("kv").exists()) == (True, "", False)
+
+
+def test_warm_joins_a_running_server_and_generate_shares(command, cached_tokens):
+    with kvflash.open_sync("kv", "8MiB", shared=True) as engine:
+        assert command("warm", "prompts")[0] == 0
+        assert len(engine) > 0
+    assert cached_tokens(TEXT, "--shared") > 0

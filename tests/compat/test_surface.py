@@ -76,6 +76,11 @@ def test_json_about_a_store_stays(output, path):
     assert_json_pinned("kvflash-fsck", output(fsck.main, "kv --json"))
     assert_json_pinned("kvflash purge", output(main, "purge kv --label a=b --json"))
     assert_json_pinned("kvflash quota", output(main, "quota kv --without a --limit 1MiB --json"))
+    assert_json_pinned("kvflash resize", output(main, "resize kv 4MiB --json"))
+    assert_json_pinned("kvflash drive", output(main, "drive add kv more --json"))
+    with kvflash.open_sync(path, shared=True):
+        assert_json_pinned("kvflash stat, live", output(main, "stat kv --json"))
+        assert_json_pinned("kvflash-fsck, live", output(fsck.main, "kv --json"))
 
 
 def test_json_of_the_sizing_tools_stays(output):
