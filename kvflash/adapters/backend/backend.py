@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from kvflash.adapters.backend.adoption import Adoption
 from kvflash.adapters.backend.feed import EventFeed, Listener
@@ -13,8 +14,9 @@ from kvflash.adapters.backend.jobs import Jobs
 from kvflash.adapters.backend.old_catalog import OldCatalog
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
+from kvflash.adapters.backend.store_counters import StoreCounters
 from kvflash.adapters.prometheus import Exporter
-from kvflash.core.errors import CapacityError, DriveError
+from kvflash.core.errors import CapacityError, DriveError, NotAStoreError
 from kvflash.core.stats import Stats
 from kvflash.core.units import format_size
 from kvflash.opening import open_parsed
@@ -30,8 +32,8 @@ _CLUSTER_TIMEOUT_S = 10.0
 class Backend:
     """Opening blocks. Any thread may call.
 
-    `store` may be a cluster's client, whose plain calls wait for the network, so `jobs` use its
-    `submit_` calls. The engine's own buffers bound their number.
+    `store` may be the client of a server or a cluster, whose plain calls wait for an answer, so
+    `jobs` use its `submit_` calls. The engine's own buffers bound their number.
     """
 
     def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
@@ -47,17 +49,26 @@ class Backend:
         else:
             self.store, name = _open(settings.options, smaller_bytes), str(self._paths[0])
         self.jobs = Jobs()
-        self.exporter = Exporter(self.store, name)
-        self._on_cluster = settings.options is None
+        self._shared = settings.shared
+        self._is_local = not (settings.shared or settings.cluster)
+        self._counters = None
+        if self._shared and (folder := os.getenv("PROMETHEUS_MULTIPROC_DIR")):
+            self._counters = StoreCounters(self.store, name, Path(folder))
+        self.exporter = Exporter(self._counters or self.store, name)
         self._opened = contextlib.ExitStack()
 
     def recent_stats(self) -> Stats:
-        """Never waits. A cluster's are up to a second old, since they take a round trip."""
-        return self.exporter.stats if self._on_cluster else self.store.stats()
+        """Never waits. Where they take a round trip, they are up to a second old."""
+        if self._is_local:
+            return self.store.stats()
+        return self._counters.latest if self._counters else self.exporter.stats
 
-    def adopt(self, scope: Scope, earlier: Scope) -> Adoption:
-        """Gives `scope` the blocks of `earlier`, unless another scope has them. It blocks."""
-        adoption = Adoption(self.store, self._paths, scope, earlier)
+    def adopt(self, scope: Scope, earlier: Scope, narrow: Scope | None = None) -> Adoption:
+        """Gives `scope` the blocks of `narrow`, and of `earlier` unless another scope has them.
+
+        It blocks.
+        """
+        adoption = Adoption(self.store, self._paths, scope, earlier, narrow, self._shared)
         self._opened.callback(adoption.close)
         return adoption
 
@@ -79,7 +90,8 @@ class Backend:
         old.read(scope, scope.keys, convert)
         if adoption and adoption.adopted:
             old.read(adoption.adopted, adoption.find, convert)
-        feed = EventFeed(self.store, events, scope, old, listener)
+        scopes = [scope, adoption.narrow] if adoption and adoption.narrow else [scope]
+        feed = EventFeed(self.store, events, scopes, old, listener, self._is_local)
         self._opened.callback(feed.close)
         return feed
 
@@ -93,9 +105,14 @@ class Backend:
             logger.error("kvflash: %s", error)
         finally:
             self.exporter.close()
+            if self._counters:
+                self._counters.close()
 
 
 def _open(options: Options, smaller_bytes: int | None) -> BlockStore:
+    if options.shared:
+        for path in options.paths:
+            _refuse_divided(path)
     try:
         return open_parsed(options)
     except CapacityError as error:
@@ -113,3 +130,15 @@ def _open(options: Options, smaller_bytes: int | None) -> BlockStore:
         format_size(options.capacity_bytes or 0),
     )
     return store
+
+
+def _refuse_divided(path: Path) -> None:
+    with contextlib.suppress(OSError):  # The store reports a failed drive when it opens.
+        folders = sorted([*path.glob("replica-*"), *path.glob("rank-*-of-*")])
+        if (stores := list(filter(holds_store, folders))) and not holds_store(path):
+            raise NotAStoreError(
+                f"kvflash: {path} holds a separate store for each replica or rank, and these "
+                'cannot be merged into a shared one. To keep their blocks, leave "shared" out. '
+                "To start an empty shared store, give another path, or stop their engines and "
+                f"remove {' '.join(map(str, stores))}"
+            )

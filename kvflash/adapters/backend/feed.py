@@ -5,9 +5,12 @@ import itertools
 import logging
 import operator
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TypeAlias
 
+from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.backend.old_catalog import OldCatalog
 from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import StoreClosedError
@@ -18,11 +21,11 @@ logger = logging.getLogger("kvflash")
 Listener: TypeAlias = Callable[[bool, list[bytes], list[int]], None]
 """Gets `stored` (false for blocks that have gone), names and sizes.
 
-Calls come from any thread, one at a time. It must be quick, and may not call the feed.
+Calls come from any thread, one at a time. It must not wait, and may not call the feed.
 """
 
 _POLL_INTERVAL_S = 0.1
-_POLLS_PER_TOUCH = 10
+_TOUCH_INTERVAL_S = 1.0
 
 
 class EventFeed:
@@ -35,28 +38,49 @@ class EventFeed:
         self,
         store: BlockStore,
         events: EventStream,
-        scope: Scope,
+        scopes: Sequence[Scope],
         old: OldCatalog,
         listener: Listener,
+        is_local: bool,
     ) -> None:
+        """A name that has a block in several of the `scopes` is told of once for each."""
         self._store = store
         self._events = events
-        self._prefix = scope.name_prefix
+        self._prefixes = tuple(scope.name_prefix for scope in scopes)
+        self._is_local = is_local
         self._old = old
         self._listener = listener
         self._lock = threading.Lock()
+        """Never held while the store is asked, so a job may take it."""
+        self._polling = threading.Lock()
+        self._waiting: list[Future[None]] | None = []
+        """Jobs that wait for the next poll. It is None once the thread has ended."""
+        self._wake = threading.Event()
         self._closing = threading.Event()
         self.poll()
         self._thread = threading.Thread(target=self._run, name="kvflash-events", daemon=True)
         self._thread.start()
 
     def poll(self) -> None:
-        """Tells the listener of the changes so far, without waiting for the feed's own thread."""
+        """Tells the listener of the changes so far. It waits for a server, so no job may call."""
         while True:
-            with self._lock:
+            with self._polling:
                 if not (batch := self._events.take()):
                     return
-                self._tell(self._listener, batch, forgets=True)
+                with self._lock:
+                    self._tell(self._listener, batch, forgets=True)
+
+    async def catch_up(self) -> None:
+        """`poll` for a job. If a server does not answer, it ends without the changes."""
+        if self._is_local:
+            return self.poll()
+        polled: Future[None] = Future()
+        with self._lock:
+            if self._waiting is None:
+                return None
+            self._waiting.append(polled)
+        self._wake.set()
+        return await result_of(polled)
 
     def replay(self, listener: Listener) -> None:
         """Tells `listener` of the blocks that are present, and of the changes meanwhile.
@@ -85,31 +109,41 @@ class EventFeed:
 
     def close(self) -> None:
         self._closing.set()
+        self._wake.set()
         self._thread.join()
         with self._lock, contextlib.suppress(StoreClosedError):
             self._events.close()
             self._old.close()
 
     def _run(self) -> None:
-        for count in itertools.count():
-            closing = self._closing.wait(_POLL_INTERVAL_S)
+        touch_due, ending = 0.0, False
+        while not ending:
+            self._wake.wait(_POLL_INTERVAL_S)
+            self._wake.clear()
+            ending = self._closing.is_set()
+            with self._lock:
+                waiting, self._waiting = self._waiting or [], []
             try:
                 self.poll()
-                if count % _POLLS_PER_TOUCH == 0:
+                if time.monotonic() >= touch_due:
+                    touch_due = time.monotonic() + _TOUCH_INTERVAL_S
                     with self._lock:
                         self._old.touch()
             except StoreClosedError:
-                return
+                ending = True
             except Exception:
                 logger.exception("kvflash: cannot pass the store's events on")
-            if closing:
-                return
+            if ending:
+                with self._lock:
+                    waiting, self._waiting = waiting + self._waiting, None
+            for polled in waiting:
+                polled.set_result(None)
 
     def _tell(self, listener: Listener, events: Iterable[BlockEvent], forgets: bool) -> None:
-        prefix, old, changes = self._prefix, self._old, []
+        prefixes, old, changes = self._prefixes, self._old, []
         for stored, key, size, name in events:
-            if name.startswith(prefix):
-                changes.append((stored, name[len(prefix) :], size))
+            if name.startswith(prefixes):
+                changes.append((stored, name[len(prefixes[0]) :], size))
             elif not name and key in old.names:
                 changes.append((stored, old.names[key], size))
             if forgets and old.names and (name or not stored):

@@ -21,7 +21,7 @@ def result_of(future: Future[T]) -> Generator[Future[T], None, T]:
 
 
 class Jobs:
-    """A job starts on the caller's thread and resumes on the store's completion thread.
+    """A job starts on the caller's thread and resumes on the store's or the feed's.
 
     So a job must never block. Any thread may call.
     """

@@ -21,6 +21,11 @@ class Settings:
     namespace: str
     labels: dict[str, str]
 
+    @property
+    def shared(self) -> bool:
+        """Whether all processes of the host use one store, which is then never divided."""
+        return bool(self.options and self.options.shared)
+
     @classmethod
     def parse(cls, config: Mapping[str, Any], others: Collection[str] = ()) -> "Settings":
         """Raises `TypeError` or `ValueError`. The caller reads the `others` itself."""

@@ -54,13 +54,17 @@ class Writer:
         *,
         start: int = 0,
         names: Sequence[bytes] | None = None,
+        more_labels: Labels | None = None,
     ) -> list[PutStatus]:
         """`submit_put` for a job. `tenant` is as a request gave it, or None.
+
+        There is room for one of `more_labels`, in place of a request's tenant.
 
         If the store refuses the labels, the blocks are dropped: without them, a purge of their
         tenant would miss them.
         """
         labels: dict[str, Any] = {**self._labels, "model": model_label(model)}
+        labels.update(more_labels or {})
         if tenant is not None:
             labels["tenant"] = tenant
         try:

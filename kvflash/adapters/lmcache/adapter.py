@@ -17,7 +17,7 @@ from lmcache.v1.memory_management import MemoryObj
 from lmcache.v1.mp_observability.event import Event, EventType
 from lmcache.v1.mp_observability.event_bus import get_event_bus
 
-from kvflash.adapters.backend import Backend, Scope, Settings, Writer
+from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
 from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of, record_of
 from kvflash.adapters.lmcache.objects import Objects
@@ -250,10 +250,17 @@ class KVFlashAdapter(L2AdapterInterface):
     ) -> None:
         """LMCache's key has no layout, so it is stored while it has an object in any."""
         positions, candidates = self._layouts.candidates(deleted, {})
+
+        async def announce() -> None:
+            # Leased, or an object might be announced after its eviction was.
+            asked = self._backend.store.submit_lease(self._scope.keys(candidates))
+            with await result_of(asked) as lease:
+                found = zip(positions, lease.sizes, strict=True)
+                if left := {deleted[i]: size for i, size in found if size}:
+                    self._announce(listeners, publish, True, list(left), list(left.values()))
+
         if len(candidates) > len(deleted):
-            found = self._backend.store.sizes(self._scope.keys(candidates))
-            if left := {deleted[i]: size for i, size in zip(positions, found, strict=True) if size}:
-                self._announce(listeners, publish, True, list(left), list(left.values()))
+            self._backend.jobs.start(announce())
 
 
 def _bitmap(length: int, positions: Collection[int]) -> Bitmap:

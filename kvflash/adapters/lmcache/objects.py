@@ -61,7 +61,7 @@ class Objects:
         for put in puts:  # Each uses LMCache's memory until it ends, even if another has failed.
             with contextlib.suppress(Exception):
                 await result_of(put)
-        self._poll()
+        await self._catch_up()
         written = [put.result() for put in puts]
         return None if None in written else sum(filter(None, written))
 
@@ -77,14 +77,15 @@ class Objects:
         hits = await result_of(self._store.submit_get_into(chain, buffers))
         loaded = [position for position, index in enumerate(indices) if hits[index]]
         if len(loaded) < len(keys):
-            self._poll()
+            await self._catch_up()
         return loaded
 
     def delete(self, keys: Sequence[ObjectKey]) -> None:
-        """Removes the objects that are not locked, in any layout."""
+        """Removes the objects that are not locked, in any layout. It waits for the store."""
         with self.locks.deleting(keys) as unlocked:
             self._store.delete(self._scope.keys(self._layouts.candidates(unlocked, {})[1]))
-        self._poll()
+        if self._feed:
+            self._feed.poll()
 
     async def _put(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
         """`save` for objects of one model and tenant."""
@@ -102,10 +103,10 @@ class Objects:
         pairs = zip(memory, statuses, strict=True)
         return sum(each.get_size() for each, status in pairs if status is PutStatus.STORED)
 
-    def _poll(self) -> None:
+    async def _catch_up(self) -> None:
         """So that LMCache's usage and listeners are up to date when a task ends."""
         if self._feed:
-            self._feed.poll()
+            await self._feed.catch_up()
 
     def _candidate_chain(
         self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]

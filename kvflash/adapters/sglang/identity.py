@@ -113,30 +113,45 @@ class PoolKeys:
     """Gives the store's keys for the page hashes of one pool. Any thread may call."""
 
     def __init__(
-        self, backend: Backend, namespace: str, model: Model, pool: Mapping[str, object]
+        self,
+        backend: Backend,
+        namespace: str,
+        model: Model,
+        pool: Mapping[str, object],
+        narrow: Mapping[str, object] | None = None,
     ) -> None:
+        """`pool` describes the pages. So did `narrow`, while each rank had keys of its own."""
+
         @functools.lru_cache(1)
         def adopt(path: str, version: str, identity: tuple[str, ...]) -> Adoption:
-            return backend.adopt(
-                Scope("sglang", namespace, weights=(identity, version), **model.facts, **pool),
-                Scope("sglang", namespace, weights=(path, version), **model.names, **pool),
+            def scope(facts: Mapping[str, object]) -> Scope:
+                return Scope(
+                    "sglang", namespace, weights=(identity, version), **model.facts, **facts
+                )
+
+            earlier = Scope(
+                "sglang", namespace, weights=(path, version), **model.names, **(narrow or pool)
             )
+            return backend.adopt(scope(pool), earlier, scope(narrow) if narrow else None)
 
         self._model, self._adopt, self._lock = model, adopt, threading.Lock()
         # Cached, since each batch of a long prompt repeats the whole prefix.
         self._key = functools.lru_cache(_CACHED_KEYS)(Scope.key)
-        self._adoption()  # Now, or the order of requests would decide which model adopts.
+        self.adoption()  # Now, or the order of requests would decide which model adopts.
 
     def keys(self, page_hashes: Sequence[str]) -> list[bytes]:
         """The key under which each page is stored, or else would be written."""
-        return self.keys_and_own(page_hashes)[0]
+        return self.keys_and_own(page_hashes, self.adoption())[0]
 
-    def keys_and_own(self, page_hashes: Sequence[str]) -> tuple[list[bytes], list[bytes]]:
+    def keys_and_own(
+        self, page_hashes: Sequence[str], adoption: Adoption
+    ) -> tuple[list[bytes], list[bytes]]:
         """The result of `keys`, and this model's own keys. They differ for adopted pages."""
-        adoption, names = self._adoption(), [each.encode() for each in page_hashes]
+        names = [each.encode() for each in page_hashes]
         own = [self._key(adoption.scope, name) for name in names]
         return adoption.find(names, own), own
 
-    def _adoption(self) -> Adoption:
+    def adoption(self) -> Adoption:
+        """That of the current weights. It waits for the store if they have changed."""
         with self._lock:
             return self._adopt(*self._model.loaded())

@@ -1,4 +1,4 @@
-"""One store for each of a server's ranks. The ranks of a host split the configured budgets.
+"""Without `shared`, one store for each rank. The ranks of a host split the configured budgets.
 
 A single rank's store is the path itself. Several ranks each have a folder `rank-R-of-N` in it.
 """
@@ -37,7 +37,7 @@ class Rank:
 
     def share(self, settings: Settings) -> Settings:
         """This rank's part of the settings. Raises if the paths were laid out for other ranks."""
-        if (options := settings.options) is None:
+        if (options := settings.options) is None or settings.shared:
             return settings
         for path in options.paths:
             self._check(path)
@@ -57,15 +57,16 @@ class Rank:
     def least_share_bytes(self, settings: Settings) -> int | None:
         """The capacity split among the ranks of all hosts. A store of that size opens too."""
         whole_bytes = settings.options.capacity_bytes if settings.options else None
-        return whole_bytes and whole_bytes // self.count
+        return None if settings.shared else whole_bytes and whole_bytes // self.count
 
     def open(self, share: Settings, smaller_bytes: int | None = None) -> Backend:
         try:
             return Backend(share, smaller_bytes)
         except Error as error:  # The prefix shows its source in SGLang's log.
-            split = isinstance(error, CapacityError) and self.local_count > 1
+            split = isinstance(error, CapacityError) and self.local_count > 1 and not share.shared
             note = f" (these sizes are of one of {self.local_count} ranks; capacity is for all)"
-            raise type(error)(f"kvflash: {error}{note if split else ''}") from None
+            text = str(error).removeprefix("kvflash: ")
+            raise type(error)(f"kvflash: {text}{note if split else ''}") from None
 
     def _check(self, path: Path) -> None:
         others = []
@@ -73,7 +74,7 @@ class Rank:
             if self.count > 1 and path.is_block_device():
                 raise ValueError(
                     f"kvflash: {self.count} ranks cannot share the raw device {path}; "
-                    "give a directory, or a cluster"
+                    'add "shared": true, or give a directory'
                 )
             if self.count > 1 and (path / LOG_NAME).exists():
                 others.append(path / LOG_NAME)

@@ -17,6 +17,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvflash.adapters.backend import Settings, Writer
+from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing, scope_label
 from kvflash.adapters.sglang.identity import Model, PoolKeys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
@@ -65,18 +66,21 @@ class KVFlashStorage(HiCacheStorage):
         settings = Settings.parse(given, _SGLANG_KEYS)
         if not given.get("interface_v1"):
             raise ValueError(_NEEDS_V1)
-        # If all ranks have the same KV, SGLang can let one write for all. That needs a shared
-        # store, and no context parallelism, under which some pages would have no writer.
-        self.requires_rank_local_backup = not (
-            settings.cluster and config.is_rank_replicated and config.attn_cp_size == 1
-        )
+        rank = Rank.of_this_process()
+        # Under context parallelism the ranks have different pages.
+        self._is_replicated = config.is_rank_replicated and config.attn_cp_size == 1
+        # SGLang can let one rank write for all, if they all read its store. On several hosts each
+        # writes, and a host's store keeps the first copy.
+        one_store = settings.cluster or (settings.shared and rank.local_count == rank.count)
+        self.requires_rank_local_backup = not (one_store and self._is_replicated)
+        self._on_cluster = settings.cluster is not None
         self._model = Model(config)
         self._pools: dict[str, _Pool] = {}
         self._warned_of_order = False
         self._namespace = settings.namespace
-        rank = Rank.of_this_process()
         self._backend = rank.open(rank.share(settings), rank.least_share_bytes(settings))
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
+        self._clearing = Clearing(self._backend.store) if settings.shared else None
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -92,6 +96,8 @@ class KVFlashStorage(HiCacheStorage):
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
+        if self._clearing and self._clearing.is_under_way():
+            return 0
         return self._backend.store.match(self._pools[_KV].pool_keys.keys(keys))
 
     def batch_exists_v2(
@@ -152,7 +158,10 @@ class KVFlashStorage(HiCacheStorage):
         return results
 
     def clear(self) -> None:
-        """Durably deletes every block of this rank's store."""
+        """Durably deletes this rank's pages, and every other block if the store is its own."""
+        if self._clearing:
+            self._clearing.start([pool.pool_keys for pool in self._pools.values()], self._model)
+            return
         store = self._backend.store
         if (events := store.watch()) is None:
             raise Error('kvflash: nothing was cleared: on a cluster, change "namespace"')
@@ -162,6 +171,8 @@ class KVFlashStorage(HiCacheStorage):
         store.flush()
 
     def close(self) -> None:
+        if self._clearing:
+            self._clearing.close()
         self._backend.close()
 
     def _require_v1(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -179,11 +190,16 @@ class KVFlashStorage(HiCacheStorage):
                 f"the largest block that this rank's store takes is {format_size(largest)}; "
                 "lower --page-size, or raise capacity"
             )
-        shared = not self.requires_rank_local_backup and not _differs_by_rank(pool, name)
-        tp = None if shared else [config.tp_rank, config.tp_size]
-        facts = {"pool": name, "page": pages.facts, "tp": tp}
+        tp = [config.tp_rank, config.tp_size]
+        facts: dict[str, object] = {"pool": name, "page": pages.facts, "tp": tp}
+        narrow = None
+        if self._is_replicated and not _differs_by_rank(pool, name):
+            # A rank that writes for others must not count a page that only it can find as stored.
+            writes_for_itself = self.requires_rank_local_backup or config.tp_size == 1
+            narrow = facts if writes_for_itself and not self._on_cluster else None
+            facts = {**facts, "tp": None}
         self._pools[name] = _Pool(
-            pages, PoolKeys(self._backend, self._namespace, self._model, facts)
+            pages, PoolKeys(self._backend, self._namespace, self._model, facts, narrow)
         )
 
     def _read(
@@ -204,11 +220,13 @@ class KVFlashStorage(HiCacheStorage):
         pages, pool_keys = self._pools[name]
         if not _slots_match(name, hashes, indices, pages):
             return [False] * len(hashes)
-        chain, own = pool_keys.keys_and_own([*prefix, *hashes])
+        adoption = pool_keys.adoption()
+        chain, own = pool_keys.keys_and_own([*prefix, *hashes], adoption)
         # An adopted page is present already, and its key must never get this model's bytes.
         sources = enumerate(pages.sources(indices), len(prefix))
         blocks = [source if chain[n] == own[n] else None for n, source in sources]
-        put = self._writer.put(chain, blocks, self._model.loaded()[0], start=len(prefix))
+        model, labels = self._model.loaded()[0], {SCOPE_LABEL: scope_label(adoption)}
+        put = self._writer.put(chain, blocks, model, start=len(prefix), more_labels=labels)
         statuses = self._backend.jobs.start(put).result()
         return [status is not PutStatus.DROPPED for status in statuses]
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from vllm.v1.kv_offload.base import (
     Locality,
@@ -20,10 +21,20 @@ from kvflash.adapters.backend import Adoption, Backend, result_of
 _MAX_NAMES_PER_STEP = 2048
 
 
+class _Change(NamedTuple):
+    """What routers have yet to hear of a chunk: that it has gone, that it is there, or both."""
+
+    removed: bool
+    stored: bool
+    context: ReqContext | None = None
+
+
 class KvEventPublisher:
     """Passes the store's events on. It is silent if vLLM's events are off, and on a cluster.
 
-    Events wait here until vLLM's next step. Any thread may call.
+    Changes wait here until vLLM's next step, which an idle engine does not take while others fill
+    a shared store. So there is one for each chunk, and none for a chunk that came and went.
+    Any thread may call.
     """
 
     def __init__(
@@ -37,7 +48,9 @@ class KvEventPublisher:
         self._adoption = adoption
         self._locality = locality
         self._describes = config.self_describing_kv_events
-        self._events: collections.deque[OffloadingEvent] = collections.deque()
+        self._changes: collections.OrderedDict[bytes, _Change] = collections.OrderedDict()
+        self._copies: collections.Counter[bytes] = collections.Counter()
+        """With a narrow scope, under how many keys each chunk is stored."""
         self._contexts: dict[bytes, ReqContext] = {}
         """The request of each chunk that a job is moving. vLLM takes an event's tokens from it."""
         self._with_tokens: set[bytes] = set()
@@ -65,9 +78,9 @@ class KvEventPublisher:
         """
         if self._feed is None:
             return
-        self._feed.poll()
-        scope, adopted = self._adoption.scope, self._adoption.adopted
-        old = {name for name, key in chunks.items() if adopted and key != scope.key(name)}
+        await self._feed.catch_up()
+        adopted = self._adoption.adopted
+        old = {name for name, key in chunks.items() if adopted and key == adopted.key(name)}
         if not old and (not self._describes or self._with_tokens.issuperset(chunks)):
             return
         # Leased, or a chunk might be announced after its eviction was.
@@ -81,37 +94,56 @@ class KvEventPublisher:
                     self._queue(True, names, context)
 
     def has_events(self) -> bool:
-        return bool(self._events)
+        return bool(self._changes)
 
     def take(self) -> list[OffloadingEvent]:
-        events: list[OffloadingEvent] = []
-        names = 0
-        while self._events and names < _MAX_NAMES_PER_STEP:
-            events.append(self._events.popleft())
-            names += len(events[-1].keys)
+        with self._lock:
+            count = min(len(self._changes), _MAX_NAMES_PER_STEP)
+            changes = [self._changes.popitem(last=False) for _ in range(count)]
+        removed = [name for name, change in changes if change.removed]
+        events = [self._event(False, removed, None)] if removed else []
+        stored = [(name, change.context) for name, change in changes if change.stored]
+        for _, run in itertools.groupby(stored, lambda pair: id(pair[1])):
+            names, (context, *_) = zip(*run, strict=True)
+            events.append(self._event(True, list(names), context))
         return events
 
     def _on_change(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
-        contexts = [self._contexts.get(name) if stored else None for name in names]
-        pairs = zip(names, contexts, strict=True)
         with self._lock:
-            for _, run in itertools.groupby(pairs, lambda pair: id(pair[1])):
-                run_names, (context, *_) = zip(*run, strict=True)
-                self._queue(stored, list(run_names), context)
+            for name in names:
+                if self._adoption.narrow and not self._count_copy(stored, name):
+                    continue
+                # A slow server's event can come after `catch_up` has announced the chunk.
+                if not (stored and name in self._with_tokens):
+                    self._queue(stored, [name], self._contexts.get(name))
+
+    def _count_copy(self, stored: bool, name: bytes) -> bool:
+        """Whether it is the chunk's first copy that has come, or its last that has gone."""
+        self._copies[name] += 1 if stored else -1
+        if self._copies[name] <= 0:
+            del self._copies[name]
+        return self._copies[name] == int(stored)
 
     def _queue(self, stored: bool, names: list[bytes], context: ReqContext | None) -> None:
         if not stored:
             self._with_tokens.difference_update(names)
         elif context is not None and self._describes:
             self._with_tokens.update(names)
-        self._events.extend(
-            OffloadingEvent(
-                keys=names[start : start + _MAX_NAMES_PER_STEP],
-                medium=Medium.STORAGE,
-                removed=not stored,
-                locality=self._locality,
-                removal_expected=stored,
-                req_context=context,
-            )
-            for start in range(0, len(names), _MAX_NAMES_PER_STEP)
+        for name in names:
+            waiting = self._changes.pop(name, None)
+            if stored:
+                self._changes[name] = _Change(bool(waiting and waiting.removed), True, context)
+            elif waiting is None or waiting.removed:
+                self._changes[name] = _Change(True, False)
+
+    def _event(
+        self, stored: bool, names: list[bytes], context: ReqContext | None
+    ) -> OffloadingEvent:
+        return OffloadingEvent(
+            keys=names,
+            medium=Medium.STORAGE,
+            removed=not stored,
+            locality=self._locality,
+            removal_expected=stored,
+            req_context=context,
         )

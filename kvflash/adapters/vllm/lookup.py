@@ -50,7 +50,7 @@ class Lookup:
     def find(self, name: bytes, request: Request) -> LookupResult:
         """A hit is leased until `end_step`, by when vLLM has submitted its load.
 
-        A cluster's answer outlives its lease, so in later steps a hit may have been evicted.
+        An answer that came late outlives its lease, so in later steps a hit may have been evicted.
         """
         if name in request.failed or not self._may_load_more(request):
             return LookupResult.MISS

@@ -20,13 +20,14 @@ _OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
 def parse_settings(
     options: Mapping[str, Any], config: OffloadingConfig, engine: Any | None
 ) -> tuple[Settings, int | None]:
-    """The settings of this engine's own store, which under data parallelism is one of several.
+    """The settings of this engine's own store, which is one of several if it is not shared.
 
     The second result is the capacity that the store has if an earlier release made it, which
     divided the capacity among the replicas of all hosts.
     """
     settings = Settings.parse(options, _OWN_OPTIONS)
-    if settings.options is None:
+    if settings.options is None or settings.shared:
+        parse_count(options, "replicas", 1)
         return settings, None
     replicas = _count_replicas(options, config)
     if replicas == 1:
@@ -35,7 +36,7 @@ def parse_settings(
     if devices := [path for path in paths if path.is_block_device()]:
         raise ValueError(
             f"kvflash: {replicas} replicas cannot share the raw device {devices[0]}; "
-            "give them directories, or a cluster"
+            'add "shared": true, or give them directories'
         )
     folder = f"replica-{config.parallel.data_parallel_index % replicas}"
     here = replicas if "replicas" in options or engine is None else _count_local_replicas(engine)
@@ -64,14 +65,31 @@ def open_backend(settings: Settings, smaller_bytes: int | None, chunk_bytes: int
     return backend
 
 
+def make_scopes(
+    config: OffloadingConfig, chunk_bytes: int, namespace: str, model: object
+) -> tuple[Scope, Scope, Scope | None]:
+    """The arguments of `Backend.adopt`."""
+    own = make_scope(config, chunk_bytes, namespace, model)
+    earlier = make_scope(config, chunk_bytes, namespace)
+    # As vLLM's own tiers decide. Its workers refuse to start if their pages turn out otherwise.
+    if config.parallel.is_parallelism_agnostic or config.replicated_layout:
+        return make_scope(config, chunk_bytes, namespace, model, any_parallelism=True), earlier, own
+    return own, earlier, None
+
+
 def make_scope(
-    config: OffloadingConfig, chunk_bytes: int, namespace: str, model: object = None
+    config: OffloadingConfig,
+    chunk_bytes: int,
+    namespace: str,
+    model: object = None,
+    any_parallelism: bool = False,
 ) -> Scope:
     """A name covers tokens, salt, LoRA adapter, images and cache group. This covers the rest.
 
     Without a description of the `model`, it is the scope of the chunks that can be adopted.
     """
     parallel = config.parallel
+    sizes = [parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size]
     return Scope(
         "vllm",
         namespace,
@@ -89,7 +107,7 @@ def make_scope(
         blocks_per_chunk=config.cache.blocks_per_chunk,
         chunk_bytes=chunk_bytes,
         layout=[config.kv_cache_layout, config.canonical_layout, config.replicated_layout],
-        parallel=[parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size],
+        parallel=None if any_parallelism else sizes,
     )
 
 
@@ -101,7 +119,7 @@ def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int
     if replicas == 1 and re.search(r"_dp\d+$", config.engine_id):
         raise ValueError(
             "kvflash: vLLM does not tell a tier how many data-parallel engines share path and "
-            'capacity; add their number on this host, such as "replicas": 4'
+            'capacity; add "shared": true, or their number on this host, such as "replicas": 4'
         )
     return replicas
 

@@ -57,11 +57,11 @@ class KVFlashTier(SecondaryTierManager):
         store_options = settings.options
         self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
         chunk_bytes, model = self.block_size_bytes, identity.describe_model(config, engine)
-        self._scope = opening.make_scope(config, chunk_bytes, settings.namespace, model)
-        self._backend = backend = opening.open_backend(settings, smaller_bytes, chunk_bytes)
-        adoption = backend.adopt(
-            self._scope, opening.make_scope(config, chunk_bytes, settings.namespace)
+        self._scope, earlier, narrow = opening.make_scopes(
+            config, chunk_bytes, settings.namespace, model
         )
+        self._backend = backend = opening.open_backend(settings, smaller_bytes, chunk_bytes)
+        adoption = backend.adopt(self._scope, earlier, narrow)
         self._lookup = Lookup(backend.jobs, adoption, config, len(primary_kv_view), min_tokens)
         self._publisher = KvEventPublisher(
             backend, adoption, offloading_spec.kv_events_config, self.locality

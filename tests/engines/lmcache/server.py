@@ -49,7 +49,7 @@ def documented_arguments():
 
 def adapter_json(params, spec=()):
     documented = json.loads(documented_arguments()["--l2-adapter"])
-    assert set(documented["adapter_params"]) == {"path", "capacity"}
+    assert set(documented["adapter_params"]) == {"path", "capacity", "shared"}
     return json.dumps({**documented, "adapter_params": params, **dict(spec)})
 
 

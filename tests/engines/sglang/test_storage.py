@@ -230,7 +230,9 @@ def test_pages_of_every_pool_are_labelled_and_can_be_purged(start, path):
     first.stop()
     with kvflash.open_sync(path) as store:
         labels = {"engine": "sglang", "model": "Qwen/Qwen3-8B", "tenant": "acme"}
-        assert [(each.labels, each.blocks) for each in store.usage()] == [(labels, 4 + 2)]
+        assert sorted(each.blocks for each in store.usage()) == [2, 4]
+        for each in store.usage():
+            assert each.labels == {**labels, "kvflash_scope": each.labels["kvflash_scope"]}
         store.purge({"tenant": "acme"})
     second = start(model=MODELS["sliding_window"])
     assert second.read(second.prompt(4, cache_salt="a secret")) == 0
