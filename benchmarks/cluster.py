@@ -96,19 +96,20 @@ def measure_reads(client, store, replica, block_bytes, call_bytes, rounds):
     def get_into(number, source=client):
         assert all(source.get_into(chains[number], rows))
 
-    def get(number):
-        assert all(client.get(chains[number]))
+    def get(number, source=client):
+        assert all(source.get(chains[number]))
 
     ways = {
         "ray.get": lambda number: ray.get(replica.array.remote(number)),
         "ray.get, copied": lambda n: np.copyto(target, ray.get(replica.array.remote(n))),
         "get_into": get_into,
+        "local get_into": lambda number: get_into(number, store),
         "get": get,
-        "store without Ray": lambda number: get_into(number, store),
+        "local get": lambda number: get(number, store),
     }
     rates = {name: [] for name in ways}
-    for _ in range(1 + rounds):  # The first touches Ray's shared memory, and does not count.
-        for name, way in ways.items():
+    for turn in range(1 + rounds):  # The first touches Ray's shared memory, and does not count.
+        for name, way in list(ways.items())[:: -1 if turn % 2 else 1]:
             started = time.perf_counter()
             for number in range(len(chains)):
                 way(number)
@@ -133,10 +134,10 @@ def reads(args, directory, node_ids):
                 rates = measure_reads(
                     client, store, replica, args.block_bytes, call_mib * MIB, args.rounds
                 )
-                shown = (
-                    f"{name} {rate:.2f} GB/s ({rate / rates['ray.get']:.2f})"
-                    for name, rate in rates.items()
-                )
+                shown = [f"{name} {rate:.2f} GB/s" for name, rate in rates.items()]
+                for call in ("get_into", "get"):
+                    baseline = f"local {call}" if node_id == node_ids[0] else "ray.get"
+                    shown.append(f"{call} / {baseline} = {rates[call] / rates[baseline]:.2f}")
                 print(f"{where}, {call_mib} MiB a call: {', '.join(shown)}", flush=True)
             ray.kill(replica)
 
@@ -174,11 +175,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default=".")
     parts = parser.add_subparsers(required=True)
-    part = parts.add_parser("reads", help="read rates, against Ray's own for the same bytes")
+    part = parts.add_parser("reads", help="read rates, against a local store's and Ray's own")
     part.add_argument("--block-bytes", type=int, default=MIB)
     part.add_argument("--call-mib", type=int, nargs="+", default=[16, 64, 256])
     part.add_argument("--rounds", type=int, default=5)
-    part.add_argument("--ram", default="0", help="each store's RAM tier; 512MiB holds all")
+    part.add_argument("--ram", default="0", help="each store's RAM tier, which makes it private")
     part.set_defaults(run=reads)
     part = parts.add_parser("hits", help="a trace's requests, each sent to a node at random")
     part.add_argument("trace")

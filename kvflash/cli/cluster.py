@@ -55,7 +55,7 @@ def _add_store_arguments(parser: argparse.ArgumentParser) -> None:
     add_drive_paths(parser, "a directory or raw device, the same on every node")
     for flag, meaning in (
         ("--capacity", "of each node's store (its own; 10GiB for a new one)"),
-        ("--ram", "each node's RAM tier (none)"),
+        ("--ram", "each node's RAM tier, which keeps its store from being shared (none)"),
         ("--staging", "each node's memory for blocks that wait to be written (256MiB)"),
         ("--write-budget", "the most that each node writes in a day (no limit)"),
     ):

@@ -83,16 +83,20 @@ class Rig:
         return ray.get(self._visitors[self.id(number)].run.remote(name, function, *arguments))
 
     def in_store(self, number, name, function):
-        """`function(actor)`, inside the actor that has that node's store."""
+        """`function(actor)`, inside the actor that keeps that node's store open."""
         actor = membership.find_actor(f"{name}/{self.id(number)}")
         return ray.get(actor.__ray_call__.remote(function))
 
     def store_pid(self, number, name):
         return self.in_store(number, name, lambda _: os.getpid())
 
+    def server_pid(self, number, name):
+        return self.in_store(number, name, lambda node: node._status()["pid"])
+
     @contextlib.contextmanager
-    def frozen(self, number, name):
-        pid = self.store_pid(number, name)
+    def frozen(self, number, name, server=False):
+        """Its actor, or else its store's server."""
+        pid = (self.server_pid if server else self.store_pid)(number, name)
         os.kill(pid, signal.SIGSTOP)
         try:
             yield

@@ -28,10 +28,12 @@ def test_directory_held_by_a_stranger_is_refused_and_no_other_is_made(tmp_path, 
     assert [path.name for path in tmp_path.iterdir()] == ["node-0.lock"]
 
 
-def test_existing_store_is_used_where_it_is(path):
+def test_existing_store_is_used_where_it_is_by_one_node(path):
     kvflash.open_sync(path, "1MiB").close()
     with claim([path], "a") as paths:
         assert paths == (path,)
+        with pytest.raises(kvflash.StoreInUseError, match="another Ray node"), claim([path], "b"):
+            pass
     assert len(store_id(paths)) == 32
 
 

@@ -8,14 +8,16 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvflash
 from kvflash.cli.main import main
+from kvflash.io.waiting import BlockingWaiter
+from kvflash.log.files import SOCKET_NAME
 from tests.cluster.rig import PATIENT_S, Rig, adapter, control, fresh, ray
-from tests.contract.implementations import coldest_first
 from tests.support import KIB, MIB, block, blocks, eventually, run_python
 
 STORED, DUPLICATE, DROPPED = kvflash.PutStatus
@@ -44,6 +46,27 @@ def client(rig):
 def hasty(rig):
     with adapter.connect_sync(NAME, deadline_s=1) as client:
         yield client
+
+
+@pytest.fixture
+def outsider(rig, monkeypatch, caplog):
+    """A client to which its node's folder looks empty, as in another container."""
+    from kvflash.adapters.ray import own_store
+
+    def store_id(paths, real=own_store.store_id):
+        return None if hidden.is_set() else real(paths)
+
+    (hidden := threading.Event()).set()
+    monkeypatch.setattr(own_store, "store_id", store_id)
+    monkeypatch.setattr(own_store, "_RETRY_S", 3600)
+    with adapter.connect_sync(NAME, deadline_s=PATIENT_S) as client:
+        hidden.clear()
+        assert "go through Ray" in caplog.text
+        yield client
+
+
+def folder_of(rig, number):
+    return Path(rig.in_store(number, NAME, lambda node: node._open[1].paths[0]))
 
 
 def put(client, chain, start=0, size=SIZE):
@@ -143,6 +166,54 @@ def test_chain_spread_over_nodes_reads_as_one(rig, client):
     assert buffers == [bytes(SIZE), *expected[1:]]
 
 
+def test_chain_on_the_own_node_needs_no_ray(rig, client, monkeypatch):
+    from kvflash.adapters.ray.links import Link
+
+    chain, asked, send, buffer = fresh(3), [], Link.send, bytearray(SIZE)
+    expected = blocks(chain, SIZE)
+
+    def noting(link, method, *arguments, **options):
+        if not threading.current_thread().name.startswith("kvflash-store"):  # Housekeeping.
+            asked.append(method)
+        return send(link, method, *arguments, **options)
+
+    monkeypatch.setattr(Link, "send", noting)
+    assert put(client, chain[:2]) == [STORED] * 2
+    assert client.put_nowait(chain, expected) == [DUPLICATE, DUPLICATE, STORED]
+    assert put(client, chain) == [DUPLICATE] * 3
+    client.flush()
+    assert client.get(chain) == client.get_prefix(chain) == expected
+    with client.submit_lease(chain).result() as lease:
+        assert (lease.sizes, client.match(chain)) == ([SIZE] * 3, 3)
+        assert client.submit_get_into(chain, [None, None, buffer]).result() == [False, False, True]
+    assert (buffer, asked) == (expected[2], ["sizes"] * 2)  # The first put, to each peer.
+
+
+def test_other_processes_of_the_host_share_the_nodes_store(rig, client):
+    ours, theirs = fresh(1), fresh(1)
+    put(client, ours)
+    with kvflash.open_sync(folder_of(rig, 0), shared=True) as engine:
+        assert engine.get(ours) == blocks(ours, SIZE)
+        put(engine, theirs)
+    assert rig.on(1, NAME, lambda there: bytes(there.get(theirs)[0])) == block(theirs[0], SIZE)
+
+
+def test_client_that_cannot_join_its_nodes_store_goes_through_the_actor(rig, outsider, client):
+    chain, buffer = [*spread(rig, outsider), *fresh(3)], bytearray(SIZE)
+    expected = blocks(chain, SIZE)
+    assert outsider.put_nowait(chain[:7], expected[5:7], 5) == [STORED] * 2
+    statuses = outsider.submit_put(chain, [expected[7], None], 7, names=[b"a", b"b"]).result()
+    assert (statuses, put(outsider, chain)) == ([STORED, DUPLICATE], [DUPLICATE] * 8 + [STORED])
+    outsider.flush()
+    assert outsider.get(chain) == client.get(chain) == expected
+    assert (outsider.get_into(chain[2:3], [buffer]), buffer) == ([True], expected[2])
+    assert outsider.locate(chain) == {rig.id(0): 5, rig.id(2): 3, rig.id(1): 2}
+    assert len(outsider) == len(client)
+    with outsider.submit_lease(chain).result() as lease:
+        assert lease.sizes == [SIZE] * 9
+    eventually(lambda: pinned_on_nodes(rig) == [0, 0, 0])
+
+
 def test_locate_ranks_nodes_by_their_share_of_the_prefix(rig, client):
     chain = spread(rig, client)
     assert list(client.locate(chain).items()) == [(rig.id(2), 3), (rig.id(1), 2), (rig.id(0), 1)]
@@ -219,7 +290,7 @@ def test_lease_that_nobody_can_release_ends(rig, client, ending):
         del future
     else:
 
-        class Interrupted:
+        class Interrupted(BlockingWaiter):
             async def wait(self, future, timeout_s):
                 future.result()
                 raise KeyboardInterrupt
@@ -237,8 +308,8 @@ def test_failing_housekeeping_step_does_not_stop_the_others(rig, client, monkeyp
 
 
 def test_close_lets_a_read_with_a_skipped_key_finish(rig, client, tmp_path):
-    put(client, chain := fresh(2))
-    with store_patched(rig, 0, "get", gated(gate := tmp_path / "gate")):
+    put_on(rig, 1, chain := fresh(2))
+    with store_patched(rig, 1, "get", gated(gate := tmp_path / "gate")):
         read = client.submit_get_into(chain, [None, bytearray(SIZE)])
         client._core.begin_close()
         gate.unlink()
@@ -246,13 +317,13 @@ def test_close_lets_a_read_with_a_skipped_key_finish(rig, client, tmp_path):
 
 
 def test_large_copy_holds_up_no_other_future(rig, client, monkeypatch):
-    from kvflash.adapters.ray.payload import Payload
+    from kvflash.adapters.ray import session
 
-    chain, buffer, fill = fresh(1), bytearray(2 * MIB), Payload.fill
+    chain, buffer, fill = fresh(1), bytearray(2 * MIB), session.fill
     copying, finish = threading.Event(), threading.Event()
-    put(client, chain, size=2 * MIB)
+    put_on(rig, 1, chain, size=2 * MIB)
     monkeypatch.setattr(
-        Payload, "fill", lambda *given: (copying.set(), finish.wait(), fill(*given))
+        session, "fill", lambda *given: (copying.set(), finish.wait(), fill(*given))
     )
     read = client.submit_get_into(chain, [buffer])
     try:
@@ -338,17 +409,13 @@ def test_frozen_node_is_named_by_a_purge_and_applies_it_later(rig, client, hasty
     eventually(lambda: client.sizes(chain + later) == [None] * 3 + [1])
 
 
-def test_put_nowait_is_bounded_and_readable_while_the_store_is_held_up(rig, tmp_path):
-    chain, gate = fresh(6), tmp_path / "gate"
+def test_put_nowait_is_bounded_and_readable_at_once(rig):
+    chain = fresh(6)
     given = [bytearray(each) for each in blocks(chain, 256 * KIB)]
-    client = adapter.connect_sync(NAME, deadline_s=PATIENT_S, staging="1100KiB")
-    with client, store_patched(rig, 0, "put", gated(gate)):
+    with adapter.connect_sync(NAME, deadline_s=PATIENT_S, staging="1100KiB") as client:
         assert client.put_nowait(chain, given) == [STORED] * 4 + [DROPPED] * 2
         given[0][:] = bytes(256 * KIB)
-        assert client.put_nowait(chain, given) == [DUPLICATE] * 4 + [DROPPED] * 2
         assert client.get_prefix(chain) == blocks(chain[:4], 256 * KIB)
-        assert rig.on(1, NAME, lambda there: there.match(chain)) == 0
-        gate.unlink()
         client.flush()
         assert client.put_nowait(chain, given[4:], 4) == [STORED] * 2
     seen = rig.on(1, NAME, lambda there: list(map(bytes, there.get(chain))))
@@ -363,18 +430,21 @@ def test_delete_removes_from_every_node_and_from_unsent_puts(rig, client):
     assert client.sizes(chain) == [None] * 7
 
 
-@pytest.mark.parametrize("use", ["get", "touch", "put"])
+@pytest.mark.parametrize("use", ["get", "touch", "put", "put_nowait"])
 def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, monkeypatch):
     monkeypatch.setattr("kvflash.adapters.ray.payload.BATCH_BYTES", 1)
-    chain, other = fresh(3), fresh(1)
-    put_on(rig, 1, chain)
-    put_on(rig, 1, other)
-    put(client, [*chain, *fresh(1)], 3) if use == "put" else getattr(client, use)(chain)
-
-    def oldest_first(node):
-        return coldest_first(node._store)
-
-    eventually(lambda: rig.in_store(1, NAME, oldest_first)[-4:] == [*other, *chain[::-1]])
+    chain, other, labels = fresh(3), fresh(1), {"tenant": f"order of {use}"}
+    for each in (chain, other):
+        rig.on(1, NAME, lambda there, keys: there.put(keys, [b"a"] * len(keys), 0, labels), each)
+    arguments = ([*chain, *fresh(1)], [b"a"], 3) if use.startswith("put") else (chain,)
+    getattr(client, use)(*arguments)
+    client.match(chain)  # The node answers it after the touch.
+    left = []
+    for pages in (3, 2, 1):  # A quota takes the coldest.
+        client.set_quota(labels, pages * 4096)
+        left.append([size is not None for size in client.sizes(other + chain)])
+    client.set_quota(labels, None)
+    assert left == [[False, *[True] * count, *[False] * (3 - count)] for count in (3, 2, 1)]
 
 
 def test_pins_outlast_their_lease_but_not_their_client(rig, client):
@@ -463,38 +533,39 @@ def test_frozen_node_is_asked_once_loses_only_its_blocks_and_returns(
 
 def test_frozen_own_store_drops_puts_and_peers_still_serve(rig, client, hasty):
     chain = spread(rig, client)
-    with rig.frozen(0, NAME):
+    with rig.frozen(0, NAME, server=True):
         assert put(hasty, fresh(2)) == [DROPPED] * 2
-        assert hasty.put_nowait(fresh(1), [b"block"]) == [DROPPED]
         assert hasty.get_prefix(chain) == blocks(chain[:2], SIZE)
         assert hasty.stats().failed_drives == 1
     eventually(lambda: hasty.match(chain) == 6)
 
 
-def test_killed_store_restarts_with_its_blocks_and_pins_and_flush_tells(rig, client):
-    flushed, unflushed = fresh(2), fresh(1)
+def test_killed_actor_and_server_restart_with_their_blocks_and_pins_and_flush_tells(
+    rig, client, outsider
+):
+    flushed = fresh(2)
     put(client, flushed)
     client.flush()
-    put(client, unflushed)
+    for each in (client, outsider):
+        put(each, fresh(1))
     with client.pin(flushed):
-        os.kill(rig.store_pid(0, NAME), signal.SIGKILL)
-        eventually(lambda: client.get(flushed) == blocks(flushed, SIZE))
+        for pid in (rig.store_pid(0, NAME), rig.server_pid(0, NAME)):
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: client.get(flushed) == outsider.get(flushed) == blocks(flushed, SIZE))
         eventually(lambda: client.stats().pinned_bytes == 2 * 20 * KIB)
-    with pytest.raises(kvflash.DriveError, match="may not be durable"):
-        client.flush()
-    client.flush()
+    for each, message in ((client, "without a flush"), (outsider, "may not be durable")):
+        with pytest.raises(kvflash.DriveError, match=message):
+            each.flush()
+        each.flush()
 
 
-def test_loss_that_another_client_heard_of_first_still_fails_the_flush(rig, client, hasty):
-    def lose_a_block(node):
-        node._store._core._volume.writers[0].appender.lost_blocks += 1
-
-    put(client, fresh(1))
-    rig.in_store(0, NAME, lose_a_block)
+def test_loss_that_another_client_heard_of_first_still_fails_the_flush(rig, outsider, hasty):
+    put(outsider, fresh(1))
+    rig.in_store(0, NAME, lambda node: node._store._core._durability.note_lost_blocks(1))
     assert hasty.delete(fresh(1))
     with pytest.raises(kvflash.DriveError, match="may not be durable"):
-        client.flush()
-    client.flush()
+        outsider.flush()
+    outsider.flush()
 
 
 def test_prefix_computed_on_one_node_is_restored_on_another(rig, client):
@@ -564,6 +635,7 @@ def test_node_killed_under_load_returns_with_its_blocks_and_what_it_missed(
     rig, client, hasty, home
 ):
     size, ending, dead_id = 128 * KIB, threading.Event(), rig.id(2)
+    dead_socket = folder_of(rig, 2) / SOCKET_NAME
     chains = [fresh(8) for _ in range(3)]
     put(client, chains[0], size=size)
     put_on(rig, 1, chains[1], size=size)
@@ -597,6 +669,7 @@ def test_node_killed_under_load_returns_with_its_blocks_and_what_it_missed(
             more_rounds()
             eventually(lambda: list(map(hasty.get, chains)) == [*expected[:2], [None] * 8])
             eventually(lambda: "away" in {member.state for member, _ in control.survey(NAME)})
+            eventually(lambda: not dead_socket.exists())  # Its server has ended.
             assert client.delete(fresh(1)) == [dead_id]
             assert client.purge(labels, erase=True) == kvflash.PurgeResult(2, [dead_id])
             client.set_quota({"tenant": "lifted"}, None)
@@ -620,10 +693,14 @@ def test_node_killed_under_load_returns_with_its_blocks_and_what_it_missed(
 
 def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):
     chain = spread(rig, client)
+    client.put_nowait(chain := [*chain, *fresh(1)], blocks(chain[6:], SIZE), 6)
+    rig.in_store(1, NAME, lambda node: node._store._core._durability.note_lost_blocks(1))
+    with pytest.raises(kvflash.DriveError, match=rig.id(1)[:8]):
+        adapter.stop(NAME)
+    assert not list(home.glob(f"*/{SOCKET_NAME}"))
     client.flush()
-    adapter.stop(NAME)
     assert len(client.purge({"tenant": "nobody"}).unreached) == 3
-    assert client.get(chain) == [None] * 6
+    assert client.get(chain) == [None] * 7
     assert put(client, fresh(1)) == [DROPPED]
     with kvflash.open_sync(home / "node-0") as store:
         assert any(store.sizes(chain))
@@ -631,3 +708,4 @@ def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):
     adapter.start(home, name=NAME, staging="1MiB")
     eventually(lambda: client.get(chain) == blocks(chain, SIZE))
     eventually(lambda: [quota_limits(rig, number) for number in range(3)] == [[MIB]] * 3)
+    eventually(lambda: client._core._own.core)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from kvflash.adapters.ray.changes import Change
 from kvflash.adapters.ray.cluster_view import ClusterView
-from kvflash.adapters.ray.send_queue import SendQueue
+from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.core.errors import Error
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 
 class Admin:
-    """Each call covers what was in the send queue when it began. Any thread may call it."""
+    """Each call covers what the client had staged when it began. Any thread may call it."""
 
-    def __init__(self, cluster: ClusterView, send_queue: SendQueue) -> None:
+    def __init__(self, cluster: ClusterView, own: OwnStore) -> None:
         self._cluster = cluster
-        self._send_queue = send_queue
+        self._own = own
 
     def usage(self) -> list[LabelUsage]:
         totals: dict[frozenset[tuple[str, str]], LabelUsage] = {}
@@ -47,14 +47,17 @@ class Admin:
         await _on_thread(lambda: self._set_quota(selector, limit_bytes), waiter)
 
     async def keep(self, keys: list[bytes], for_s: float, waiter: Waiter) -> None:
-        await self._send_queue.drain(waiter)
+        await _on_thread(self._drain, waiter)
         answers, _ = await self._cluster.change_all("a keep", "keep", (keys, for_s), waiter)
         for answer in answers.values():
             if isinstance(answer, ValueError):
                 raise answer
 
+    def _drain(self) -> None:
+        self._own.call(lambda core: core.quotas())  # It first writes what is staged.
+
     def _rows(self, method: str) -> list[Any]:
-        run_blocking(self._send_queue.drain(BLOCKING))
+        self._drain()
         asked = [link.send(method, no_deadline=True) for link in self._cluster.usable().values()]
         return [row for request in asked for row in run_blocking(request.answer(BLOCKING)) or ()]
 
@@ -78,7 +81,7 @@ class Admin:
                 raise outcome
 
     def _record(self, change: Change) -> Change | None:
-        run_blocking(self._send_queue.drain(BLOCKING))
+        self._drain()
         return run_blocking(self._cluster.record(change, BLOCKING))
 
     def _send(self, change: Change) -> tuple[dict[str, Any], list[str]]:

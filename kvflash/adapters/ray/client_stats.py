@@ -7,6 +7,8 @@ from typing import Any
 
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Request
+from kvflash.adapters.ray.node import COUNTERS
+from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import BLOCKING, run_blocking
 
@@ -22,7 +24,8 @@ _EMPTY_STATS: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(St
 class ClientStats:
     """Counts the misses, duplicates and drops that no store sees, and sends them to the node."""
 
-    def __init__(self, cluster: ClusterView) -> None:
+    def __init__(self, cluster: ClusterView, own: OwnStore) -> None:
+        self._own = own
         self._cluster = cluster
         self._lock = threading.Lock()
         self._counts = Counter[str]()
@@ -35,8 +38,12 @@ class ClientStats:
 
     def stats(self) -> Stats:
         """If the node does not answer, its last stats, with all its drives failed."""
+        joined = self._own.call(lambda core: core.stats())  # It also reports this client's counts.
         request = self._send()
         stats: Stats | None = run_blocking(request.answer(BLOCKING)) if request else None
+        if joined:
+            totals = {name: getattr(stats or self.last, name) for name in COUNTERS}
+            stats = dataclasses.replace(joined, **totals)
         if stats:
             self.last = stats
             return stats

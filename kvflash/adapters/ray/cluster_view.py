@@ -9,6 +9,7 @@ from ray.exceptions import ActorDiedError
 from kvflash.adapters.ray import control, membership
 from kvflash.adapters.ray.changes import Change
 from kvflash.adapters.ray.links import Link, Request
+from kvflash.adapters.ray.node import Opened
 from kvflash.adapters.ray.supervisor import Member
 from kvflash.io.waiting import Waiter
 
@@ -31,8 +32,10 @@ class ClusterView:
         self.members: list[Member] = []
         self.links: dict[str, Link] = {}
         """By node id. It is replaced, never changed."""
-        self.capacity_bytes: int | None = None
-        """Of this node's store, when it last had one."""
+        self.opened: Opened | None = None
+        """This node's store, when it last had one."""
+        self.stopped = False
+        """The supervisor has gone for good."""
         actor = self._supervisor.actor
         self._apply("", control.await_members(actor, self.node_id.__eq__, _OPENING_TIMEOUT_S))
         for member in self.members:
@@ -87,8 +90,11 @@ class ClusterView:
                 return
             if (error := future.exception()) is None:
                 self._apply(*future.result())
-            elif isinstance(error, ActorDiedError) and (actor := membership.find_actor(self._name)):
-                self._supervisor = self._link_to(actor)  # It was stopped, and started again.
+                self.stopped = False
+            elif isinstance(error, ActorDiedError):
+                self.stopped = True
+                if actor := membership.find_actor(self._name):  # It was started again.
+                    self._supervisor = self._link_to(actor)
         self._asked = self._supervisor.send("members", self._version)
 
     def _link_to(self, supervisor: Any) -> Link:
@@ -108,5 +114,5 @@ class ClusterView:
                     label = control.label(member)
                     links[member.node_id] = Link(label, member.actor, self._deadline_s)
                 if member.node_id == self.node_id and member.opened:
-                    self.capacity_bytes = member.opened.capacity_bytes
+                    self.opened = member.opened
             self._version, self.members, self.links = version, members, links

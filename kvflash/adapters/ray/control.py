@@ -43,6 +43,9 @@ def start(
     """
     check_name(name)
     options = Options.parse(paths, capacity, store_options)
+    if "shared" not in store_options:
+        with contextlib.suppress(ValueError):  # Such as for `ram`. The store is then private.
+            options = Options.parse(options.paths, capacity, {**store_options, "shared": True})
     membership.join(or_start=True)
     running = membership.find_actor(name)
     supervisor = running or spawn_supervisor(name, options)
@@ -155,7 +158,9 @@ def _check_same(name: str, running: Options, wanted: Options) -> None:
         old, new = getattr(running, field.name), getattr(wanted, field.name)
         # A policy or clock object that was pickled no longer equals its original.
         incomparable = field.name in ("policy", "clock") and str not in (type(old), type(new))
-        ignored = field.name == "resize" or (field.name == "capacity_bytes" and new is None)
+        ignored = field.name in ("resize", "has_own_policy") or (
+            field.name == "capacity_bytes" and new is None
+        )
         if old != new and not incomparable and not ignored:
             option = field.name.removesuffix("_bytes")
             raise Error(

@@ -1,4 +1,4 @@
-"""The actor that owns one node's store."""
+"""The actor that keeps a node's store open, and serves the clients that have not joined it."""
 
 import contextlib
 import dataclasses
@@ -22,6 +22,9 @@ from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.opening import open_parsed
+from kvflash.server.client import SharedStore
+from kvflash.server.control import LiveStore
+from kvflash.store.api import SyncStore
 from kvflash.store.interface import BlockStore
 from kvflash.store.options import Options
 from kvflash.volume.survey import store_id
@@ -32,6 +35,12 @@ logger = logging.getLogger("kvflash")
 THREADS = {"reads": 8, "writes": 8, "changes": 2}
 _SUPERVISOR_TIMEOUT_S = 60.0
 _SWEEP_S = 0.5
+_LEAVING_TIMEOUT_S = 3.0
+# Each process of a shared store counts these for itself.
+COUNTERS = (
+    *("flash_hits", "misses", "read_bytes"),
+    *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,8 @@ class Opened:
     paths: tuple[str, ...]
     store_id: str | None
     capacity_bytes: int
+    shared: bool
+    ioengine: str
 
 
 @dataclass
@@ -58,6 +69,7 @@ class NodeStore:
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
         self._open: tuple[BlockStore, Opened] | None = None
+        self._server: LiveStore | None = None
         # The store reports a lost write to each thread that has put blocks. Flushing on a thread
         # that never puts gets each loss once.
         self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
@@ -84,6 +96,10 @@ class NodeStore:
 
     @ray.method(concurrency_group="writes")
     def close(self) -> bool | DriveError:
+        """Waits a little for the clients to leave, since the last to go closes a shared store."""
+        give_up = time.monotonic() + _LEAVING_TIMEOUT_S
+        while self._status().get("clients") and time.monotonic() < give_up:
+            time.sleep(0.02)
         with self._opening:
             try:
                 self._flusher.submit(self._held.close).result()
@@ -107,15 +123,15 @@ class NodeStore:
         """`counts` adds what a client counted without this store, such as misses."""
         self._counts.update(counts)
         stats = self._store.stats()
+        if whole := self._status().get("stats"):
+            stats = dataclasses.replace(stats, **{name: whole[name] for name in COUNTERS})
         totals: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
         return dataclasses.replace(stats, **totals)
 
     @ray.method(concurrency_group="reads")
-    def read(self, keys: list[bytes], checksummed: bool) -> list[tuple[PickleBuffer, int] | None]:
+    def read(self, keys: list[bytes]) -> list[tuple[PickleBuffer, int] | None]:
         return [
-            None
-            if view is None
-            else (PickleBuffer(view), checksum(key, view) if checksummed else 0)
+            None if view is None else (PickleBuffer(view), checksum(key, view))
             for key, view in zip(keys, self._store.get(keys), strict=True)
         ]
 
@@ -126,17 +142,17 @@ class NodeStore:
         blocks: list[list[Any]],
         start: int,
         packed: bytes,
-        names: list[bytes],
+        names: list[bytes] | None,
+        nowait: bool,
     ) -> tuple[str, list[PutStatus]] | ValueError:
-        pieces, labels = (
-            [[flat(piece) for piece in block] for block in blocks],
-            unpack_labels(packed),
-        )
+        """A block without pieces is a gap."""
+        pieces = [[flat(piece) for piece in block] or None for block in blocks]
+        labels = unpack_labels(packed)
         epoch, store = self._epoch, self._store
         try:
-            if any(names):
+            if names or not all(blocks):
                 return epoch, store.submit_put(keys, pieces, start, labels, names).result()
-            return epoch, store.put(keys, pieces, start, labels)
+            return epoch, (store.put_nowait if nowait else store.put)(keys, pieces, start, labels)
         except ValueError as error:  # Past a limit that only the store can check.
             return error
 
@@ -195,6 +211,7 @@ class NodeStore:
         with self._leasing:
             if lease := self._leases.pop(token, None):
                 lease.pin.close()
+        self._store.match([])  # A server has ended the pin once it answers a later request.
         return True
 
     @property
@@ -202,6 +219,12 @@ class NodeStore:
         if self._open is None:
             raise StoreClosedError("its store is not open")
         return self._open[0]
+
+    def _status(self) -> dict[str, Any]:
+        """That of the store's server, or nothing if there is none that answers."""
+        with contextlib.suppress(Error):
+            return self._server.status() if self._server else {}
+        return {}
 
     def _flush(self) -> str | DriveError:
         try:
@@ -219,11 +242,18 @@ class NodeStore:
         with contextlib.ExitStack() as held:
             user = f"{self._name}/{own_node_id()}"
             paths = held.enter_context(node_dirs.claim(self._options.paths, user, live_users))
-            store = held.enter_context(open_parsed(dataclasses.replace(self._options, paths=paths)))
-            capacity_bytes = store.stats().capacity_bytes
-            opened = Opened(tuple(map(str, paths)), store_id(paths), capacity_bytes)
+            options = dataclasses.replace(self._options, paths=paths)
+            core = SharedStore(options) if options.shared else None
+            store = held.enter_context(SyncStore(core) if core else open_parsed(options))
+            opened = Opened(
+                tuple(map(str, paths)),
+                store_id(paths),
+                store.stats().capacity_bytes,
+                options.shared,
+                options.ioengine,
+            )
             self._catch_up(store, opened)  # Before it serves blocks that were purged meanwhile.
-            self._held = held.pop_all()
+            self._held, self._server = held.pop_all(), LiveStore(core) if core else None
             return store, opened
 
     def _catch_up(self, store: BlockStore, opened: Opened) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from kvflash.core.errors import Error, StoreInUseError
+from kvflash.server.sockets import identity, try_lock_name
 from kvflash.volume.folders import holds_store
 from kvflash.volume.survey import check_usable
 
@@ -26,7 +27,15 @@ def claim(
     """Gives the paths of a store that no other node has. Raw devices and stores stay as given."""
     folders = [path for path in paths if not _is_drive(path)]
     if not folders:
-        yield tuple(paths)
+        with contextlib.ExitStack() as locks:
+            for path in paths:  # A shared store would let a second node in.
+                if (held := try_lock_name(f"ray/{identity(path)}")) is None:
+                    raise StoreInUseError(
+                        f"{path} is in use by another Ray node or cluster of this machine; "
+                        "stop that, or use another path"
+                    )
+                locks.enter_context(held)
+            yield tuple(paths)
         return
     number, lock = _lock_one(_first_usable(folders), user, live_users)
     try:

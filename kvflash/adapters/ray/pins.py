@@ -7,8 +7,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from kvflash._native import Chain
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Link, Request
+from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.store.interface import Lease
 
@@ -16,7 +18,8 @@ LEASE_S = 10.0
 
 
 class Pins:
-    def __init__(self, cluster: ClusterView) -> None:
+    def __init__(self, cluster: ClusterView, own: OwnStore) -> None:
+        self._own = own
         self._cluster = cluster
         self._held: dict[str, list[bytes]] = {}
         self._dropped: deque[str] = deque()
@@ -32,26 +35,32 @@ class Pins:
         finally:
             self._release(token)
 
-    async def lease(self, keys: list[bytes], unsent: list[int | None], waiter: Waiter) -> Lease:
-        """Pins and looks up at once: on this node, and then on all peers if it lacks a block.
+    async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
+        """Pins and looks up at once: in the joined store, then in all others if it lacks one."""
+        joined = await self._own.ask(lambda core: core.lease(chain, waiter))
+        if joined and all(joined.sizes):
+            return joined
+        keys, token = chain.to_list(), secrets.token_hex(16)
 
-        `unsent` has the sizes in the send queue. They do not end the search, since such a block is
-        not stored here if a peer has it.
-        """
-        token = secrets.token_hex(16)
-        lease = Lease([None] * len(keys), lambda: self._release(token, wait=False))
+        def release() -> None:
+            if joined:
+                joined.release()
+            self._release(token, wait=False)
+
+        lease = Lease(joined.sizes if joined else [None] * len(keys), release)
         # The collector may run inside Ray or under a lock, so this sends nothing. `tick` does.
         weakref.finalize(lease, self._dropped.append, token).atexit = False
         try:
             self._held[token] = keys
-            own = self._cluster.usable_own()
-            for links in ([own] if own else [], self._cluster.usable_peers()):
-                if not all(lease.sizes):
-                    await self._ask(links, token, keys, lease, waiter)
+            for request in [to.send("pin", {token: keys}, LEASE_S) for to in self._own.remotes()]:
+                if found := await request.answer(waiter):
+                    pairs = zip(lease.sizes, found[token], strict=True)
+                    lease.sizes = [known or size for known, size in pairs]
+                if all(lease.sizes):
+                    break
         except BaseException:
             lease.release()
             raise
-        lease.sizes = _merge(unsent, lease.sizes)
         return lease
 
     def release_all(self) -> None:
@@ -72,15 +81,6 @@ class Pins:
                     link.send("pin", pins, LEASE_S)
                 self._renewals[link] = link.send("renew", list(held), LEASE_S)
 
-    async def _ask(
-        self, links: list[Link], token: str, keys: list[bytes], lease: Lease, waiter: Waiter
-    ) -> None:
-        for request in [link.send("pin", {token: keys}, LEASE_S) for link in links]:
-            if found := await request.answer(waiter):
-                lease.sizes = _merge(lease.sizes, found[token])
-            if all(lease.sizes):
-                return
-
     def _release(self, token: str, wait: bool = True) -> None:
         if self._held.pop(token, None) is not None:
             self._broadcast("unpin", token, wait=wait)
@@ -89,7 +89,3 @@ class Pins:
         for request in [link.send(method, *arguments) for link in self._cluster.usable().values()]:
             if wait:
                 run_blocking(request.answer(BLOCKING))
-
-
-def _merge(first: list[int | None], second: list[int | None]) -> list[int | None]:
-    return [known or size for known, size in zip(first, second, strict=True)]

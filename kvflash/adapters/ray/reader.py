@@ -1,4 +1,4 @@
-"""Finds a chain's blocks, on whichever nodes have them, and reads them."""
+"""Finds a chain's blocks, on whichever nodes have them, and reads those that need Ray."""
 
 import itertools
 import logging
@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from kvflash._native import Chain
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.copier import Copier
 from kvflash.adapters.ray.links import Link, Request
+from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.adapters.ray.payload import Piece, batches, checksum, flat
-from kvflash.adapters.ray.send_queue import SendQueue
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Waiter
 
@@ -27,7 +28,8 @@ class Found:
     keys: list[bytes]
     sizes: list[int]
     """0 for a block that is absent."""
-    unsent: dict[int, Piece]
+    own: list[bool]
+    """Whether the joined store has it."""
     holders: dict[int, Link]
 
     @property
@@ -40,8 +42,6 @@ class _Batch:
     link: Link
     positions: list[int]
     nbytes: int
-    checksummed: bool
-    """Within a node the bytes cross no wire, and the store has just checked them."""
 
 
 def leading(flags: Iterable[object]) -> int:
@@ -51,24 +51,34 @@ def leading(flags: Iterable[object]) -> int:
 class Reader:
     """Any thread may call it."""
 
-    def __init__(self, cluster: ClusterView, send_queue: SendQueue, copier: Copier) -> None:
+    def __init__(self, cluster: ClusterView, own: OwnStore, copier: Copier) -> None:
         self._copier = copier
         self._cluster = cluster
-        self._send_queue = send_queue
+        self._own = own
 
-    async def find(self, keys: list[bytes], waiter: Waiter) -> Found:
-        """Asks this node, and then all its peers at once for what it lacks."""
-        found = Found(keys, [0] * len(keys), self._send_queue.find(keys), {})
-        for position, block in found.unsent.items():
-            found.sizes[position] = block.size
-        if own := self._cluster.usable_own():
-            await self._ask([own], found, waiter)
-        await self._ask(self._cluster.usable_peers(), found, waiter)
+    async def find(self, chain: Chain, waiter: Waiter, wanted: list[int] | None = None) -> Found:
+        """Asks the joined store, and then all others at once for what it lacks of `wanted`."""
+        own = await self._own.ask(lambda core: core.sizes(chain, waiter))
+        sizes = [size or 0 for size in own or [0] * len(chain)]
+        found = Found(chain.to_list(), sizes, list(map(bool, sizes)), {})
+        lacking = [i for i in (range(len(sizes)) if wanted is None else wanted) if not sizes[i]]
+        if not (keys := [found.keys[position] for position in lacking]):
+            return found
+        await waiter.pause()  # Calls to Ray take CPU time.
+        for request in [link.send("sizes", keys) for link in self._own.remotes()]:
+            for position, size in zip(lacking, await request.answer(waiter) or (), strict=False):
+                if size and not sizes[position]:
+                    sizes[position], found.holders[position] = size, request.link
+            if all(sizes[position] for position in lacking):
+                break
         return found
 
-    async def locate(self, keys: list[bytes], waiter: Waiter) -> dict[str, int]:
-        held = defaultdict(set, {self._cluster.node_id: set(self._send_queue.find(keys))})
-        asked = {node: link.send("sizes", keys) for node, link in self._cluster.usable().items()}
+    async def locate(self, chain: Chain, waiter: Waiter) -> dict[str, int]:
+        keys, links = chain.to_list(), self._cluster.usable()
+        held = defaultdict[str, set[int]](set)
+        if (own := await self._own.ask(lambda core: core.sizes(chain, waiter))) is not None:
+            held[self._cluster.node_id] = {i for i, size in enumerate(own) if size}
+        asked = {node: link.send("sizes", keys) for node, link in links.items() if node not in held}
         for node, request in asked.items():
             held[node].update(
                 i for i, size in enumerate(await request.answer(waiter) or ()) if size
@@ -85,29 +95,19 @@ class Reader:
         take: Callable[[int, Piece], None],
         waiter: Waiter,
     ) -> None:
-        """Calls `take` with each wanted block that arrives whole, valid only during the call.
+        """Calls `take` with each wanted block that a holder sends whole, valid only meanwhile.
 
         It may run on another thread, but never after this coroutine has ended, so a late answer
         is never written to the caller's buffers.
         """
         by_holder: dict[Link, list[int]] = defaultdict(list)
-        unsent: list[int] = []
         for position in wanted:
-            if position in found.unsent:
-                unsent.append(position)
-            elif holder := found.holders.get(position):
+            if holder := found.holders.get(position):
                 by_holder[holder].append(position)
-
-        def take_unsent() -> None:
-            for position in unsent:
-                take(position, found.unsent[position])
-
-        await self._copier.run(take_unsent, sum(found.sizes[i] for i in unsent), waiter)
-        own = self._cluster.own
         plan = [
-            _Batch(link, positions, sum(found.sizes[i] for i in positions), link is not own)
+            _Batch(link, positions, sum(found.sizes[i] for i in positions))
             for link, held in by_holder.items()
-            for positions in batches(held, found.sizes, link is not own)
+            for positions in batches(held, found.sizes)
         ]
         in_flight: deque[tuple[_Batch, Request]] = deque()
         for batch in sorted(plan, key=lambda batch: batch.positions[0]):
@@ -117,23 +117,13 @@ class Reader:
                 await self._complete(found, *in_flight.popleft(), take, waiter)
             if batch.link.usable:
                 keys = [found.keys[position] for position in batch.positions]
-                in_flight.append((batch, batch.link.send("read", keys, batch.checksummed)))
+                in_flight.append((batch, batch.link.send("read", keys)))
         while in_flight:
             await self._complete(found, *in_flight.popleft(), take, waiter)
         for link, count in Counter(batch.link for batch in plan).items():
             # The node saw each batch as a chain of its own, so the head looks older than the tail.
             if count > 1 and link.usable:
                 link.send("touch", [found.keys[position] for position in by_holder[link]])
-
-    async def _ask(self, links: list[Link], found: Found, waiter: Waiter) -> None:
-        lacking = [position for position, size in enumerate(found.sizes) if not size]
-        keys = [found.keys[position] for position in lacking]
-        for request in [link.send("sizes", keys) for link in links if keys]:
-            for position, size in zip(lacking, await request.answer(waiter) or (), strict=False):
-                if size and not found.sizes[position]:
-                    found.sizes[position], found.holders[position] = size, request.link
-            if all(found.sizes):
-                return
 
     async def _complete(
         self,
@@ -155,7 +145,7 @@ class Reader:
         for position, sent in zip(batch.positions, blocks, strict=True):
             if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
                 continue
-            if batch.checksummed and checksum(found.keys[position], block) != sent[1]:
+            if checksum(found.keys[position], block) != sent[1]:
                 logger.warning("kvflash: a block from %s was damaged on its way", batch.link.label)
             else:
                 take(position, block)

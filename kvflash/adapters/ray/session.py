@@ -2,8 +2,9 @@
 
 import atexit
 import contextlib
+import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import ray
@@ -14,11 +15,12 @@ from kvflash.adapters.ray.admin import Admin
 from kvflash.adapters.ray.client_stats import ClientStats
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.copier import Copier
-from kvflash.adapters.ray.payload import Piece, flat, payloads_of
+from kvflash.adapters.ray.own_store import OwnStore
+from kvflash.adapters.ray.payload import Piece, fill, flat
 from kvflash.adapters.ray.pins import Pins
 from kvflash.adapters.ray.reader import Found, Reader, leading
 from kvflash.adapters.ray.writer import Writer
-from kvflash.core.buffers import Block
+from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
@@ -37,12 +39,13 @@ class Session:
 
     def __init__(self, name: str, deadline_s: float, staging_bytes: int) -> None:
         self._cluster = ClusterView(name, deadline_s)
-        self._client_stats = ClientStats(self._cluster)
-        self._pins = Pins(self._cluster)
+        self._own = own = OwnStore(self._cluster, deadline_s, staging_bytes)
+        self._client_stats = ClientStats(self._cluster, own)
+        self._pins = Pins(self._cluster, own)
         self._copier = Copier()
-        self._writer = Writer(self._cluster, self._client_stats, self._copier, staging_bytes)
-        self._reader = Reader(self._cluster, self._writer.send_queue, self._copier)
-        self._admin = Admin(self._cluster, self._writer.send_queue)
+        self._writer = Writer(self._cluster, own, self._client_stats, self._copier)
+        self._reader = Reader(self._cluster, own, self._copier)
+        self._admin = Admin(self._cluster, own)
         self._client_stats.stats()
         self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
         self.lifetime.start()
@@ -54,12 +57,14 @@ class Session:
 
     def count(self) -> int:
         self.lifetime.check()
-        run_blocking(self._writer.send_queue.drain(BLOCKING))
-        asked = [link.send("stats", {}) for link in self._cluster.usable().values()]
-        return sum(stats.blocks for each in asked if (stats := run_blocking(each.answer(BLOCKING))))
+        asked = [link.send("stats", {}) for link in self._own.remotes()]
+        answers = [run_blocking(request.answer(BLOCKING)) for request in asked]
+        own = self._own.call(lambda core: core.count()) or 0
+        return own + sum(stats.blocks for stats in answers if stats)
 
     def touch(self, chain: Chain) -> None:
-        self._touch(self._keys(chain))
+        self._touch_remotes(self._keys(chain))
+        self._own.call(lambda core: core.touch(chain))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
         return self._pins.hold(self._keys(chain))
@@ -83,40 +88,46 @@ class Session:
             return await self._writer.put(put, waiter)
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
-        return (await self._reader.find(self._keys(chain), waiter)).leading
+        return (await self._find(chain, waiter)).leading
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
-        return [size or None for size in (await self._reader.find(self._keys(chain), waiter)).sizes]
+        return [size or None for size in (await self._find(chain, waiter)).sizes]
 
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
         with self.lifetime.call():
-            unsent = self._writer.send_queue.find(keys := chain.to_list())
-            sizes = [unsent[i].size if i in unsent else None for i in range(len(keys))]
-            return await self._pins.lease(keys, sizes, waiter)
+            return await self._pins.lease(chain, waiter)
 
     async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
         """Only this node's blocks are read, into this node's RAM tier."""
-        keys, own = self._keys(chain), self._cluster.usable_own()
-        return (own and await own.send("prefetch", keys, no_deadline=True).answer(waiter)) or 0
+        keys, link = self._keys(chain), self._cluster.usable_own()
+        count = await self._own.ask(lambda core: core.prefetch(chain, waiter))
+        if count is None and link:
+            count = await link.send("prefetch", keys, no_deadline=True).answer(waiter)
+        return count or 0
 
     async def locate(self, chain: Chain, waiter: Waiter) -> dict[str, int]:
-        return await self._reader.locate(self._keys(chain), waiter)
+        self.lifetime.check()
+        return await self._reader.locate(chain, waiter)
 
     async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
-        found = await self._reader.find(self._keys(chain), waiter)
-        return await self._copies(found, len(found.keys), waiter)
+        return await self._views(await self._find(chain, waiter), len(chain), waiter)
 
     async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
-        found = await self._reader.find(self._keys(chain), waiter)
-        views = await self._copies(found, found.leading, waiter)
+        found = await self._find(chain, waiter)
+        views = await self._views(found, found.leading, waiter)
         return [view for view in views[: leading(views)] if view is not None]
 
     async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
         with self.lifetime.call():
-            return await self._fill(chain.to_list(), buffers, waiter)
+            buffers = list(buffers) if isinstance(buffers, Iterator) else buffers
+            rooms = borrow_buffers(buffers, len(chain)).sizes
+            return await self._fill(chain, list(buffers), rooms, waiter)
 
     async def delete(self, chain: Chain, waiter: Waiter) -> list[str]:
-        return await self._writer.delete(self._keys(chain), waiter)
+        if not (keys := self._keys(chain)):
+            return []
+        await self._own.ask(lambda core: core.delete(chain, waiter))  # For what it has staged.
+        return (await self._cluster.change_all("a delete", "delete", (keys,), waiter))[1]
 
     def usage(self) -> list[LabelUsage]:
         self.lifetime.check()
@@ -139,53 +150,67 @@ class Session:
 
     async def flush(self, waiter: Waiter) -> None:
         self.lifetime.check()
+        await self._own.ask(lambda core: core.flush(waiter))
+        await self._own.await_leaving(waiter)
         if not await self._writer.flush(waiter):
             raise DriveError(_NOT_DURABLE)
 
     def begin_close(self) -> None:
         self.lifetime.begin_close()
 
+    async def _find(self, chain: Chain, waiter: Waiter) -> Found:
+        self.lifetime.check()
+        return await self._reader.find(chain, waiter)
+
     async def _fill(
-        self, keys: list[bytes], buffers: Iterable[Block], waiter: Waiter
+        self, chain: Chain, buffers: list[Block], rooms: list[int], waiter: Waiter
     ) -> list[bool]:
-        payloads = payloads_of(buffers, writable=True)
-        if len(payloads) != len(keys):
-            raise ValueError(f"got {len(keys)} keys but {len(payloads)} buffers")
-        await waiter.pause()
-        wanted = [position for position, payload in enumerate(payloads) if payload.size]
-        found = await self._reader.find([keys[position] for position in wanted], waiter)
-        for position, size in zip(wanted, found.sizes, strict=True):
-            if size not in (0, room := payloads[position].size):
+        wanted = [position for position, room in enumerate(rooms) if room]
+        found = await self._reader.find(chain, waiter, wanted)
+        for position in wanted:
+            if (size := found.sizes[position]) not in (0, rooms[position]):
                 raise ValueError(
-                    f"buffers[{position}] has {room} bytes but its block has {size}; "
+                    f"buffers[{position}] has {rooms[position]} bytes but its block has {size}; "
                     "store.sizes(keys) gives the sizes"
                 )
-        hits = [False] * len(keys)
-
-        def take(number: int, source: Piece) -> None:
-            payloads[wanted[number]].fill(source)
-            hits[wanted[number]] = True
-
-        await self._reader.fetch(found, range(len(wanted)), take, waiter)
-        if len(wanted) < len(keys):  # The nodes have seen only the keys that have buffers.
-            self._touch(keys)
-        self._client_stats.add("misses", len(wanted) - sum(hits))
-        return hits
-
-    async def _copies(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
-        """Copies the first `count` blocks. A view would be read-only and pin Ray's memory."""
-        views: list[memoryview | None] = [None] * len(found.keys)
+        hits = [False] * len(rooms)
+        if any(found.own):
+            here = [buffer if own else None for buffer, own in zip(buffers, found.own, strict=True)]
+            hits = await self._own.ask(lambda core: core.get_into(chain, here, waiter)) or hits
+        if all(found.own):
+            return hits
 
         def take(position: int, source: Piece) -> None:
+            fill(buffers[position], source)
+            hits[position] = True
+
+        await self._reader.fetch(found, wanted, take, waiter)
+        if len(wanted) < len(rooms):  # The nodes have seen only the keys that have buffers.
+            self._touch_remotes(found.keys)
+        self._client_stats.add("misses", sum(not (hits[i] or found.own[i]) for i in wanted))
+        return hits
+
+    async def _views(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
+        """Of the first `count` blocks."""
+        views: list[memoryview | None] = [None] * len(found.keys)
+        if here := list(itertools.compress(range(count), found.own)):
+            chain = Chain([found.keys[position] for position in here])
+            read = await self._own.ask(lambda core: core.get(chain, waiter))
+            for position, view in zip(here, read or (), strict=False):
+                views[position] = view
+
+        def take(position: int, source: Piece) -> None:
+            # A view of the source would be read-only and pin Ray's memory.
             views[position] = view = _native.allocate(source.size)
             np.copyto(flat(view), source)
 
         await self._reader.fetch(found, range(count), take, waiter)
-        self._client_stats.add("misses", sum(view is None for view in views))
+        elsewhere = set(range(len(views))).difference(here)  # The joined store counts its own.
+        self._client_stats.add("misses", sum(views[position] is None for position in elsewhere))
         return views
 
-    def _touch(self, keys: list[bytes]) -> None:
-        for link in self._cluster.usable().values():
+    def _touch_remotes(self, keys: list[bytes]) -> None:
+        for link in self._own.remotes():
             link.send("touch", keys)
 
     def _keys(self, chain: Chain) -> list[bytes]:
@@ -193,21 +218,20 @@ class Session:
         return chain.to_list()
 
     def _tick(self) -> None:
-        if ray.is_initialized():
-            for part in (self._pins, self._client_stats, self._cluster):
-                try:
-                    part.tick()
-                except Exception:  # The others go on, or pins would expire.
-                    logger.exception("kvflash: housekeeping failed")
+        on_ray = (self._pins, self._client_stats, self._cluster) if ray.is_initialized() else ()
+        for part in (*on_ray, self._own):
+            try:
+                part.tick()
+            except Exception:  # The others go on, or pins would expire.
+                logger.exception("kvflash: housekeeping failed")
 
     def _release(self) -> None:
         atexit.unregister(self.lifetime.close_at_exit)
-        try:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._client_stats.stats)
+            cleanup.callback(self._own.close)
+            cleanup.callback(self._pins.release_all)
+            cleanup.callback(self._copier.close)
             # Only a warning, since a program may stop the cluster before it closes its client.
             if not run_blocking(self._writer.flush(BLOCKING)):
                 logger.warning("kvflash: %s", _NOT_DURABLE)
-        finally:
-            self._writer.send_queue.close()
-            self._copier.close()
-            self._pins.release_all()
-            self._client_stats.stats()

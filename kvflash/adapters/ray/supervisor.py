@@ -85,10 +85,13 @@ class Supervisor:
 
     @ray.method(max_task_retries=-1)
     def retire(self) -> list[Member]:
-        """Makes no more stores."""
+        """Makes no more stores, and lists all as away, so that the clients leave them."""
         with self._lock:
             self._retired = True
-            return list(self._members.values())
+            members = list(self._members.values())
+            away = [replace(member, state="away", actor=None) for member in members]
+            self._published = secrets.token_hex(8), away
+            return members
 
     def _run(self) -> None:
         while not self._retired:
