@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import logging
 import os
 import time
 import weakref
@@ -16,6 +17,7 @@ from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.core.units import format_size
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.server.connector import Connector
 from kvflash.server.durability import Durability
@@ -31,6 +33,8 @@ from kvflash.store.lifetime import Lifetime
 from kvflash.store.local import HEAP_IDLE_S
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
+
+logger = logging.getLogger("kvflash")
 
 _REPORT_TIMEOUT_S = 1.0
 
@@ -56,6 +60,10 @@ class SharedStore:
             self._streams: weakref.WeakValueDictionary[int, SharedEvents]
             self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
             if options.capacity_bytes not in (None, connector.link.server["settings"]["capacity"]):
+                size = format_size(options.capacity_bytes or 0)
+                logger.warning(
+                    "kvflash: resizing the running store %s to %s", options.paths[0], size
+                )
                 self.change({"capacity": options.capacity_bytes})
             self._stats = Stats(**connector.link.server["stats"])
             self._late_stats: _native.Reply | None = None
@@ -193,7 +201,7 @@ class SharedStore:
         self.lifetime.begin_close()
 
     def change(self, change: dict[str, Any]) -> None:
-        """Has the server close the store, call `apply_change` and open it again. It blocks."""
+        """Has the server close the store, apply a `Change` and open it again. It blocks."""
         try:
             link = run_blocking(self.connector.wait_for_link(BLOCKING, self._give_up(), True))
             run_blocking(link.ask(Op.CHANGE, body_of(pack_json(change)), BLOCKING, quick=False))
