@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvflash
-from kvflash.adapters.backend import Backend, Scope, Settings
+from kvflash.adapters.backend import Adoption, Backend, Scope, Settings
 from kvflash.cli.main import main
 from kvflash.volume import folders
 from tests.engines.released import put_as_released
@@ -21,8 +23,8 @@ def write_earlier(path, capacity="8MiB"):
         store.put(EARLIER.keys([b"a"]), [b"earlier"])
 
 
-def read(path, scope, earlier=EARLIER):
-    with contextlib.closing(Backend(Settings.parse({"path": path}))) as backend:
+def read(path, scope, earlier=EARLIER, **options):
+    with contextlib.closing(Backend(Settings.parse({"path": path, **options}))) as backend:
         (found,) = backend.store.get(backend.adopt(scope, earlier).find([b"a"]))
         return found and bytes(found)
 
@@ -80,3 +82,33 @@ def test_adopted_blocks_are_announced_to_their_adopter_only(path):
     with kvflash.open_sync(path, "4MiB") as store:
         put_as_released(store, EARLIER, {b"a": b"earlier"})
     assert [announced(scope) for scope in (FIRST, SECOND, FIRST)] == [[b"a"], [], [b"a"]]
+
+
+def test_of_two_models_that_join_a_shared_store_by_different_drives_one_adopts(tmp_path):
+    drives = [tmp_path / "a", tmp_path / "b"]
+    write_earlier(drives)
+    with kvflash.open_sync(drives, shared=True):
+        pairs = zip(drives * 2, (FIRST, SECOND, FIRST, FIRST), strict=True)
+        found = [read(drive, scope, shared=True) for drive, scope in pairs]
+    assert found == [b"earlier", None, b"earlier", b"earlier"]
+
+
+@pytest.mark.parametrize("other", [FIRST, SECOND])
+def test_clients_that_claim_at_once_all_adopt_only_if_they_are_one_model(path, other, monkeypatch):
+    def put_record(self, keys):
+        both_have_looked.wait(20)
+        original(self, keys)
+
+    write_earlier(path)
+    both_have_looked, original = threading.Barrier(2), Adoption._put_record
+    monkeypatch.setattr(Adoption, "_put_record", put_record)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda scope: read(path, scope, shared=True), (FIRST, other)))
+    assert found == [b"earlier"] * 2 if other is FIRST else None in found
+
+
+def test_shared_store_of_labelled_blocks_gets_no_record(path):
+    with kvflash.open_sync(path, "4MiB", shared=True) as store:
+        store.put(FIRST.keys([b"a"]), [b"own"], labels={"engine": "vllm"})
+        assert read(path, FIRST, shared=True) == b"own"
+        assert (len(store), folders.adoption_markers(path)) == (1, [])

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import threading
 from concurrent.futures import Future
@@ -5,12 +6,14 @@ from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 
 import kvflash
 from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
 from kvflash.adapters.prometheus import METRICS, Exporter
 from tests.engines.released import put_as_released
 from tests.faults.conftest import rig  # noqa: F401
+from tests.server.rig import client_process
 from tests.support import (
     KIB,
     MIB,
@@ -245,3 +248,41 @@ def test_load_that_a_drive_holds_stops_neither_close_nor_exit(rig, ioengine, clo
         finally:
             (drive.switches / "read.hang").unlink(missing_ok=True)
     assert child.returncode == 0
+
+
+def test_clients_of_a_shared_store_each_hear_of_an_old_catalogs_blocks(path):
+    with kvflash.open_sync(path, "4MiB") as store:
+        put_as_released(store, SCOPE, dict.fromkeys(names(3), b"x"))
+    with Router(path, shared=True) as first:
+        with Router(path, shared=True) as second:
+            second.backend.store.delete(SCOPE.keys(names(1)))
+            eventually(lambda: first.sizes == second.sizes == dict.fromkeys(names(1, 3), 1))
+        assert first.backend.store.stats().pinned_bytes > 0
+        first.backend.store.delete(SCOPE.keys(names(3)))
+        eventually(lambda: first.backend.store.stats().pinned_bytes == 0)
+
+
+def test_processes_whose_metrics_add_up_count_a_shared_stores_writes_once(path, tmp_path):
+    source = """
+        from tests.adapters.test_backend import Router
+        with Router(sys.argv[1], shared=True) as router:
+            print(flush=True)
+            router.put([input().encode()])
+            print(flush=True)
+            input()
+    """
+    (folder := tmp_path / "metrics").mkdir()
+    env = {**os.environ, "PROMETHEUS_MULTIPROC_DIR": str(folder)}
+    with client_process(source, path, env=env) as one, client_process(source, path, env=env) as two:
+        for _ in range(2):
+            for process in (one, two):
+                process.stdout.readline()
+            for process in (one, two):
+                print(process.pid, file=process.stdin, flush=True)
+        assert one.wait(60) == two.wait(60) == 0
+    MultiProcessCollector(registry := CollectorRegistry(), str(folder))
+    totals = [
+        registry.get_sample_value(f"kvflash_{name}_total", {"store": str(path)})
+        for name in ("stored_blocks", "written_bytes")
+    ]
+    assert totals == [2, 32 * KIB]

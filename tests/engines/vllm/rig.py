@@ -29,7 +29,7 @@ from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MLAAttentionSpec
 from vllm.v1.kv_offload.base import make_offload_key
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
@@ -40,6 +40,7 @@ from tests.support import KIB, ROOT, block
 BLOCK_TOKENS = 16
 PAGE_BYTES = 16 * KIB
 GPU_BLOCKS = 600
+KV_HEADS = 4
 
 
 def documented_config():
@@ -66,18 +67,19 @@ class Weightless:
 
 
 def make_model(folder):
-    ModelRegistry.register_model("WeightlessForCausalLM", _MODEL)
     folder.mkdir(exist_ok=True)
     config = {
         "architectures": ["WeightlessForCausalLM"],
         "model_type": "llama",
         "max_position_embeddings": 8192,
+        "num_key_value_heads": KV_HEADS,
     }
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
 
 _MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module), {})
+ModelRegistry.register_model("WeightlessForCausalLM", _MODEL)
 
 
 def configure(model, tier, extra, buffer_chunks, events, step_tokens, max_model_len, **options):
@@ -104,16 +106,24 @@ def configure(model, tier, extra, buffer_chunks, events, step_tokens, max_model_
     )
 
 
-def plan_cache(config, window):
-    spec = AttentionSpec(
-        block_size=BLOCK_TOKENS, num_kv_heads=4, head_size=64, dtype=config.model_config.dtype
-    )
+def plan_cache(config, window, tp, mla):
+    """The array has whole pages, as the canonical layout does, and the plan is of one worker's."""
+    if tp > 1:
+        sizes = {"tensor_parallel_size": tp, "world_size": tp}
+        vars(config.parallel_config).update(sizes, distributed_executor_backend="mp")
+    common = {"block_size": BLOCK_TOKENS, "dtype": config.model_config.dtype}
+    if mla:
+        config.model_config.model_arch_config.is_deepseek_mla = True
+        spec = MLAAttentionSpec(num_kv_heads=1, head_size=512, max_tp_shards=1, **common)
+    else:
+        spec = AttentionSpec(num_kv_heads=KV_HEADS // tp, head_size=64, **common)
     layers = {"full": KVCacheLayerConfig(FullAttentionManager.config(), spec)}
     if window:
         manager = SlidingWindowManager.config(sliding_window=window)
         layers["window"] = KVCacheLayerConfig(manager, spec)
     groups = planning.get_global_kv_cache_groups(config, [layers])
-    (plan,) = planning.get_kv_cache_configs(config, [layers], [GPU_BLOCKS * PAGE_BYTES], groups)
+    room = GPU_BLOCKS * spec.page_size_bytes
+    (plan,) = planning.get_kv_cache_configs(config, [layers], [room], groups)
     config.cache_config.num_gpu_blocks = plan.num_blocks
     return plan
 
@@ -133,6 +143,8 @@ class Engine:
         step_tokens=8192,
         max_model_len=4096,
         window=None,
+        tp=1,
+        mla=False,
         adjust=lambda config: None,
         **options,
     ):
@@ -142,7 +154,7 @@ class Engine:
         )
         config.cache_config.kv_cache_layout = "LBHNC"
         config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As on a GPU.
-        plan = plan_cache(config, window)
+        plan = plan_cache(config, window, tp, mla)
         adjust(config)
         self.scheduler = Scheduler(
             config, plan, StructuredOutputManager(config), BLOCK_TOKENS, collect_stats=True
@@ -228,7 +240,8 @@ class Engine:
         for job in jobs.load_jobs.values():
             for page, slot in self._pairs(job.dst_spec, job.src_spec):
                 page[:] = slot
-        done = dict.fromkeys([*jobs.store_jobs, *jobs.load_jobs], 1)
+        workers = self.config.parallel_config.world_size
+        done = dict.fromkeys([*jobs.store_jobs, *jobs.load_jobs], workers)
         output = ModelRunnerOutput(
             req_ids=list(counts),
             sampled_token_ids=sampled,
