@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import signal
+import tempfile
 import threading
 
 import pytest
@@ -48,8 +49,9 @@ def assert_holds_nothing(store):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_interrupted_calls_hold_no_pin_memory_turn_or_place(path):
-    with shared(path, "8MiB") as store:
+def test_interrupted_calls_hold_no_pin_memory_turn_or_place():
+    # In memory, as it makes thousands of commits.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as path, shared(path, "8MiB") as store:
         link, tracebacks = store._core.connector.link, []  # As a notebook keeps them.
         for name, call in calls_on(store).items():
             for line_number in itertools.count():

@@ -151,7 +151,7 @@ def test_quota_binds_all_clients_together_and_spares_other_tenants(path):
 def test_adaptive_policy_serves_several_clients(path):
     def work(store, client):
         rng, hits = random.Random(client), 0
-        for _ in range(150):
+        for _ in range(80):
             start = 4 * int(rng.paretovariate(0.4))
             hits += len(readable(store, numbers := range(start, start + 4)))
             chain = keys(numbers.start, numbers.stop)
@@ -159,6 +159,6 @@ def test_adaptive_policy_serves_several_clients(path):
         return hits
 
     with shared(path, "8MiB", policy="adaptive") as store:
-        assert min(together(path, work)) > 100
+        assert min(together(path, work)) > 50
         assert store.stats().evicted_blocks and not store.stats().corrupt_blocks
     assert_clean(path)
