@@ -24,7 +24,8 @@ _FAILURES = {
     errno.ENOENT: "its log file was removed",
     errno.ENODATA: "its log file was truncated",
 }
-_DESCRIBE_STEP_PAGES = 64  # Small enough not to keep the GIL from an event loop for long.
+_STEP_PAGES = 64  # Small enough not to keep the GIL from an event loop for long.
+_STEP_PAGES_BESIDE_READS = 16  # A read waits for the GIL, or at the drive, for one step.
 
 
 class Drive:
@@ -102,10 +103,8 @@ class Drive:
         addresses = np.frombuffer(self.allocator.begin_commit(most_touched_pages), layout.ADDRESS)
         if not len(addresses):
             return False
-        steps = [
-            addresses[start : start + _DESCRIBE_STEP_PAGES]
-            for start in range(0, len(addresses), _DESCRIBE_STEP_PAGES)
-        ]
+        size = _STEP_PAGES_BESIDE_READS if self.device.queue.read_lately else _STEP_PAGES
+        steps = [addresses[start : start + size] for start in range(0, len(addresses), size)]
         # What the pages list has been written by now, so the first sync covers it.
         pages = [self._describe(step) for step in steps]
         self.device.sync()

@@ -54,6 +54,7 @@ class Connector:
         self._wake = Wakeup()
         self._next: Future[None] = Future()
         self._lost_at: float | None = None
+        self._may_start = may_start
         self.link = self._connect(settings_of(options) if may_start else None)
         """The latest, which may have ended."""
         try:
@@ -172,7 +173,7 @@ class Connector:
             try:
                 # A store that somebody has removed is not made again.
                 exists = any(holds_store(path) or path.is_block_device() for path in self.paths)
-                return self._connect(settings if exists else None)
+                return self._connect(settings if exists and self._may_start else None)
             except UnavailableError:
                 pass
             except Exception as error:

@@ -34,6 +34,7 @@ class SharedEvents:
         self._reply: _native.Reply | None = None
         self._now_ns = 0
         self._lock = threading.Lock()
+        self._has_listed = False
         self._is_listing = self._is_expiring = self._is_closed = False
 
     def take(self) -> list[BlockEvent]:
@@ -69,7 +70,8 @@ class SharedEvents:
                 unwatch = functools.partial(link.channel.post, Op.UNWATCH, self._body)
                 self._link, self._unwatch = link, _native.Deferred(unwatch)
             self._reply = link.channel.request(Op.EVENTS, self._body, True)
-            self._reply.wait(_REPLY_TIMEOUT_S)
+            # An empty answer would pass for the end of the first listing.
+            self._reply.wait(_REPLY_TIMEOUT_S if self._has_listed else self._connector.deadline_s)
         if not self._reply.settled:
             return False
         reply, self._reply = self._reply, None
@@ -82,5 +84,5 @@ class SharedEvents:
             self._is_listing = True
         _native.apply_packed_events(self._mirror, events, self._now_ns)
         if self._is_listing and not events:
-            self._is_listing, self._is_expiring = False, True
+            self._is_listing, self._is_expiring, self._has_listed = False, True, True
         return bool(events) or self._is_expiring

@@ -7,7 +7,7 @@ import pwd
 import socket
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvflash.core.errors import Error
 from kvflash.server import sockets
@@ -27,8 +27,15 @@ _MOST_HELLO_BYTES = 4096
 _HELLO_TIMEOUT_S = 10
 
 
-async def read_hello(peer: socket.socket, paths: Sequence[Path], group: int | None) -> Any:
-    """Who the client is, and whether it comes to take over. Raises `Error` to refuse it."""
+class Hello(NamedTuple):
+    client: dict[str, Any]
+    """Who it is, for the log and for `kvflash stat`."""
+    is_owner: bool
+    takes_over: bool
+
+
+async def read_hello(peer: socket.socket, paths: Sequence[Path], group: int | None) -> Hello:
+    """Raises `Error` to refuse the client."""
     async with asyncio.timeout(_HELLO_TIMEOUT_S):
         size, code, _ = HEADER.unpack(await _receive(peer, HEADER.size))
         if code != Op.HELLO or size > _MOST_HELLO_BYTES:
@@ -50,7 +57,8 @@ async def read_hello(peer: socket.socket, paths: Sequence[Path], group: int | No
         )
     if hello.get("take_over") and not takes_over:
         raise Error(f"only the owner of {paths[0]} may take over from its server")
-    return {"pid": pid or None, "user": _user(uid), "command": str(hello["command"])}, takes_over
+    client = {"pid": pid or None, "user": _user(uid), "command": str(hello["command"])}
+    return Hello(client, is_owner, takes_over)
 
 
 def send_welcome(peer: socket.socket, welcome: dict[str, Any], fds: list[int]) -> None:

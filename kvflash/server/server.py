@@ -22,7 +22,7 @@ from kvflash.server import sockets
 from kvflash.server.changes import Change
 from kvflash.server.control import has_server
 from kvflash.server.daemon import log_to
-from kvflash.server.greeting import read_hello, send_welcome
+from kvflash.server.greeting import Hello, read_hello, send_welcome
 from kvflash.server.link import ask_to_end
 from kvflash.server.loop import AnsweringSelector
 from kvflash.server.placement import ClientFiles
@@ -175,6 +175,8 @@ class Server:
 
         A change that is refused does not close it.
         """
+        if not session.is_owner:  # A change makes and removes files with the server's rights.
+            raise Error(f"only root and the owner of {self.options.paths[0]} may change it")
 
         async def job() -> None:
             reply = Status.OK, b""
@@ -293,11 +295,11 @@ class Server:
         with contextlib.ExitStack() as undo:
             undo.enter_context(peer)
             try:
-                client, takes_over = await read_hello(peer, self.options.paths, self._group)
-                if takes_over:
+                hello = await read_hello(peer, self.options.paths, self._group)
+                if hello.takes_over:
                     self._give_way()
                     await self._keep_waiting(peer, asyncio.Event())
-                await self._welcome(peer, client, undo)
+                await self._welcome(peer, hello, undo)
             except Error as error:
                 logger.warning("kvflash: refused a client: %s", error)
                 with contextlib.suppress(OSError):
@@ -321,9 +323,7 @@ class Server:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(until.wait(), _WAIT_NOTICE_S)
 
-    async def _welcome(
-        self, peer: socket.socket, client: dict[str, Any], undo: contextlib.ExitStack
-    ) -> None:
+    async def _welcome(self, peer: socket.socket, hello: Hello, undo: contextlib.ExitStack) -> None:
         while True:
             await self._keep_waiting(peer, self._opened)
             store = self.store
@@ -351,5 +351,5 @@ class Server:
             "warnings": self._warnings,
         }
         send_welcome(peer, welcome, [store.activity_fd, *files.fds.values()])
-        self._sessions.add(Session(self, store, peer, files, client))
+        self._sessions.add(Session(self, store, peer, files, hello))
         undo.pop_all()

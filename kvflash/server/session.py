@@ -17,6 +17,7 @@ from kvflash.core.errors import Error
 from kvflash.core.labels import MOST_SET_BYTES, is_label_set, is_selector, pack_selector
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy.tier import STEP_KEYS
+from kvflash.server.greeting import Hello
 from kvflash.server.loop import EagerCall
 from kvflash.server.placement import ClientFiles, Placement
 from kvflash.server.protocol import (
@@ -72,10 +73,9 @@ class Session:
         store: ServedStore,
         peer: socket.socket,
         files: ClientFiles,
-        client: dict[str, Any],
+        hello: Hello,
     ) -> None:
-        """`client` says who it is, for the log and for `kvflash stat`."""
-        self.client = client
+        self.client, self.is_owner = hello.client, hello.is_owner
         self.since = time.time()
         self.traffic = collections.Counter(dict.fromkeys(TRAFFIC_FIELDS, 0))
         self.pinned_keys = 0

@@ -17,7 +17,7 @@ from kvflash.volume.metadata import Fact, Kind, Metadata
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 
-_STEP_BLOCKS = 256  # A read that wants the GIL waits for one step.
+_STEP_BLOCKS = 96  # A read that wants the GIL waits for one step.
 _MOST_PENDING = 1024
 _ALL_DRIVES = -1
 _POLL_S = 0.005

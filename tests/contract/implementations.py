@@ -26,8 +26,6 @@ class Implementation:
     """Of the keys on flash. Misses would not show it, as space is freed a segment at a time."""
     ram_bytes: int = 0
     has_events: bool = True
-    queues_puts: bool = False
-    """Its `put_nowait` answers before it can know of a duplicate."""
 
 
 def coldest_first(local_store):

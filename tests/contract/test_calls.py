@@ -70,12 +70,10 @@ def test_arrays_and_tensors_are_blocks_and_buffers(store):
     assert targets[1][1] == 7
 
 
-def test_first_write_wins(store, implementation):
+def test_first_write_wins(store):
     assert store.put([key(0), key(0)], [b"first", b"second"]) == [STORED, DUPLICATE]
     assert store.put(keys(2), [b"third", b"new"]) == [DUPLICATE, STORED]
-    assert store.put_nowait(keys(1), [b"fourth"]) == [
-        STORED if implementation.queues_puts else DUPLICATE
-    ]
+    assert store.put_nowait(keys(1), [b"fourth"]) == [DUPLICATE]
     store.flush()
     assert store.get(keys(2)) == [b"first", b"new"]
 

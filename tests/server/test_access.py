@@ -46,6 +46,14 @@ def test_another_user_is_refused_even_if_the_modes_would_let_it_in(path):
         assert len(store) == 0
 
 
+def test_member_of_the_group_may_not_change_the_store(path):
+    source = JOINS_AS.replace("shared=True", "'16MiB', shared=True, resize=True")
+    with serving(path, "--capacity", "8MiB", "--group", str(GROUP)), shared(path) as store:
+        with client_process(source, path, OTHER, GROUP) as client:
+            assert "only root and the owner" in client.stdout.read()
+        assert store.stats().capacity_bytes == 8 << 20
+
+
 def test_owner_gets_in_when_root_has_started_the_server(path):
     path.mkdir(0o700)
     os.chown(path, OWNER, OWNER)
