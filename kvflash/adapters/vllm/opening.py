@@ -1,5 +1,6 @@
 """From vLLM's configuration to an open store, and to the scope of its keys."""
 
+import logging
 import re
 import sys
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.core.units import format_size
 from kvflash.store.options import largest_block_bytes
+
+logger = logging.getLogger("kvflash")
 
 _OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
 
@@ -50,6 +53,17 @@ def parse_count(options: Mapping[str, Any], name: str, minimum: int) -> int:
     if not isinstance(count, int) or isinstance(count, bool) or count < minimum:
         raise ValueError(f"kvflash: {name} must be a whole number from {minimum} up, not {count!r}")
     return count
+
+
+def warn_if_states_are_skipped(config: OffloadingConfig, engine: Any | None) -> None:
+    """vLLM offloads a prompt's recurrent state only if its last full block also ends a chunk."""
+    blocks = config.cache.blocks_per_chunk
+    if blocks > 1 and engine and engine.cache_config.mamba_block_size:
+        logger.warning(
+            "kvflash: this model has recurrent layers, so with %d blocks in a chunk, most prompts "
+            'will never hit; set "blocks_per_chunk": 1 in kv_connector_extra_config',
+            blocks,
+        )
 
 
 def open_backend(settings: Settings, smaller_bytes: int | None, chunk_bytes: int) -> Backend:
@@ -142,6 +156,6 @@ def _check_fit(chunk_bytes: int, largest_bytes: int) -> None:
     if chunk_bytes > largest_bytes:
         raise ValueError(
             f"kvflash: a chunk has {format_size(chunk_bytes)}, and the largest block that this "
-            f"store takes is {format_size(largest_bytes)}; raise capacity, or lower block_size in "
-            "kv_connector_extra_config"
+            f"store takes is {format_size(largest_bytes)}; raise capacity, or lower "
+            "blocks_per_chunk or block_size in kv_connector_extra_config"
         )

@@ -54,6 +54,7 @@ class KVFlashTier(SecondaryTierManager):
         engine = identity.find_engine_config()
         settings, smaller_bytes = opening.parse_settings(options, config, engine)
         min_tokens = opening.parse_count(options, "min_tokens", 0)
+        opening.warn_if_states_are_skipped(config, engine)
         store_options = settings.options
         self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
         chunk_bytes, model = self.block_size_bytes, identity.describe_model(config, engine)

@@ -4,6 +4,7 @@ The array's pages are made from their blocks' hashes, so every page that a reque
 of computing it can be checked.
 """
 
+import hashlib
 import itertools
 import json
 import re
@@ -28,8 +29,17 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MLAAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheLayerConfig,
+    MambaSpec,
+    MLAAttentionSpec,
+)
 from vllm.v1.kv_offload.base import make_offload_key
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
@@ -48,8 +58,9 @@ def documented_config():
     return json.loads(re.search(r"--kv-transfer-config '(.*?)'", page, re.DOTALL)[1])
 
 
-CHUNK_TOKENS = documented_config()["kv_connector_extra_config"]["block_size"]
-CHUNK_BYTES = CHUNK_TOKENS // BLOCK_TOKENS * PAGE_BYTES
+CHUNK_BLOCKS = 16
+CHUNK_TOKENS = CHUNK_BLOCKS * BLOCK_TOKENS
+CHUNK_BYTES = CHUNK_BLOCKS * PAGE_BYTES
 
 
 def prompt(seed, chunks):
@@ -82,18 +93,22 @@ _MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module), {})
 ModelRegistry.register_model("WeightlessForCausalLM", _MODEL)
 
 
-def configure(model, tier, extra, buffer_chunks, events, step_tokens, max_model_len, **options):
+def configure(
+    model, tier, extra, buffer_chunks, events, step_tokens, max_model_len, block_tokens, **options
+):
     transfer = documented_config()
     connector = transfer["kv_connector_extra_config"]
     (documented,) = connector["secondary_tiers"]
     connector["secondary_tiers"] = [{k: documented[k] for k in ("type", "module_path")} | tier]
     connector |= {"cpu_bytes_to_use": buffer_chunks * CHUNK_BYTES, **extra}
+    for name in [name for name, value in connector.items() if value is None]:
+        del connector[name]
     return VllmConfig(
         model_config=ModelConfig(
             model, skip_tokenizer_init=True, max_model_len=max_model_len, **options
         ),
         device_config=DeviceConfig("cpu"),
-        cache_config=CacheConfig(block_size=BLOCK_TOKENS, enable_prefix_caching=True),
+        cache_config=CacheConfig(block_size=block_tokens, enable_prefix_caching=True),
         scheduler_config=SchedulerConfig(
             max_model_len=max_model_len,
             is_encoder_decoder=False,
@@ -106,12 +121,13 @@ def configure(model, tier, extra, buffer_chunks, events, step_tokens, max_model_
     )
 
 
-def plan_cache(config, window, tp, mla):
+def plan_cache(config, window, recurrent, tp, mla):
     """The array has whole pages, as the canonical layout does, and the plan is of one worker's."""
     if tp > 1:
         sizes = {"tensor_parallel_size": tp, "world_size": tp}
         vars(config.parallel_config).update(sizes, distributed_executor_backend="mp")
-    common = {"block_size": BLOCK_TOKENS, "dtype": config.model_config.dtype}
+    block_tokens = config.cache_config.block_size
+    common = {"block_size": block_tokens, "dtype": config.model_config.dtype}
     if mla:
         config.model_config.model_arch_config.is_deepseek_mla = True
         spec = MLAAttentionSpec(num_kv_heads=1, head_size=512, max_tp_shards=1, **common)
@@ -121,6 +137,12 @@ def plan_cache(config, window, tp, mla):
     if window:
         manager = SlidingWindowManager.config(sliding_window=window)
         layers["window"] = KVCacheLayerConfig(manager, spec)
+    if recurrent:  # vLLM's start-up makes a state's page as large as one of attention.
+        config.cache_config.mamba_block_size = block_tokens
+        state = MambaSpec(
+            block_size=block_tokens, shapes=((spec.page_size_bytes,),), dtypes=(torch.uint8,)
+        )
+        layers["state"] = MambaManager.layer_config(state, enable_prefix_caching=True)
     groups = planning.get_global_kv_cache_groups(config, [layers])
     room = GPU_BLOCKS * spec.page_size_bytes
     (plan,) = planning.get_kv_cache_configs(config, [layers], [room], groups)
@@ -129,7 +151,10 @@ def plan_cache(config, window, tp, mla):
 
 
 class Engine:
-    """`adjust` may change the configuration as start-up would. `options` are the model's."""
+    """`adjust` may change the configuration as start-up would. `options` are the model's.
+
+    `chunk` is merged into the documented configuration, where `None` removes an entry.
+    """
 
     def __init__(
         self,
@@ -142,22 +167,33 @@ class Engine:
         events=False,
         step_tokens=8192,
         max_model_len=4096,
+        block_tokens=BLOCK_TOKENS,
+        chunk=(("blocks_per_chunk", CHUNK_BLOCKS),),
         window=None,
+        recurrent=False,
         tp=1,
         mla=False,
         adjust=lambda config: None,
         **options,
     ):
         options["dtype"] = dtype
+        extra, sizes = dict(chunk) | dict(extra), (step_tokens, max_model_len, block_tokens)
         self.config = config = configure(
-            model, tier, dict(extra), buffer_chunks, events, step_tokens, max_model_len, **options
+            model, tier, extra, buffer_chunks, events, *sizes, **options
         )
+        self._block_tokens = block_tokens
+        self._page_bytes = PAGE_BYTES // BLOCK_TOKENS * block_tokens
         config.cache_config.kv_cache_layout = "LBHNC"
         config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As on a GPU.
-        plan = plan_cache(config, window, tp, mla)
+        plan = plan_cache(config, window, recurrent, tp, mla)
+        self._state_groups = {
+            number
+            for number, group in enumerate(plan.kv_cache_groups)
+            if group.manager_cls is MambaManager
+        }
         adjust(config)
         self.scheduler = Scheduler(
-            config, plan, StructuredOutputManager(config), BLOCK_TOKENS, collect_stats=True
+            config, plan, StructuredOutputManager(config), block_tokens, collect_stats=True
         )
         self.events, self.reports, self.cached_tokens = [], [], {}
         self.scheduler.kv_event_publisher = types.SimpleNamespace(
@@ -166,10 +202,10 @@ class Engine:
         self.manager = self.scheduler.connector.scheduler.manager
         (self.tier,) = self.manager.secondary_tiers
         self.store = self.tier._backend.store
-        self._gpu = np.zeros((GPU_BLOCKS, PAGE_BYTES), np.uint8)
+        self._gpu = np.zeros((GPU_BLOCKS, self._page_bytes), np.uint8)
         hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
         kv_cache_utils.init_none_hash(hash_function)
-        self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK_TOKENS, hash_function)
+        self._hasher = kv_cache_utils.get_request_block_hasher(block_tokens, hash_function)
         self._ids = map(str, itertools.count())
         self._running = True
 
@@ -226,7 +262,10 @@ class Engine:
         return self.tier._scope.keys(make_offload_key(last, 0) for last in last_hashes)
 
     def page(self, block_hash, group=0):
-        return np.frombuffer(block(bytes([group]) + block_hash, PAGE_BYTES), np.uint8)
+        return np.frombuffer(block(bytes([group]) + block_hash, self._page_bytes), np.uint8)
+
+    def state(self, tokens):
+        return self.page(hashlib.sha256(np.array(tokens)).digest())
 
     def step(self):
         scheduled = self.scheduler.schedule()
@@ -258,13 +297,29 @@ class Engine:
         end = request.num_computed_tokens
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for group, table in enumerate(tables):
-            for number, block_id in enumerate(table[: end // BLOCK_TOKENS]):
+            if group in self._state_groups:
+                self._advance_state(request, table, end - count, end)
+                continue
+            for number, block_id in enumerate(table[: end // self._block_tokens]):
                 page = self.page(request.block_hashes[number], group)
-                if number >= (end - count) // BLOCK_TOKENS:
+                if number >= (end - count) // self._block_tokens:
                     self._gpu[block_id] = page
                 elif block_id:  # Block 0 stands for those that a window has left behind.
                     assert np.array_equal(self._gpu[block_id], page), f"block {number} is wrong"
         return [7] if end >= request.num_tokens else []
+
+    def _advance_state(self, request, table, start, end):
+        """A step reads the state after `start` tokens, and leaves only the one after `end`."""
+
+        def place_and_state(tokens):
+            block_id = table[(tokens - 1) // self._block_tokens]
+            return block_id, self.state(request.all_token_ids[:tokens])
+
+        if start:
+            block_id, state = place_and_state(start)
+            assert np.array_equal(self._gpu[block_id], state), f"the state at {start} is wrong"
+        block_id, state = place_and_state(end)
+        self._gpu[block_id] = state
 
     def _pairs(self, gpu, cpu):
         buffer = np.asarray(self.manager.primary_tier.get_kv_memoryview()).view(np.uint8)
@@ -273,5 +328,5 @@ class Engine:
         for size, first in zip(gpu.group_sizes, gpu.block_indices, strict=True):
             for number in range(first, first + size):
                 if number == first or number % per_chunk == 0:
-                    row = buffer[next(chunk_ids)].reshape(-1, PAGE_BYTES)
+                    row = buffer[next(chunk_ids)].reshape(-1, self._page_bytes)
                 yield self._gpu[next(block_ids)], row[number % per_chunk]
