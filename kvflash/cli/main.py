@@ -1,7 +1,8 @@
 """The `kvflash` command.
 
 A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its
-help. Every one is imported at start, so it must leave heavy imports to `run`.
+help. Every one is imported at start, so it must leave heavy imports to `run`. One that sets a
+default for `passed_on` gets the arguments that it does not know there.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from kvflash.cli import (
     resize,
     serve,
     stat,
+    transformers_serve,
     warm,
 )
 from kvflash.cli.failures import Parser, run_guarded
@@ -25,6 +27,7 @@ from kvflash.cli.failures import Parser, run_guarded
 _COMMANDS = {
     "generate": generate,
     "warm": warm,
+    "transformers-serve": transformers_serve,
     "replay": replay,
     "plan": plan,
     "serve": serve,
@@ -46,5 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if "passed_on" in args:
+        args.passed_on = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return run_guarded(parser.prog, lambda: args.run(args))

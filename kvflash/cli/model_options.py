@@ -1,4 +1,4 @@
-"""The options that `generate` and `warm` share, so that one hits on what the other stored."""
+"""The options that the commands with a model share, so that each hits on what another stored."""
 
 import argparse
 import os
@@ -14,6 +14,18 @@ from kvflash.volume.paths import parse_path
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="NAME_OR_DIR", help="a Hugging Face model, or its folder")
+    add(
+        "--dtype",
+        choices=arguments.MODEL_DTYPES,
+        default="auto",
+        help="of the weights and the KV (default: the checkpoint's)",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add_store_options(parser)
+
+
+def add_store_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     where = parser.add_mutually_exclusive_group().add_argument
     where("--store", metavar="DIR", help="the store, made if missing")
     where("--cluster", metavar="NAME", help="in place of --store: a store that runs on Ray")
@@ -28,13 +40,6 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="of the store, such as 50GiB (default: the store's own, or 10GiB for a new one)",
     )
-    add(
-        "--dtype",
-        choices=arguments.MODEL_DTYPES,
-        default="auto",
-        help="of the weights and the KV (default: the checkpoint's)",
-    )
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add(
         "--codec",
         choices=("fp8", "int8", "int4"),

@@ -90,7 +90,7 @@ def _signature(function):
 
 def flags(main, *arguments):
     with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse,
+        mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True) as parse,
         pytest.raises(SystemExit),
     ):
         parse.side_effect = SystemExit
