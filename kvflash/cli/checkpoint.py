@@ -16,7 +16,8 @@ import kvflash
 from kvflash.adapters.transformers import CachedModel, Report
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.labels import model_labels
-from kvflash.adapters.transformers.support import Unsupported, check_model, probe_layout
+from kvflash.adapters.transformers.probe import check_resuming
+from kvflash.adapters.transformers.support import Unsupported, check_model, probe_schema
 from kvflash.cli.failures import CommandError
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB, format_size
@@ -123,7 +124,7 @@ class Checkpoint:
     def check_cacheable(self) -> None:
         try:
             check_model(self.model, Snapshot(self.model))
-            probe_layout(self.model, 1)
+            check_resuming(self.model, probe_schema(self.model, 1))
         except Unsupported as unsupported:
             raise CommandError(f"the KV of {self._name} cannot be stored: {unsupported}") from None
 

@@ -425,7 +425,7 @@ def test_arguments_may_be_positional(kv):
 
 def test_report_without_a_store_is_of_the_last_call():
     cached = CachedModel(tiny(), None)
-    run(cached, tokens(8), num_beams=2)
+    run(cached, tokens(8), use_cache=False)
     run(cached, tokens(8))
     assert cached.report.uncached_reason is None
 

@@ -25,11 +25,8 @@ def assert_uncached(model, store, reason, prompt=PROMPT, options=dict):
 
 
 CALLS = [
-    ("batch", tokens(70).repeat(2, 1), dict),
-    ("batch", PROMPT, lambda: {"do_sample": True, "num_return_sequences": 2}),
-    ("padded", PROMPT, lambda: {"attention_mask": (torch.arange(70) > 2).long()[None]}),
+    ("padded", PROMPT, lambda: {"attention_mask": (torch.arange(70) < 68).long()[None]}),
     ("padded", PROMPT, lambda: {"pad_token_id": int(PROMPT[0, 5])}),
-    ("beam search", PROMPT, lambda: {"num_beams": 2}),
     ("assisted", PROMPT, lambda: {"prompt_lookup_num_tokens": 2}),
     ("assistant_model", PROMPT, lambda: {"assistant_model": tiny()}),
     ("inputs_embeds", None, lambda: {"inputs_embeds": torch.randn(1, 70, 32)}),
@@ -51,8 +48,8 @@ def test_call_runs_uncached_though_its_prompt_is_stored(kv, reason, prompt, opti
 
 def test_mode_set_in_the_models_generation_config_is_seen(kv):
     model = tiny()
-    model.generation_config.num_beams = 2
-    assert_uncached(model, kv, "beam search")
+    model.generation_config.prompt_lookup_num_tokens = 2
+    assert_uncached(model, kv, "assisted")
 
 
 def test_autocast_runs_uncached(kv):
@@ -66,13 +63,34 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
-def llava():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(num_hidden_layers=2, image_size=8, patch_size=4, **sizes)
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny().config, image_token_index=2
-    )
-    return transformers.LlavaForConditionalGeneration(config).eval()
+def forgetful():
+    """Ignores its convolution's state in a step of several tokens, where rounding is coarse."""
+    model = tiny("lfm2", layer_types=["conv", "full_attention"]).bfloat16()
+    conv = model.model.layers[0].conv
+    conv.out_proj.weight.data *= 0.02
+    forward = conv.forward
+
+    def forget(hidden_states, *args, **kwargs):
+        for cache in (*args, *kwargs.values()):
+            if isinstance(cache, transformers.Cache) and hidden_states.shape[1] > 1:
+                cache.layers[0].has_previous_state[0] = False
+        return forward(hidden_states, *args, **kwargs)
+
+    conv.forward = forget
+    return model
+
+
+def stateful():
+    """Keeps state outside its cache."""
+    model, seen = tiny(), [0]
+    forward = model.model.embed_tokens.forward
+
+    def count(token_ids):
+        seen[0] = token_ids.shape[1] if token_ids.shape[1] > 2 else seen[0] + token_ids.shape[1]
+        return forward(token_ids) + torch.arange(seen[0] - token_ids.shape[1], seen[0])[:, None] / 9
+
+    model.model.embed_tokens.forward = count
+    return model
 
 
 def steered():
@@ -97,12 +115,11 @@ LONG_ROPE = {
     "original_max_position_embeddings": 64,
 }
 MODELS = {
-    "sliding-window": lambda: tiny("mistral", sliding_window=16),
+    "window that its attention does not have": lambda: tiny(sliding_window=100),
     "recurrent state": lambda: tiny("rwkv"),
-    "LinearAttentionLayer": lambda: tiny("mamba"),
-    "more than keys and values": lambda: tiny("lfm2", layer_types=["conv", "full_attention"]),
+    "ignores its conv state": forgetful,
+    "other logits": stateful,
     "encoder-decoder": t5,
-    "multimodal": llava,
     "dynamic RoPE": lambda: rope("dynamic"),
     "longrope": lambda: rope("longrope", **LONG_ROPE),
     "not causal": lambda: tiny(is_causal=False),

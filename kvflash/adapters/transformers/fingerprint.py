@@ -18,6 +18,8 @@ _SCALARS = (bool, int, float, str)
 _PRIVATE_SETTINGS = ("_active_adapter", "_disable_adapters")
 # Where a model came from and how it was saved do not change what it computes.
 _PROVENANCE = ("name_or_path", "_name_or_path", "transformers_version", "architectures", "dtype")
+# M-RoPE models note their last prompt's offset here. A cached call passes its own positions.
+_LAST_CALL = "rope_deltas"
 
 
 class Snapshot:
@@ -34,6 +36,8 @@ class Snapshot:
                     self.tensors[f"{name}.{key}"] = value
             for key, value in vars(module).items():
                 if (key[0] == "_" and key not in _PRIVATE_SETTINGS) or key in _PROVENANCE:
+                    continue
+                if key == _LAST_CALL:
                     continue
                 if isinstance(value, torch.Tensor):
                     self.tensors[f"{name}.{key}"] = value
@@ -63,13 +67,13 @@ class Snapshot:
         """A digest of every byte of every tensor."""
         digest = hashlib.sha256()
         with ThreadPoolExecutor(_HASH_THREADS, "kvflash-hash") as pool:
-            parts = pool.map(_hash_tensor, self.tensors.values())
+            parts = pool.map(hash_tensor, self.tensors.values())
             for (name, tensor), part in zip(self.tensors.items(), parts, strict=True):
                 digest.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)}".encode() + part)
         return digest.hexdigest()
 
 
-def _hash_tensor(tensor: torch.Tensor) -> bytes:
+def hash_tensor(tensor: torch.Tensor) -> bytes:
     digest = hashlib.sha256()
     for chunk in _as_bytes(tensor).split(_CHUNK_BYTES):  # type: ignore[no-untyped-call]
         digest.update(chunk.cpu().numpy())

@@ -1,13 +1,20 @@
-"""A model's namespace and block layout, kept up to date as the model changes."""
+"""A model's namespaces and cache schema, kept up to date as the model changes."""
 
 import threading
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from kvflash.adapters.transformers.fingerprint import Snapshot
-from kvflash.adapters.transformers.support import check_model, probe_layout
+from kvflash.adapters.transformers.probe import check_padding, check_resuming
+from kvflash.adapters.transformers.schema import Schema
+from kvflash.adapters.transformers.support import (
+    Unsupported,
+    check_model,
+    plain_layout,
+    probe_schema,
+)
 from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec, as_codec
@@ -29,22 +36,56 @@ class Identity:
         # Checks the arguments at once, even for a model that will never get a namespace.
         self._template = Namespace("unknown", "unknown", block_tokens, salt=salt)
         self._lock = threading.Lock()
-        self._probed: tuple[object, Layout] | None = None
+        self._probed: tuple[object, Schema] | None = None
+        self._verdicts: dict[object, Schema | str] = {}
         self._hashed: tuple[object, str] | None = None
 
     def current(self, salt: str | None = None) -> tuple[Namespace, Layout]:
+        """Raises `Unsupported` unless the model has full attention only, and can be restored."""
+        salt = with_salt(self._template, salt).salt
+        with self._lock:
+            name, schema = self._refresh()
+        layout = plain_layout(self._model, schema)
+        return layout.namespace(name, salt=salt), layout
+
+    def schema(self, salt: str | None = None) -> tuple[Schema, list[Namespace]]:
         """Raises `Unsupported` if the model's cache cannot be restored exactly."""
         salt = with_salt(self._template, salt).salt
         with self._lock:
-            snapshot = Snapshot(self._model)
-            check_model(self._model, snapshot)
-            change_marker = snapshot.change_marker()
-            state = (change_marker, snapshot.settings)
-            if self._probed is None or self._probed[0] != state:
-                exact = probe_layout(self._model, self._template.block_tokens)
-                self._probed = state, replace(exact, codec=self._codec)
-            if self._hashed is None or self._hashed[0] != change_marker:
-                self._hashed = change_marker, snapshot.weights()
-            layout = self._probed[1]
-            name = f"weights:{self._hashed[1]} settings:{snapshot.settings}"
-            return layout.namespace(name, salt=salt), layout
+            name, schema = self._refresh()
+            schema = self._check_once(check_resuming, schema)
+        return schema, schema.namespaces(name, salt)
+
+    def check_padding(self, schema: Schema) -> None:
+        """Raises `Unsupported` if the model's rows cannot be merged into a padded batch."""
+        with self._lock:
+            self._check_once(check_padding, schema)
+
+    def _refresh(self) -> tuple[str, Schema]:
+        snapshot = Snapshot(self._model)
+        check_model(self._model, snapshot)
+        change_marker = snapshot.change_marker()
+        state = (change_marker, snapshot.settings)
+        if self._probed is None or self._probed[0] != state:
+            with self._without_autocast():
+                exact = probe_schema(self._model, self._template.block_tokens)
+            self._probed, self._verdicts = (state, exact.with_codec(self._codec)), {}
+        if self._hashed is None or self._hashed[0] != change_marker:
+            self._hashed = change_marker, snapshot.weights()
+        return f"weights:{self._hashed[1]} settings:{snapshot.settings}", self._probed[1]
+
+    def _check_once(self, check: Callable[[Any, Schema], Schema], schema: Schema) -> Schema:
+        if check not in self._verdicts:
+            try:
+                with self._without_autocast():
+                    self._verdicts[check] = check(self._model, schema)
+            except Unsupported as unsupported:
+                self._verdicts[check] = str(unsupported)
+        if isinstance(verdict := self._verdicts[check], str):
+            raise Unsupported(verdict)
+        return verdict
+
+    def _without_autocast(self) -> torch.autocast:
+        # What a probe finds also serves later calls, which run without it.
+        device: Any = self._model.device
+        return torch.autocast(device.type, enabled=False)

@@ -3,45 +3,37 @@
 import contextlib
 import functools
 import inspect
-import time
+import threading
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import GenerationMixin
 
+from kvflash.adapters.transformers.call import Call
+from kvflash.adapters.transformers.class_name import renamed
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.labels import model_labels
-from kvflash.adapters.transformers.prefill import CACHE_NAME, new_cache, prefill, settle_allocator
-from kvflash.adapters.transformers.restore import restore
+from kvflash.adapters.transformers.prefill import settle_allocator
+from kvflash.adapters.transformers.report import Report, RowReport, Totals, summed
 from kvflash.adapters.transformers.support import Unsupported, as_prompt, check_autocast, check_call
-from kvflash.adapters.transformers.writer import BackgroundWriter
-from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
 from kvflash.core.units import parse_duration
 from kvflash.paged.codecs import Codec
-from kvflash.paged.layout import Layout
 from kvflash.paged.stager import check_store
 from kvflash.paged.tenants import with_labels
 from kvflash.store.interface import BlockStore
 
+_CONTINUOUS_BATCHING = (
+    "generate_batch",
+    "init_continuous_batching",
+    "continuous_batching_context_manager",
+)
+
 
 class UncachedWarning(UserWarning):
     """A call did not store all of its KV. The output of `generate` is right all the same."""
-
-
-@dataclass(frozen=True)
-class Report:
-    """What the store did for one call of `generate` or `warm`."""
-
-    cached_tokens: int = 0
-    """Tokens of the prompt that were read back and not computed."""
-    cached_bytes: int = 0
-    restore_s: float = 0.0
-    stored_tokens: int = 0
-    """Tokens, of the prompt and the answer, whose KV was new to the store."""
-    uncached_reason: str | None = None
 
 
 class CachedModel:
@@ -78,10 +70,22 @@ class CachedModel:
         self._labels = model_labels(model, labels)
         self.report = Report()
         """Of the call that returned last."""
+        self._totals = Totals()
+        self._counting = threading.Lock()
         settle_allocator()
         # Hash now, so that the first request does not wait for it. `generate` warns of a failure.
         with contextlib.suppress(Unsupported):
-            self._identity.current()
+            self._identity.schema()
+
+    @property
+    def totals(self) -> Totals:
+        """The prompt tokens that `generate` has been given, and those of them that it read back."""
+        return self._totals
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        cls: type = type(self)
+        return renamed(cls, self._model.__class__.__name__)
 
     def __getattr__(self, name: str) -> Any:
         model = object.__getattribute__(self, "_model")
@@ -92,6 +96,11 @@ class CachedModel:
         # `wrapper = wrapper.to("cuda")` must not hand back the bare model, which caches nothing.
         @functools.wraps(value)
         def method(*args: Any, **kwargs: Any) -> Any:
+            if name in _CONTINUOUS_BATCHING and self._store is not None:
+                reason = f"{name} keeps a cache of its own; pass the batch to generate"
+                self.report = Report(uncached_reason=reason)
+                message = f"generating without the KV store: {reason}"
+                warnings.warn(message, UncachedWarning, stacklevel=2)
             result = value(*args, **kwargs)
             return self if result is model else result
 
@@ -131,17 +140,25 @@ class CachedModel:
             kwargs = dict(**dict(list(given.items())[2:]), **kwargs)
         kwargs.setdefault("generation_config", None)
         try:
-            namespace, layout = self._identity.current(salt)
-            config = check_call(self._model, token_ids, kwargs)
+            schema, namespaces = self._identity.schema(salt)
+            config, prompts, rest = check_call(self._model, token_ids, kwargs)
+            if any(len(prompt) < token_ids.shape[1] for prompt in prompts):
+                self._identity.check_padding(schema)
         except Unsupported as unsupported:
-            report = Report(uncached_reason=str(unsupported))
+            report = summed(_rows(token_ids, kwargs.get("attention_mask")), reason=str(unsupported))
         else:
-            return self._generate_cached(namespace, layout, labels, token_ids, config, kwargs)
+            with Call(self._model, self._store, schema, namespaces, prompts, labels) as call:
+                output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
+            self._count(call.report())
+            if call.failure:
+                message = f"some KV was not stored: {call.failure}"
+                warnings.warn(message, UncachedWarning, stacklevel=2)
+            return output
         if self._store is not None:
             message = f"generating without the KV store: {report.uncached_reason}"
             warnings.warn(message, UncachedWarning, stacklevel=2)
         output = self._model.generate(**kwargs)
-        self.report = report
+        self._count(report)
         return output
 
     def warm(
@@ -160,14 +177,13 @@ class CachedModel:
         labels = with_labels(self._labels, labels)
         if keep_s is not None:
             keep_s = 0 if keep_s in (0, "0", "0s") else parse_duration(keep_s, "keep_s")
-        token_ids = as_prompt(self._model, inputs)
         try:
-            namespace, layout = self._identity.current(salt)
+            call = self._warming(inputs, salt, labels)
             check_autocast(self._model)
         except Unsupported as unsupported:
             report = Report(uncached_reason=str(unsupported))
         else:
-            report = self._warm(namespace, layout, labels, token_ids, keep_s)
+            report = self._warm(call, keep_s)
         self.report = report
         if report.uncached_reason and self._store is not None:
             message = f"the prompt was not warmed: {report.uncached_reason}"
@@ -177,88 +193,37 @@ class CachedModel:
     def block_keys(self, inputs: Any, *, salt: str | None = None) -> list[bytes]:
         """The keys that `warm` stores this prompt under. `ValueError` if the model has none."""
         try:
-            return self._identity.current(salt)[0].keys(as_prompt(self._model, inputs))
+            return self._warming(inputs, salt, {}).warm_keys()
         except Unsupported as unsupported:
             raise ValueError(f"this model's KV cannot be stored: {unsupported}") from None
 
-    def _warm(
-        self,
-        namespace: Namespace,
-        layout: Layout,
-        labels: Labels,
-        token_ids: torch.Tensor,
-        keep_s: float | None,
-    ) -> Report:
-        store, keys, size = self._store, namespace.keys(token_ids), layout.block_tokens
+    def _warming(self, inputs: Any, salt: str | None, labels: Labels) -> Call:
+        prompt = as_prompt(self._model, inputs)
+        return Call(self._model, self._store, *self._identity.schema(salt), [prompt], labels)
+
+    def _warm(self, call: Call, keep_s: float | None) -> Report:
+        store, keys = self._store, call.warm_keys()
         if store is None or not keys:
             return Report()
-        cache, whole = new_cache(self._model), token_ids[:, : len(keys) * size]
         # Until they are kept, other threads' puts must not evict them.
-        with store.pin(keys):
-            report = _restore(store, keys, layout, cache, min_tokens=0)
-            # Split where `generate` does, so that its logits are those of a miss.
-            for part in (_head(token_ids, size), whole):
-                prefill(self._model, part, cache, self._model.generation_config.prefill_chunk_size)
-            first = report.cached_tokens // size
-            writer = BackgroundWriter(store, namespace, layout, cache, first, labels)
-            with contextlib.closing(writer):
-                writer.write(whole)
+        with store.pin(keys), call:
+            call.warm()
             # Keeping the head of a prompt that does not fit would leave no room for any other.
-            if keep_s == 0 or (keep_s and not writer.failure):
+            if keep_s == 0 or (keep_s and not call.failure):
                 store.keep(keys, keep_s)
-        stored_tokens = writer.stored_blocks * size
-        return replace(report, stored_tokens=stored_tokens, uncached_reason=writer.failure)
+        return replace(call.report(), uncached_reason=call.failure)
 
-    def _generate_cached(
-        self,
-        namespace: Namespace,
-        layout: Layout,
-        labels: Labels,
-        token_ids: torch.Tensor,
-        config: Any,
-        kwargs: dict[str, Any],
-    ) -> Any:
-        size = layout.block_tokens
-        head = _head(token_ids, size)
-        cache = kwargs[CACHE_NAME] = new_cache(self._model)
-        if config.prefill_chunk_size is not None:
-            # Older transformers would prefill the whole prompt again, on top of the cached prefix.
-            # `prefill` does the chunking instead, and leaves `generate` at most one block.
-            kwargs["prefill_chunk_size"] = None
-        if self._store is None:
-            prefill(self._model, head, cache, config.prefill_chunk_size)
-            output = self._model.generate(**kwargs)
-            self.report = Report()
-            return output
-
-        report = _restore(self._store, namespace.keys(head.cpu()), layout, cache, self._min_tokens)
-        prefill(self._model, head, cache, config.prefill_chunk_size)
-
-        first = report.cached_tokens // size
-        writer = BackgroundWriter(self._store, namespace, layout, cache, first, labels)
-        with contextlib.closing(writer):
-            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), writer])
-            output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
-            writer.finish()
-        self.report = replace(report, stored_tokens=writer.stored_blocks * size)
-        if writer.failure:
-            message = f"some KV was not stored: {writer.failure}"
-            warnings.warn(message, UncachedWarning, stacklevel=3)
-        return output
+    def _count(self, report: Report) -> None:
+        with self._counting:
+            asked, found = self._totals
+            self._totals = Totals(asked + report.prompt_tokens, found + report.cached_tokens)
+            self.report = report
 
 
-def _head(token_ids: torch.Tensor, block_tokens: int) -> torch.Tensor:
-    """Up to the last block boundary that leaves a token to compute.
-
-    Rounding depends on where prefill is split, so hits and misses both split there.
-    """
-    return token_ids[:, : (token_ids.shape[1] - 1) // block_tokens * block_tokens]
-
-
-def _restore(
-    store: BlockStore, keys: list[bytes], layout: Layout, cache: Any, min_tokens: int
-) -> Report:
-    started = time.perf_counter()
-    blocks = restore(store, keys, layout, cache, min_tokens)
-    elapsed_s = time.perf_counter() - started
-    return Report(blocks * layout.block_tokens, blocks * layout.block_bytes, elapsed_s)
+def _rows(token_ids: Any, mask: Any) -> list[RowReport]:
+    """Of a call that runs uncached, as far as its inputs tell."""
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        return [RowReport(tokens) for tokens in (mask != 0).sum(1).tolist()]
+    if isinstance(token_ids, torch.Tensor) and token_ids.ndim == 2:
+        return [RowReport(token_ids.shape[1])] * len(token_ids)
+    return []

@@ -1,31 +1,157 @@
-"""Reads the longest stored prefix of a prompt back into a cache."""
+"""Reads the longest stored prefix of a prompt back."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import accumulate, chain, islice
 
 import torch
 
-from kvflash.adapters.transformers.layout import install
-from kvflash.paged.layout import Layout
+from kvflash.adapters.transformers.cache import Contents, with_checkpoint
+from kvflash.adapters.transformers.chains import MARKER, Chains
+from kvflash.adapters.transformers.prompt import Prompt
+from kvflash.adapters.transformers.schema import Schema
+from kvflash.core.buffers import allocate
 from kvflash.paged.stager import HostStager, count_leading
 from kvflash.store.interface import BlockStore
 
+# A failing drive may take its whole deadline over each attempt.
+_ATTEMPTS = 6
 
-def restore(
-    store: BlockStore, keys: list[bytes], layout: Layout, cache: Any, min_tokens: int
-) -> int:
-    """Fills an empty cache with the blocks before the first miss, and returns their number.
 
-    Reads nothing if the store holds fewer than `min_tokens` of the prompt.
-    """
-    found = count_leading(size == layout.block_bytes for size in store.sizes(keys))
-    if not found or found * layout.block_tokens < min_tokens:
-        return 0
-    planes = layout.empty(found)
+@dataclass
+class Found:
+    """What the store has of one prompt. Places are counted in tokens."""
 
-    def decode(rows: torch.Tensor, batch: range) -> None:
-        layout.decode(rows, (layout.in_plane(plane, batch) for plane in planes))
+    contents: Contents | None = None
+    read_bytes: int = 0
+    known: int = 0
+    """Where the prompt leaves what earlier calls stored, with or without a checkpoint there."""
+    checkpoints: dict[int, bool] = field(default_factory=dict)
+    """Where there are some, and whether each is shared."""
 
-    stager = HostStager(store, layout, found, depth=2, side_stream=True)
-    if restored := stager.read(keys[:found], range(found), decode):
-        install(cache, planes, restored * layout.block_tokens)
-    return restored
+
+class Reader:
+    """Serves the rows of one call, and reads what they share only once."""
+
+    def __init__(self, store: BlockStore, schema: Schema) -> None:
+        self._store = store
+        self._schema = schema
+        self._runs: list[list[tuple[int, list[bytes], list[torch.Tensor]]]]
+        self._runs = [[] for _ in schema.groups]
+        self._checkpoints: dict[bytes, torch.Tensor] = {}
+
+    def restore(self, prompt: Prompt, chains: Chains, least: int, most: int) -> Found:
+        """The longest prefix of `least` to `most` tokens that reads back whole, if there is one."""
+        size, found = self._schema.block_tokens, Found()
+        ends = {*range(size, most + 1, size), *(i.stop for i in prompt.images if i.stop <= most)}
+        places = sorted(filter(prompt.can_split, ends))
+        present = self._look_up(chains, most // size, places, found)
+        found.known = max(self._with_blocks(places, present), default=0)
+        for _ in range(_ATTEMPTS):
+            usable = [
+                tokens
+                for tokens in self._with_blocks(places, present)
+                if tokens >= least
+                and (tokens in found.checkpoints or not self._schema.needs_checkpoint(tokens))
+            ]
+            if not usable or self._read(chains, usable[-1], present, found):
+                break
+        return found
+
+    def _look_up(
+        self, chains: Chains, blocks: int, places: list[int], found: Found
+    ) -> list[list[bool]]:
+        """Which blocks of each chain are there. Notes the checkpoints in `found`."""
+        keys = [each[:blocks] for each in chains.groups or [chains.markers]]
+        sizes = [group.layout.block_bytes for group in self._schema.groups] or [len(MARKER)]
+        places = list(filter(self._schema.needs_checkpoint, places))
+        pairs = [(chains.part(tokens, 0), chains.shared(tokens)) for tokens in places]
+        answers = iter(self._store.sizes(list(chain(*keys, *pairs))))
+        stored = [list(islice(answers, blocks)) for _ in keys]
+        for tokens, part, shared in zip(places, answers, answers, strict=True):
+            if part is not None:
+                found.checkpoints[tokens] = shared is not None
+        # A lookup counts no misses, so the store's hit ratio would read 100% on cold prompts.
+        absent = [
+            key
+            for some, answered in zip(keys, stored, strict=True)
+            for key in some[blocks - count_leading(each is None for each in answered[::-1]) :]
+        ]
+        if absent:
+            self._store.get(absent)
+        return [[each == size for each in some] for some, size in zip(stored, sizes, strict=True)]
+
+    def _with_blocks(self, places: list[int], present: list[list[bool]]) -> list[int]:
+        """Those of the places for which every group has the blocks that it needs."""
+        size = self._schema.block_tokens
+        if not self._schema.groups:
+            return [tokens for tokens in places if tokens < size or present[0][tokens // size - 1]]
+        for group, flags in zip(self._schema.groups, present, strict=True):
+            runs = list(accumulate(flags, lambda run, flag: run + 1 if flag else 0, initial=0))
+            places = [t for t in places if runs[t // size] >= len(group.needed(t // size))]
+        return places
+
+    def _read(self, chains: Chains, tokens: int, present: list[list[bool]], found: Found) -> bool:
+        """Sets `found.contents`, or else strikes out what could not be read."""
+        planes = []
+        for number, group in enumerate(self._schema.groups):
+            blocks = group.needed(tokens // self._schema.block_tokens)
+            keys = chains.groups[number][blocks.start : blocks.stop]
+            valid, some = self._read_blocks(number, blocks.start, keys, found)
+            if valid < len(blocks):
+                present[number][blocks[valid]] = False
+                return False
+            planes.append(some)
+        if not self._schema.needs_checkpoint(tokens):
+            found.contents = Contents(tokens, planes, [])
+        elif (checkpoint := self._read_checkpoint(chains, tokens, found)) is not None:
+            found.contents = with_checkpoint(self._schema, tokens, planes, checkpoint)
+        else:
+            del found.checkpoints[tokens]
+        return found.contents is not None
+
+    def _read_blocks(
+        self, number: int, first: int, keys: list[bytes], found: Found
+    ) -> tuple[int, list[torch.Tensor]]:
+        """How many blocks came back, and their planes. `keys` begin at block `first`."""
+        layout = self._schema.groups[number].layout
+        had, earlier = self._already_read(number, first, keys)
+        if keys and had == len(keys):
+            return had, earlier
+        planes = layout.empty(len(keys))
+        for plane, part in zip(planes, earlier, strict=False):
+            plane[:, :, : part.shape[2]] = part
+
+        def decode(rows: torch.Tensor, batch: range) -> None:
+            blocks = range(had + batch.start, had + batch.stop)
+            layout.decode(rows, (layout.in_plane(plane, blocks) for plane in planes))
+
+        stager = HostStager(self._store, layout, len(keys) - had, depth=2, side_stream=True)
+        read = stager.read(keys, range(had, len(keys)), decode)
+        found.read_bytes += read * layout.block_bytes
+        self._runs[number].append((first, keys[: had + read], planes))
+        return had + read, planes
+
+    def _already_read(
+        self, number: int, first: int, keys: list[bytes]
+    ) -> tuple[int, list[torch.Tensor]]:
+        size, most, parts = self._schema.block_tokens, 0, []
+        for start, others, planes in self._runs[number]:
+            skip = first - start
+            if skip >= 0 and (count := shared_blocks(keys, others[skip:])) > most:
+                most, parts = count, [p[:, :, skip * size : (skip + count) * size] for p in planes]
+        return most, parts
+
+    def _read_checkpoint(self, chains: Chains, tokens: int, found: Found) -> torch.Tensor | None:
+        keys, step = chains.checkpoint(tokens), chains.part_bytes
+        if keys[0] not in self._checkpoints:
+            data = memoryview(allocate(self._schema.checkpoint_bytes(tokens)))
+            parts = [data[start : start + step] for start in range(0, len(data), step)]
+            if not all(self._store.get_into(keys, parts)):
+                return None
+            found.read_bytes += len(data)
+            self._checkpoints[keys[0]] = torch.frombuffer(data, dtype=torch.uint8)
+        return self._checkpoints[keys[0]]
+
+
+def shared_blocks(keys: list[bytes], others: list[bytes]) -> int:
+    return count_leading(a == b for a, b in zip(keys, others, strict=False))

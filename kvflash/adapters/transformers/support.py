@@ -5,16 +5,25 @@ the model's only state. Where that is not certain, the call goes to transformers
 """
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache, GenerationMixin, cache_utils
 from transformers.generation.configuration_utils import GenerationMode
 
 from kvflash.adapters.transformers.fingerprint import Snapshot
-from kvflash.adapters.transformers.layout import planes_of
-from kvflash.adapters.transformers.prefill import CACHE_NAME, forward_arguments, new_cache, prefill
+from kvflash.adapters.transformers.images import TOKEN_TYPES, find_images, is_image_input
+from kvflash.adapters.transformers.prefill import (
+    CACHE_NAME,
+    forward_arguments,
+    new_cache,
+    run_prompt,
+    unwrapped,
+)
+from kvflash.adapters.transformers.prompt import Prompt
+from kvflash.adapters.transformers.schema import Group, Schema, State
 from kvflash.paged.layout import Layout, Plane
 from kvflash.paged.pool import as_tokens
 
@@ -37,6 +46,24 @@ _UNCACHED_OPTIONS = (
     "output_hidden_states",
     "token_healing",
 )
+_MODES = (
+    GenerationMode.GREEDY_SEARCH,
+    GenerationMode.SAMPLE,
+    GenerationMode.BEAM_SEARCH,
+    GenerationMode.BEAM_SAMPLE,
+)
+# Exact types, since a subclass may hold more. Older releases of transformers lack some.
+_LAYER_TYPES = {
+    getattr(cache_utils, name, None)
+    for name in (
+        "DynamicLayer",
+        "DynamicSlidingWindowLayer",
+        "LinearAttentionLayer",
+        "LinearAttentionAndFullAttentionLayer",
+        "LinearAttentionAndSlidingWindowAttentionLayer",
+        "DummyLayer",
+    )
+}
 _PROBE_TOKENS = 5
 
 
@@ -44,11 +71,20 @@ class Unsupported(Exception):
     """The call must run without the store. The message says why."""
 
 
-def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
-    """The generation config that the call resolves to.
+class Request(NamedTuple):
+    """A call of `generate` that can be cached."""
 
-    Raises `Unsupported`, or `ValueError` for a prompt that is empty or longer than the context.
-    """
+    config: Any
+    """The generation config that it resolves to."""
+    prompts: list[Prompt]
+    kwargs: dict[str, Any]
+    """For `generate`, once the images are in the cache."""
+
+
+def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
+    """Raises `Unsupported`, or `ValueError` for a prompt that is empty or too long."""
+    media = _media(model, kwargs)
+    kwargs = {name: value for name, value in kwargs.items() if name not in media}
     options = {name: value for name, value in kwargs.items() if name not in _HARMLESS_ARGUMENTS}
     config, rest = model._prepare_generation_config(**options)
     for name in _UNCACHED_OPTIONS:
@@ -57,20 +93,81 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Any:
     for name, value in rest.items():
         if value is not None and value is not False:
             raise Unsupported(f"{name} was passed")
-    mode = config.get_generation_mode()
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+    if (mode := config.get_generation_mode()) not in _MODES:
         raise Unsupported(f"it uses {mode.value.replace('_', ' ')}")
     if not config.use_cache:
         raise Unsupported("use_cache is off")
     if not isinstance(token_ids, torch.Tensor) or token_ids.ndim != 2:
-        raise Unsupported("the prompt is not a tensor of shape [1, tokens]")
+        raise Unsupported("the prompt is not a tensor of shape [rows, tokens]")
     check_length(model.config, token_ids)
-    if len(token_ids) > 1 or config.num_return_sequences > 1:
-        raise Unsupported("it generates a batch of sequences")
-    if _is_padded(token_ids, kwargs.get("attention_mask"), config):
-        raise Unsupported("the prompt is padded or masked")
+    mask = _mask(token_ids, kwargs.get("attention_mask"), config)
     check_autocast(model)
-    return config
+    prompts = _prompts(model, token_ids, mask, media)
+    if any(prompt.images_end == len(prompt) for prompt in prompts):
+        raise Unsupported("the prompt ends with an image")
+    if prompts[0].positions is not None:
+        # On a cache that is not empty, `generate` would go by the offsets of some earlier call.
+        kwargs["position_ids"] = position_ids(model, token_ids, media | {"attention_mask": mask})
+    return Request(config, prompts, kwargs)
+
+
+def is_multimodal(model: Any) -> bool:
+    return model.config.get_text_config(decoder=True) is not model.config
+
+
+def position_ids(model: Any, token_ids: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
+    """Those that `generate` gives a prompt on an empty cache."""
+    positions: torch.Tensor = model._prepare_position_ids_for_generation(token_ids, dict(inputs))
+    return positions
+
+
+def text_prompt(model: Any, token_ids: torch.Tensor) -> Prompt:
+    return _with_positions(model, Prompt(token_ids))
+
+
+def _with_positions(model: Any, prompt: Prompt) -> Prompt:
+    if not is_multimodal(model) or "position_ids" not in forward_arguments(model):
+        return prompt
+    inputs = {"attention_mask": torch.ones_like(prompt.token_ids)}
+    inputs |= prompt.image_inputs(0, len(prompt))
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    return replace(prompt, positions=position_ids(model, prompt.token_ids.to(model.device), inputs))
+
+
+def _media(model: Any, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The arguments that hold a multimodal model's images, or mark their tokens."""
+    accepted = forward_arguments(model) if is_multimodal(model) else set()
+    return {
+        name: value
+        for name, value in inputs.items()
+        if name in accepted
+        and isinstance(value, torch.Tensor)
+        and (name in TOKEN_TYPES or is_image_input(name))
+    }
+
+
+def _prompts(
+    model: Any, token_ids: torch.Tensor, mask: torch.Tensor, media: dict[str, torch.Tensor]
+) -> list[Prompt]:
+    rows = [slice(pad, None) for pad in (mask == 0).sum(1).tolist()]
+    prompts = [Prompt(token_ids[n : n + 1, row].cpu()) for n, row in enumerate(rows)]
+    types = {name: value for name, value in media.items() if name in TOKEN_TYPES}
+    pixels = {name: value for name, value in media.items() if name not in types}
+    placeholder = getattr(model.config, "image_token_id", None) if pixels else -1
+    # A model that takes encoded images promises that they only replace their placeholders.
+    if pixels and (placeholder is None or "mm_encoder_outputs" not in forward_arguments(model)):
+        raise Unsupported("the model does not say which tokens stand for its images")
+    for name, value in types.items():
+        if not torch.equal(value.cpu().long(), (token_ids == placeholder).cpu().long()):
+            raise Unsupported(f"{name} marks other tokens than those of the images")
+    if pixels:
+        places = [(prompt.token_ids[0] == placeholder).nonzero()[:, 0] for prompt in prompts]
+        if (images := find_images(places, pixels, list(types))) is None:
+            raise Unsupported("its images cannot be matched to their tokens")
+        for n, row in enumerate(rows):
+            own = {name: value[n : n + 1, row] for name, value in types.items()}
+            prompts[n] = replace(prompts[n], images=images[n], token_types=own)
+    return [_with_positions(model, prompt) for prompt in prompts]
 
 
 def check_autocast(model: Any) -> None:
@@ -78,12 +175,18 @@ def check_autocast(model: Any) -> None:
         raise Unsupported("autocast is on")
 
 
-def as_prompt(model: Any, inputs: Any) -> torch.Tensor:
-    """`[1, tokens]` on the CPU, from tokens or a tokenizer's output. Raises for any other input."""
+def as_prompt(model: Any, inputs: Any) -> Prompt:
+    """From tokens, or a tokenizer's or processor's output.
+
+    Raises `Unsupported` for images that cannot be cached, and `ValueError` for any other input.
+    """
+    media = {}
     if isinstance(inputs, Mapping):
-        if "input_ids" not in inputs or set(inputs) - {"input_ids", "attention_mask"}:
+        media = _media(model, inputs)
+        if "input_ids" not in inputs or set(inputs) - {"input_ids", "attention_mask", *media}:
             raise ValueError(
-                f"inputs must have input_ids, and at most an attention_mask, not {list(inputs)}"
+                "inputs must have input_ids, and at most an attention_mask and a multimodal "
+                f"model's images, not {list(inputs)}"
             )
         if (mask := inputs.get("attention_mask")) is not None and not torch.as_tensor(mask).all():
             raise ValueError("the prompt is padded or masked; tokenize it alone, with no padding")
@@ -91,7 +194,7 @@ def as_prompt(model: Any, inputs: Any) -> torch.Tensor:
     token_ids = torch.tensor([as_tokens(inputs)], dtype=torch.int64)
     check_length(model.config, token_ids)
     check_vocabulary(len(model.get_input_embeddings().weight), token_ids)
-    return token_ids
+    return _prompts(model, token_ids, torch.ones_like(token_ids), media)[0]
 
 
 def check_vocabulary(size: int, token_ids: torch.Tensor) -> None:
@@ -104,21 +207,28 @@ def check_vocabulary(size: int, token_ids: torch.Tensor) -> None:
 def check_length(config: Any, token_ids: torch.Tensor) -> None:
     if not token_ids.numel():
         raise ValueError("the prompt is empty")
+    config = config.get_text_config(decoder=True)
     length, context = token_ids.shape[1], getattr(config, "max_position_embeddings", None)
     # Scaled RoPE is meant to reach past the length in the config.
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if context and 0 < context < length and rope == "default":
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    scaled = any(each.get("rope_type", "default") != "default" for each in kinds)
+    if context and 0 < context < length and not scaled:
         raise ValueError(f"the prompt has {length} tokens but the model's context is {context}")
 
 
-def _is_padded(token_ids: torch.Tensor, mask: torch.Tensor | None, config: Any) -> bool:
-    if mask is not None:
-        return mask.shape != token_ids.shape or not bool((mask == 1).all())
-    # Without a mask, `generate` hides the pad token, unless that also ends a sequence.
-    pad, eos = config.pad_token_id, config.eos_token_id
-    if pad is None or (eos is not None and bool((torch.as_tensor(eos) == pad).any())):
-        return False
-    return bool((token_ids == pad).any())
+def _mask(token_ids: torch.Tensor, mask: torch.Tensor | None, config: Any) -> torch.Tensor:
+    """The one that `generate` uses. Raises `Unsupported` unless it only pads on the left."""
+    if mask is None:
+        # Without a mask, `generate` hides the pad token, unless that also ends a sequence.
+        pad, eos = config.pad_token_id, config.eos_token_id
+        shown = pad is None or (eos is not None and bool((torch.as_tensor(eos) == pad).any()))
+        mask = torch.ones_like(token_ids) if shown else (token_ids != pad).long()
+    if mask.shape != token_ids.shape or not (
+        torch.equal(mask.long(), (mask == 1).long().cummax(1).values) and mask[:, -1].all()
+    ):
+        raise Unsupported("a prompt is padded or masked elsewhere than on its left")
+    return mask
 
 
 def check_model(model: Any, snapshot: Snapshot) -> None:
@@ -126,10 +236,10 @@ def check_model(model: Any, snapshot: Snapshot) -> None:
     config = model.config
     if config.is_encoder_decoder:
         raise Unsupported("the model is an encoder-decoder")
-    if config.get_text_config(decoder=True) is not config:
-        raise Unsupported("the model is multimodal")
     if not model._supports_default_dynamic_cache():
-        raise Unsupported("the model keeps recurrent state")
+        raise Unsupported("the model keeps recurrent state in a cache of its own")
+    if is_multimodal(model) and type(unwrapped(model)).generate is not GenerationMixin.generate:
+        raise Unsupported("the model is multimodal, with a generate of its own")
     for adapter in getattr(model, "peft_config", {}).values():
         if (
             adapter.is_prompt_learning
@@ -165,35 +275,84 @@ def _check_module(name: str, module: torch.nn.Module) -> None:
 
 
 def probe_layout(model: Any, block_tokens: int) -> Layout:
+    """Of a language model that only has full attention. Raises `Unsupported` for any other."""
+    return plain_layout(model, probe_schema(model, block_tokens))
+
+
+def plain_layout(model: Any, schema: Schema) -> Layout:
+    if is_multimodal(model):
+        raise Unsupported("the model is multimodal")
+    if any(group.window for group in schema.groups):
+        raise Unsupported("the model uses sliding-window attention")
+    if not schema.is_plain:
+        raise Unsupported("the model caches more than keys and values, or not in every layer")
+    return schema.groups[0].layout
+
+
+def probe_schema(model: Any, block_tokens: int) -> Schema:
     """Runs a few tokens to see what the model really caches. Raises `Unsupported`."""
-    for layer in new_cache(model).layers:
-        if getattr(layer, "is_sliding", False):
-            raise Unsupported("the model uses sliding-window attention")
-        if type(layer) is not DynamicLayer:
-            raise Unsupported(
-                f"the model caches more than keys and values ({type(layer).__name__})"
-            )
     if not {CACHE_NAME, "attention_mask"} <= forward_arguments(model):
         raise Unsupported("the model's forward takes no cache or no attention mask")
-
-    planes, others = (list(planes_of(_run(model, last))) for last in (1, 2))
-    if not planes or any(p is None or p.ndim != 4 or p.shape[2] != _PROBE_TOKENS for p in planes):
-        raise Unsupported("the model does not cache one key and one value for each token")
-    if not all(map(_same_before_last_token, planes, others)):
-        raise Unsupported("the model's attention is not causal")
-    device = planes[0].device
-    if device.type not in ("cpu", "cuda") or any(plane.device != device for plane in planes):
+    layers, others = (_run(model, last).layers for last in (1, 2))
+    planes: dict[int | None, dict[int, list[torch.Tensor]]] = {None: {}}
+    states, tensors = [], []
+    for number, (layer, other) in enumerate(zip(layers, others, strict=True)):
+        if getattr(layer, "keys", None) is not None:
+            window = _checked_window(model, layer, other)
+            planes.setdefault(window, {})[number] = [layer.keys, layer.values]
+            tensors += [layer.keys, layer.values]
+        for kind in ("conv", "recurrent"):
+            held = getattr(layer, f"{kind}_states", {})
+            for index, state in held.items() if isinstance(held, dict) else [(0, None)]:
+                if state is not None:
+                    states.append(State(number, kind, index, tuple(state.shape), state.dtype))
+                    tensors.append(state)
+    if not tensors or any(len(tensor) != 1 for tensor in tensors):
+        raise Unsupported("the model does not keep each sequence in a row of its cache")
+    device = tensors[0].device
+    if device.type not in ("cpu", "cuda") or any(tensor.device != device for tensor in tensors):
         raise Unsupported("the model's cache is not on the CPU or on one CUDA device")
-    shapes = tuple(Plane(plane.shape[1], plane.shape[3], plane.dtype) for plane in planes)
-    return Layout(shapes, block_tokens, device)
+    groups = []
+    for window, members in planes.items():
+        if shapes := [
+            Plane(p.shape[1], p.shape[3], p.dtype) for kv in members.values() for p in kv
+        ]:
+            groups.append(
+                Group(tuple(members), window, Layout(tuple(shapes), block_tokens, device))
+            )
+    return Schema(tuple(groups), tuple(states), len(layers), block_tokens, device)
+
+
+def _checked_window(model: Any, layer: Any, other: Any) -> int | None:
+    """An attention layer's window. `other` is the same layer after another last token."""
+    window: int | None = layer.sliding_window if layer.is_sliding else None
+    if window is not None:
+        # A stray setting makes transformers' cache slide while the model's mask does not.
+        config = model.config.get_text_config(decoder=True)
+        names = ("sliding_window", "attention_chunk_size")
+        if window < 2 or not (
+            getattr(config, "layer_types", None) or any(hasattr(type(config), n) for n in names)
+        ):
+            raise Unsupported("the model's config sets a window that its attention does not have")
+    tokens = _PROBE_TOKENS if window is None else min(_PROBE_TOKENS, window - 1)
+    for plane, changed in ((layer.keys, other.keys), (layer.values, other.values)):
+        if plane is None or plane.ndim != 4 or plane.shape[2] != tokens:
+            raise Unsupported("the model does not cache one key and one value for each token")
+        if not _same_before_last_token(plane, changed):
+            raise Unsupported("the model's attention is not causal")
+    return window
 
 
 def _run(model: Any, last_token: int) -> DynamicCache:
-    cache = new_cache(model)
     token_ids = torch.tensor([[*range(3, _PROBE_TOKENS + 2), last_token]])
     try:
-        prefill(model, token_ids, cache)
-    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        cache = new_cache(model)
+        for layer in cache.layers:
+            if type(layer) not in _LAYER_TYPES:
+                kind = type(layer).__name__
+                raise Unsupported(f"the model caches more than keys, values and states ({kind})")
+        run_prompt(model, text_prompt(model, token_ids), 0, _PROBE_TOKENS, cache)
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
         raise Unsupported(f"the model does not run on tokens and a cache alone: {error}") from error
     return cache
 

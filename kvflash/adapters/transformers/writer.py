@@ -1,25 +1,40 @@
 """Puts each block in the store as it fills, on a thread beside the decode loop."""
 
+import contextlib
 import ctypes
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import StoppingCriteria
 
-from kvflash.adapters.transformers.layout import planes_of
+from kvflash.adapters.transformers.cache import RecordingCache
+from kvflash.adapters.transformers.chains import MARKER, Chains
+from kvflash.adapters.transformers.restore import Found
 from kvflash.core.errors import Error
-from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
-from kvflash.paged.layout import Layout
+from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager
 from kvflash.store.interface import BlockStore
 
+BACKLOG_BYTES = 256 * MIB
+"""Of KV that window layers have dropped, and that waits in memory to be written."""
+SPARED_CHECKPOINT_BYTES = 4 * MIB
+"""A sequence whose checkpoints take less than this loses none to a later one."""
 _DROPPED = (
     "the store dropped it; it may be too small, at a quota, full of pinned or kept blocks, "
     "or unable to write"
 )
+_TOO_SLOW = "the store took the blocks of a sliding window more slowly than they were generated"
+
+
+class _Stopped(Exception):
+    """Ends a job. No block after a gap could be restored."""
 
 
 def _use_one_openmp_thread() -> None:
@@ -32,50 +47,123 @@ def _use_one_openmp_thread() -> None:
         set_threads(1)
 
 
-class BackgroundWriter(StoppingCriteria):
-    """Serves one call. It is a stopping criterion only for `generate` to call after each token.
+class Sequence:
+    """What one row has stored, and has yet to store. Places are counted in tokens.
 
-    No queue of blocks is needed: the cache only grows, so the thread copies from it whenever the
-    store has room. A slow drive costs decoding neither time nor memory.
+    Full attention needs no queue: the cache only grows, so the thread copies from it whenever the
+    store has room. What windows drop and recurrent layers overwrite is held here until then.
     """
 
-    def __init__(
-        self,
-        store: BlockStore,
-        namespace: Namespace,
-        layout: Layout,
-        cache: Any,
-        first_block: int,
-        labels: Labels,
-    ) -> None:
+    def __init__(self, chains: Chains, found: Found, start: int) -> None:
+        self.chains = chains
+        self.start = start
+        self.prompt_tokens = len(chains.token_ids)
+        self.checkpoints = found.checkpoints
+        self.offered_blocks = self.full_blocks = start // chains.schema.block_tokens
+        self.stored_blocks: set[int] = set()
+        self.windows: deque[tuple[int, range, list[torch.Tensor]]] = deque()
+        self.unwritten: deque[tuple[int, torch.Tensor]] = deque()
+        self.last: tuple[int, torch.Tensor] | None = None
+        """The newest checkpoint of the answer. Only the final one is written."""
+        self.cache: RecordingCache | None = None
+        self.row = self.padding = 0
+
+    def follow(self, cache: RecordingCache | None, row: int = 0, padding: int = 0) -> None:
+        self.cache, self.row, self.padding = cache, row, padding
+
+    def extend(self, token_ids: np.ndarray) -> None:
+        self.chains = replace(self.chains, token_ids=token_ids)
+
+    def note_blocks(self, tokens: int) -> int:
+        """Call after each forward pass that fills a block. Gives the bytes that it holds on to."""
+        schema, held = self.chains.schema, 0
+        blocks = range(self.full_blocks, tokens // schema.block_tokens)
+        if not blocks or self.cache is None:
+            return 0
+        back, count = tokens - blocks.start * schema.block_tokens, len(blocks) * schema.block_tokens
+        for number, group in enumerate(schema.groups):
+            if group.window:
+                planes = []
+                for plane in self.cache.planes(group):
+                    part = plane[self.row : self.row + 1, :, -back:][:, :, :count]
+                    # A view would keep the whole window in memory.
+                    planes.append(part if 2 * part.numel() > plane.numel() else part.clone())
+                self.windows.append((number, blocks, planes))
+                held += sum(plane.nbytes for plane in planes)
+        self.full_blocks = blocks.stop
+        return held
+
+    def note_checkpoint(self, tokens: int, *, shared: bool = False, final: bool = True) -> None:
+        """Call when the cache holds just `tokens`. One that is not `final` yields to the next."""
+        if self.cache is None or not self.chains.schema.needs_checkpoint(tokens):
+            return
+        if not final:
+            self.last = None  # Or both would be in memory at once.
+            self.last = tokens, self.cache.checkpoint(tokens, self.row)
+            return
+        if tokens > self.start:
+            self.unwritten.append((tokens, self.cache.checkpoint(tokens, self.row)))
+        self.checkpoints[tokens] = shared or self.checkpoints.get(tokens, False)
+
+    def superseded(self) -> list[int]:
+        """Earlier checkpoints to delete, so that all take at most half the bytes of the blocks.
+
+        The one that this call went on from stays, for a user who edits the last message.
+        """
+        schema = self.chains.schema
+        if not schema.states or max(self.checkpoints, default=0) <= self.start:
+            return []
+        block_bytes = sum(group.layout.block_bytes for group in schema.groups)
+        allowed = max(self.full_blocks * block_bytes // 2, SPARED_CHECKPOINT_BYTES)
+        excess = len(self.checkpoints) - allowed // schema.checkpoint_bytes(0)
+        older = [t for t, shared in self.checkpoints.items() if t < self.start and not shared]
+        # Newest first, which leaves the others spread over the sequence.
+        return sorted(older, reverse=True)[: max(excess, 0)]
+
+
+class BackgroundWriter:
+    """Serves the rows of one call. Its methods are for the thread that runs the model."""
+
+    def __init__(self, store: BlockStore, labels: Labels) -> None:
         self._store = store
-        self._namespace = namespace
-        self._layout = layout
-        self._cache = cache
         self._labels = labels
         self._thread = ThreadPoolExecutor(1, "kvflash-writer", _use_one_openmp_thread)
         self._job: Future[None] | None = None
-        self._token_ids: torch.Tensor | None = None
-        self._next_block = first_block
         self._stopped = False
-        self.stored_blocks = 0
+        self._backlog_bytes = 0
+        self.sequences: list[Sequence] = []
         self.failure: str | None = None
         """Why writing ended early, if it did."""
 
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
-        self._token_ids = input_ids
-        if self._job is None or self._job.done():
-            self._advance()
-        return input_ids.new_zeros(1, dtype=torch.bool)
+    def note_prefill(self, sequence: Sequence, tokens: int, *, may_wait: bool) -> None:
+        if not self._stopped:
+            self._backlog_bytes += sequence.note_blocks(tokens)
+            if may_wait and self._backlog_bytes > BACKLOG_BYTES:
+                self._submit([sequence])
+                self._join()
+
+    def note_decoding(self, sequence: Sequence, tokens: int) -> None:
+        """Never waits: past the backlog, the rest of the answer is not stored."""
+        if self._backlog_bytes > BACKLOG_BYTES and self._busy:
+            self.failure, self._stopped = self.failure or _TOO_SLOW, True
+        if not self._stopped:
+            self._backlog_bytes += sequence.note_blocks(tokens)
+            sequence.note_checkpoint(tokens, final=False)
+
+    def advance(self) -> None:
+        """Hands all that is ready to the thread, unless that is busy."""
+        if not self._busy:
+            self._submit(self.sequences)
 
     def finish(self) -> None:
-        """Returns once the store has been offered every full block."""
-        self._advance()
+        """Returns once the store has been offered every full block and checkpoint."""
+        for sequence in self.sequences:
+            if sequence.last is not None:
+                sequence.unwritten.append(sequence.last)
+                sequence.checkpoints.setdefault(sequence.last[0], False)
+        self._submit(self.sequences)
         self._join()
-
-    def write(self, token_ids: torch.Tensor) -> None:
-        """Offers the store every full block of tokens that have all been run, and waits."""
-        self._submit(token_ids)
+        self._start([partial(self._conclude, sequence) for sequence in self.sequences])
         self._join()
 
     def close(self) -> None:
@@ -83,37 +171,129 @@ class BackgroundWriter(StoppingCriteria):
         self._stopped = True
         self._thread.shutdown()
 
+    @property
+    def _busy(self) -> bool:
+        return self._job is not None and not self._job.done()
+
     def _join(self) -> None:
         if self._job is not None:
             self._job.result()
 
-    def _advance(self) -> None:
+    def _submit(self, sequences: list[Sequence]) -> None:
         self._join()
-        if self._token_ids is not None and not self._stopped:
-            # The newest token has been chosen but not run, so it has no KV yet.
-            self._submit(self._token_ids[:, :-1])
+        self._backlog_bytes = 0
+        self._start([task for sequence in sequences for task in self._tasks(sequence)])
 
-    def _submit(self, token_ids: torch.Tensor) -> None:
-        full = token_ids.shape[1] // self._layout.block_tokens
-        if blocks := range(self._next_block, full):
-            self._next_block = full
-            stager = HostStager(self._store, self._layout, len(blocks), side_stream=True)
-            self._job = self._thread.submit(self._put, token_ids.cpu(), blocks, stager)
+    def _start(self, tasks: list[Callable[[], None]]) -> None:
+        if tasks and not self._stopped:
+            self._job = self._thread.submit(self._run, deque(tasks))
+
+    def _tasks(self, sequence: Sequence) -> Iterable[Callable[[], None]]:
+        chains, schema = sequence.chains, sequence.chains.schema
+        blocks = range(sequence.offered_blocks, sequence.full_blocks)
+        sequence.offered_blocks = blocks.stop
+        # Copies off a GPU must follow the stream that is current on this thread.
+        stream = torch.cuda.current_stream(schema.device) if schema.device.type == "cuda" else None
+        while sequence.windows:
+            yield partial(self._put_window, sequence, chains, stream, *sequence.windows.popleft())
+        if blocks and not schema.groups:
+            yield partial(self._put_markers, sequence, chains, blocks)
+        elif blocks and schema.groups[0].window is None:
+            yield partial(self._put_full, sequence, chains, stream, blocks)
+        while sequence.unwritten:
+            yield partial(self._put_checkpoint, chains, stream, *sequence.unwritten.popleft())
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
     @torch.inference_mode()
-    def _put(self, token_ids: torch.Tensor, blocks: range, stager: HostStager) -> None:
-        keys = self._namespace.keys(token_ids.numpy())
+    def _run(self, tasks: deque[Callable[[], None]]) -> None:
+        try:
+            while tasks and not self._stopped:
+                tasks.popleft()()  # Which frees the KV that the task held.
+        except (_Stopped, Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+            self.failure, self._stopped = str(error) or type(error).__name__, True
+
+    def _put_full(self, sequence: Sequence, chains: Chains, stream: Any, blocks: range) -> None:
+        assert sequence.cache is not None
+        group, rows = chains.schema.groups[0], slice(sequence.row, sequence.row + 1)
+        with _following(stream):
+            stager = HostStager(self._store, group.layout, len(blocks), side_stream=True)
         for batch in stager.batches(blocks):
             if self._stopped:
                 return
-            planes = (self._layout.in_plane(plane, batch) for plane in planes_of(self._cache))
-            try:
-                statuses = stager.write(keys, batch, planes, self._labels)
-            except (Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
-                self.failure, self._stopped = str(error) or type(error).__name__, True
+            planes = (
+                group.layout.in_plane(plane[rows, :, sequence.padding :], batch)
+                for plane in sequence.cache.planes(group)
+            )
+            self._count(
+                sequence, batch, stager.write(chains.groups[0], batch, planes, self._labels)
+            )
+
+    def _put_window(
+        self,
+        sequence: Sequence,
+        chains: Chains,
+        stream: Any,
+        number: int,
+        blocks: range,
+        held: list[torch.Tensor],
+    ) -> None:
+        layout = chains.schema.groups[number].layout
+        with _following(stream):
+            stager = HostStager(self._store, layout, len(blocks), side_stream=True)
+        for batch in stager.batches(range(len(blocks))):
+            if self._stopped:
                 return
-            self.stored_blocks += statuses.count(PutStatus.STORED)
-            if PutStatus.DROPPED in statuses:
-                # No block after a gap can be restored.
-                self.failure, self._stopped = _DROPPED, True
+            # Not the whole chain: a window's block is of use without those long before it.
+            some = blocks[batch.start : batch.stop]
+            keys = chains.groups[number][some.start : some.stop]
+            planes = (layout.in_plane(plane, batch) for plane in held)
+            self._count(sequence, some, stager.write(keys, range(len(some)), planes, self._labels))
+
+    def _put_markers(self, sequence: Sequence, chains: Chains, blocks: range) -> None:
+        keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
+        self._count(sequence, blocks, self._store.put(keys, markers, blocks.start, self._labels))
+
+    def _put_checkpoint(self, chains: Chains, stream: Any, tokens: int, data: torch.Tensor) -> None:
+        with _following(stream):
+            host, step = data.cpu().numpy().data, chains.part_bytes
+        parts = [host[start : start + step] for start in range(0, len(host), step)]
+        _check(self._store.put(chains.checkpoint(tokens), parts, 0, self._labels))
+
+    def _conclude(self, sequence: Sequence) -> None:
+        """Marks and deletes checkpoints, and leaves what a later call needs as the last used."""
+        chains, schema = sequence.chains, sequence.chains.schema
+        if schema.is_plain and not sequence.checkpoints:
+            return
+        recent = {t: shared for t, shared in sequence.checkpoints.items() if t >= sequence.start}
+        if marks := [chains.shared(tokens) for tokens, shared in recent.items() if shared]:
+            _check(self._store.put(marks, [MARKER] * len(marks), 0, self._labels))
+        if older := sequence.superseded():
+            self._store.delete([key for tokens in older for key in chains.checkpoint(tokens)])
+        size = schema.block_tokens
+        ends = {(sequence.prompt_tokens - 1) // size, sequence.full_blocks}
+        ends |= {tokens // size for tokens in recent}
+        # `touch` leaves the first key as the newest, so what the others depend on comes first.
+        keys = chains.markers[: sequence.full_blocks]
+        for group, some in zip(schema.groups, chains.groups, strict=True):
+            keys += [some[n] for n in sorted({n for end in ends for n in group.needed(end)})]
+        parts = [key for tokens in sorted(recent) for key in chains.checkpoint(tokens)]
+        self._store.touch(keys + marks + parts)
+
+    def _count(self, sequence: Sequence, blocks: range, statuses: list[PutStatus]) -> None:
+        pairs = zip(blocks, statuses, strict=True)
+        sequence.stored_blocks.update(n for n, status in pairs if status is PutStatus.STORED)
+        _check(statuses)
+
+
+def _check(statuses: list[PutStatus]) -> None:
+    if PutStatus.DROPPED in statuses:
+        raise _Stopped(_DROPPED)
+
+
+def _following(stream: Any) -> contextlib.ExitStack:
+    contexts = contextlib.ExitStack()
+    if stream is not None:
+        # The device first: a new thread's is GPU 0, where leaving the stream would make a context.
+        contexts.enter_context(torch.cuda.device(stream.device))
+        contexts.enter_context(torch.cuda.stream(stream))
+    return contexts

@@ -1,0 +1,247 @@
+"""One call of `generate` or `warm`: restores and prefills each row, and has the new KV written."""
+
+import time
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from kvflash.adapters.transformers.cache import Contents, RecordingCache, merge
+from kvflash.adapters.transformers.chains import PART_BYTES, Chains
+from kvflash.adapters.transformers.prefill import CACHE_NAME, run_prompt
+from kvflash.adapters.transformers.prompt import Prompt
+from kvflash.adapters.transformers.report import Report, RowReport, summed
+from kvflash.adapters.transformers.restore import Found, Reader, shared_blocks
+from kvflash.adapters.transformers.schema import Schema
+from kvflash.adapters.transformers.writer import BackgroundWriter, Sequence
+from kvflash.core.keys import Namespace
+from kvflash.core.labels import Labels
+from kvflash.core.units import MIB
+from kvflash.store.interface import BlockStore
+
+# A sequential scan holds the state after each token of a forward pass.
+_SCAN_BYTES = 256 * MIB
+
+
+class Call:
+    """Without a store, it computes just as on a miss. Use it once, in a `with` block."""
+
+    def __init__(
+        self,
+        model: Any,
+        store: BlockStore | None,
+        schema: Schema,
+        namespaces: list[Namespace],
+        prompts: list[Prompt],
+        labels: Labels,
+    ) -> None:
+        self._model = model
+        self._schema = schema
+        self._prompts = prompts
+        part_bytes = PART_BYTES
+        while store is not None and part_bytes > store.largest_block_bytes:
+            part_bytes //= 2
+        self._chains = [
+            Chains(schema, namespaces, part_bytes, prompt.token_ids[0].numpy(), prompt.images)
+            for prompt in prompts
+        ]
+        self._reader = None if store is None else Reader(store, schema)
+        self._writer = None if store is None else BackgroundWriter(store, labels)
+        self._computed: dict[bytes, tuple[Contents, int]] = {}
+        """Prefixes that later rows share, by their last key, with the tokens that were read."""
+        self._sequences: list[Sequence] = []
+        self._rows: list[RowReport] = []
+        self._restore_s = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    @property
+    def failure(self) -> str | None:
+        """Why not all was stored."""
+        return None if self._writer is None else self._writer.failure
+
+    def report(self) -> Report:
+        stored = (len(each.stored_blocks) * self._schema.block_tokens for each in self._sequences)
+        rows = (row._replace(stored_tokens=n) for row, n in zip(self._rows, stored, strict=True))
+        return summed(rows, self._restore_s)
+
+    def warm_keys(self) -> list[bytes]:
+        """Of all that `warm` stores."""
+        chains = self._chains[0]
+        keys = [key for some in (chains.markers, *chains.groups) for key in some]
+        for tokens in filter(self._schema.needs_checkpoint, self._warm_stops()):
+            keys += [*chains.checkpoint(tokens), chains.shared(tokens)]
+        return keys
+
+    def warm(self) -> None:
+        """Stores the one prompt, so that it and any longer one hit."""
+        assert self._writer is not None
+        stops, chunk = self._warm_stops(), self._model.generation_config.prefill_chunk_size
+        contents = self._prefill(0, stops[-1], stops[-1], 0, chunk, dict.fromkeys(stops, True))
+        self._sequences[0].follow(RecordingCache(self._schema, self._model, contents))
+        self._writer.finish()
+
+    def generate(self, config: Any, kwargs: dict[str, Any], width: int, min_tokens: int) -> Any:
+        """The model's `generate`, on a cache that leaves it at most a block of the prompts.
+
+        `width` is their length with padding.
+        """
+        ends = [max(p.head(self._schema.block_tokens), p.images_end) for p in self._prompts]
+        # A padded batch has one length, so `generate` runs as many tokens of every row.
+        tail = min(len(prompt) - end for prompt, end in zip(self._prompts, ends, strict=True))
+        tail = 1 if self._schema.sequential else tail
+        rows = [
+            self._prefill(n, ends[n], len(prompt) - tail, min_tokens, config.prefill_chunk_size, {})
+            for n, prompt in enumerate(self._prompts)
+        ]
+        self._reader, self._computed = None, {}
+        repeats = max(config.num_beams or 1, config.num_return_sequences or 1)
+        contents = merge(self._schema, rows, width - tail, repeats)
+        cache = RecordingCache(self._schema, self._model, contents)
+        kwargs = kwargs | {CACHE_NAME: cache.stock}
+        if contents and not self._schema.groups:
+            # The padding is behind them, and such models take no mask longer than their input.
+            kwargs["attention_mask"] = torch.ones(
+                len(rows), width, device=self._model.device
+            ).long()
+        del rows, contents
+        if config.prefill_chunk_size is not None:
+            # Older transformers would prefill the whole prompt again, on top of the cached prefix.
+            kwargs["prefill_chunk_size"] = None
+        if self._writer is None:
+            return self._model.generate(**kwargs)
+        for number, sequence in enumerate(self._sequences):
+            sequence.follow(cache, number * repeats, width - sequence.prompt_tokens)
+        watcher = _Watcher(self._writer, config, store_answers=repeats == 1)
+        criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), watcher])
+        with cache:
+            output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
+        self._writer.finish()
+        return output
+
+    def _warm_stops(self) -> list[int]:
+        prompt, size = self._prompts[0], self._schema.block_tokens
+        stops = {prompt.head(size), len(prompt) // size * size, prompt.images_end}
+        return sorted(filter(prompt.can_split, stops - {0}))
+
+    def _prefill(
+        self, row: int, most: int, end: int, least: int, chunk: int | None, stops: dict[int, bool]
+    ) -> Contents | None:
+        """Brings a row to `end` tokens, of which `least` to `most`, or none, come from the store.
+
+        It splits at `stops` too, which say whether the checkpoint there is shared.
+        """
+        prompt, size = self._prompts[row], self._schema.block_tokens
+        found, cached = self._restore(row, least, most)
+        start = found.contents.tokens if found.contents else 0
+        sequence = Sequence(self._chains[row], found, start)
+        self._sequences.append(sequence)
+        self._rows.append(RowReport(len(prompt), cached, found.read_bytes))
+        forks = {tokens for tokens in self._forks(row) if tokens > start}
+        stops = (
+            {prompt.head(size): False} | stops | dict.fromkeys({*forks, prompt.images_end}, True)
+        )
+        if self._schema.states and found.known > start:
+            stops[found.known] = True
+        stops = {t: shared for t, shared in stops.items() if t and prompt.can_split(t)}
+
+        with RecordingCache(self._schema, self._model, found.contents) as cache:
+            found.contents = None
+            if self._writer is not None:
+                self._writer.sequences.append(sequence)
+                sequence.follow(cache)
+            if start in stops and start in sequence.checkpoints:
+                sequence.note_checkpoint(start, shared=stops[start])
+            for stop in _splits(self._schema, prompt, start, {*stops, end}, chunk):
+                with cache.extending(start, stop):
+                    run_prompt(self._model, prompt, start, stop, cache.stock)
+                start = stop
+                if self._writer is not None:
+                    self._writer.note_prefill(sequence, stop, may_wait=chunk is not None)
+                if stop in stops:
+                    sequence.note_checkpoint(stop, shared=stops[stop])
+                if stop in forks:
+                    key = self._chains[row].first[stop // size - 1]
+                    self._computed[key] = cache.contents(stop), cached
+            sequence.follow(None)
+            return cache.contents(end) if end else None
+
+    def _restore(self, row: int, least: int, most: int) -> tuple[Found, int]:
+        """Where a row starts from, and how many of those tokens came from the store."""
+        chains, found = self._chains[row], Found()
+        keys = chains.first[: most // self._schema.block_tokens]
+        computed = next((self._computed[key] for key in keys[::-1] if key in self._computed), None)
+        if self._reader is not None:
+            started = time.perf_counter()
+            least = max(least, computed[0].tokens + 1 if computed else 0)
+            found = self._reader.restore(self._prompts[row], chains, least, most)
+            self._restore_s += time.perf_counter() - started
+        if found.contents is None and computed:
+            return replace(found, contents=computed[0]), computed[1]
+        return found, found.contents.tokens if found.contents else 0
+
+    def _forks(self, row: int) -> set[int]:
+        """Where later rows part from this one."""
+        prompt, size, forks = self._prompts[row], self._schema.block_tokens, set()
+        for other, chains in zip(self._prompts[row + 1 :], self._chains[row + 1 :], strict=True):
+            tokens = size * shared_blocks(self._chains[row].first, chains.first)
+            tokens = min(tokens, prompt.head(size), other.head(size))
+            while not prompt.can_split(tokens):
+                tokens -= size
+            forks.add(tokens)
+        return forks
+
+
+def _splits(
+    schema: Schema, prompt: Prompt, start: int, stops: set[int], chunk: int | None
+) -> list[int]:
+    """Where each forward pass ends."""
+    splits = []
+    for stop in sorted(each for each in stops if each > start):
+        step = chunk or stop
+        if schema.sequential and start:
+            step = min(step, max(_SCAN_BYTES // schema.checkpoint_bytes(0), 1))
+        splits += list(filter(prompt.can_split, range(start + step, stop, step)))
+        splits.append(start := stop)
+    return splits
+
+
+class _Watcher(StoppingCriteria):
+    """A stopping criterion only so that `generate` calls it after each token."""
+
+    def __init__(self, writer: BackgroundWriter, config: Any, *, store_answers: bool) -> None:
+        self._writer = writer
+        self._store_answers = store_answers
+        self._open = list(writer.sequences)
+        self._pad = config.pad_token_id
+        eos = config.eos_token_id
+        self._eos = set() if eos is None else set(torch.as_tensor(eos).flatten().tolist())
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        for sequence in list(self._open):
+            # The newest token has been chosen but not run, so it has no KV yet.
+            tokens = input_ids.shape[1] - 1 - sequence.padding
+            if tokens % sequence.chains.schema.block_tokens:
+                continue
+            if tokens > sequence.prompt_tokens:
+                row = input_ids[sequence.row, sequence.padding :].cpu()
+                if self._has_ended(row[sequence.prompt_tokens :].tolist()):
+                    self._open.remove(sequence)
+                    continue
+                sequence.extend(row[:-1].numpy())
+            self._writer.note_decoding(sequence, tokens)
+        if not self._store_answers:
+            self._open.clear()
+        self._writer.advance()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+    def _has_ended(self, answer: list[int]) -> bool:
+        """Whether the row only goes on, as padding, because others do."""
+        padded = len(self._writer.sequences) > 1 and answer[-2:] == [self._pad] * 2
+        return padded or not self._eos.isdisjoint(answer[:-1])
