@@ -4,15 +4,19 @@
 KVs keep their order, so a *slot* is a KV's rank by position among those that its head still has.
 """
 
+import functools
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from kvflash.paged.allocator import Numbers
+from kvflash.core.units import format_size
+from kvflash.paged.allocator import Numbers, PoolFullError
 from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, pages_of
+from kvflash.paged.spill import SpillingPool
 from kvflash.paged.step import QUERY_TOKENS
 
 __all__ = ["compress"]
@@ -37,7 +41,7 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
 
     The protected KVs stay even if they take more. With `uniform`, every layer and head gets as many
     pages. Raises `PoolFullError`, and changes nothing, if the survivors of pages that other
-    sequences hold have no room.
+    sequences hold, or those of a spilled sequence, have no room.
     """
     if not isinstance(sequence, PagedSequence):
         raise TypeError(f"sequence must come from open or fork, not {type(sequence).__name__}")
@@ -48,7 +52,11 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
     sequence.check()
     pool, size = sequence.pool, sequence.pool.block_tokens
     pages = int(pool.block_pages * -(-sequence.tokens // size) / ratio)
-    if pages_of(sequence.table).size <= pages:
+    if pages_of(sequence.table).size + sequence.spilled_tokens // size * pool.block_pages <= pages:
+        return
+    if sequence.extents and isinstance(pool, SpillingPool):
+        work = functools.partial(_compress_spilled, pool, sequence, pages, uniform)
+        pool.recomputing([sequence], work)
         return
     lengths = torch.from_numpy(sequence.lengths)
     evict(sequence, select(score(sequence), lengths, pages, size, QUERY_TOKENS, uniform))
@@ -58,17 +66,29 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
 def score(sequence: PagedSequence) -> torch.Tensor:
     """`[layer, head, slot]`, on the CPU: squared attention, summed over the recent queries of a
     head's group, then max-pooled over neighbouring slots."""
-    pool, queries = sequence.pool, sequence.queries
-    if queries is None:
+    pool = sequence.pool
+    keys = (pool.read(0, pages) for pages in pool.on_device(sequence.table))
+    return _score(sequence, keys, pool.layout.device)
+
+
+def _score(
+    sequence: PagedSequence, layers: Iterable[torch.Tensor], device: torch.device
+) -> torch.Tensor:
+    """From each layer's keys, `[head, slot, channel]`, which are on `device`."""
+    if sequence.queries is None:
         raise ValueError("the sequence has no queries to score its KVs with; run a step first")
-    table, device, count = pool.on_device(sequence.table), queries.device, queries.shape[2]
+    queries, count = sequence.queries.to(device), sequence.queries.shape[2]
+    spilled = sequence.spilled_tokens
+    lengths = sequence.lengths + spilled
     # The slot of each query's own token. The latest KVs are never evicted, so they come last.
-    own = torch.from_numpy(sequence.lengths[..., None] - count + np.arange(count)).to(device)
-    slots = torch.arange(table.shape[2] * pool.block_tokens, device=device)
+    own = torch.from_numpy(lengths[..., None] - count + np.arange(count)).to(device)
+    slots = torch.arange(
+        spilled + sequence.table.shape[2] * sequence.pool.block_tokens, device=device
+    )
     scores = []
-    for layer, pages in enumerate(table):
-        grouped = queries[layer].float().view(len(pages), -1, *queries.shape[2:])
-        logits = grouped @ pool.read(0, pages).float()[:, None].mT
+    for layer, keys in enumerate(layers):
+        grouped = queries[layer].float().view(len(keys), -1, *queries.shape[2:])
+        logits = grouped @ keys.float()[:, None].mT
         logits.masked_fill_(slots > own[layer, :, None, :, None], -math.inf)
         scores.append(logits.softmax(-1).square_().sum((1, 2)))
     # The first tokens are attention sinks. Max pooling would spread their score to neighbours.
@@ -107,6 +127,50 @@ def evict(sequence: PagedSequence, keep: torch.Tensor) -> None:
     old = free(sequence, reordering)
     try:
         move(sequence.pool, reordering, old, sequence.table)
+    except BaseException:
+        sequence.close()  # Its pages are half written, and would give wrong logits.
+        raise
+
+
+@torch.no_grad()
+def _compress_spilled(
+    pool: SpillingPool, sequence: PagedSequence, pages: int, uniform: bool
+) -> None:
+    """Scores on the host, a layer at a time, and brings all the survivors into the pool."""
+    size, layers = pool.block_tokens, range(pool.grid[0])
+    lengths = np.full(pool.grid, sequence.tokens)
+    scores = _score(
+        sequence, (pool.read_layer(sequence, n)[0] for n in layers), torch.device("cpu")
+    )
+    keep = select(scores, torch.from_numpy(lengths), pages, size, QUERY_TOKENS, uniform)
+    reordering = plan(keep, lengths, size)
+    if (reordering.lengths == lengths).all():
+        return
+    needed = np.arange(reordering.sources.shape[2] // size) * size < reordering.lengths[..., None]
+    count, old = int(needed.sum()), pages_of(sequence.table)
+    if count > (room := pool.room_pages() + int(sequence.tokens % size > 0) * pool.block_pages):
+        raise PoolFullError(
+            f"a compressed sequence cannot spill, and this one would keep "
+            f"{format_size(count * pool.page_bytes)}, where the pool has room for "
+            f"{format_size(room * pool.page_bytes)}; raise the ratio"
+        )
+    survivors = []
+    for layer in layers:
+        sources = torch.from_numpy(reordering.sources[layer])[..., None]
+        halves = (
+            half.take_along_dim(sources.clamp(min=0), 1).where(sources >= 0, 0)
+            for half in pool.read_layer(sequence, layer)
+        )
+        survivors.append([torch.unflatten(half, 1, (-1, size))[needed[layer]] for half in halves])
+    pool.make_room(lambda: count - int((pool.allocator.references[old] == 1).sum()), sequence)
+    table = np.full(needed.shape, NO_PAGE)
+    table[needed] = pool.allocator.exchange(old, count)
+    sequence.table, sequence.lengths, sequence.chain = table, reordering.lengths, None
+    try:
+        for layer, kv in enumerate(survivors):
+            for half, kept in zip(pool.kv, kv, strict=True):
+                half.index_copy_(0, pool.on_device(pages_of(table[layer])), kept.to(half.device))
+        pool.open_sequences.drop_extents(sequence)
     except BaseException:
         sequence.close()  # Its pages are half written, and would give wrong logits.
         raise

@@ -6,7 +6,9 @@ have its own length, and a block of the store is one page from each.
 
 import contextlib
 import copy
-from collections.abc import Callable
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,6 +19,7 @@ from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector
 from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
+from kvflash.paged.extents import Extent, ExtentStore
 from kvflash.paged.layout import Layout
 from kvflash.paged.offload import PageOffloader
 from kvflash.paged.stager import check_store, count_leading
@@ -44,6 +47,10 @@ class PoolStats:
     """Blocks that `open` found in the pool."""
     store_hits: int
     evicted_blocks: int
+    spilled_bytes: int = 0
+    """Of the KV that open sequences have outside the pool."""
+    recomputed_tokens: int = 0
+    """Whose spilled KV could not be read."""
 
 
 class PagePool:
@@ -88,8 +95,10 @@ class PagePool:
             """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
             self._offloader = None if store is None else PageOffloader(store, layout, self.kv)
         ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
-        offload = self._offloader.offload if self._offloader else None
+        offload = self._eviction_offload()
         self.allocator = Allocator(pages, self.page_bytes, made, offload, ahead_pages)
+        self.open_sequences: OpenSequences | None = None
+        """Only in a pool that spills."""
         self._pool_hits = self._store_hits = 0
 
     def __contains__(self, key: bytes) -> bool:
@@ -119,13 +128,12 @@ class PagePool:
             stored = offloader.has(chain) if offloader else [False] * len(chain)
             found = (has or key in self for key, has in zip(chain, stored, strict=True))
             del chain[count_leading(found) :]
-            table, restored = self._fetch(chain, labels)
-        del chain[table.shape[2] :]
-        del tokens[len(chain) * self.block_tokens :]
-        sequence = PagedSequence(self, tokens, chain, table, namespace, labels)
-        self.allocator.publish(chain, restored)
-        self._store_hits += len(restored)
-        self._pool_hits += len(chain) - len(restored)
+            sequence = PagedSequence(self, namespace, labels)
+            try:
+                self._load(sequence, tokens, chain)
+            except BaseException:
+                sequence.close()
+                raise
         return sequence
 
     def flush(self) -> None:
@@ -169,21 +177,36 @@ class PagePool:
         copied = self.kv[half].index_select(0, pages.flatten())
         return copied.view(*pages.shape[:-1], pages.shape[-1] * self.block_tokens, copied.shape[2])
 
-    def _fetch(self, chain: list[bytes], labels: Labels) -> tuple[Numbers, list[Block]]:
-        """Holds the blocks up to the first miss. Returns their table, and those read back."""
-        allocator = self.allocator
-        table = np.full((*self.grid, len(chain)), NO_PAGE)
-        for number, key in enumerate(chain):
+    def _eviction_offload(self) -> Callable[[list[Block]], None] | None:
+        return self._offloader.offload if self._offloader else None
+
+    def _load(self, sequence: "PagedSequence", tokens: list[int], chain: list[bytes]) -> None:
+        """Extends a sequence that has the chain's first blocks by the others, up to a miss."""
+        start = sequence.tokens // self.block_tokens
+        table, restored = self._fetch(chain, start, sequence.labels)
+        sequence.table = np.concatenate([sequence.table, table], 2)
+        sequence.lengths = sequence.lengths + table.shape[2] * self.block_tokens
+        del chain[start + table.shape[2] :]
+        sequence.token_ids, sequence.chain = tokens[: len(chain) * self.block_tokens], chain
+        self.allocator.publish(chain, restored)
+        self._store_hits += len(restored)
+        self._pool_hits += table.shape[2] - len(restored)
+
+    def _fetch(self, chain: list[bytes], start: int, labels: Labels) -> tuple[Numbers, list[Block]]:
+        """Holds `chain[start:]` up to the first miss. Returns the table, and blocks read back."""
+        allocator, keys = self.allocator, chain[start:]
+        table = np.full((*self.grid, len(keys)), NO_PAGE)
+        for number, key in enumerate(keys):
             if key in self:
                 table[:, :, number] = allocator.blocks[key].pages
         allocator.hold(pages_of(table))
-        absent, end = [n for n, key in enumerate(chain) if key not in self], 0
+        absent, end = [n for n, key in enumerate(keys) if key not in self], 0
         try:
             fresh = allocator.exchange(np.empty(0, np.int64), len(absent) * self.block_pages)
             table[:, :, absent] = fresh.reshape(*self.grid, len(absent))
-            blocks = [Block(chain, n, table[:, :, n].copy(), labels) for n in absent]
+            blocks = [Block(chain, start + n, table[:, :, n].copy(), labels) for n in absent]
             count = self._offloader.restore(chain, blocks) if self._offloader else 0
-            end = [*absent, len(chain)][count]
+            end = [*absent, len(keys)][count]
         finally:
             allocator.release(pages_of(table[:, :, end:]))
         return table[:, :, :end], blocks[:count]
@@ -195,27 +218,26 @@ class PagedSequence:
     `PagePool.open` and `fork` make one, and a `Step` extends it.
     """
 
-    def __init__(
-        self,
-        pool: PagePool,
-        token_ids: list[int],
-        chain: list[bytes],
-        table: Numbers,
-        namespace: Namespace,
-        labels: Labels,
-    ) -> None:
+    def __init__(self, pool: PagePool, namespace: Namespace, labels: Labels) -> None:
         self.pool = pool
-        self._namespace, self._labels = namespace, labels
-        self.token_ids = token_ids
-        self.chain: list[bytes] | None = chain
+        self._namespace, self.labels = namespace, labels
+        self.token_ids: list[int] = []
+        self.chain: list[bytes] | None = []
         """The keys of its full blocks; None once its KV is no longer exact."""
-        self.table = table
+        self.extents: tuple[Extent, ...] = ()
+        """The KV of its first tokens, if that was spilled. The table has the rest."""
+        self.spilled_tokens = 0
+        self.family = object()
+        """The same for its forks, which alone may share its extents."""
+        self.table: Numbers = np.full((*pool.grid, 0), NO_PAGE)
         """`[layer, head, page]`."""
-        self.lengths = np.full(pool.grid, len(token_ids))
-        """How many KVs each layer and head has. They lie in order of position, with no gaps."""
+        self.lengths: Numbers = np.full(pool.grid, 0)
+        """How many KVs each head has in the table. They lie in order of position, with no gaps."""
         self.queries: torch.Tensor | None = None
         """Its latest queries, `[layer, query head, token, channel]`, scaled."""
         self.stepping = self.closed = False
+        if pool.open_sequences:
+            pool.open_sequences.note_used([self])
 
     def __enter__(self) -> Self:
         return self
@@ -239,6 +261,8 @@ class PagedSequence:
         child = copy.copy(self)  # The arrays are only ever replaced, not changed.
         child.token_ids, child.chain = self.token_ids.copy(), copy.copy(self.chain)
         self.pool.allocator.hold(pages_of(self.table))
+        if self.pool.open_sequences:
+            self.pool.open_sequences.note_used([self, child])
         return child
 
     def close(self) -> None:
@@ -247,6 +271,8 @@ class PagedSequence:
             self.check()
             self.pool.allocator.release(pages_of(self.table))
             self.table, self.queries, self.closed = self.table[:, :, :0], None, True
+            if self.pool.open_sequences:
+                self.pool.open_sequences.note_closed(self)
 
     def check(self) -> None:
         if self.closed:
@@ -262,14 +288,47 @@ class PagedSequence:
         start, new, table = len(chain), [], self.table.copy()
         chain += self._namespace.keys(self.token_ids)[start:]
         for number in range(start, len(chain)):
+            column = number - self.spilled_tokens // pool.block_tokens
             if first := pool.allocator.blocks.get(chain[number]):
                 pool.allocator.hold(first.pages)
-                pool.allocator.release(table[:, :, number])
-                table[:, :, number] = first.pages
+                pool.allocator.release(table[:, :, column])
+                table[:, :, column] = first.pages
             else:
-                new.append(Block(chain, number, table[:, :, number].copy(), self._labels))
+                new.append(Block(chain, number, table[:, :, column].copy(), self.labels))
         self.table = table
         pool.allocator.publish(chain, new)
+
+
+class OpenSequences:
+    """Which sequences a pool could spill, and which extents they still need."""
+
+    def __init__(self, extents: ExtentStore) -> None:
+        # Weak, since a cycle would keep a dropped pool's device memory until the next collection.
+        self.last_used: weakref.WeakKeyDictionary[PagedSequence, int] = weakref.WeakKeyDictionary()
+        self._extents = extents
+        self._clock = itertools.count()
+
+    def note_used(self, sequences: Iterable[PagedSequence]) -> None:
+        self.last_used.update(dict.fromkeys(sequences, next(self._clock)))
+
+    def note_closed(self, sequence: PagedSequence) -> None:
+        self.last_used.pop(sequence, None)
+        self.drop_extents(sequence)
+
+    def drop_extents(self, sequence: PagedSequence) -> None:
+        if sequence.extents:
+            sequence.extents, sequence.spilled_tokens = (), 0
+            self.free_unused_extents()
+
+    def free_unused_extents(self) -> None:
+        self._extents.keep_only({e for sequence in self.last_used for e in sequence.extents})
+
+    def roll_back(self, sequence: PagedSequence, fork: PagedSequence) -> None:
+        """Undoes the sequence's steps since this fork was made, and closes the fork."""
+        sequence.__dict__, fork.__dict__ = fork.__dict__, sequence.__dict__
+        self.note_used([sequence])
+        fork.close()
+        self.note_closed(fork)  # The failed step may have closed the other before the swap.
 
 
 def pages_of(table: Numbers) -> Numbers:

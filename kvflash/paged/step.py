@@ -6,11 +6,15 @@ from itertools import accumulate, groupby
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvflash.paged.allocator import Numbers
+from kvflash.paged.attention import RunningAttention
 from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, as_tokens, pages_of
+from kvflash.paged.spill import SpillingPool
+from kvflash.paged.streaming import ReadPlan
 
 __all__ = ["Step"]
 
@@ -33,6 +37,8 @@ class _Group:
     """For each layer, the most pages that a head has."""
     is_first: bool
     """Whether none of them has any KV from before the step."""
+    spilled: PagedSequence | None
+    """A sequence that has extents is a group of its own."""
 
 
 class Step:
@@ -44,31 +50,37 @@ class Step:
     """
 
     def __init__(self, sequences: Iterable[PagedSequence], token_ids: Iterable[Any]) -> None:
-        self._sequences, self._tokens = _checked(sequences, token_ids)
-        self.pool = pool = self._sequences[0].pool
-        self.ends = list(accumulate(map(len, self._tokens)))
+        self.sequences, self.tokens = _checked(sequences, token_ids)
+        self.pool = pool = self.sequences[0].pool
+        self.ends = list(accumulate(map(len, self.tokens)))
         """Where each sequence's tokens end."""
-        flat = [token for tokens in self._tokens for token in tokens]
+        flat = [token for tokens in self.tokens for token in tokens]
         self.token_ids = torch.tensor(flat, device=pool.layout.device)
-        pairs = zip(self._sequences, self._tokens, strict=True)
+        pairs = zip(self.sequences, self.tokens, strict=True)
         positions = np.concatenate([s.tokens + np.arange(len(tokens)) for s, tokens in pairs])
         self.positions = torch.from_numpy(positions).to(pool.layout.device)
-        self._starts = [sequence.tokens for sequence in self._sequences]
+        self._starts = [sequence.tokens for sequence in self.sequences]
         self._queries: dict[int, torch.Tensor] = {}
         self._groups: list[_Group] = []
+        self._reader = pool.reader if isinstance(pool, SpillingPool) else None
+        self._plan: ReadPlan | None = None
 
     def __enter__(self) -> Self:
-        for sequence, start in zip(self._sequences, self._starts, strict=True):
+        for sequence, start in zip(self.sequences, self._starts, strict=True):
             sequence.check()
             if sequence.tokens != start:
                 raise ValueError("a sequence has grown since this step was made; make a new step")
         try:
+            self._make_room()
             self._reserve()
             self._index()
+            if self._reader and any(group.spilled for group in self._groups):
+                contexts = [g.spilled.extents if g.spilled else () for g in self._groups]
+                self._plan = self._reader.start(contexts)
         except BaseException:
             self._end()
             raise
-        for sequence in self._sequences:
+        for sequence in self.sequences:
             sequence.stepping = True
         return self
 
@@ -97,9 +109,13 @@ class Step:
             half.flatten(0, 1).index_copy_(0, self._slots[layer], new.flatten(0, 1))
         scale = queries.shape[2] ** -0.5 if scale is None else scale
         outputs = []
-        for group in self._groups:
-            new_kv = (_by_sequence(part, group) for part in (queries, keys, values))
-            outputs.append(self._attend(group, layer, scale, *new_kv).transpose(1, 2).flatten(0, 1))
+        for number, group in enumerate(self._groups):
+            new_kv = [_by_sequence(part, group) for part in (queries, keys, values)]
+            if group.spilled:
+                output = self._attend_spilled(number, layer, scale, *(part[0] for part in new_kv))
+            else:
+                output = self._attend(group, layer, scale, *new_kv)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
         self._queries[layer] = queries.index_select(1, self._latest) * scale
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).transpose(0, 1)
 
@@ -117,25 +133,43 @@ class Step:
         output = _attend_ragged(grouped, keys, values, group.past[layer], scale)
         return output.reshape(*queries.shape[:3], -1)
 
+    def _attend_spilled(
+        self, number: int, layer: int, scale: float, *new: torch.Tensor
+    ) -> torch.Tensor:
+        """Of one sequence, whose queries, keys and values are `[head, token, channel]`."""
+        queries, keys, values = new
+        group = self._groups[number]
+        assert group.spilled and self._reader and self._plan
+        attention = RunningAttention(queries, len(keys), scale)
+        held = int(group.spilled.lengths[0, 0])
+        if group.count == 1:
+            held += 1  # Its KV is in the pages already, and needs no mask.
+        else:
+            attention.add(keys, values, causal=True)
+        if held:
+            pages = group.pages[layer]
+            attention.add(self.pool.read(0, pages)[:, :held], self.pool.read(1, pages)[:, :held])
+        for keys, values in self._reader.chunks(self._plan, layer, number, queries.device):
+            attention.add(keys, values)
+        return attention.result()[None]
+
+    def _make_room(self) -> None:
+        if isinstance(pool := self.pool, SpillingPool):
+            pool.open_sequences.note_used(self.sequences)
+            wanted = sum(map(count_new_pages, self.sequences, map(len, self.tokens)))
+            pool.make_room(lambda: wanted)
+
     def _reserve(self) -> None:
         """Allocates the pages that each head will write, and copies a shared one on write."""
-        pool, size = self.pool, self.pool.block_tokens
-        tables, masks = [], []
-        for sequence, tokens in zip(self._sequences, self._tokens, strict=True):
-            ends = -(-(sequence.lengths + len(tokens)) // size)
-            table = _widened(sequence.table, ends.max())
-            numbers = np.arange(table.shape[2])
-            mask = (numbers >= sequence.lengths[..., None] // size) & (numbers < ends[..., None])
-            mask[mask] = (table[mask] == NO_PAGE) | pool.allocator.is_shared(table[mask])
-            tables.append(table)
-            masks.append(mask)
+        pool = self.pool
+        tables, masks = zip(*map(_new_pages, self.sequences, map(len, self.tokens)), strict=True)
         old = np.concatenate([table[mask] for table, mask in zip(tables, masks, strict=True)])
         if not len(old):
             return
         shared = [half.index_select(0, pool.on_device(pages_of(old))) for half in pool.kv]
         fresh = pool.allocator.exchange(pages_of(old), len(old))
         parts = np.split(fresh, np.cumsum([mask.sum() for mask in masks]))
-        for sequence, table, mask, part in zip(self._sequences, tables, masks, parts, strict=False):
+        for sequence, table, mask, part in zip(self.sequences, tables, masks, parts, strict=False):
             table[mask] = part
             sequence.table = table
         try:
@@ -143,7 +177,7 @@ class Step:
                 half.index_fill_(0, pool.on_device(fresh), 0)  # A stale NaN would pass any mask.
                 half.index_copy_(0, pool.on_device(fresh[old != NO_PAGE]), content)
         except BaseException:
-            for sequence in self._sequences:  # Their last pages may not hold their KV.
+            for sequence in self.sequences:  # Their last pages may not hold their KV.
                 sequence.close()
             raise
 
@@ -152,16 +186,14 @@ class Step:
         pool, size, device = self.pool, self.pool.block_tokens, self.pool.layout.device
         latest: list[int] = []
         slots, row = [], 0
-        for sequence, tokens, end in zip(self._sequences, self._tokens, self.ends, strict=True):
+        for sequence, tokens, end in zip(self.sequences, self.tokens, self.ends, strict=True):
             places = sequence.lengths[..., None] + np.arange(len(tokens))
             pages = np.take_along_axis(sequence.table, places // size, 2)
             slots.append(pages * size + places % size)
             latest += range(end - min(len(tokens), QUERY_TOKENS), end)
         self._slots = torch.from_numpy(np.concatenate(slots, 2)).to(device).flatten(1)
         self._latest = torch.tensor(latest, device=device)
-        pairs = zip(self._sequences, self._tokens, strict=True)
-        # A group is padded to its longest, so its lengths stay within a factor of two.
-        for (count, _), run in groupby(pairs, lambda p: (len(p[1]), p[0].tokens.bit_length())):
+        for (count, _), run in groupby(zip(self.sequences, self.tokens, strict=True), _kind):
             members = [sequence for sequence, _ in run]
             self._groups.append(_group(pool, members, count, row))
             row += count * len(members)
@@ -190,25 +222,52 @@ class Step:
         layers = range(self.pool.grid[0])
         if missed := [layer for layer in layers if layer not in self._queries]:
             raise ValueError(f"the step never attended in layer {missed[0]}, so it is undone")
-        counts = [min(len(tokens), QUERY_TOKENS) for tokens in self._tokens]
+        counts = [min(len(tokens), QUERY_TOKENS) for tokens in self.tokens]
         parts = torch.stack([self._queries[layer] for layer in layers]).split_with_sizes(counts, 2)
-        queries = [_latest(s.queries, new) for s, new in zip(self._sequences, parts, strict=True)]
-        for sequence, tokens, latest in zip(self._sequences, self._tokens, queries, strict=True):
+        queries = [_latest(s.queries, new) for s, new in zip(self.sequences, parts, strict=True)]
+        for sequence, tokens, latest in zip(self.sequences, self.tokens, queries, strict=True):
             sequence.token_ids += tokens
             sequence.lengths, sequence.queries = sequence.lengths + len(tokens), latest
-        for sequence in self._sequences:
+        for sequence in self.sequences:
             sequence.publish()
 
     def _end(self) -> None:
         """Gives back the pages that an unfinished step took."""
-        self._groups, self._queries = [], {}
-        for sequence, start in zip(self._sequences, self._starts, strict=True):
+        plan, self._plan, self._groups, self._queries = self._plan, None, [], {}
+        for sequence, start in zip(self.sequences, self._starts, strict=True):
             sequence.stepping = False
             if sequence.tokens == start and not sequence.closed:
                 ends = -(-sequence.lengths // self.pool.block_tokens)
                 spare = np.arange(sequence.table.shape[2]) >= ends[..., None]
                 self.pool.allocator.release(pages_of(sequence.table[spare]))
                 sequence.table = np.where(spare, NO_PAGE, sequence.table)[:, :, : ends.max()]
+        if self._reader and plan:
+            self._reader.stop()
+
+
+def count_new_pages(sequence: PagedSequence, tokens: int) -> int:
+    """How many a step of this many tokens would allocate."""
+    size, lengths = sequence.pool.block_tokens, sequence.lengths
+    added = -(-(lengths + tokens) // size) + -lengths // size
+    # One token copies the same shared pages as any number would.
+    return int(added.sum() + _new_pages(sequence, 1)[1][lengths % size > 0].sum())
+
+
+def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[Numbers, npt.NDArray[np.bool_]]:
+    """Its table with room for these tokens, and which places in that need a page of their own."""
+    pool, size = sequence.pool, sequence.pool.block_tokens
+    ends = -(-(sequence.lengths + tokens) // size)
+    table = _widened(sequence.table, ends.max())
+    numbers = np.arange(table.shape[2])
+    mask = (numbers >= sequence.lengths[..., None] // size) & (numbers < ends[..., None])
+    mask[mask] = (table[mask] == NO_PAGE) | pool.allocator.is_shared(table[mask])
+    return table, mask
+
+
+def _kind(pair: tuple[PagedSequence, list[int]]) -> tuple[int, object]:
+    sequence, tokens = pair
+    # A group is padded to its longest, so its lengths stay within a factor of two.
+    return len(tokens), sequence if sequence.extents else sequence.tokens.bit_length()
 
 
 def _checked(
@@ -242,6 +301,7 @@ def _group(pool: PagePool, members: Sequence[PagedSequence], count: int, row: in
         torch.from_numpy(past).to(pool.layout.device),
         (-(-(past.max(1) + count) // pool.block_tokens)).tolist(),
         is_first=not past.any(),
+        spilled=members[0] if members[0].extents else None,
     )
 
 

@@ -1,7 +1,8 @@
 """The wrapper that lets a decode loop run a model from a page pool."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from kvflash.adapters.transformers.support import (
 from kvflash.core.labels import Labels
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
+from kvflash.paged.passes import run_in_passes
 from kvflash.paged.pool import PagedSequence, PagePool, Policy
+from kvflash.paged.spill import ForwardPass, SpillingPool
 from kvflash.paged.step import Step
 from kvflash.store.interface import BlockStore
 
@@ -32,6 +35,9 @@ class PagedModel:
     Evicted blocks go to `store`, with the keys and labels that a `CachedModel` would use, or with
     `None` are dropped. Only one thread at a time may use this, or the model inside it. Raises
     `ValueError` for a model that pages cannot serve exactly.
+
+    With `spill`, open sequences may outgrow the pool. Their oldest pages move to `store`, or up to
+    `spill_ram` bytes of them to host memory if that does not take them, and each step reads them.
 
         with paged.open(prompt) as sequence:
             logits = paged.step([sequence], [prompt[sequence.tokens :]])
@@ -49,7 +55,11 @@ class PagedModel:
         salt: str = "",
         codec: Codec | str | None = None,
         labels: Labels | None = None,
+        spill: bool = False,
+        spill_ram: int | str = "4GiB",
     ) -> None:
+        if not isinstance(spill, bool):
+            raise TypeError(f"spill must be True or False, not {spill!r}")
         self._model = model
         self._identity = Identity(model, block_tokens, salt, codec)
         labels = model_labels(model, labels)
@@ -59,9 +69,12 @@ class PagedModel:
             _probe(model, layout)
         self._keeps_logits = "logits_to_keep" in forward_arguments(model)
         self._vocabulary = len(model.get_input_embeddings().weight)
-        self.pool = PagePool(
-            layout, namespace, store, capacity=capacity, policy=policy, labels=labels
-        )
+        make: Callable[..., PagePool] = PagePool
+        if spill:
+            # Not a method: a cycle would keep a dropped pool's device memory.
+            run = functools.partial(_recompute, model, self._keeps_logits)
+            make = functools.partial(SpillingPool, spill_ram=spill_ram, run=run)
+        self.pool = make(layout, namespace, store, capacity=capacity, policy=policy, labels=labels)
 
     def open(
         self, token_ids: Any = (), *, salt: str | None = None, labels: Labels | None = None
@@ -83,18 +96,25 @@ class PagedModel:
         """Extends each sequence by its own list of tokens, long or short, in one forward pass.
 
         Gives the logits after each sequence's last token, `[sequence, vocabulary]`, or with
-        `all_logits` after every token, end to end. Never waits for the store. After an error, such
-        as `PoolFullError`, the sequences are as they were.
+        `all_logits` after every token, end to end. After an error, such as `PoolFullError`, the
+        sequences are as they were. Only with `spill` does it wait for the store, or take more
+        passes, for more tokens than the pool holds.
         """
         step = Step(sequences, token_ids)
         with _unsupported_as_value_error():
             self._check(step)
-            last = torch.tensor(step.ends, device=step.token_ids.device) - 1
-            with step:
-                if self._keeps_logits and not all_logits:
-                    return PagedCache(step).run(self._model, logits_to_keep=last)
-                logits = PagedCache(step).run(self._model)
-                return logits if all_logits else logits[last]
+            forward = functools.partial(self._forward, all_logits=all_logits)
+            if isinstance(self.pool, SpillingPool):
+                return run_in_passes(self.pool, step, forward, all_logits)
+            return forward(step)
+
+    def _forward(self, step: Step, all_logits: bool) -> torch.Tensor:
+        last = torch.tensor(step.ends, device=step.token_ids.device) - 1
+        with step:
+            if self._keeps_logits and not all_logits:
+                return PagedCache(step).run(self._model, logits_to_keep=last)
+            logits = PagedCache(step).run(self._model)
+            return logits if all_logits else logits[last]
 
     def _check(self, step: Step) -> None:
         if step.pool is not self.pool:
@@ -112,6 +132,13 @@ def _unsupported_as_value_error() -> Iterator[None]:
         yield
     except Unsupported as unsupported:
         raise ValueError(f"this model cannot run from pages: {unsupported}") from None
+
+
+@torch.no_grad()
+def _recompute(model: Any, keeps_logits: bool, forward_pass: ForwardPass) -> None:
+    with _unsupported_as_value_error():
+        check_autocast(model)
+        PagedCache(forward_pass).run(model, **({"logits_to_keep": 1} if keeps_logits else {}))
 
 
 @torch.no_grad()

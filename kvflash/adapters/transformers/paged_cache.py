@@ -12,7 +12,7 @@ from transformers import AttentionInterface, Cache
 
 from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.adapters.transformers.support import Unsupported
-from kvflash.paged import Step
+from kvflash.paged.spill import ForwardPass
 
 _IMPLEMENTATION = "kvflash"
 # Arguments with which a model asks for more than plain causal attention.
@@ -27,7 +27,7 @@ class PagedCache(Cache):
     length. A model that depends on it is refused.
     """
 
-    def __init__(self, step: Step, reported_tokens: int = 0) -> None:
+    def __init__(self, step: ForwardPass, reported_tokens: int = 0) -> None:
         super().__init__(layers=[])
         self._step = step
         self._reported_tokens = reported_tokens

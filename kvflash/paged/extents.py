@@ -1,0 +1,188 @@
+"""Where spilled KV lies: pinned in a store, or in host memory if the store does not take it.
+
+An *extent* is a run of whole blocks of one sequence. Each of its layers is one block of the store,
+under a random key, with no codec:
+
+    | token 0 keys | token 0 values | token 1 keys | ...        keys, values: [head][channel]
+
+So the same layer of neighbouring extents, read end to end, is again a run of tokens.
+
+Extents are freed by `purge`, since after a `delete` a drive that is away or fails is wiped on its
+return. So those that will be freed together have a label in common, the number of their *group*.
+"""
+
+import contextlib
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from kvflash.core.buffers import allocate
+from kvflash.core.errors import Error
+from kvflash.core.keys import KEY_BYTES
+from kvflash.core.labels import Labels
+from kvflash.core.stats import PutStatus
+from kvflash.core.units import format_size
+from kvflash.paged.allocator import PoolFullError
+from kvflash.paged.layout import Layout
+from kvflash.paged.owners import OWNER_LABEL, new_owner, purge_dead_owners
+from kvflash.paged.tenants import with_labels
+from kvflash.store.interface import BlockStore
+
+logger = logging.getLogger("kvflash")
+
+GROUP_LABEL = "spill_group"
+_INTERVAL_S = 60.0
+
+
+@dataclass(eq=False)
+class Extent:
+    start: int
+    tokens: int
+    group: str
+    labels: Labels
+    keys: list[bytes] = field(default_factory=list, repr=False)
+    """One for each layer, or none if it stays out of the store."""
+    in_ram: dict[int, torch.Tensor] = field(default_factory=dict, repr=False)
+    """The rows of the layers that the store does not have."""
+    pin: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    is_lost: bool = False
+
+
+def token_bytes(layout: Layout) -> int:
+    """Of a row: one token of one layer."""
+    return sum(plane.token_bytes for plane in layout.planes[:2])
+
+
+def host_rows(layout: Layout, tokens: int) -> torch.Tensor:
+    """`[token, byte]`, page-aligned so that a drive moves them with no copy."""
+    shape = tokens, token_bytes(layout)
+    with torch.inference_mode(False):
+        if layout.device.type != "cuda":
+            return torch.frombuffer(allocate(shape[0] * shape[1]), dtype=torch.uint8).view(shape)
+        with torch.cuda.device(layout.device):  # Or pinning creates a context on GPU 0.
+            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def split_rows(layout: Layout, rows: torch.Tensor) -> list[torch.Tensor]:
+    """Views of their keys and values, each `[head, token, channel]`."""
+    planes = layout.planes[:2]
+    halves = rows.split_with_sizes([plane.token_bytes for plane in planes], 1)
+    return [
+        half.view(plane.dtype).view(len(rows), plane.heads, plane.channels).transpose(0, 1)
+        for half, plane in zip(halves, planes, strict=True)
+    ]
+
+
+class ExtentStore:
+    """Writes and frees a pool's extents, of up to `most_tokens` each."""
+
+    def __init__(
+        self, store: BlockStore | None, layout: Layout, most_tokens: int, ram_bytes: int
+    ) -> None:
+        self._store, self._layout, self._ram_limit_bytes = store, layout, ram_bytes
+        self._layers = len(layout.planes) // 2
+        self._rows = host_rows(layout, most_tokens)
+        self._owner = new_owner()
+        self._extents: set[Extent] = set()
+        self._ram_bytes = 0
+        self._log_due = self._purge_due = 0.0
+        self._purge_dead_owners()
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(e.tokens for e in self._extents) * self._layers * token_bytes(self._layout)
+
+    def labels(self, labels: Labels, group: str = "0") -> Labels:
+        """Of the extents of a sequence with these. Raises if they leave no room for two more."""
+        return with_labels(labels, {OWNER_LABEL: self._owner, GROUP_LABEL: group})
+
+    def new(self, start: int, tokens: int, labels: Labels, group: str | None) -> Extent:
+        """`write` each of its layers next. It takes room until a `keep_only` leaves it out."""
+        self._purge_dead_owners()
+        if group is None:  # Numbers are reused, or each sequence would add a series to the metrics.
+            taken = {extent.group for extent in self._extents}
+            group = next(name for name in map(str, itertools.count()) if name not in taken)
+        extent = Extent(start, tokens, group, self.labels(labels, group))
+        self._extents.add(extent)
+        if self._store is not None:
+            keys = [secrets.token_bytes(KEY_BYTES) for _ in range(self._layers)]
+            # A client of a shared store may pin only so many keys.
+            with contextlib.suppress(Error, ValueError):
+                extent.pin.enter_context(self._store.pin(keys))
+                extent.keys = keys
+        return extent
+
+    def write(
+        self, extent: Extent, layer: int, kv: Iterable[torch.Tensor], use_store: bool = True
+    ) -> None:
+        """From keys and values, each `[head, token, channel]`. Waits for the store."""
+        if layer in extent.in_ram:
+            return
+        rows = self._rows[: extent.tokens]
+        for half, given in zip(split_rows(self._layout, rows), kv, strict=True):
+            half.copy_(given)
+        if use_store and self._put(extent, layer, rows):
+            return
+        if self._ram_bytes + rows.numel() > self._ram_limit_bytes:
+            raise PoolFullError(self._no_room())
+        if self._store is not None and (now := time.monotonic()) >= self._log_due:
+            self._log_due = now + _INTERVAL_S
+            logger.warning("kvflash: the store does not take spilled pages, so they stay in RAM")
+        extent.in_ram[layer] = rows.clone()
+        self._ram_bytes += rows.numel()
+
+    def mark_missing(self, extents: Iterable[Extent]) -> None:
+        """Marks as lost those that the store has given up, with no read."""
+        for extent in extents:
+            keys = [key for layer, key in enumerate(extent.keys) if layer not in extent.in_ram]
+            if self._store is not None and keys:
+                try:
+                    extent.is_lost |= None in self._store.sizes(keys)
+                except Error:
+                    extent.is_lost = True
+
+    def keep_only(self, extents: set[Extent]) -> None:
+        freed = self._extents - extents
+        self._extents -= freed
+        self._ram_bytes -= sum(rows.numel() for e in freed for rows in e.in_ram.values())
+        groups = {e.group for e in freed if e.keys} - {e.group for e in self._extents}
+        with contextlib.suppress(Error), contextlib.ExitStack() as unpin:
+            for extent in freed:
+                extent.in_ram.clear()
+                unpin.push(extent.pin)
+            if self._store is not None:
+                for group in groups:
+                    self._store.purge({OWNER_LABEL: self._owner, GROUP_LABEL: group})
+
+    def _put(self, extent: Extent, layer: int, rows: torch.Tensor) -> bool:
+        if self._store is None or not extent.keys:
+            return False
+        key = [extent.keys[layer]]
+        try:
+            # A put would not replace a damaged block. Reading it makes the store drop it.
+            if extent.is_lost and self._store.get(key)[0] is not None:
+                return True
+            return self._store.put(key, [rows.numpy().data], 0, extent.labels) == [PutStatus.STORED]
+        except (Error, ValueError):  # It is closed, or has no room for another set of labels.
+            return False
+
+    def _purge_dead_owners(self) -> None:
+        if self._store is not None and (now := time.monotonic()) >= self._purge_due:
+            self._purge_due = now + _INTERVAL_S
+            with contextlib.suppress(Error):
+                purge_dead_owners(self._store)
+
+    def _no_room(self) -> str:
+        ram = f"spill_ram, {format_size(self._ram_limit_bytes)}, is used up"
+        if self._store is None:
+            return f"no room to spill pages: {ram}; raise it, pass a store, or close a sequence"
+        return (
+            f"no room to spill pages: the store does not take them (it is full of pinned blocks, "
+            f"at a quota or a write budget, failed or closed), and {ram}; make room in either, or "
+            f"close a sequence"
+        )

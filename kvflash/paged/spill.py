@@ -1,0 +1,257 @@
+"""A pool whose open sequences may hold more KV than it does.
+
+A sequence's first tokens are in its extents, and the rest in its pages. Only full blocks of exact
+sequences are spilled: what a compressed one holds could not be recomputed from its tokens.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from kvflash.core.errors import StoreClosedError
+from kvflash.core.keys import Namespace
+from kvflash.core.labels import Labels
+from kvflash.core.units import MIB, parse_size
+from kvflash.paged.allocator import Block
+from kvflash.paged.attention import RunningAttention
+from kvflash.paged.extents import Extent, ExtentStore, token_bytes
+from kvflash.paged.layout import Layout
+from kvflash.paged.pool import OpenSequences, PagedSequence, PagePool, Policy, PoolStats, pages_of
+from kvflash.paged.stager import count_leading
+from kvflash.paged.streaming import ChunkReader, PagesLostError
+from kvflash.store.interface import BlockStore
+
+logger = logging.getLogger("kvflash")
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 4 * MIB
+
+
+class ForwardPass(Protocol):
+    """What a model needs of a `Step`."""
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+
+    def attend(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float | None = None,
+    ) -> torch.Tensor: ...
+
+
+class SpillingPool(PagePool):
+    """Spills to `store`, and up to `spill_ram` bytes of what that does not take to host memory.
+
+    `run` runs the model through a forward pass, to recompute pages that cannot be read.
+    """
+
+    open_sequences: OpenSequences
+
+    def __init__(
+        self,
+        layout: Layout,
+        namespace: Namespace,
+        store: BlockStore | None,
+        *,
+        capacity: int | str,
+        policy: Policy,
+        labels: Labels | None,
+        spill_ram: int | str,
+        run: Callable[[ForwardPass], object],
+    ) -> None:
+        ram_bytes = parse_size(spill_ram, "spill_ram")
+        super().__init__(layout, namespace, store, capacity=capacity, policy=policy, labels=labels)
+        self._run = run
+        layer_bytes = self.block_tokens * token_bytes(layout)
+        chunk_blocks = max(1, min(CHUNK_BYTES, self.allocator.capacity_bytes // 8) // layer_bytes)
+        # Larger extents are read faster, and leave more of the pool unused after a spill.
+        most_blocks = min(chunk_blocks, self.available_blocks // 4)
+        if store is not None:
+            most_blocks = min(most_blocks, store.largest_block_bytes // layer_bytes)
+        self._extent_blocks = max(1, most_blocks)
+        self.reader = ChunkReader(store, layout, chunk_blocks * self.block_tokens)
+        self._extents = ExtentStore(
+            store, layout, self._extent_blocks * self.block_tokens, ram_bytes
+        )
+        self._extents.labels(self._labels)
+        self.open_sequences = OpenSequences(self._extents)
+        self._last_used = self.open_sequences.last_used
+        self._recomputed_tokens = 0
+
+    def stats(self) -> PoolStats:
+        return replace(
+            super().stats(),
+            spilled_bytes=self._extents.spilled_bytes,
+            recomputed_tokens=self._recomputed_tokens,
+        )
+
+    def room_pages(self) -> int:
+        """How many pages would be unheld if all that can be spilled were."""
+        references = self.allocator.references.copy()
+        for sequence in self._last_used:
+            np.subtract.at(references, sequence.table[:, :, : self._spillable(sequence)], 1)
+        return int((references == 0).sum())
+
+    def make_room(self, wanted: Callable[[], int], keep: PagedSequence | None = None) -> None:
+        """Spills until `wanted()` pages are unheld, or nothing if that cannot be reached.
+
+        The sequence that was used longest ago goes first, and of a step's, the largest.
+        """
+        if wanted() <= self.allocator.unheld_pages or wanted() > self.room_pages():
+            return
+        while wanted() > self.allocator.unheld_pages:
+            victims = [s for s in self._last_used if s is not keep and self._spillable(s)]
+            if not victims:
+                return
+            self._spill(min(victims, key=lambda s: (self._last_used[s], -s.table.shape[2])), keep)
+
+    def recomputing(self, sequences: Sequence[PagedSequence], work: Callable[[], T]) -> T:
+        """Does `work`, which reads these sequences, again after recomputing what it could not read.
+
+        An extent that is lost a second time goes to RAM, so this ends.
+        """
+        recomputed: set[Extent] = set()
+        while True:
+            try:
+                for sequence in sequences:
+                    for number, extent in enumerate(sequence.extents):
+                        if extent.is_lost:
+                            self._recompute(sequence, number, use_store=extent not in recomputed)
+                            recomputed.add(extent)
+                return work()
+            except PagesLostError:
+                self._extents.mark_missing({e for sequence in sequences for e in sequence.extents})
+                if not recomputed:
+                    logger.warning("kvflash: recomputing spilled pages that cannot be read")
+
+    def read_layer(self, sequence: PagedSequence, layer: int) -> list[torch.Tensor]:
+        """All its keys and values on the host, `[head, slot, channel]`, padded to whole pages."""
+        cpu, pages = torch.device("cpu"), self.on_device(sequence.table[layer])
+        plan = self.reader.start([sequence.extents], layer)
+        try:
+            parts = [[h.clone() for h in kv] for kv in self.reader.chunks(plan, layer, 0, cpu)]
+        finally:
+            self.reader.stop()
+        parts.append([self.read(half, pages).cpu() for half in (0, 1)])
+        return [torch.cat(halves, 1) for halves in zip(*parts, strict=True)]
+
+    def _eviction_offload(self) -> Callable[[list[Block]], None] | None:
+        offload = super()._eviction_offload()
+        # Sequences outlive a store that is closed under them, as they do one that fails.
+        return offload and functools.partial(_unless_closed, offload)
+
+    def _load(self, sequence: PagedSequence, tokens: list[int], chain: list[bytes]) -> None:
+        self._extents.labels(sequence.labels)
+        while (start := sequence.tokens // self.block_tokens) < len(chain):
+            stop = len(chain)
+            if self._pages_to_hold(chain[start:]) > self.allocator.unheld_pages:
+                stop = min(stop, start + max(1, self.room_pages() // self.block_pages))
+                self.make_room(functools.partial(self._pages_to_hold, chain[start:stop]))
+            super()._load(sequence, tokens, chain[:stop])
+            if sequence.tokens < stop * self.block_tokens:
+                return
+
+    def _pages_to_hold(self, keys: list[bytes]) -> int:
+        blocks, references = self.allocator.blocks, self.allocator.references
+        held = (np.count_nonzero(references[blocks[key].pages]) for key in keys if key in blocks)
+        return len(keys) * self.block_pages - int(sum(held))
+
+    def _spillable(self, sequence: PagedSequence) -> int:
+        """In blocks."""
+        if sequence.chain is None or sequence.stepping:
+            return 0
+        return int(sequence.lengths[0, 0]) // self.block_tokens
+
+    def _spill(self, victim: PagedSequence, keep: PagedSequence | None) -> None:
+        """Moves its first blocks to a new extent, for itself and the forks that hold them too."""
+        blocks, holders = min(self._extent_blocks, self._spillable(victim)), []
+        forks = [other for other in self._last_used if other.family is victim.family]
+        for other in forks:
+            if other.extents == victim.extents:
+                width = min(blocks, self._spillable(other)) if other is not keep else 0
+                same = (other.table[:, :, :width] == victim.table[:, :, :width]).all((0, 1))
+                if common := count_leading(same.tolist()):
+                    blocks = common
+                    holders.append(other)
+        start, tokens = victim.spilled_tokens, blocks * self.block_tokens
+        group = None
+        if victim.extents and sum(victim.extents[-1] in f.extents for f in forks) == len(holders):
+            group = victim.extents[-1].group  # The same sequences hold both.
+        try:
+            extent = self._extents.new(start, tokens, victim.labels, group)
+            for layer, pages in enumerate(self.on_device(victim.table[:, :, :blocks])):
+                self._extents.write(extent, layer, (self.read(half, pages) for half in (0, 1)))
+            self._offload_now((victim.chain or [])[start // self.block_tokens :][:blocks])
+        except BaseException:
+            self.open_sequences.free_unused_extents()
+            raise
+        for holder in holders:
+            pages_given_up = holder.table[:, :, :blocks]
+            holder.table, holder.lengths = holder.table[:, :, blocks:], holder.lengths - tokens
+            holder.extents, holder.spilled_tokens = (*holder.extents, extent), start + tokens
+            self.allocator.release(pages_of(pages_given_up))
+
+    def _offload_now(self, keys: list[bytes]) -> None:
+        """A long prompt outruns staging, and an eviction that found it full would leave a gap."""
+        if self._offloader:
+            with contextlib.suppress(StoreClosedError):
+                blocks = [self.allocator.blocks[key] for key in keys if key in self]
+                self._offloader.offload(blocks, wait=True)
+
+    def _recompute(self, sequence: PagedSequence, number: int, use_store: bool) -> None:
+        extent = sequence.extents[number]
+        write = functools.partial(self._extents.write, extent, use_store=use_store)
+        try:
+            self._run(_Recomputation(self, sequence, number, write))
+        finally:
+            self.reader.stop()
+        extent.is_lost = False
+        self._recomputed_tokens += extent.tokens
+
+
+def _unless_closed(offload: Callable[[list[Block]], None], blocks: list[Block]) -> None:
+    with contextlib.suppress(StoreClosedError):
+        offload(blocks)
+
+
+class _Recomputation:
+    """A forward pass over an extent's tokens. It writes their KV there, and so needs no pages."""
+
+    def __init__(
+        self,
+        pool: SpillingPool,
+        sequence: PagedSequence,
+        number: int,
+        write: Callable[[int, Iterable[torch.Tensor]], None],
+    ) -> None:
+        self._reader, self._write, extent = pool.reader, write, sequence.extents[number]
+        start, stop = extent.start, extent.start + extent.tokens
+        self.token_ids = torch.tensor(sequence.token_ids[start:stop], device=pool.layout.device)
+        self.positions = torch.arange(start, stop, device=pool.layout.device)
+        self._plan = pool.reader.start([sequence.extents[:number]])
+
+    def attend(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float | None = None,
+    ) -> torch.Tensor:
+        self._write(layer, (keys, values))
+        attention = RunningAttention(queries, len(keys), scale)
+        attention.add(keys, values, causal=True)
+        for chunk_keys, chunk_values in self._reader.chunks(self._plan, layer, 0, keys.device):
+            attention.add(chunk_keys, chunk_values)
+        return attention.result()
