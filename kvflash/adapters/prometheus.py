@@ -30,7 +30,7 @@ _USAGE_CPU_SHARE = 0.005  # Listing a million sets of labels takes seconds.
 class Metric(NamedTuple):
     name: str
     field: str
-    """Of `Stats`, or of `LabelUsage`."""
+    """Of `Stats`, of `LabelUsage`, or of a model's `totals`."""
     help: str
 
     @property
@@ -67,6 +67,10 @@ METRICS = tuple(
         ("failed_drives", "failed_drives", "Drives that are missing or out of service"),
     ]
 )
+TOKEN_METRICS = (
+    Metric("kvflash_prompt_tokens_total", "prompt_tokens", "Prompt tokens that a model was given"),
+    Metric("kvflash_cached_tokens_total", "cached_tokens", "Prompt tokens that it read back"),
+)
 USAGE_METRICS = (
     Metric("kvflash_label_blocks", "blocks", "Blocks that have this value of a label"),
     Metric("kvflash_label_stored_bytes", "stored_bytes", "Bytes of the blocks that have it"),
@@ -90,14 +94,25 @@ class Exporter:
     """Copies a store's stats to a registry once a second, with the label `store=name`.
 
     It uses plain counters and gauges, so it works in `prometheus_client`'s multiprocess mode too.
+    With a `CachedModel` as `model`, it also counts the prompt tokens asked for and found.
     """
 
     def __init__(
-        self, store: _HasStats, name: str = "kvflash", registry: CollectorRegistry = REGISTRY
+        self,
+        store: _HasStats,
+        name: str = "kvflash",
+        registry: CollectorRegistry = REGISTRY,
+        model: Any = None,
     ) -> None:
+        if model is not None and not hasattr(model, "totals"):
+            raise TypeError(f"model must be a CachedModel, not {type(model).__name__}")
         self._store = store
+        self._model = model
+        self._counted = {} if model is None else dict.fromkeys(TOKEN_METRICS, 0)
         families = _families(registry)
-        self._series = {metric: families[metric].labels(name) for metric in METRICS}
+        self._series = {
+            metric: families[metric].labels(name) for metric in (*METRICS, *self._counted)
+        }
         usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
         with _registering:  # An earlier exporter's series would otherwise stay for good.
             self._usage = _usage_series.setdefault(registry, {}).setdefault(name, usage)
@@ -130,6 +145,10 @@ class Exporter:
                 logger.debug("kvflash: no stats: %s", error)
 
     def _publish(self, before: Stats | None) -> None:
+        totals = self._model.totals if self._counted else None
+        for metric, counted in self._counted.items():
+            self._counted[metric] = getattr(totals, metric.field)
+            self._series[metric].inc(self._counted[metric] - counted)
         self.stats: Stats = self._store.stats()
         for metric, value in changes(before, self.stats):
             series = self._series[metric]
@@ -200,5 +219,7 @@ def _families(registry: CollectorRegistry) -> dict[Metric, Any]:
 
     with _registering:
         if registry not in _registered:
-            _registered[registry] = {metric: family(metric) for metric in METRICS + USAGE_METRICS}
+            _registered[registry] = {
+                metric: family(metric) for metric in METRICS + TOKEN_METRICS + USAGE_METRICS
+            }
         return _registered[registry]
