@@ -68,7 +68,6 @@ _SMALL = SIZES | {
     "local_attention": 12,
     "vocab_size_per_layer_input": 128,
     "hidden_size_per_layer_input": 8,
-    "num_kv_shared_layers": 0,
     "first_k_dense_replace": 1,
     "attn_layer_period": 2,
     "attn_layer_offset": 1,
@@ -80,12 +79,13 @@ _SMALL = SIZES | {
 }
 for _size, _names in {
     1: "n_groups mamba_n_groups mamba_ngroups n_group topk_group",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
+    2: "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts n_head n_heads num_layers "
     "n_layer n_layers decoder_layers encoder_layers decoder_attention_heads rotary_dim "
     "encoder_attention_heads linear_num_key_heads linear_num_value_heads zero_expert_num",
     8: "head_dim global_head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank "
-    "q_lora_rank linear_key_head_dim linear_value_head_dim state_size mamba_d_state ssm_state_size "
+    "q_lora_rank linear_head_dim linear_num_heads "
+    "linear_key_head_dim linear_value_head_dim state_size mamba_d_state ssm_state_size "
     "mamba_n_heads mamba_d_head mamba_num_heads mamba_head_dim num_heads mamba_chunk_size "
     "chunk_size time_step_rank mamba_dt_rank kv_channels",
     32: "d_model n_embd embedding_size emb_dim word_embed_proj_dim ffn_dim decoder_ffn_dim dff "
@@ -94,11 +94,23 @@ for _size, _names in {
     "expert_ffn_hidden_size dim_ff input_embedding_size output_embedding_size",
 }.items():
     _SMALL |= dict.fromkeys(_names.split(), _size)
-_MIXED = {
-    "gemma3_text": ["sliding_attention", "full_attention"] * 2,
-    "lfm2": ["conv", "full_attention"] * 2,
-    "lfm2_moe": ["conv", "full_attention"] * 2,
-    "granitemoehybrid": ["linear_attention", "full_attention"] * 2,
+_SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_CHANGES = {
+    "dots1": {"n_shared_experts": 1},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma3n_text": _SHARED_KV,
+    "gemma4_text": _SHARED_KV,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 12},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mpt": {"use_cache": True},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 7},
+    # It clamps its time step in prefill but not in decoding, so the two differ without a store.
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "time_step_min": 1e-9},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -114,8 +126,9 @@ def _shrunk(config_class, changes, default=None):
         settings.pop("sliding_window", None)
     if "kv_lora_rank" in settings:
         settings["num_key_value_heads"] = 4
-    if default.model_type in _MIXED:
-        settings["layer_types"] = _MIXED[default.model_type]
+    if getattr(default, "pad_token_id", None) is not None:
+        settings["pad_token_id"] = 0
+    settings |= _CHANGES.get(default.model_type, {})
     for name in config_class.sub_configs:
         if isinstance(part := getattr(default, name, None), transformers.PreTrainedConfig):
             settings[name] = _shrunk(type(part), {}, part)
@@ -130,4 +143,6 @@ def small(kind, **changes):
     if sum(each.numel() for each in (*outline.parameters(), *outline.buffers())) > 30_000_000:
         raise MemoryError(f"{kind} is still large")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model.generation_config.pad_token_id = None
+    return model

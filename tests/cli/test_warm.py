@@ -21,7 +21,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024, "head_dim": 128}
-    for name, model in ("llama", tiny(**sizes)), ("sliding", tiny("mistral", **sizes)):
+    for name, model in ("llama", tiny(**sizes)), ("rwkv", tiny("rwkv", **sizes)):
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     tiny(**sizes).save_pretrained(folder / "roleless")
@@ -153,7 +153,7 @@ def test_prompt_that_does_not_fit_costs_no_other_its_place(command, cached_token
         (["prompts", "--salt="], "it is empty"),
         (["prompts", "--label=tenant=" + "x" * 513], "may have 512"),
         (["prompts", *(f"--label=n{n}=v" for n in range(15))], "counts 'engine', 'model' too"),
-        (["prompts", "--model={}/sliding"], "sliding-window"),
+        (["prompts", "--model={}/rwkv"], "cache of its own"),
         (["prompts", "--model={}/roleless", "--system"], "takes no system prompt"),
     ],
 )

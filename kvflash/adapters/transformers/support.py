@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
-from transformers import DynamicCache, GenerationMixin, cache_utils
+from transformers import GenerationMixin, cache_utils
 from transformers.generation.configuration_utils import GenerationMode
 
 from kvflash.adapters.transformers.fingerprint import Snapshot
@@ -153,7 +153,7 @@ def _prompts(
     prompts = [Prompt(token_ids[n : n + 1, row].cpu()) for n, row in enumerate(rows)]
     types = {name: value for name, value in media.items() if name in TOKEN_TYPES}
     pixels = {name: value for name, value in media.items() if name not in types}
-    placeholder = getattr(model.config, "image_token_id", None) if pixels else -1
+    placeholder: Any = getattr(model.config, "image_token_id", None) if pixels else -1
     # A model that takes encoded images promises that they only replace their placeholders.
     if pixels and (placeholder is None or "mm_encoder_outputs" not in forward_arguments(model)):
         raise Unsupported("the model does not say which tokens stand for its images")
@@ -293,6 +293,7 @@ def probe_schema(model: Any, block_tokens: int) -> Schema:
     """Runs a few tokens to see what the model really caches. Raises `Unsupported`."""
     if not {CACHE_NAME, "attention_mask"} <= forward_arguments(model):
         raise Unsupported("the model's forward takes no cache or no attention mask")
+    layers: list[Any]
     layers, others = (_run(model, last).layers for last in (1, 2))
     planes: dict[int | None, dict[int, list[torch.Tensor]]] = {None: {}}
     states, tensors = [], []
@@ -302,8 +303,7 @@ def probe_schema(model: Any, block_tokens: int) -> Schema:
             planes.setdefault(window, {})[number] = [layer.keys, layer.values]
             tensors += [layer.keys, layer.values]
         for kind in ("conv", "recurrent"):
-            held = getattr(layer, f"{kind}_states", {})
-            for index, state in held.items() if isinstance(held, dict) else [(0, None)]:
+            for index, state in getattr(layer, f"{kind}_states", {}).items():
                 if state is not None:
                     states.append(State(number, kind, index, tuple(state.shape), state.dtype))
                     tensors.append(state)
@@ -343,7 +343,7 @@ def _checked_window(model: Any, layer: Any, other: Any) -> int | None:
     return window
 
 
-def _run(model: Any, last_token: int) -> DynamicCache:
+def _run(model: Any, last_token: int) -> Any:
     token_ids = torch.tensor([[*range(3, _PROBE_TOKENS + 2), last_token]])
     try:
         cache = new_cache(model)
