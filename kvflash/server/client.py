@@ -103,6 +103,10 @@ class SharedStore:
         self.lifetime.check()
         self.connector.link.post(Op.TOUCH, chain.pack())
 
+    def discard(self, chain: Chain) -> None:
+        self.lifetime.check()
+        self.connector.link.post(Op.DISCARD, chain.pack())
+
     def pin(self, chain: Chain) -> PinContext:
         self.lifetime.check()
         return PinContext(self._pins, chain)

@@ -64,6 +64,7 @@ class Op(enum.IntEnum):
     STATUS = 26  # -> JSON
     SCRUB = 27  # drive, segment -> JSON
     CHANGE = 28  # JSON -> JSON
+    DISCARD = 29  # keys
 
 
 class Status(enum.IntEnum):

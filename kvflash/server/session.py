@@ -100,6 +100,7 @@ class Session:
             Op.PREVIEW: self._preview,
             Op.ABORT: self._abort,
             Op.DELETE: self._delete,
+            Op.DISCARD: self._discard,
             Op.QUOTAS: self._quotas,
             Op.USAGE: self._usage,
             Op.STATS: self._stats,
@@ -290,6 +291,10 @@ class Session:
 
     def _delete(self, keys: bytes) -> Fields:
         run_blocking(self._store.delete(Chain.unpack(keys), BLOCKING))
+        return ()
+
+    def _discard(self, keys: bytes) -> Fields:
+        self._store.discard(Chain.unpack(keys))
         return ()
 
     async def _flush(self) -> Fields:

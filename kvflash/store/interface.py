@@ -121,6 +121,12 @@ class BlockStore(Protocol):
     def delete(self, keys: Keys) -> object:
         """Removes the blocks that are present, pinned or not."""
 
+    def discard(self, keys: Keys) -> None:
+        """Frees blocks that are of no more use, but for pinned ones. It does not wait.
+
+        As after an eviction, they may come back after a crash or with a drive that was away.
+        """
+
     def usage(self) -> list[LabelUsage]:
         """The blocks and bytes of each set of labels."""
 

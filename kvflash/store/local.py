@@ -99,14 +99,14 @@ class LocalStore:
 
     async def delete(self, chain: _native.Chain, waiter: Waiter) -> None:
         with self.lifetime.call():
-            if self._ram:
-                self._ram.delete(chain)
-            else:
-                self._index.remove(chain)
+            self._remove(chain)
             if len(chain):
                 self._volume.note_deletion()
-            for tier in self._tiers:
-                tier.notify()
+
+    def discard(self, chain: _native.Chain) -> None:
+        with self.lifetime.call():
+            unpinned = itertools.filterfalse(self._index.is_pinned, chain.to_list())
+            self._remove(_native.Chain(unpinned))
 
     def usage(self) -> list[LabelUsage]:
         self._enter()
@@ -250,6 +250,14 @@ class LocalStore:
         self._volume.tier.touch(chain)
         if self._ram:
             self._ram.touch(chain)
+
+    def _remove(self, chain: _native.Chain) -> None:
+        if self._ram:
+            self._ram.delete(chain)
+        else:
+            self._index.remove(chain)
+        for tier in self._tiers:
+            tier.notify()
 
     def _note_removed(self, chain: _native.Chain) -> None:
         if len(chain):

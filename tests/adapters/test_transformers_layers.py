@@ -12,6 +12,7 @@ from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.paged.codecs import Codec
 from tests.adapters.models import assert_close, assert_identical, run, small, tokens
 from tests.adapters.test_transformers_generate import DEVICES, Faulty
+from tests.support import fill, readable
 
 pytestmark = pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning")
 WINDOWED = ["mistral", "gemma3_text", "gpt_oss", "llama4_text"]
@@ -142,7 +143,20 @@ def test_lost_checkpoint_falls_back_to_an_earlier_one(kv, monkeypatch, fault):
     assert hit(cached, tokens(65)) == 64
 
 
-def test_chat_deletes_its_old_checkpoints_but_not_shared_ones(kv, monkeypatch):
+def test_chat_costs_a_drive_that_is_away_none_of_its_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SPARED_CHECKPOINT_BYTES", 0)
+    pair = [tmp_path / "a", tmp_path / "b"]
+    with kvflash.open_sync(pair, "64MiB") as store:
+        fill(store, range(100))
+    with kvflash.open_sync(pair[0]) as store:
+        cached, chat = CachedModel(small("falcon_h1"), store, block_tokens=8), tokens(20)
+        for turn in range(4):
+            chat = run(cached, joined(chat, tokens(40, seed=turn + 1)), 10).sequences
+    with kvflash.open_sync(pair) as store:
+        assert readable(store, range(100)) == list(range(100))
+
+
+def test_chat_discards_its_old_checkpoints_but_not_shared_ones(kv, monkeypatch):
     monkeypatch.setattr(writer, "SPARED_CHECKPOINT_BYTES", 0)
     cached, chat = CachedModel(small("falcon_h1"), kv, block_tokens=8), tokens(20)
     cached.warm(chat)

@@ -11,7 +11,7 @@ STORED, DUPLICATE, DROPPED = kvflash.PutStatus
 CAPACITY = 64 * MIB
 KEYS_ONLY = (
     *("match", "sizes", "submit_lease", "get", "get_prefix"),
-    *("prefetch", "touch", "pin", "delete"),
+    *("prefetch", "touch", "pin", "delete", "discard"),
 )
 KEYS_AND_BLOCKS = ("put", "put_nowait", "submit_put", "get_into", "submit_get_into")
 

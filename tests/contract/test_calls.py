@@ -182,6 +182,14 @@ def test_keys_and_blocks_may_be_iterators(store):
     assert buffers == [b"a", b"bc"]
 
 
+def test_discard_frees_all_but_pinned_blocks(store):
+    store.put(keys(3), [b"a", b"b", b"c"])
+    with store.pin(keys(1)):
+        store.flush()
+        store.discard([*keys(2), key("absent")])
+        assert store.sizes(keys(3)) == [1, None, 1]
+
+
 def test_prefetch_counts_the_leading_blocks_in_ram(connect, implementation):
     with connect() as store:
         store.put(keys(3), blocks(keys(3), KIB))

@@ -119,6 +119,10 @@ class NodeStore:
         self._store.touch(keys)
         return True
 
+    def discard(self, keys: list[bytes]) -> bool:
+        self._store.discard(keys)
+        return True
+
     def stats(self, counts: dict[str, int]) -> Stats:
         """`counts` adds what a client counted without this store, such as misses."""
         self._counts.update(counts)

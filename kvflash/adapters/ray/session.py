@@ -63,8 +63,12 @@ class Session:
         return own + sum(stats.blocks for stats in answers if stats)
 
     def touch(self, chain: Chain) -> None:
-        self._touch_remotes(self._keys(chain))
+        self._tell_remotes("touch", self._keys(chain))
         self._own.call(lambda core: core.touch(chain))
+
+    def discard(self, chain: Chain) -> None:
+        self._tell_remotes("discard", self._keys(chain))
+        self._own.call(lambda core: core.discard(chain))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
         return self._pins.hold(self._keys(chain))
@@ -186,7 +190,7 @@ class Session:
 
         await self._reader.fetch(found, wanted, take, waiter)
         if len(wanted) < len(rooms):  # The nodes have seen only the keys that have buffers.
-            self._touch_remotes(found.keys)
+            self._tell_remotes("touch", found.keys)
         self._client_stats.add("misses", sum(not (hits[i] or found.own[i]) for i in wanted))
         return hits
 
@@ -209,9 +213,9 @@ class Session:
         self._client_stats.add("misses", sum(views[position] is None for position in elsewhere))
         return views
 
-    def _touch_remotes(self, keys: list[bytes]) -> None:
+    def _tell_remotes(self, call: str, keys: list[bytes]) -> None:
         for link in self._own.remotes():
-            link.send("touch", keys)
+            link.send(call, keys)
 
     def _keys(self, chain: Chain) -> list[bytes]:
         self.lifetime.check()

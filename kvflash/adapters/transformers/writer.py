@@ -260,7 +260,7 @@ class BackgroundWriter:
         _check(self._store.put(chains.checkpoint(tokens), parts, 0, self._labels))
 
     def _conclude(self, sequence: Sequence) -> None:
-        """Marks and deletes checkpoints, and leaves what a later call needs as the last used."""
+        """Marks and discards checkpoints, and leaves what a later call needs as the last used."""
         chains, schema = sequence.chains, sequence.chains.schema
         if schema.is_plain and not sequence.checkpoints:
             return
@@ -268,7 +268,7 @@ class BackgroundWriter:
         if marks := [chains.shared(tokens) for tokens, shared in recent.items() if shared]:
             _check(self._store.put(marks, [MARKER] * len(marks), 0, self._labels))
         if older := sequence.superseded():
-            self._store.delete([key for tokens in older for key in chains.checkpoint(tokens)])
+            self._store.discard([key for tokens in older for key in chains.checkpoint(tokens)])
         size = schema.block_tokens
         ends = {(sequence.prompt_tokens - 1) // size, sequence.full_blocks}
         ends |= {tokens // size for tokens in recent}
