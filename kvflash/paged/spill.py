@@ -31,7 +31,7 @@ logger = logging.getLogger("kvflash")
 
 T = TypeVar("T")
 
-CHUNK_BYTES = 4 * MIB
+CHUNK_BYTES = 8 * MIB
 
 
 class ForwardPass(Protocol):

@@ -13,7 +13,7 @@ from kvflash.paged.extents import Extent, host_rows, split_rows
 from kvflash.paged.layout import Layout
 from kvflash.store.interface import BlockStore
 
-BUFFERS = 4
+BUFFERS = 3
 
 
 class PagesLostError(Error):

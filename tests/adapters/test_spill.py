@@ -367,3 +367,13 @@ def test_bad_options_and_too_many_open_sequences_are_refused(kv, model):
         paged.step(sequences, [[3], [4], [5]])
     assert [sequence.tokens for sequence in sequences] == [0, 0, 0]
     assert_all_freed(paged, kv)
+
+
+def test_a_decode_step_allocates_no_more_for_a_longer_context(kv, model):
+    paged, largest = spilling(model, kv), []
+    for count in (128 + 3, 512 + 3):
+        with prefill(paged, PROMPT[:count]) as sequence:
+            with torch.profiler.profile(profile_memory=True) as profile:
+                paged.step([sequence], [[5]])
+            largest.append(max(event.self_cpu_memory_usage for event in profile.events()))
+    assert 0 < largest[1] <= largest[0] < POOL_TOKENS * TOKEN_BYTES
