@@ -5,6 +5,7 @@ import math
 import torch
 
 _SCORE_ELEMENTS = 1 << 22  # Bounds the temporaries where torch has no fused kernel to offer.
+_FEW_QUERIES = 32
 
 
 class RunningAttention:
@@ -20,25 +21,38 @@ class RunningAttention:
     def add(self, keys: torch.Tensor, values: torch.Tensor, causal: bool = False) -> None:
         """Both are `[KV head, token, channel]`. With `causal` they are the queries' own tokens."""
         queries, keys, values = self._queries, keys[:, None], values[:, None]
-        shape = queries.shape[:3]
         if causal:
-            keys, values = (half.expand(-1, shape[1], -1, -1) for half in (keys, values))
+            keys, values = (half.expand(-1, queries.shape[1], -1, -1) for half in (keys, values))
         else:  # A KV head's query heads are passed as tokens, so its KV is read only once.
             queries = queries.flatten(1, 2)[:, None]
         attend = _fused if _can_fuse(queries, keys, values) else _tiled
-        output, log_sum = attend(queries, keys, values, causal, self._scale)
-        output, log_sum = output.to(log_sum.dtype).reshape(*shape, -1), log_sum.reshape(*shape, 1)
-        if self._output is None:
-            self._output, self._log_sum = output, log_sum
-        else:
-            self._output.lerp_(output, torch.sigmoid(log_sum - self._log_sum))
-            self._log_sum = torch.logaddexp(self._log_sum, log_sum)
+        self._merge(*attend(queries, keys, values, causal, self._scale))
+
+    def add_runs(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Both are `[KV head, run, token, channel]`."""
+        queries = self._queries.flatten(1, 2)[:, None]
+        if queries.shape[2] > _FEW_QUERIES or not _can_fuse(queries, keys, values):
+            self.add(keys.flatten(1, 2), values.flatten(1, 2))
+            return
+        # For so few queries, the copy that joins the runs would cost as much as attending.
+        queries = queries.expand(-1, keys.shape[1], -1, -1)
+        outputs, log_sums = _fused(queries, keys, values, False, self._scale)
+        self._merge((outputs * log_sums.softmax(1)[..., None]).sum(1), log_sums.logsumexp(1))
 
     def result(self) -> torch.Tensor:
         """`[head, token, channel]`."""
         if self._output is None:
             raise ValueError("no KV was added")
         return self._output.flatten(0, 1).to(self._dtype)
+
+    def _merge(self, output: torch.Tensor, log_sum: torch.Tensor) -> None:
+        shape = self._queries.shape[:3]
+        output, log_sum = output.to(log_sum.dtype).reshape(*shape, -1), log_sum.reshape(*shape, 1)
+        if self._output is None:
+            self._output, self._log_sum = output, log_sum
+        else:
+            self._output.lerp_(output, torch.sigmoid(log_sum - self._log_sum))
+            self._log_sum = torch.logaddexp(self._log_sum, log_sum)
 
 
 def _can_fuse(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> bool:

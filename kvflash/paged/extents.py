@@ -3,9 +3,7 @@
 An *extent* is a run of whole blocks of one sequence. Each of its layers is one block of the store,
 under a random key, with no codec:
 
-    | token 0 keys | token 0 values | token 1 keys | ...        keys, values: [head][channel]
-
-So the same layer of neighbouring extents, read end to end, is again a run of tokens.
+    | keys | values |        each: [head][token][channel]
 
 Extents are freed by `purge`, since after a `delete` a drive that is away or fails is wiped on its
 return. So those that will be freed together have a label in common, the number of their *group*.
@@ -54,12 +52,12 @@ class Extent:
 
 
 def token_bytes(layout: Layout) -> int:
-    """Of a row: one token of one layer."""
+    """Of one layer."""
     return sum(plane.token_bytes for plane in layout.planes[:2])
 
 
 def host_rows(layout: Layout, tokens: int) -> torch.Tensor:
-    """`[token, byte]`, page-aligned so that a drive moves them with no copy."""
+    """A row of `token_bytes` for each token, page-aligned so that a drive needs no copy."""
     shape = tokens, token_bytes(layout)
     with torch.inference_mode(False):
         if layout.device.type != "cuda":
@@ -68,12 +66,12 @@ def host_rows(layout: Layout, tokens: int) -> torch.Tensor:
             return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-def split_rows(layout: Layout, rows: torch.Tensor) -> list[torch.Tensor]:
-    """Views of their keys and values, each `[head, token, channel]`."""
-    planes = layout.planes[:2]
-    halves = rows.split_with_sizes([plane.token_bytes for plane in planes], 1)
+def split_rows(layout: Layout, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
+    """The keys and values of extents of `tokens` each, as `[head, extent, token, channel]`."""
+    planes, extents = layout.planes[:2], rows.view(len(rows) // tokens, -1)
+    halves = extents.split_with_sizes([tokens * plane.token_bytes for plane in planes], 1)
     return [
-        half.view(plane.dtype).view(len(rows), plane.heads, plane.channels).transpose(0, 1)
+        half.view(plane.dtype).view(-1, plane.heads, tokens, plane.channels).transpose(0, 1)
         for half, plane in zip(halves, planes, strict=True)
     ]
 
@@ -124,8 +122,8 @@ class ExtentStore:
         if layer in extent.in_ram:
             return
         rows = self._rows[: extent.tokens]
-        for half, given in zip(split_rows(self._layout, rows), kv, strict=True):
-            half.copy_(given)
+        for half, given in zip(split_rows(self._layout, rows, extent.tokens), kv, strict=True):
+            half[:, 0].copy_(given)
         if use_store and self._put(extent, layer, rows):
             return
         if self._ram_bytes + rows.numel() > self._ram_limit_bytes:

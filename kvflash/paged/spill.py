@@ -140,7 +140,8 @@ class SpillingPool(PagePool):
         cpu, pages = torch.device("cpu"), self.on_device(sequence.table[layer])
         plan = self.reader.start([sequence.extents], layer)
         try:
-            parts = [[h.clone() for h in kv] for kv in self.reader.chunks(plan, layer, 0, cpu)]
+            chunks = self.reader.chunks(plan, layer, 0, cpu)
+            parts = [[half.flatten(1, 2).clone() for half in kv] for kv in chunks]
         finally:
             self.reader.stop()
         parts.append([self.read(half, pages).cpu() for half in (0, 1)])
@@ -253,5 +254,5 @@ class _Recomputation:
         attention = RunningAttention(queries, len(keys), scale)
         attention.add(keys, values, causal=True)
         for chunk_keys, chunk_values in self._reader.chunks(self._plan, layer, 0, keys.device):
-            attention.add(chunk_keys, chunk_values)
+            attention.add_runs(chunk_keys, chunk_values)
         return attention.result()

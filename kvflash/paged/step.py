@@ -150,7 +150,7 @@ class Step:
             pages = group.pages[layer]
             attention.add(self.pool.read(0, pages)[:, :held], self.pool.read(1, pages)[:, :held])
         for keys, values in self._reader.chunks(self._plan, layer, number, queries.device):
-            attention.add(keys, values)
+            attention.add_runs(keys, values)
         return attention.result()[None]
 
     def _make_room(self) -> None:

@@ -4,7 +4,7 @@ import concurrent.futures
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 
@@ -61,7 +61,7 @@ class ChunkReader:
     def chunks(
         self, plan: ReadPlan, layer: int, context: int, device: torch.device
     ) -> Iterator[list[torch.Tensor]]:
-        """Keys and values, `[head, token, channel]`, each pair valid until the next is taken."""
+        """Keys and values, `[head, extent, token, channel]`, valid until the next are taken."""
         for number in plan.contexts[context]:
             place, chunk = layer * len(plan.chunks) + number, plan.chunks[number]
             self._read_ahead(plan, place)
@@ -73,7 +73,9 @@ class ChunkReader:
             if any(extent.is_lost for extent in chunk):
                 raise PagesLostError("spilled pages cannot be read; step with the PagedModel")
             rows = self._buffers[place % BUFFERS][: sum(extent.tokens for extent in chunk)]
-            yield split_rows(self._layout, rows.to(device))
+            rows, at = rows.to(device), 0
+            for tokens, run in groupby(extent.tokens for extent in chunk):
+                yield split_rows(self._layout, rows[at : (at := at + sum(run))], tokens)
 
     def stop(self) -> None:
         """Waits for the reads that are left: they still fill the buffers."""

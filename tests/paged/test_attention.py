@@ -5,7 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvflash.paged import attention
 
 
-@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize("count", [1, 7, 19])
 @pytest.mark.parametrize("value_channels", [8, 4], ids=["fused", "tiled"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_in_parts_equals_attention_at_once(count, value_channels, dtype, monkeypatch):
@@ -15,8 +15,9 @@ def test_attention_in_parts_equals_attention_at_once(count, value_channels, dtyp
     values, past = torch.randn(2, 40, value_channels).to(dtype), 40 - count
     running = attention.RunningAttention(queries, 2, None)
     running.add(keys[:, past:], values[:, past:], causal=True)
-    for part in (slice(0, 1), slice(20, past), slice(1, 20)):
+    for part in (slice(18, 19), slice(19, past)):
         running.add(keys[:, part], values[:, part])
+    running.add_runs(*(half[:, :18].unflatten(1, (3, 6)) for half in (keys, values)))
     mask = torch.ones(count, 40).tril(past).bool()
     exact = (each.double() for each in (queries, keys, values))
     expected = scaled_dot_product_attention(*exact, mask, enable_gqa=True).to(dtype)
