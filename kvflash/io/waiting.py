@@ -8,7 +8,8 @@ import asyncio
 import contextlib
 import itertools
 import queue
-from collections.abc import Coroutine, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
@@ -60,6 +61,21 @@ def completion_of(future: Future[Any]) -> _native.Completion:
 async def succeeded(work: _native.Completion, waiter: Waiter) -> bool:
     await waiter.settle([work], borrowed=False)
     return not work.error
+
+
+async def run_on_thread(work: Callable[[], T], waiter: Waiter) -> T:
+    """On a thread of its own, where it goes on if the caller is cancelled."""
+    done: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="kvflash-labels", daemon=True).start()
+    await waiter.wait(done, None)
+    return done.result()
 
 
 def wait_for(batch: _native.Pending) -> None:

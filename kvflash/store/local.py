@@ -6,7 +6,6 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvflash import _native
@@ -15,7 +14,7 @@ from kvflash.core.errors import StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, usage_of
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import whole_pages
-from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking, run_on_thread
 from kvflash.policy import EvictionDestination
 from kvflash.policy.tier import STEP_KEYS, Tier, to_ns
 from kvflash.store.expiry import Expiry
@@ -267,21 +266,13 @@ class LocalStore:
                 tier.notify()
 
     async def _administer(self, work: Callable[[], T], waiter: Waiter) -> T:
-        """Runs it on a thread of its own, where it goes on if the caller is cancelled."""
+        def run() -> T:
+            with self._administering:
+                self.lifetime.check()
+                return work()
+
         self.lifetime.check()
-        done: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                with self._administering:
-                    self.lifetime.check()
-                    done.set_result(work())
-            except BaseException as error:
-                done.set_exception(error)
-
-        threading.Thread(target=run, name="kvflash-labels", daemon=True).start()
-        await waiter.wait(done, None)
-        return done.result()
+        return await run_on_thread(run, waiter)
 
     async def _flush(self, waiter: Waiter) -> None:
         known = self._volume.loss_reports.known()

@@ -1,21 +1,16 @@
 """The calls that count, limit, keep and purge blocks on every node."""
 
 import logging
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from kvflash.adapters.ray.changes import Change
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.core.errors import Error
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
-from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking, run_on_thread
 
 logger = logging.getLogger("kvflash")
-
-T = TypeVar("T")
 
 
 class Admin:
@@ -41,13 +36,13 @@ class Admin:
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
         change = Change("erase" if erase else "purge", selector)
-        return await _on_thread(lambda: self._purge(change), waiter)
+        return await run_on_thread(lambda: self._purge(change), waiter)
 
     async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
-        await _on_thread(lambda: self._set_quota(selector, limit_bytes), waiter)
+        await run_on_thread(lambda: self._set_quota(selector, limit_bytes), waiter)
 
     async def keep(self, keys: list[bytes], for_s: float, waiter: Waiter) -> None:
-        await _on_thread(self._drain, waiter)
+        await run_on_thread(self._drain, waiter)
         answers, _ = await self._cluster.change_all("a keep", "keep", (keys, for_s), waiter)
         for answer in answers.values():
             if isinstance(answer, ValueError):
@@ -87,18 +82,3 @@ class Admin:
     def _send(self, change: Change) -> tuple[dict[str, Any], list[str]]:
         subject = "a quota" if change.kind == "quota" else "a purge"
         return run_blocking(self._cluster.change_all(subject, "apply", (change,), BLOCKING))
-
-
-async def _on_thread(work: Callable[[], T], waiter: Waiter) -> T:
-    """It goes on if the caller is cancelled, so that all nodes get the change."""
-    done: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, name="kvflash-labels", daemon=True).start()
-    await waiter.wait(done, None)
-    return done.result()
