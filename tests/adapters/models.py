@@ -1,10 +1,15 @@
 """Small models of real architectures, and ways to compare their output."""
 
+import pytest
 import torch
 import transformers
 
 from kvflash.adapters.transformers.prefill import CACHE_NAME
 
+NOT_ON_OLDEST = pytest.mark.skipif(
+    transformers.__version__.startswith("5.17."), reason="runs uncached on transformers 5.17"
+)
+MAMBA, MAMBA2, JAMBA = (pytest.param(k, marks=NOT_ON_OLDEST) for k in ("mamba", "mamba2", "jamba"))
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 32,

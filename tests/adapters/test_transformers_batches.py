@@ -6,11 +6,11 @@ import torch
 
 from kvflash.adapters.prometheus import Exporter
 from kvflash.adapters.transformers import CachedModel, UncachedWarning
-from tests.adapters.models import assert_close, left_padded, run, small, tiny, tokens
+from tests.adapters.models import JAMBA, MAMBA, assert_close, left_padded, run, small, tiny, tokens
 from tests.adapters.test_transformers_layers import hit, joined
 
 pytestmark = pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning")
-KINDS = ["llama", "gemma3_text", "qwen3_next", "mamba", "jamba"]
+KINDS = ["llama", "gemma3_text", "qwen3_next", MAMBA, JAMBA]
 
 
 def run_batch(cached, rows, new_tokens=4, **options):
@@ -89,11 +89,23 @@ def test_padding_is_inferred_without_a_mask_and_may_be_in_every_row(kv):
         assert (cached.report.prompt_tokens, cached.report.cached_tokens) == (20, expected)
 
 
-def test_model_whose_positions_count_the_padding_runs_batches_uncached(kv):
-    cached = CachedModel(small("bart", is_encoder_decoder=False), kv)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_model_whose_positions_count_the_padding_runs_batches_uncached(kv, dtype):
+    cached = CachedModel(small("marian", is_encoder_decoder=False).to(dtype), kv)
     with pytest.warns(UncachedWarning, match="padded row"):
         run_batch(cached, [tokens(40), tokens(35)])
     assert (each(cached, "prompt_tokens"), len(kv)) == ([40, 35], 0)
+
+
+def test_padded_batch_runs_uncached_once_llama_4_would_scale_its_attention(kv):
+    model = small("llama4_text", floor_scale=32, attn_scale=4.0, no_rope_layer_interval=2)
+    cached, rows = CachedModel(model, kv, block_tokens=8), [tokens(28), tokens(10, seed=1)]
+    run_batch(cached, rows, 4)
+    assert each(cached, "stored_tokens") == [24, 8]
+    with pytest.warns(UncachedWarning, match="past 32 tokens"):
+        answers = run_batch(cached, rows, 16)
+    assert hit(cached, joined(rows[1], answers[1:])) == 8
+    assert [hit(cached, tokens(50, seed=2)) for _ in range(2)] == [0, 48]
 
 
 @pytest.mark.parametrize("kind", KINDS[:4])

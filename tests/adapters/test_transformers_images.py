@@ -5,9 +5,20 @@ import torch
 import transformers
 
 from kvflash.adapters.transformers import CachedModel, UncachedWarning
-from tests.adapters.models import SIZES, assert_close, assert_identical, left_padded, run, tokens
+from tests.adapters.models import (
+    NOT_ON_OLDEST,
+    SIZES,
+    assert_close,
+    assert_identical,
+    left_padded,
+    run,
+    tokens,
+)
 
-pytestmark = pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning"),
+    NOT_ON_OLDEST,
+]
 IMAGE, IMAGE_TOKENS = 2, 16
 VISION = {
     "hidden_size": 16,
@@ -111,11 +122,29 @@ def test_warmed_picture_gives_the_logits_of_a_miss(kv, monkeypatch):
     assert ask(cached, made, monkeypatch) == ([0], 1)
 
 
-@pytest.mark.parametrize("reason", ["ends with an image", "marks other tokens"])
+@pytest.mark.parametrize("reason", ["ends with an image", "marks other tokens", "no token between"])
 def test_images_that_cannot_be_restored_exactly_run_uncached(kv, reason):
-    model, made = multimodal("gemma3"), inputs("gemma3", [tokens(40), 0])
+    rest = [1, tokens(3)] if reason == "no token between" else []
+    model, made = multimodal("gemma3"), inputs("gemma3", [tokens(40), 0, *rest])
     made["token_type_ids"][0, :9] = reason == "marks other tokens"
     with pytest.warns(UncachedWarning, match=reason):
+        assert_identical(run(CachedModel(model, kv), None, **made), run(model, None, **made))
+    assert len(kv) == 0
+
+
+def test_images_that_change_the_tokens_around_them_run_uncached(kv):
+    vision = VISION | {"vocab_size": 32, "num_visual_indicator_tokens": 2}
+    config = transformers.Ovis2Config(
+        vision_config=vision,
+        text_config=dict(SIZES),
+        image_token_id=IMAGE,
+        visual_indicator_token_ids=[3, 4],
+        vocab_size=128,
+        hidden_size=32,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    made = inputs("ovis2", [tokens(9), torch.tensor([[3]]), 0, torch.tensor([[4]]), tokens(9)])
+    with pytest.warns(UncachedWarning, match="more tokens than their placeholders"):
         assert_identical(run(CachedModel(model, kv), None, **made), run(model, None, **made))
     assert len(kv) == 0
 

@@ -10,13 +10,22 @@ import kvflash
 from kvflash.adapters.transformers import CachedModel, UncachedWarning, call, writer
 from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.paged.codecs import Codec
-from tests.adapters.models import assert_close, assert_identical, run, small, tokens
+from tests.adapters.models import (
+    JAMBA,
+    MAMBA,
+    MAMBA2,
+    assert_close,
+    assert_identical,
+    run,
+    small,
+    tokens,
+)
 from tests.adapters.test_transformers_generate import DEVICES, Faulty
 from tests.support import fill, readable
 
 pytestmark = pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning")
 WINDOWED = ["mistral", "gemma3_text", "gpt_oss", "llama4_text"]
-RECURRENT = ["qwen3_next", "lfm2", "falcon_h1", "mamba", "mamba2", "jamba"]
+RECURRENT = ["qwen3_next", "lfm2", "falcon_h1", MAMBA, MAMBA2, JAMBA]
 
 
 def joined(*parts):
@@ -118,7 +127,7 @@ def test_chunked_prefill_writes_a_windows_blocks_as_it_goes(kv, monkeypatch):
     assert hit(cached, tokens(203)) == 200
 
 
-@pytest.mark.parametrize("kind", ["qwen3_next", "mamba"])
+@pytest.mark.parametrize("kind", ["qwen3_next", MAMBA])
 def test_second_user_of_a_system_prompt_pays_and_the_third_hits(kv, kind):
     cached = CachedModel(small(kind), kv, block_tokens=8)
     prompts = [joined(tokens(35), tokens(20, seed)) for seed in (1, 2, 3)]
@@ -171,7 +180,7 @@ def test_chat_discards_its_old_checkpoints_but_not_shared_ones(kv, monkeypatch):
     assert hit(cached, joined(tokens(20), tokens(9, seed=99))) == 16
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "lfm2", "mamba2"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "lfm2", MAMBA2])
 def test_warm_keeps_labels_and_salts_all_that_a_hit_needs(kv, kind):
     cached = CachedModel(small(kind), kv, block_tokens=8)
     assert cached.warm(tokens(32), "1h", salt="s", labels={"tenant": "a"}).stored_tokens == 32

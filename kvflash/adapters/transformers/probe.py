@@ -91,10 +91,23 @@ def check_padding(model: Any, schema: Schema) -> Schema:
         stock = RecordingCache(schema, model, merge(schema, [*rows, None], width - 3)).stock
         stops = range(width - (2 if schema.sequential else 1), width + 1)
         steps = [_step(model, stock, token_ids[:, :stop], mask[:, :stop]) for stop in stops]
-        expected = _step(model, new_cache(model), token_ids, mask)[:, -3:]
-        if not _close(model, torch.cat(steps, 1), expected):
+        padded = new_cache(model)
+        expected = _step(model, padded, token_ids, mask)[:, -3:]
+        if not _close(model, torch.cat(steps, 1), expected) or _keys_moved(schema, stock, padded):
             raise Unsupported("the model computes a padded row otherwise than the same row alone")
     return schema
+
+
+def _keys_moved(schema: Schema, merged: Any, padded: Any) -> bool:
+    """Whether padding changes the first layer's keys, in the tokens that the second row ran alone.
+
+    In 16 bits, the logits' tolerance would hide positions that count the padding. These keys have
+    been rounded only a few times.
+    """
+    if not any(group.window is None and 0 in group.layers for group in schema.groups):
+        return False
+    keys, expected = (cache.layers[0].keys[1, :, -6:-3].float() for cache in (merged, padded))
+    return bool(torch.dist(keys, expected) > 0.02 * torch.linalg.vector_norm(expected))
 
 
 def _tokens(schema: Schema) -> torch.Tensor:

@@ -6,6 +6,7 @@ the model's only state. Where that is not certain, the call goes to transformers
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +102,8 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
         raise Unsupported("the prompt is not a tensor of shape [rows, tokens]")
     check_length(model.config, token_ids)
     mask = _mask(token_ids, kwargs.get("attention_mask"), config)
+    if not mask.all():
+        _check_padded_length(model.config, mask.shape[1], config)
     check_autocast(model)
     prompts = _prompts(model, token_ids, mask, media)
     if any(prompt.images_end == len(prompt) for prompt in prompts):
@@ -109,6 +112,18 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
         # On a cache that is not empty, `generate` would go by the offsets of some earlier call.
         kwargs["position_ids"] = position_ids(model, token_ids, media | {"attention_mask": mask})
     return Request(config, prompts, kwargs)
+
+
+def _check_padded_length(model_config: Any, width: int, config: Any) -> None:
+    """Llama 4 scales its queries by their place in the padded batch, past where a probe reaches."""
+    text = model_config.get_text_config(decoder=True)
+    if getattr(text, "attn_temperature_tuning", False):
+        new_tokens = config.max_new_tokens or config.max_length or text.floor_scale
+        if width + new_tokens > text.floor_scale:
+            raise Unsupported(
+                f"past {text.floor_scale} tokens, the model scales a padded row's attention "
+                "otherwise than that of the same row alone"
+            )
 
 
 def is_multimodal(model: Any) -> bool:
@@ -157,6 +172,10 @@ def _prompts(
     # A model that takes encoded images promises that they only replace their placeholders.
     if pixels and (placeholder is None or "mm_encoder_outputs" not in forward_arguments(model)):
         raise Unsupported("the model does not say which tokens stand for its images")
+    # Ovis breaks that promise: it embeds the tokens around an image otherwise if pixels are passed.
+    vision = getattr(model.config, "vision_config", None)
+    if pixels and getattr(vision, "num_visual_indicator_tokens", 0):
+        raise Unsupported("the model's images change more tokens than their placeholders")
     for name, value in types.items():
         if not torch.equal(value.cpu().long(), (token_ids == placeholder).cpu().long()):
             raise Unsupported(f"{name} marks other tokens than those of the images")
@@ -164,6 +183,9 @@ def _prompts(
         places = [(prompt.token_ids[0] == placeholder).nonzero()[:, 0] for prompt in prompts]
         if (images := find_images(places, pixels, list(types))) is None:
             raise Unsupported("its images cannot be matched to their tokens")
+        # Token types would make them one span, whose first tokens may attend to its last.
+        if types and any(a.stop == b.start for each in images for a, b in pairwise(each)):
+            raise Unsupported("two images have no token between them")
         for n, row in enumerate(rows):
             own = {name: value[n : n + 1, row] for name, value in types.items()}
             prompts[n] = replace(prompts[n], images=images[n], token_types=own)
