@@ -174,7 +174,7 @@ def _prompts(
         raise Unsupported("the model does not say which tokens stand for its images")
     # Ovis breaks that promise: it embeds the tokens around an image otherwise if pixels are passed.
     vision = getattr(model.config, "vision_config", None)
-    if pixels and getattr(vision, "num_visual_indicator_tokens", 0):
+    if pixels and hasattr(vision, "num_visual_indicator_tokens"):
         raise Unsupported("the model's images change more tokens than their placeholders")
     for name, value in types.items():
         if not torch.equal(value.cpu().long(), (token_ids == placeholder).cpu().long()):
