@@ -100,6 +100,7 @@ def test_a_step_reads_each_spilled_byte_once_and_the_next_layer_ahead(kv, model,
         return read(keys, buffers)
 
     monkeypatch.setattr(kv, "submit_get_into", note_read)
+    kv.flush()  # A read from staging is not counted.
     before = kv.stats().read_bytes
     with model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: events.append("mlp")):
         paged.step([sequence], [[5]])
