@@ -29,7 +29,8 @@ from tests.support import MIB, key, keys
         (keys(2), [b"a", "text"], 0, TypeError, "not str"),
         (keys(2), [b"a", None], 0, TypeError, "not NoneType"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    # pytest escapes a backslash again when test_cluster.py collects this a second time.
+    ids=lambda value: value.replace("\\", "") if isinstance(value, str) else "",
 )
 def test_bad_put_stores_nothing(store, chain, payload, start, error, message):
     with pytest.raises(error, match=message):
