@@ -24,6 +24,7 @@ from tests.support import (
     fill,
     key,
     python_command,
+    readable,
     run_python,
 )
 
@@ -146,6 +147,22 @@ def test_page_of_an_old_catalog_is_pinned_only_while_it_names_a_block(path):
         store.delete(SCOPE.keys(names(1)))
         router.feed.poll()
         assert (router.sizes, store.stats().pinned_bytes) == ({}, 0)
+
+
+def test_engine_that_only_stores_costs_a_drive_that_is_away_none_of_its_blocks(tmp_path):
+    pair = [tmp_path / "a", tmp_path / "b"]
+    with kvflash.open_sync(pair, "8MiB") as store:
+        fill(store, range(40))
+    away = set(range(40))
+    with kvflash.open_sync(pair[0]) as store:
+        away -= set(readable(store, away))
+        put_as_released(store, SCOPE, dict.fromkeys(names(3), b"x"))
+    with Router(pair[0], capacity="8MiB") as router:
+        router.put(names(3, 600))
+        router.backend.store.discard(SCOPE.keys(names(3)))
+        eventually(lambda: router.backend.store.stats().pinned_bytes == 0)  # The old catalog's.
+    with kvflash.open_sync(pair) as store:
+        assert set(readable(store, away)) == away != set()
 
 
 def test_longest_labels_option_leaves_room_for_any_model_and_tenant(path):
