@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <deque>
+#include <string_view>
 
 #include "block.h"
 
@@ -77,6 +78,9 @@ class BorrowedBlocks : public Blocks {
   const bool writable_;
   std::deque<View> views_;
 };
+
+inline std::string_view view_of(const nb::bytes& text) { return {text.c_str(), text.size()}; }
+inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 Key parse_key(nb::handle object, ptrdiff_t position = -1);
 nb::bytes to_bytes(const Key& key);

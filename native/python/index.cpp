@@ -330,9 +330,9 @@ void bind_transfers(nb::module_& module) {
              write.add_borrowed(chain.keys, std::move(blocks), start, positions, streams, tags);
            })
       .def("resolve",
-           [](Write& write, nb::bytes results) { write.resolve({results.c_str(), results.size()}); })
+           [](Write& write, nb::bytes results) { write.resolve(view_of(results)); })
       .def_prop_ro("places",
-                   [](Write& write) { return nb::bytes(write.places.data(), write.places.size()); })
+                   [](Write& write) { return bytes_of(write.places); })
       .def_prop_ro("drive", &Write::drive)
       .def_ro("ranges", &Write::ranges)
       .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
@@ -399,7 +399,7 @@ void bind_index(nb::module_& module) {
         std::vector<std::tuple<bool, nb::bytes, uint32_t, nb::bytes>> events;
         for (BlockEvent& each : watcher.take(most))
           events.emplace_back(each.stored, to_bytes(each.key), each.size,
-                              nb::bytes(each.name.data(), each.name.size()));
+                              bytes_of(each.name));
         return events;
       });
   bind_allocator(module);

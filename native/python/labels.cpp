@@ -7,8 +7,6 @@ namespace {
 
 constexpr size_t kStepSets = 2048;
 
-std::string_view view_of(const nb::bytes& text) { return {text.c_str(), text.size()}; }
-nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 std::optional<Id> next_step(Id from) { return from == kNone ? std::nullopt : std::optional(from); }
 
 Chain chain_of(Keys keys) {

@@ -12,9 +12,6 @@ namespace {
 using namespace nb::literals;
 using Queues = std::vector<std::shared_ptr<Queue>>;
 
-std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
-
 struct Reply : Pending {
   const std::shared_ptr<Message> message = std::make_shared<Message>();
 };
