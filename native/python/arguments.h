@@ -88,6 +88,7 @@ nb::object to_memoryview(MemoryRef memory);
 
 void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
+void bind_codec(nb::module_& module);
 void bind_index(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_labels(nb::module_& module, nb::class_<Index>& index);

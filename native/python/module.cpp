@@ -176,6 +176,7 @@ NB_MODULE(_native, module) {
   bind_arguments(module);
   bind_calls(module);
   bind_checksums(module);
+  bind_codec(module);
   bind_files(module);
   bind_io(module);
   bind_index(module);
