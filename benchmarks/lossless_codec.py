@@ -81,7 +81,9 @@ def report(contenders: list[Contender]) -> None:
             for direction in ("encode", "decode")
         )
         ratio = each.size / each.stored_size
-        print(f"  {each.name:24} ratio {ratio:.3f}, encodes {encode:.2f}, decodes {decode:.2f} GB/s")
+        print(
+            f"  {each.name:24} ratio {ratio:.3f}, encodes {encode:.2f}, decodes {decode:.2f} GB/s"
+        )
 
 
 def main() -> None:

@@ -124,7 +124,8 @@ const uint8_t* decode_group(In packed, uint8_t base, Out symbols, In escapes) {
 
 // Writes the runs of escapes, using `symbols` up. Gives their end, or null if that passes `limit`.
 template <typename Simd>
-uint8_t* encode_escapes(uint8_t* symbols, size_t count, uint8_t base, uint8_t* out, uint8_t* limit) {
+uint8_t* encode_escapes(uint8_t* symbols, size_t count, uint8_t base, uint8_t* out,
+                        uint8_t* limit) {
   for (int level = 0;; ++level) {
     close_gap(symbols, count, base);
     Histogram histogram;

@@ -30,7 +30,8 @@ struct Plain {
     return escapes;
   }
   static const uint8_t* decode(In codes, uint8_t base, Out symbols, In escapes) {
-    for (size_t i = 0; i < kGroup; ++i) symbols[i] = codes[i] == kEscape ? *escapes++ : codes[i] + base;
+    for (size_t i = 0; i < kGroup; ++i)
+      symbols[i] = codes[i] == kEscape ? *escapes++ : codes[i] + base;
     return escapes;
   }
 };
@@ -80,8 +81,8 @@ struct Avx2 {
       sum = _mm256_add_epi8(sum, _mm256_slli_si256(sum, 8));
       const uint8_t* upper = escapes + __builtin_popcount(mask & 0xFFFF);
       __m256i next = _mm256_loadu2_m128i((const __m128i*)upper, (const __m128i*)escapes);
-      __m256i symbol =
-          _mm256_blendv_epi8(_mm256_add_epi8(code, bases), _mm256_shuffle_epi8(next, ~sum), escaped);
+      __m256i spread = _mm256_shuffle_epi8(next, ~sum);
+      __m256i symbol = _mm256_blendv_epi8(_mm256_add_epi8(code, bases), spread, escaped);
       _mm256_storeu_si256((__m256i*)(symbols + i), symbol);
       escapes += __builtin_popcount(mask);
     }

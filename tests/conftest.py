@@ -57,5 +57,5 @@ async def store(open_store):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="10,000 crash points and 200 kills")
+    parser.addoption("--long", action="store_true", help="many more crashes, kills and fuzzing")
     parser.addoption("--crash-seed", type=int, default=0, help="the crash tests' first seed")
