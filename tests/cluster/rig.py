@@ -15,7 +15,7 @@ from ray._private import ray_constants  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
 from kvflash.adapters import ray as adapter  # noqa: E402
-from kvflash.adapters.ray import control, membership  # noqa: E402
+from kvflash.adapters.ray import control, membership, supervisor  # noqa: E402
 
 PATIENT_S = 30  # No loaded machine makes a healthy node miss this deadline.
 _numbers = itertools.count(0, 100_000)
@@ -27,7 +27,7 @@ def fresh(count):
     return keys(first, first + count)
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, runtime_env=supervisor.NORMAL_PRIORITY)
 class Visitor:
     def run(self, name, function, *arguments):
         with adapter.connect_sync(name, deadline_s=PATIENT_S) as client:

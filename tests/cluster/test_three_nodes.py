@@ -149,6 +149,13 @@ def test_nodes_of_one_machine_get_a_directory_each(rig, home, capsys):
     assert {(n["state"], n["stats"]["capacity_bytes"]) for n in nodes} == {("serving", CAPACITY)}
 
 
+def test_actors_and_servers_run_at_the_priority_of_their_node(rig):
+    supervisor = control.find_supervisor(NAME)
+    pids = [ray.get(supervisor.__ray_call__.remote(lambda _: os.getpid()))]
+    pids += [pid_of(n, NAME) for pid_of in (rig.store_pid, rig.server_pid) for n in range(3)]
+    assert [os.getpriority(os.PRIO_PROCESS, pid) for pid in pids] == [os.nice(0)] * 7
+
+
 def test_chain_spread_over_nodes_reads_as_one(rig, client):
     before = len(client)
     chain, (absent,) = spread(rig, client), fresh(1)

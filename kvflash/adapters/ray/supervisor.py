@@ -25,6 +25,9 @@ _TICK_S = 0.25
 _CHECK_S = 1.0
 _RETRY_S = 5.0
 _MAX_AWAY = 1024
+# Ray runs its workers at niceness 15, and a store's server inherits that. Beside a busy process
+# they would get 3% of a core, so requests would miss their deadlines and a restart would crawl.
+NORMAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def spawn_supervisor(name: str, options: Options) -> Any:
 def _spawn(kind: type, name: str, *arguments: Any, **options: Any) -> Any:
     """The actor of that name, made if need be. It outlives this process, and Ray restarts it."""
     options |= {"num_cpus": 0, "max_restarts": -1, "enable_task_events": False}
-    remote: Any = ray.remote(**options)
+    remote: Any = ray.remote(runtime_env=NORMAL_PRIORITY, **options)
     naming = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
     return remote(kind).options(**naming).remote(*arguments)
 
