@@ -26,8 +26,12 @@ _UNSHARE = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
 _SET_FLAGS, _UP = 0x8914, 1
 
 
+def _in_cluster_folder(item):
+    return item.nodeid.startswith("tests/cluster/")
+
+
 def _ours(item):
-    return item.path.parent.name == "cluster" or item.path.name == "test_cluster.py"
+    return _in_cluster_folder(item) or item.path.name == "test_cluster.py"
 
 
 def _isolation():
@@ -48,7 +52,7 @@ def _download_model():
 @functools.cache
 def _run_inside(session):
     isolation = _isolation()
-    if any(item.path.parent.name == "cluster" for item in session.items):
+    if any(map(_in_cluster_folder, session.items)):
         _download_model()
     with tempfile.TemporaryDirectory(prefix="kv") as scratch:  # Short, for Ray's sockets.
         reports = Path(scratch, "reports")

@@ -1,23 +1,14 @@
 """A page pool above a real cluster's client."""
 
 import asyncio
-import contextlib
 
 import pytest
 
-from tests.cluster.rig import PATIENT_S, Rig, adapter
+from tests.cluster.rig import PATIENT_S, adapter
+from tests.cluster.three_nodes.support import NAME
 from tests.paged.rig import BLOCK_BYTES, assert_holds, exact, fill, make_pool
 
-NAME = "pages"
 A, B = list(range(17)), list(range(100, 117))  # Four blocks and a token.
-
-
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, contextlib.closing(Rig(patch)):
-        adapter.start(tmp_path_factory.mktemp("cluster") / "kv", "64MiB", name=NAME)
-        with adapter.connect_sync(NAME, deadline_s=PATIENT_S) as client:
-            yield client
 
 
 def test_evicted_and_flushed_blocks_come_back_bit_for_bit(client, monkeypatch):
