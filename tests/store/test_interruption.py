@@ -1,6 +1,7 @@
 """Ctrl-C at any line of any call leaves nothing held."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import kvflash
-from tests.support import KIB, block, blocks, fill, key, keys, readable
+from tests.support import KIB, MIB, PATIENCE_S, block, blocks, fill, key, keys, readable
 
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 SIZE = 64 * KIB
@@ -20,20 +21,25 @@ SOURCE = str(Path(kvflash.__file__).parent)
 
 def interrupt(call, line_number):
     """Raises at the nth line that `call` runs in kvflash, and gives the exception, if any."""
-    lines = itertools.count()
+    lines, raised = itertools.count(), []
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == line_number:
-            raise KeyboardInterrupt
+            raised.append(KeyboardInterrupt())
+            raise raised[0]
         return trace if frame.f_code.co_filename.startswith(SOURCE) else None
 
+    # In a call's last cleanup, as in a finalizer, the exception is only reported.
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda report: report.exc_value in raised or hook(report)
     sys.settrace(trace)
     try:
-        call()
-    except KeyboardInterrupt as interruption:
-        return interruption
+        with contextlib.suppress(KeyboardInterrupt):
+            call()
     finally:
         sys.settrace(None)
+        sys.unraisablehook = hook
+    return raised[0] if raised else None
 
 
 def calls_on(store):
@@ -87,7 +93,25 @@ def test_interrupted_calls_hold_no_pin_memory_lock_or_space(path, options):
         store.close()
         assert store.stats().ram_bytes == 0
 
-    ThreadPoolExecutor(1).submit(go_on).result(timeout=60)
+    ThreadPoolExecutor(1).submit(go_on).result(PATIENCE_S)
+
+
+def test_interrupted_puts_neither_exceed_a_quota_nor_use_it_up(path):
+    labels, starts = {"tenant": "acme"}, itertools.count(0, 16)
+
+    def put():
+        return store.put(keys(start := next(starts), start + 16), [bytes(SIZE)] * 16, labels=labels)
+
+    with kvflash.open_sync(path, "8MiB") as store:
+        store.set_quota(labels, MIB)
+        for line_number in itertools.count():
+            interrupted = interrupt(put, line_number)
+            assert store.quotas()[0].used_bytes <= MIB
+            assert put() == [kvflash.PutStatus.STORED] * 16
+            if not interrupted:
+                break
+        assert line_number > 3
+        assert (store.stats().pinned_bytes, len(store)) == (0, 16)
 
 
 def test_interrupted_close_can_be_repeated(path):
