@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -13,6 +14,9 @@ import numpy as np
 import pytest
 
 KIB, MIB = 1 << 10, 1 << 20
+# For what must happen. A loaded machine may take 20 s to restart a Ray actor, and Ray waits 60 s
+# for a worker that fails to start before it tries another.
+PATIENCE_S = 120
 ROOT = Path(__file__).parent.parent
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount")
 
@@ -52,11 +56,20 @@ def corrupt_block(path, payload, at=0):
     flip_bit(log_file(path), offset + at)
 
 
-def eventually(condition, patience_s=20):
+def eventually(condition, patience_s=PATIENCE_S):
     give_up = time.monotonic() + patience_s
     while not condition():
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.01)
+
+
+def idle(for_s, folder):
+    """Sleeps for `for_s`, plus the time for which the CPU or `folder`'s disk stalls."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        for _ in range(round(for_s * 10)):
+            time.sleep(0.1)
+            file.write(b"x")
+            os.fsync(file.fileno())
 
 
 def python_command(source, *arguments):
@@ -70,7 +83,7 @@ def python_command(source, *arguments):
 def run_python(source, *arguments, returncode=0):
     """Runs `source` in a new process, in which kvflash and this module are imported."""
     done = subprocess.run(
-        python_command(source, *arguments), capture_output=True, text=True, timeout=120
+        python_command(source, *arguments), capture_output=True, text=True, timeout=PATIENCE_S
     )
     assert done.returncode == returncode, done.stderr
     return done

@@ -13,6 +13,7 @@ from kvflash.cli.main import main
 from kvflash.volume import folders
 from tests.engines.released import put_as_released
 from tests.faults.conftest import rig  # noqa: F401
+from tests.support import PATIENCE_S
 
 EARLIER = Scope("engine", "", model="name")
 FIRST, SECOND = (Scope("engine", "", model=weights) for weights in ("first", "second"))
@@ -96,7 +97,7 @@ def test_of_two_models_that_join_a_shared_store_by_different_drives_one_adopts(t
 @pytest.mark.parametrize("other", [FIRST, SECOND])
 def test_clients_that_claim_at_once_all_adopt_only_if_they_are_one_model(path, other, monkeypatch):
     def put_record(self, keys):
-        both_have_looked.wait(20)
+        both_have_looked.wait(PATIENCE_S)
         original(self, keys)
 
     write_earlier(path)

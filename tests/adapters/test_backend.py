@@ -261,7 +261,7 @@ def test_load_that_a_drive_holds_stops_neither_close_nor_exit(rig, ioengine, clo
     command = python_command(source, drive.path, drive.switches, ioengine, closes)
     with subprocess.Popen(command) as child:
         try:  # The kernel keeps the process until the drive answers, but not its main thread.
-            eventually(lambda: ") Z " in Path(f"/proc/{child.pid}/stat").read_text(), 60)
+            eventually(lambda: ") Z " in Path(f"/proc/{child.pid}/stat").read_text())
         finally:
             (drive.switches / "read.hang").unlink(missing_ok=True)
     assert child.returncode == 0

@@ -111,5 +111,5 @@ def test_close_leaves_no_thread_or_descriptor(connect):
     use(1)  # Libraries make their connections at first use.
     before = descriptors()
     closed = [use(number) for number in range(2, 6)]
-    eventually(lambda: own_threads() <= threads and descriptors() <= before, 5)
+    eventually(lambda: own_threads() <= threads and descriptors() <= before)
     del closed  # Only now, since closing must not rely on garbage collection.

@@ -10,10 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import KIB, MIB, mounted
+from tests.support import KIB, MIB, PATIENCE_S, mounted
 
 SIZE = 64 * KIB
 DEADLINE_S = 1.0
+
+
+def deadline_for(fault):
+    """Short only where a test waits it out, since a busy disk can miss a short one."""
+    return DEADLINE_S if fault.endswith(".hang") else PATIENCE_S
 
 
 def tool(*command):

@@ -11,9 +11,10 @@ import pytest
 
 import kvflash
 from kvflash import PutStatus
-from tests.faults.rig import DEADLINE_S, SIZE
+from tests.faults.rig import DEADLINE_S, SIZE, deadline_for
 from tests.support import (
     MIB,
+    PATIENCE_S,
     block,
     blocks,
     eventually,
@@ -24,7 +25,6 @@ from tests.support import (
     readable,
 )
 
-pytestmark = pytest.mark.timeout(60)
 ALL = list(range(32))
 
 
@@ -61,8 +61,8 @@ def holds_files_in(directory):
     return any(link.is_relative_to(directory) for link in links)
 
 
-def test_read_error_is_a_miss_once_and_the_drive_stays_in_service(flaky, open_drives, caplog):
-    with open_drives(flaky.path) as store:
+def test_read_error_is_a_miss_once_and_the_drive_stays_in_service(flaky, ioengine, caplog):
+    with kvflash.open_sync(flaky.path, ioengine=ioengine) as store:
         with flaky.failing("read.eio"):
             assert store.get(keys(3)) == [None] * 3
             assert store.get_into([key(3)], [kvflash.allocate(SIZE)]) == [False]
@@ -77,7 +77,7 @@ def test_read_error_is_a_miss_once_and_the_drive_stays_in_service(flaky, open_dr
 def test_drive_that_cannot_write_makes_only_flush_and_close_raise(
     flaky, open_drives, fault, caplog
 ):
-    store = open_drives(flaky.path)
+    store = open_drives(flaky.path, deadline_s=deadline_for(fault))
     with flaky.failing(fault):
         statuses = put(store, 100, 116)
         assert set(statuses) == {PutStatus.DROPPED} or fault.startswith("sync")
@@ -93,14 +93,15 @@ def test_drive_that_cannot_write_makes_only_flush_and_close_raise(
             store.close()
     assert caplog.text.count(f"{flaky.path} is out of service") == 1
     eventually(lambda: not holds_files_in(flaky.path))
-    with open_drives(flaky.path) as store:
+    with open_drives(flaky.path, deadline_s=PATIENCE_S) as store:
         assert readable(store, range(130))[:32] == ALL
 
 
 @pytest.mark.parametrize("fault", ["read.hang", "sync.eio"])
 def test_other_drives_go_on_and_take_the_lost_blocks_again(pair, path, open_drives, fault):
     flaky, safe = pair
-    with open_drives([flaky.path, path]) as store, flaky.failing(fault):
+    store = open_drives([flaky.path, path], deadline_s=deadline_for(fault))
+    with store, flaky.failing(fault):
         readable(store, ALL)
         put(store, 100, 132)
         with pytest.raises(kvflash.DriveError, match=str(flaky.path)):
@@ -132,7 +133,7 @@ def test_drive_that_fails_around_a_deletion_does_not_bring_it_back(pair, path, w
 def test_drive_that_fails_while_opening_is_left_out_and_misses_no_deletion(pair, path, fault):
     flaky, safe = pair
     paths = [flaky.path, path]
-    with flaky.failing(fault), kvflash.open_sync(paths, deadline_s=DEADLINE_S) as store:
+    with flaky.failing(fault), kvflash.open_sync(paths, deadline_s=deadline_for(fault)) as store:
         assert readable(store, ALL) == safe
         assert (store.stats().drives, store.stats().failed_drives) == (2, 1)
         store.delete(keys(32))
@@ -225,7 +226,7 @@ def test_python_exits_with_a_hung_drive(flaky, ioengine):
 
 def test_vanished_drive_gives_misses_and_the_other_goes_on(rig, path, open_drives):
     disk = rig.disk()
-    with open_drives([disk.path, path], "24MiB") as store:
+    with open_drives([disk.path, path], "24MiB", deadline_s=PATIENCE_S) as store:
         fill(store, ALL)
         disk.vanish()
         assert 0 < len(readable(store, ALL)) < len(ALL)
@@ -246,7 +247,7 @@ def test_frozen_file_system_is_left_out_and_keeps_what_was_flushed(rig, path, op
             assert set(put(store, 100, 132)) == {PutStatus.STORED, PutStatus.DROPPED}
             with pytest.raises(kvflash.DriveError, match="deadline"):
                 store.close()
-    with open_drives(paths) as store:
+    with open_drives(paths, deadline_s=PATIENCE_S) as store:
         assert readable(store, ALL) == ALL
     with disk.frozen(), open_drives(paths) as store:
         assert store.stats().failed_drives == 1

@@ -71,25 +71,25 @@ def test_store_that_looks_sparse_reopens_on_a_full_file_system(rig, caplog):
     assert "too full to reserve" in caplog.text
 
 
-def test_full_disk_is_refused_at_open_and_cannot_hurt_an_open_store(rig, open_drives):
+def test_full_disk_is_refused_at_open_and_cannot_hurt_an_open_store(rig, ioengine):
     disk = rig.disk()
     with pytest.raises(kvflash.CapacityError, match="free"):
-        open_drives(disk.path, "64MiB")
+        kvflash.open_sync(disk.path, "64MiB", ioengine=ioengine)
     assert not disk.path.exists()
-    with open_drives(disk.path, "8MiB") as store:
+    with kvflash.open_sync(disk.path, "8MiB", ioengine=ioengine) as store:
         fill_up(disk.point)
         fill(store, range(300))
-    with open_drives(disk.path) as store:
+    with kvflash.open_sync(disk.path, ioengine=ioengine) as store:
         assert len(readable(store, range(240, 300))) == 60
 
 
-def test_write_that_a_full_disk_cuts_short_is_no_hit_and_is_not_counted_as_stored(rig, open_drives):
+def test_write_that_a_full_disk_cuts_short_is_no_hit_and_is_not_counted_as_stored(rig, ioengine):
     """A thin volume runs out of space under a store that has reserved all of its own."""
     thin = rig.mount("-t", "tmpfs", "-o", "size=20m", "tmpfs") / "image"
     truncate(thin, 32 * MIB)
     device = rig.loop(image=thin)
     assert main(["format", str(device)]) == 0
-    store = open_drives(device)
+    store = kvflash.open_sync(device, ioengine=ioengine)
     statuses = store.put(keys(400), blocks(keys(400), SIZE))
     stored = [n for n, status in enumerate(statuses) if status is PutStatus.STORED]
     assert len(stored) < 400 and set(readable(store, range(400))) <= set(stored)

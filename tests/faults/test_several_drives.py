@@ -78,10 +78,9 @@ def test_returning_drive_is_wiped_only_if_it_missed_a_deletion(drives, how, dele
 def test_deletion_without_a_flush_bars_the_missing_drive(drives):
     a, b, c, _ = drives
     source = """
-        import time
         store = kvflash.open_sync(sys.argv[1:])
         store.delete(keys(96))
-        time.sleep(2)  # What the store promises.
+        idle(2, Path(sys.argv[1]).parent)  # What the store promises.
         os.kill(os.getpid(), 9)
     """
     run_python(source, a, c, returncode=-signal.SIGKILL)

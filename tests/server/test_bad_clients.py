@@ -15,7 +15,7 @@ from kvflash._native import Chain
 from kvflash.server import link, sockets
 from kvflash.server.protocol import HEADER, Op, message, pack, pack_int, pack_ints
 from tests.server.rig import descriptors, quarantined, server_pid, shared, status
-from tests.support import KIB, MIB, eventually, fill, keys, readable
+from tests.support import KIB, MIB, PATIENCE_S, eventually, fill, keys, readable
 
 KEYS = Chain(keys(4)).pack()
 
@@ -50,10 +50,10 @@ def connected(path, greet=True):
     with sockets.connect([path]) as peer:
         fds = []
         if greet:
-            link._greet(peer, {}, 20, fds)
+            link._greet(peer, {}, PATIENCE_S, fds)
         for fd in fds:
             os.close(fd)
-        peer.settimeout(20)
+        peer.settimeout(PATIENCE_S)
         yield peer
 
 

@@ -119,6 +119,7 @@ def test_nothing_flushed_is_lost_and_no_byte_is_wrong(path, tmp_path, request):
             else:
                 kill_server(store, signal.SIGKILL if fault == "kill server" else signal.SIGTERM)
             assert disk_bytes(path) <= CAPACITY
+        eventually(lambda: journal.exists() and next(read_journal(journal)))
         for client in clients:
             client.stdin.close()
         assert [client.wait() for client in clients] == [0] * CLIENTS

@@ -87,7 +87,7 @@ def test_raw_device_is_shared_and_survives_a_kill_and_a_late_write(rig):
 
 def test_drive_that_vanishes_costs_only_its_blocks_and_every_client_is_told(rig, path):
     disk = rig.disk()
-    with shared([path, disk.path], "32MiB", deadline_s=1) as one, shared(path) as other:
+    with shared([path, disk.path], "32MiB") as one, shared(path) as other:
         fill(one, range(100))
         put(one, 100), put(other, 101)
         disk.vanish()
@@ -128,7 +128,7 @@ def test_clients_spend_one_write_budget(path):
 
 def test_use_by_any_client_keeps_a_block_from_expiring(path):
     with shared(path, "8MiB", retention=2) as one, shared(path) as other:
-        fill(one, range(2))
+        put(one, 0), put(one, 1)  # A slow flush could outlast the retention.
         while key(1) in one:
             assert readable(other, [0]) == [0]
             time.sleep(0.05)

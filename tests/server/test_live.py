@@ -20,6 +20,7 @@ from tests.server.rig import client_process, server_pid, status
 from tests.support import (
     KIB,
     MIB,
+    PATIENCE_S,
     block,
     corrupt_block,
     eventually,
@@ -84,7 +85,7 @@ def in_use(*paths):
         yield store
         assert status(paths[0])["pid"] == pid
         engine.stdin.close()
-        assert engine.wait(20) == 0
+        assert engine.wait(PATIENCE_S) == 0
         with contextlib.suppress(kvflash.DriveError):
             store.flush()
 

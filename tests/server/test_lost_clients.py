@@ -18,7 +18,7 @@ from tests.server.rig import (
     shared,
     status,
 )
-from tests.support import MIB, blocks, eventually, fill, keys, readable
+from tests.support import MIB, PATIENCE_S, blocks, eventually, fill, keys, readable
 
 
 @pytest.mark.parametrize("server", ["stays", "is killed"])
@@ -93,6 +93,6 @@ async def test_client_whose_loop_is_blocked_in_mid_write_holds_nobody_up_for_eve
             await asyncio.sleep(0)
             store.stats()  # By its reply the server has given out the places.
             chain = keys(1000, 1064)
-            pool.submit(other.put, chain, blocks(chain, SIZE)).result(timeout=20)
+            pool.submit(other.put, chain, blocks(chain, SIZE)).result(timeout=PATIENCE_S)
             await asyncio.gather(*puts)
             assert_intact(other, overfill(other, 2000, times=1))

@@ -23,7 +23,7 @@ from tests.server.rig import (
     status,
     stopped,
 )
-from tests.support import KIB, block, eventually, fill, key, keys, needs_root, readable
+from tests.support import KIB, PATIENCE_S, block, eventually, fill, key, keys, needs_root, readable
 
 SIZE = 64 * KIB
 
@@ -105,8 +105,10 @@ def test_pins_leases_and_events_carry_on_with_the_next_server(path):
 
 
 def test_calls_miss_while_the_server_is_stopped_and_then_go_on(path):
-    with shared(path, "8MiB", deadline_s=1) as store, ThreadPoolExecutor(16) as pool:
-        fill(store, range(4))
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(16) as pool:
+        with shared(path, "8MiB") as patient:
+            fill(patient, range(4))
+            store = stack.enter_context(shared(path, deadline_s=1))
         put(store, 4)
         pid, events = server_pid(store), store.watch()
         calls = [
@@ -127,7 +129,7 @@ def test_calls_miss_while_the_server_is_stopped_and_then_go_on(path):
         with stopped(pid):
             for _ in range(2):  # Before the client has given up on the server, and after.
                 futures = [pool.submit(call) for call, _ in calls]
-                assert [each.result(timeout=8) for each in futures] == [miss for _, miss in calls]
+                assert [each.result(PATIENCE_S) for each in futures] == [miss for _, miss in calls]
             with pytest.raises(kvflash.DriveError, match="does not answer"):
                 store.flush()
         eventually(lambda: readable(store, range(6)) == list(range(5)))
@@ -136,7 +138,8 @@ def test_calls_miss_while_the_server_is_stopped_and_then_go_on(path):
 
 
 def test_what_never_reaches_a_stopped_server_is_reported_by_flush(path):
-    with shared(path, "8MiB", deadline_s=0.3) as store:
+    # The first client sets the server's deadline, which must outlast a slow sync.
+    with shared(path, "8MiB"), shared(path, deadline_s=0.3) as store:
         for change, cause in [
             (lambda: store.delete(keys(1)), "did not reach"),
             (lambda: store.put_nowait(keys(1), [b"staged"]), "lost"),
@@ -162,8 +165,10 @@ def test_close_returns_and_tells_the_truth_while_the_server_is_stopped(path):
 
 
 def test_clients_start_one_server_for_one_that_was_killed_while_stopped(path):
-    with shared(path, "8MiB", deadline_s=0.5) as one, shared(path, deadline_s=0.5) as other:
-        fill(one, range(4))
+    with contextlib.ExitStack() as stack:
+        with shared(path, "8MiB") as patient:
+            fill(patient, range(4))
+            one, other = (stack.enter_context(shared(path, deadline_s=0.5)) for _ in range(2))
         with stopped(pid := server_pid(one)):
             assert (one.match(keys(4)), other.match(keys(4))) == (0, 0)
             time.sleep(0.1)  # So that both wait for its greeting.

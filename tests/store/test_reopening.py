@@ -24,7 +24,7 @@ def test_reopened_store_has_exactly_what_was_put_and_not_deleted(open_sync):
             assert store.stats().capacity_bytes == 64 * MIB
 
 
-@pytest.mark.parametrize("last_step", ["store.flush()", "time.sleep(2)"])
+@pytest.mark.parametrize("last_step", ["store.flush()", "idle(2, Path(sys.argv[1]).parent)"])
 def test_blocks_and_deletions_survive_a_kill(path, ioengine, open_sync, last_step):
     run_python(
         f"""

@@ -34,7 +34,7 @@ from tests.engines.lmcache.server import (
     layout,
     payload,
 )
-from tests.support import MIB, corrupt_block, eventually, python_command
+from tests.support import MIB, PATIENCE_S, corrupt_block, eventually, python_command
 
 SMAPS = Path("/proc/self/smaps")
 SMALL, SMALL_OBJECTS = "8MiB", 128
@@ -66,10 +66,9 @@ def test_objects_usage_and_keys_survive_a_restart(start):
 
 def test_objects_survive_a_kill(start, path):
     source = """
-        import time
         from tests.engines.lmcache.server import *
         assert Server({"path": sys.argv[1], "capacity": "32MiB"}, {}).store(chain("a", 4))
-        time.sleep(3)
+        idle(3, Path(sys.argv[1]).parent)
         os.kill(os.getpid(), 9)
     """
     assert subprocess.run(python_command(source, path)).returncode == -9
@@ -138,13 +137,13 @@ def test_lookup_during_a_slow_deletion_misses_its_objects_without_waiting(start,
 
     def slow_delete(store, keys):
         began.set()
-        resume.wait(20)
+        resume.wait(PATIENCE_S)
         delete(store, keys)
 
     monkeypatch.setattr(kvflash.SyncStore, "delete", slow_delete)
     deletion = threading.Thread(target=server.adapter.delete, args=(keys[2:],))
     deletion.start()
-    assert began.wait(20)
+    assert began.wait(PATIENCE_S)
     assert server.lock(keys) == keys[:2]
     assert server.used_bytes() == 4 * OBJECT_BYTES
     resume.set()

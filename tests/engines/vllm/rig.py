@@ -45,7 +45,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from tests.support import KIB, ROOT, block
+from tests.support import KIB, PATIENCE_S, ROOT, block
 
 BLOCK_TOKENS = 16
 PAGE_BYTES = 16 * KIB
@@ -239,7 +239,7 @@ class Engine:
         return self.cached_tokens[request.request_id] / CHUNK_TOKENS
 
     def run_until(self, condition):
-        give_up = time.monotonic() + 30
+        give_up = time.monotonic() + PATIENCE_S
         while not condition():
             assert time.monotonic() < give_up, "the engine is stuck"
             self.step()

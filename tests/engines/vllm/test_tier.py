@@ -10,7 +10,8 @@ from vllm.v1.request import RequestStatus
 from kvflash.adapters.backend import Jobs, result_of
 from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, prompt
 from tests.faults.conftest import rig  # noqa: F401
-from tests.support import corrupt_block, eventually
+from tests.faults.rig import deadline_for
+from tests.support import PATIENCE_S, corrupt_block, eventually
 
 SMALL = {"capacity": 32 * CHUNK_BYTES}
 
@@ -110,7 +111,7 @@ def test_load_that_raises_is_recomputed_and_not_tried_forever(start, monkeypatch
 def test_request_outlives_a_failing_drive(start, rig, fault):  # noqa: F811
     drive = rig.flaky()
     fill(start, prompt(1, 3), tier={"path": str(drive.backing)})
-    engine = start({"path": str(drive.path), "deadline_s": 0.5})
+    engine = start({"path": str(drive.path), "deadline_s": deadline_for(fault)})
     with drive.failing(fault):
         request = engine.add(prompt(1, 3))
         engine.run_until(request.is_finished)
@@ -130,7 +131,7 @@ def test_shutdown_ends_and_a_reset_waits_while_a_drive_holds_a_load(start, rig, 
         engine.run_until(engine.add(prompt(1, 3)).is_finished)
         drain = threads.submit(engine.tier.drain_jobs)
         eventually(lambda: "waits for a hung drive" in caplog.text)
-        threads.submit(engine.__exit__).result(20)
+        threads.submit(engine.__exit__).result(PATIENCE_S)
         assert not wait([drain], 0).done
     drain.result()
 
@@ -144,8 +145,8 @@ def test_reset_and_shutdown_end_while_a_drive_holds_a_store(start, rig, fault): 
         for seed in range(12):
             engine.add(prompt(seed, 2))
         engine.run_until(drive.is_holding)
-        threads.submit(engine.forget).result(20)
-        threads.submit(engine.__exit__).result(20)
+        threads.submit(engine.forget).result(PATIENCE_S)
+        threads.submit(engine.__exit__).result(PATIENCE_S)
 
 
 def test_scheduler_goes_on_while_a_load_or_a_store_waits(start, monkeypatch):
