@@ -110,6 +110,7 @@ struct Avx512 {
     for (size_t i = 0; i < kGroup; i += 64) {
       __m512i code = _mm512_loadu_si512(codes + i), next = _mm512_loadu_si512(escapes);
       __mmask64 mask = _mm512_cmpeq_epi8_mask(code, escape);
+      asm("" : "+v"(next));  // Or the compiler would fold the load in.
       __m512i symbol = _mm512_mask_expand_epi8(_mm512_add_epi8(code, bases), mask, next);
       _mm512_storeu_si512(symbols + i, symbol);
       escapes += __builtin_popcountll(mask);
