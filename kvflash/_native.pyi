@@ -168,6 +168,33 @@ class Counters:
     expired_blocks: int
     evicted_age_s: float
 
+class Adaptive:
+    """The adaptive policy. The first calls are those of `EvictionPolicy`."""
+
+    SAVED_BYTES: int
+    held_count: int
+    known_count: int
+    fit_count: int
+    """Rises whenever it has learned more."""
+    def __init__(self, fewest_ghosts: int = ...) -> None: ...
+    def admit(self, chain: Chain, capacity_blocks: int, now_s: float, /) -> int: ...
+    def created(self, keys: Chain, /) -> None: ...
+    def touched(self, chain: Chain, now_s: float, /) -> None: ...
+    def removed(self, keys: Chain, /) -> None: ...
+    def victims(self, count: int, /) -> list[bytes]: ...
+    def lifetime_classes(self, keys: Chain, start: int, /) -> list[int]: ...
+    def save(self) -> bytes: ...
+    def load(self, saved: bytes, /) -> bool:
+        """False, and nothing changes, if `save` cannot have given this."""
+
+    # These take the changes from an index's journal, with no Python for each key.
+    def restore(self, index: Index, /) -> None:
+        """Tracks what the index has. No other thread may use either of them meanwhile."""
+    def follow(self, index: Index, /) -> None: ...
+    def touch_in(self, index: Index, chain: Chain, now_ns: int, /) -> None:
+        """Records the use in the index too."""
+    def admit_to(self, index: Index, chain: Chain, capacity_bytes: int, now_ns: int, /) -> int: ...
+
 class Index:
     """The blocks of one tier. One that is marked as evictable hits until it is reclaimed."""
 

@@ -16,6 +16,8 @@ nanobind_add_module(_native NOMINSIZE
   index_labels.cpp labels.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
   segments.cpp transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp
   python/index.cpp python/labels.cpp python/module.cpp python/sharing.cpp)
+target_sources(_native PRIVATE
+  adaptive/forest.cpp adaptive/hazards.cpp adaptive/policy.cpp python/adaptive.cpp)
 target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)

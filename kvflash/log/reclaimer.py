@@ -13,6 +13,8 @@ from kvflash.log.layout import Geometry
 
 # Bytes that may be moved for each new byte, which keeps write amplification below 2.
 _COPY_BUDGET = 0.85
+# Blocks that are sorted by lifetime lose few hits to a budget that keeps it below 1.3.
+_SORTED_COPY_BUDGET = 0.24
 _BURST_SEGMENTS = 16
 _LEAST_AHEAD_SEGMENTS = 3
 # Emptying a segment this little used frees far more than it copies, so it is always worth it.
@@ -95,13 +97,15 @@ class Reclaimer:
         self._payload_bytes = drive.geometry.payload_bytes
         self._credit = self._most_credit = float(_BURST_SEGMENTS * self._payload_bytes)
         self._credited_bytes = 0
+        self._copy_budget = _SORTED_COPY_BUDGET if evictor.predicts_lifetimes else _COPY_BUDGET
+        self._cheap_share = min(_CHEAP_SHARE, self._copy_budget / (1 + self._copy_budget))
         self._slack_bytes = 0.0
 
     def empty(self, count: int, reserve: int) -> bool:
         """Empties up to `count` segments. False if pins or writes in flight left none to take."""
         earned = self._new_bytes() - self._credited_bytes
         self._credited_bytes += earned
-        self._credit = min(self._credit + earned * _COPY_BUDGET, self._most_credit)
+        self._credit = min(self._credit + earned * self._copy_budget, self._most_credit)
         self._evict_for_slack(earned)
         if self._allocator.free_count < reserve and self._allocator.freeing_count:
             return False  # Survivors will have more room after the commit.
@@ -116,7 +120,7 @@ class Reclaimer:
     def _evict_for_slack(self, new_bytes: int) -> None:
         """Trades the coldest kept blocks for fewer copies, while there are many of those."""
         if self._evictor.predicts_lifetimes:
-            return  # Such a policy holds blocks for hits that it expects, which pay for the copies.
+            return  # Its smaller copy budget does that.
         most = self._evictor.capacity_bytes * _MOST_SLACK_SHARE
         self._slack_bytes = min(max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), most)
         self._evictor.make_room(int(self._slack_bytes))
@@ -134,7 +138,7 @@ class Reclaimer:
         while ranked := [r for r in self._allocator.cheapest(count) if r[0] not in taken]:
             for segment, cost in ranked:
                 budget = math.inf if last_resort else self._credit
-                allowed = min(max(budget / self._payload_bytes, _CHEAP_SHARE), _FUTILE_SHARE)
+                allowed = min(max(budget / self._payload_bytes, self._cheap_share), _FUTILE_SHARE)
                 if cost > allowed * self._payload_bytes or (cost > room and not taken):
                     break
                 if cost > room:

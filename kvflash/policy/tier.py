@@ -8,6 +8,7 @@ from typing import TypeVar
 from kvflash import _native
 from kvflash.core.units import whole_pages
 from kvflash.policy import EvictionDestination, EvictionPolicy
+from kvflash.policy.adaptive import AdaptivePolicy
 from kvflash.policy.lru import LruPolicy
 
 logger = logging.getLogger("kvflash")
@@ -36,11 +37,15 @@ def predicts_lifetimes(policy: EvictionPolicy | None) -> bool:
     return own not in (None, EvictionPolicy.lifetime_classes)
 
 
+def _streams_of(lifetime_classes: list[int], moved: bool) -> list[int]:
+    return [(2 * each + moved) % _native.STREAMS for each in lifetime_classes]
+
+
 class Tier:
     """Any thread may call. It is also the `TierView` that its policy gets.
 
     The index keeps a journal of its changes, which `notify` plays to the policy. So the policy
-    hears of them in order, whichever threads made them.
+    hears of them in order, whichever threads made them. The adaptive policy reads it natively.
     """
 
     def __init__(
@@ -58,14 +63,19 @@ class Tier:
         self._lru = LruPolicy(index)
         self._policy = policy
         self._lock = threading.RLock()
+        # Each of its calls is atomic, so they need no lock. A subclass may have its own callbacks.
+        self.adaptive = policy.native if type(policy) is AdaptivePolicy else None
         if policy is None:
             return
         if hasattr(policy, "attach"):
             policy.attach(self)
         policy.register_eviction_destination(destination)
-        keys = index.packed_keys()
-        for at in range(0, len(keys), 32):  # One by one, since they are no chain.
-            policy.on_keys_created([bytes(keys[at : at + 32])])
+        if self.adaptive:
+            self.adaptive.restore(index)
+        else:
+            keys = index.packed_keys()
+            for at in range(0, len(keys), 32):  # One by one, since they are no chain.
+                policy.on_keys_created([bytes(keys[at : at + 32])])
         index.start_journal()
 
     def now_ns(self) -> int:
@@ -75,15 +85,22 @@ class Tier:
         return self.index.size_of(key) or 0
 
     def touch(self, chain: _native.Chain) -> None:
-        self.index.touch(chain, self.now_ns())
-        self.notify()
+        if adaptive := self.adaptive:
+            adaptive.touch_in(self.index, chain, self.now_ns())
+        else:
+            self.index.touch(chain, self.now_ns())
+            self.notify()
 
     def notify(self) -> None:
-        if self._policy is not None:
+        if adaptive := self.adaptive:
+            adaptive.follow(self.index)
+        elif self._policy is not None:
             self._consult(self._play_journal)
 
     def admit(self, chain: _native.Chain) -> int:
         """How many leading keys of a put the policy wants."""
+        if adaptive := self.adaptive:
+            return adaptive.admit_to(self.index, chain, self.capacity_bytes, self.now_ns())
         if not hasattr(self._policy, "admit"):
             return len(chain)
         self.notify()
@@ -94,8 +111,14 @@ class Tier:
         if self.predicts_lifetimes:
             classes = self._consult(lambda policy: list(map(int, policy.lifetime_classes(keys))))
             if len(classes) == len(keys):
-                return [(2 * each + moved) % _native.STREAMS for each in classes]
+                return _streams_of(classes, moved)
         return [int(moved)] * len(keys)
+
+    def put_streams(self, chain: _native.Chain, start: int) -> list[int]:
+        """The same for the keys of a put, from `start` on."""
+        if adaptive := self.adaptive:
+            return _streams_of(adaptive.lifetime_classes(chain, start), moved=False)
+        return self.streams(chain.to_list()[start:], moved=False)
 
     @property
     def predicts_lifetimes(self) -> bool:
@@ -151,7 +174,7 @@ class Tier:
                 try:
                     return question(self._policy)
                 except BaseException as error:
-                    self._policy = None
+                    self._policy = self.adaptive = None
                     self.index.stop_journal()
                     logger.exception("kvflash: the eviction policy failed, so LRU takes over")
                     if not isinstance(error, Exception):

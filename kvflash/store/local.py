@@ -19,6 +19,7 @@ from kvflash.policy import EvictionDestination
 from kvflash.policy.tier import STEP_KEYS, Tier, to_ns
 from kvflash.store.expiry import Expiry
 from kvflash.store.interface import BlockEvent, Lease
+from kvflash.store.learning import SavedLearning
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import Options, largest_block_bytes
 from kvflash.store.purge import Purger
@@ -61,6 +62,7 @@ class LocalStore:
             self._purger.resume()
             self._quotas = quotas = Quotas(volume, metadata, indexes, self._note_removed)
             quotas.resume()
+            self._learning = SavedLearning(volume, metadata, self._administering, self._tiers)
             self._puts = PutPath(volume, staging, ram, quotas, options.write_back, self._record_use)
             self._stats = StatsCollector(volume, self._upper, self._puts.counts)
             undo.callback(self.lifetime.begin_close)
@@ -291,6 +293,7 @@ class LocalStore:
         for tier in self._tiers:
             tier.notify()
         self._volume.tick()
+        self._learning.tick()
         self._stats.tick()
         _native.trim_heap(HEAP_IDLE_S)
 
@@ -299,6 +302,7 @@ class LocalStore:
             cleanup.callback(_native.trim_heap, 0)
             cleanup.callback(self._stats.close)
             cleanup.callback(self._volume.close)
+            cleanup.callback(self._learning.close)
             run_blocking(self._flush(BLOCKING))
 
 

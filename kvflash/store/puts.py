@@ -189,8 +189,8 @@ class PutPath:
             # Or many puts at once would take their space from the blocks of others.
             put.call.hold(_native.QuotaClaim(self._index, put.tags, put.bytes_of(admitted)))
             self._enforce_quotas_at_end(put)  # Each of them has made room only for itself.
-        if tier.predicts_lifetimes:
-            put.streams = tier.streams(put.chain.to_list()[put.start :], moved=False)
+        if admitted and tier.predicts_lifetimes:
+            put.streams = tier.put_streams(put.chain, put.start)
 
     def _fitting(self, put: Put, quota_room: int | None) -> list[int]:
         """The leading wanted blocks that fit beside pins and the chain."""

@@ -1,7 +1,7 @@
-"""The store's own durable facts: its quotas, and the purges that some drive has yet to apply.
+"""The store's own durable facts: quotas, purges that a drive has yet to apply, and policy state.
 
-Each fact is the name of a hidden block of one byte, so directories, compaction and resizing keep it
-as they keep any block. Every drive has its own copy. docs/format.md has the layout.
+Each fact is the name of a hidden block, so directories, compaction and resizing keep it as they
+keep any block. Every drive has its own copy. docs/format.md has the layout.
 """
 
 import enum
@@ -28,6 +28,8 @@ class Kind(enum.IntEnum):
     """The value is 1 if it erases."""
     PURGED = 3
     """The drive that has this has applied the purge with the same fields."""
+    POLICY = 4
+    """What a policy has learned is the payload, and the value is the version of its layout."""
 
 
 class Fact(NamedTuple):
@@ -73,12 +75,12 @@ class Metadata:
         """What any drive has, the oldest first."""
         return sorted({fact for facts in self.held.values() for fact in facts if fact.kind == kind})
 
-    def add(self, facts: Iterable[Fact]) -> bool:
+    def add(self, facts: Iterable[Fact], payload: bytes = b"\0") -> bool:
         """On each drive in service. False if none of them has all the facts, durably."""
         wanted, changed = set(facts), []
         for writer in self._volume.serving():
             if missing := sorted(wanted - self.held[writer]):
-                self._write(writer, missing)
+                self._write(writer, missing, payload)
                 changed.append(writer)
         self._volume.commit(changed)
         return any(wanted <= self.held[writer] for writer in self._volume.serving())
@@ -92,11 +94,22 @@ class Metadata:
                 changed.append(writer)
         self._volume.commit(changed)
 
-    def _write(self, writer: DriveWriter, facts: list[Fact]) -> None:
+    def payloads(self, fact: Fact) -> Iterator[bytes]:
+        """Each copy that can be read and passes its checksum."""
+        for writer in self._volume.serving():
+            if fact in self.held[writer]:
+                index, copier = self._volume.index, self._volume.copier
+                read = _native.Read(index, copier, _keys(writer, [fact]), background=True)
+                read.submit()
+                wait_for(read)
+                read.finish()
+                yield from (bytes(view) for view in read.views() if view is not None)
+
+    def _write(self, writer: DriveWriter, facts: list[Fact], payload: bytes) -> None:
         while facts:
             count = len(facts)
             tags = _native.Tags(self._volume.index, b"", [fact.pack() for fact in facts], True)
-            blocks = borrow([b"\0"] * count, writable=False)
+            blocks = borrow([payload] * count, writable=False)
             write = _native.Write(writer.drive.allocator, writer.worker.headroom.reserve)
             write.add_borrowed(_keys(writer, facts), blocks, 0, range(count), [1] * count, tags)
             write.submit()
@@ -104,7 +117,7 @@ class Metadata:
             outcomes = zip(facts, write.finish(), strict=False)
             self.held[writer].update(fact for fact, outcome in outcomes if outcome == STORED)
             if facts := facts[len(write) :]:
-                wait_for(room := writer.worker.room(1))
+                wait_for(room := writer.worker.room(len(payload)))
                 if room.error:
                     return
 

@@ -69,7 +69,7 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
                 findings += check_structure(drive, own)
         for number, key, fact in read_facts(index):
             if fact is None:
-                message = "it has a record of a quota or a purge that is not valid"
+                message = "it has a record of a quota, a purge or a policy that is not valid"
                 findings.append(Finding(drives[number].name, "metadata", True, message, key))
         if pending := {fact for *_, fact in read_facts(index) if fact and fact.kind == Kind.PURGE}:
             message = f"{len(pending)} purges wait for the next open, or for a drive that is away"

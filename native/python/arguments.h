@@ -86,6 +86,7 @@ Key parse_key(nb::handle object, ptrdiff_t position = -1);
 nb::bytes to_bytes(const Key& key);
 nb::object to_memoryview(MemoryRef memory);
 
+void bind_adaptive(nb::module_& module);
 void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);

@@ -180,5 +180,6 @@ NB_MODULE(_native, module) {
   bind_files(module);
   bind_io(module);
   bind_index(module);
+  bind_adaptive(module);
   bind_sharing(module);
 }

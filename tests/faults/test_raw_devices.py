@@ -9,6 +9,7 @@ from kvflash.cli import fsck
 from kvflash.cli.main import main
 from tests.compat.surface import assert_json_pinned
 from tests.faults.rig import SIZE, tool, truncate
+from tests.policy.test_saved_learning import learned, taught
 from tests.support import MIB, block, disk_bytes, fill, flip_bit, key, keys, readable
 
 ALL = list(range(64))
@@ -148,3 +149,9 @@ def test_fsck_and_stat_work_on_a_raw_device(formatted, command, sector_bytes):
     assert [command("fsck", device, "--repair")[0] for _ in range(2)] == [1, 0]
     described = command("stat", device)[1]
     assert (described["blocks"], described["capacity_bytes"]) == (63, 16 * MIB)
+
+
+def test_raw_device_keeps_what_the_policy_has_learned(formatted):
+    device = formatted()
+    state = taught(device)
+    assert learned(device) == state

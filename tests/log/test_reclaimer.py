@@ -19,17 +19,24 @@ def test_large_store_has_three_percent_free_ahead_of_need(gib):
     assert headroom.keep_bytes > 0.88 * gib * GIB
 
 
-def test_much_copying_is_traded_for_cold_blocks_unless_the_policy_predicts_lifetimes(tmp_path):
+def copy_rate(path, policy):
+    rng = random.Random(0)
+    with kvflash.open_sync(path, "16MiB", policy=policy, staging="512KiB") as store:
+        for _ in range(5000):
+            store.put([key(rng.randrange(2500))], [bytes(16 * KIB)])
+        store.flush()
+        return store.stats().moved_bytes / store.stats().written_bytes
+
+
+def test_much_copying_is_traded_for_cold_blocks(tmp_path, monkeypatch):
+    traded = copy_rate(tmp_path / "traded", "lru")
+    monkeypatch.setattr("kvflash.log.reclaimer._MOST_SLACK_SHARE", 0)
+    assert traded < 0.9 * copy_rate(tmp_path / "kept", "lru")
+
+
+def test_policy_that_predicts_lifetimes_copies_little_even_if_it_is_wrong(tmp_path):
     class Predicting(LruPolicy):
         def lifetime_classes(self, keys):
             return [0] * len(keys)
 
-    def copy_rate(name, policy):
-        rng = random.Random(0)
-        with kvflash.open_sync(tmp_path / name, "16MiB", policy=policy, staging="512KiB") as store:
-            for _ in range(5000):
-                store.put([key(rng.randrange(2500))], [bytes(16 * KIB)])
-            store.flush()
-            return store.stats().moved_bytes / store.stats().written_bytes
-
-    assert copy_rate("plain", "lru") < 0.9 * copy_rate("predicting", Predicting)
+    assert 0 < copy_rate(tmp_path, Predicting) < 0.3

@@ -1,14 +1,14 @@
 """The adaptive policy: what it learns, and that no order of callbacks confuses it."""
 
 import itertools
+import math
 import random
 
 import pytest
 
 import kvflash
+from kvflash import _native
 from kvflash.policy.adaptive import AdaptivePolicy
-from kvflash.policy.adaptive import policy as module
-from kvflash.policy.adaptive.pace import Pace
 from kvflash.policy.lru import LruPolicy
 from kvflash.sizing.replay import SimulatedTier
 from kvflash.sizing.trace import Request
@@ -53,7 +53,7 @@ def policy():
     return policy
 
 
-@pytest.mark.parametrize("clock_speed", [1e-4, 1e4, 0, -1])
+@pytest.mark.parametrize("clock_speed", [1e-4, 1e4, 0, -1, 1e305, math.inf, math.nan])
 def test_it_beats_lru_whatever_the_clock_does(clock_speed):
     requests = [Request(time_s=each.time_s * clock_speed, keys=each.keys) for each in chat()]
     assert hits(AdaptivePolicy(), requests) > 2 * hits(LruPolicy(), requests)
@@ -107,18 +107,17 @@ def test_restored_keys_go_in_their_old_order_unless_used(policy):
     assert offer(policy, 0.5) == keys[1:351]
 
 
-def test_history_is_bounded(monkeypatch):
-    monkeypatch.setattr(module, "_FEWEST_GHOSTS", 100)
+def test_history_is_bounded():
     policy = AdaptivePolicy()
+    policy.native = _native.Adaptive(fewest_ghosts=100)
     hits(policy, chat(1000), 100)
-    assert len(policy._forest.runs) < 600
+    assert policy.native.known_count == 400
     assert len(offer(policy)) == 100
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_any_order_of_callbacks_leaves_exactly_the_tracked_keys(policy, seed, monkeypatch):
-    monkeypatch.setattr(module, "_FEWEST_GHOSTS", 5)
-    monkeypatch.setattr(module, "_GHOSTS_PER_KEY", seed % 2)
+@pytest.mark.parametrize("seed", range(12))
+def test_any_order_of_callbacks_leaves_exactly_the_tracked_keys(policy, seed):
+    policy.native = _native.Adaptive(fewest_ghosts=5)
     rng, tracked = random.Random(seed), set()
     universe = chain(*range(600 if seed % 3 == 0 else 40))
     for _ in range(1000):
@@ -139,7 +138,7 @@ def test_any_order_of_callbacks_leaves_exactly_the_tracked_keys(policy, seed, mo
                 policy.on_keys_removed(list(dict.fromkeys(present)))
                 tracked.difference_update(present)
             case 5:
-                victims = offer(policy, rng.random() / 2)
+                victims = offer(policy, rng.random() * (1 + seed % 2) / 2)
                 assert bool(victims) == bool(tracked)
                 taken = [each for each in victims if rng.random() < 0.8]
                 policy.on_keys_removed(taken)
@@ -165,7 +164,8 @@ def test_blocks_that_will_stay_get_another_lifetime_class_than_those_that_will_n
     hits(policy, requests)
     prompt = chain(0, *range(10**6, 10**6 + 30))
     policy.admit(prompt)
-    assert policy.lifetime_classes([prompt[0], prompt[-1], key(10**7)]) == [1, 0, 0]
+    head, tail, unknown = policy.lifetime_classes([prompt[0], prompt[-1], key(10**7)])
+    assert head > tail == unknown == 0
 
 
 def test_a_full_tier_is_spared_the_blocks_that_would_go_at_once():
@@ -176,8 +176,12 @@ def test_a_full_tier_is_spared_the_blocks_that_would_go_at_once():
     assert tier.written_blocks < 0.7 * len({key for each in requests for key in each.keys})
 
 
-def test_pace_recovers_from_a_clock_that_was_ahead():
-    pace = Pace()
-    for now_s in (0, 365 * 86400, 2, 3, 4):
-        pace.step(now_s)
-    assert pace.step(5) == pytest.approx(1)
+def test_it_recovers_from_a_clock_that_was_ahead():
+    def learned(times):
+        policy = AdaptivePolicy()
+        hits(policy, [Request(time_s, r.keys) for time_s, r in zip(times, chat(200), strict=True)])
+        return policy.native.save()
+
+    bursts = [10.0 * (number // 4) for number in range(2, 200)]
+    assert learned([0, 365 * 86400, *bursts]) == learned([0, 100, *bursts])
+    assert learned([0, 365 * 86400, *bursts]) != learned([0] * 200)
