@@ -3,6 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from kvflash import _native
@@ -28,7 +29,9 @@ class Finding:
     key: bytes | None = None
 
 
-def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
+def check_structure(
+    drive: Drive, copies: Copies, index_lock: AbstractContextManager[object]
+) -> list[Finding]:
     """Reads the drive's directories into its index. Writes nothing."""
     clean, findings = drive.superblock.clean, []
 
@@ -42,7 +45,7 @@ def check_structure(drive: Drive, copies: Copies) -> list[Finding]:
         find("size", clean or size < stated, f"it has {size} bytes and should have {stated}")
     for offset in copies.damaged:
         find("superblock", clean, f"the copy at byte {offset} is not sound")
-    scan = drive.recover(repair=False)
+    scan = drive.recover(repair=False, index_lock=index_lock)
     # A crash can tear one copy of a page, and leave a new page, or a segment that an entry runs
     # on into, unwritten. It never takes both copies of a segment's first page.
     for segment, page in scan.lost_pages:

@@ -26,6 +26,7 @@ _FAILURES = {
 }
 _STEP_PAGES = 64  # Small enough not to keep the GIL from an event loop for long.
 _STEP_PAGES_BESIDE_READS = 16  # A read waits for the GIL, or at the drive, for one step.
+_NO_LOCK = contextlib.nullcontext()
 
 
 class Drive:
@@ -65,10 +66,14 @@ class Drive:
         except OSError as error:
             self.device.queue.take_down(error.errno or errno.EIO)
 
-    def recover(self, *, repair: bool) -> Scan:
-        scan = Recovery(self.device, self.superblock, self.allocator, repair).run()
+    def recover(
+        self, *, repair: bool, index_lock: contextlib.AbstractContextManager[object] = _NO_LOCK
+    ) -> Scan:
+        """Drives that recover at once share `index_lock`: they fill the index without the GIL."""
+        scan = Recovery(self.device, self.superblock, self.allocator, repair, index_lock).run()
         if repair:
-            self.update_quarantine()
+            with index_lock:
+                self.update_quarantine()
         return scan
 
     def update_quarantine(self) -> None:

@@ -80,10 +80,11 @@ def no_space(paths: Sequence[Path], needed_bytes: int, free: int) -> CapacityErr
     )
 
 
-def create_log(
-    opener: Opener, path: Path, superblock: Superblock, undo: contextlib.ExitStack
-) -> tuple[Device, Superblock]:
-    """Makes a drive in the directory `path`. A failure, or `undo`, leaves nothing behind."""
+def open_draft(opener: Opener, path: Path, undo: contextlib.ExitStack) -> Device:
+    """Locks the file of a new drive in the directory `path`.
+
+    A failure leaves nothing behind, and nor does `undo`, even once the draft is published.
+    """
     made = [each for each in (path, *path.parents) if not each.exists()]
     with contextlib.ExitStack() as own:
         for directory in reversed(made):
@@ -100,10 +101,8 @@ def create_log(
         own.callback(lambda: _remove(device.path))
         if (path / LOG_NAME).exists():
             raise StoreInUseError(f"{path} is in use: another process has just made a store there")
-        superblock = write_draft(device, superblock)
-        publish_draft(device)
         undo.push(own.pop_all())
-    return device, superblock
+    return device
 
 
 def write_draft(device: Device, superblock: Superblock) -> Superblock:

@@ -4,6 +4,7 @@ It reads no payload. Copy A of a page is written before copy B, so A counts wher
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,25 +39,30 @@ class Recovery:
         superblock: Superblock,
         allocator: _native.SegmentAllocator,
         repair: bool,
+        index_lock: AbstractContextManager[object],
     ):
         self._device = device
         self._superblock = superblock
         self._geometry = superblock.geometry
         self._allocator = allocator
         self._repair = repair
+        self._index_lock = index_lock
         self._scan = Scan()
 
     def run(self) -> Scan:
         # All segments come first, because an entry may name several.
         heads = np.concatenate([self._read_heads(step) for step in self._all_first_pages()])
         heads = heads[heads["pages"] > 0]
-        self._allocator.restore_segments(heads)
+        with self._index_lock:
+            self._allocator.restore_segments(heads)
         for expected in _pages_of(heads):
             addresses = np.empty(len(expected), layout.ADDRESS)
             addresses["segment"], addresses["page"] = expected["segment"], expected["page"]
             rows = self._read_pages(addresses, expected, report=addresses["page"] > 0)
             tagged = bool(self._superblock.features & layout.TAGS_FEATURE)
-            rejected = self._allocator.restore_entries(addresses, layout.bodies_of(rows), tagged)
+            bodies = layout.bodies_of(rows)
+            with self._index_lock:
+                rejected = self._allocator.restore_entries(addresses, bodies, tagged)
             self._scan.bad_entries += addresses[rejected].tolist()
         if self._repair:
             self._device.sync()

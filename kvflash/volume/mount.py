@@ -1,9 +1,14 @@
-"""From paths to recovered drives. All is checked before anything is written."""
+"""From paths to recovered drives. All is checked before anything is written.
+
+Each step runs on all drives at once, but for two. Locks are taken in the order of the paths, or two
+processes could each get some and both fail. Resizing goes drive by drive, so that the cap holds.
+"""
 
 import contextlib
 import dataclasses
 import logging
 import secrets
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +17,7 @@ from typing import Any
 from kvflash import _native
 from kvflash.core.errors import Error, NotAStoreError
 from kvflash.io.device import Device, Opener
+from kvflash.io.parallel import on_each_drive, results_on_each_drive
 from kvflash.log import files
 from kvflash.log.drive import Drive
 from kvflash.log.layout import UNCLAIMED, Geometry, Member, Superblock
@@ -25,9 +31,13 @@ logger = logging.getLogger("kvflash")
 
 
 @dataclass
-class _Found:
+class _Locked:
     path: Path
     device: Device
+
+
+@dataclass
+class _Found(_Locked):
     superblock: Superblock
 
 
@@ -46,9 +56,7 @@ class _Mount:
         self._failures: list[Error] = []
 
     def run(self, index: _native.Index) -> list[Drive]:
-        for path in self._options.paths:
-            with self._tolerating(path):
-                self._find(path)
+        self._find()
         if self._failures and not self._claimed():
             raise self._failures[0]
         store_id = self._store_id()
@@ -96,25 +104,25 @@ class _Mount:
                 f"; it goes on with {', '.join(empty)}, which is empty" if empty else "",
             )
 
-    def _find(self, path: Path) -> None:
-        if (log := files.find_log(path)) is None:
-            self._new.append(path)
-            return
-        device = self._opener.open(log)
-        self._undo.callback(device.close)
-        try:
-            superblock = read_copies(device).current
-            files.check_plausible(device, superblock)
-        except OSError:
-            device.close()  # The store opens without it, and must not keep its lock.
-            raise
-        except NotAStoreError as error:
-            if device.raw:
-                raise NotAStoreError(f"{error}; `kvflash format` prepares a raw device") from None
-            self._failures.append(error)  # Our file, but there is too little left of it.
-            device.close()
-            return
-        self._found.append(_Found(path, device, superblock))
+    def _find(self) -> None:
+        locked = []
+        for path in self._options.paths:
+            with self._tolerating(path):
+                if (log := files.find_log(path)) is None:
+                    self._new.append(path)
+                else:
+                    locked.append(_Locked(path, self._opener.open(log)))
+                    self._undo.callback(locked[-1].device.close)
+        for each, outcome in zip(locked, on_each_drive(_identify, locked), strict=True):
+            try:
+                with self._tolerating(each.path, each.device):
+                    self._found.append(outcome.result())
+            except NotAStoreError as error:
+                if each.device.raw:
+                    advice = "`kvflash format` prepares a raw device"
+                    raise NotAStoreError(f"{error}; {advice}") from None
+                self._failures.append(error)  # Our file, but there is too little left of it.
+                each.device.close()
 
     def _claimed(self) -> list[_Found]:
         return [found for found in self._found if found.superblock.store_id != UNCLAIMED]
@@ -156,50 +164,68 @@ class _Mount:
             return shares.get(found.path, 0) - found.superblock.capacity_bytes
 
         wiped, first_open = set[int](), not self._claimed()
-        for found in sorted(self._found, key=growth):
-            self._found.remove(found)
-            drive_id = found.superblock.drive_id
-            with self._tolerating(found.path, found.device):
-                self._ready(found, shares.get(found.path), drive_id in stale, shared)
-                self._found.append(found)
+        found = sorted(self._found, key=growth)
+        before = [each.superblock.drive_id for each in found]
+        outcomes = on_each_drive(
+            lambda each: _ready(each, each.superblock.drive_id in stale, shared), found
+        )
+        self._found = []
+        for each, drive_id, outcome in zip(found, before, outcomes, strict=True):
+            with self._tolerating(each.path, each.device):
+                outcome.result()
+                self._resize(each, shares.get(each.path))
+                self._found.append(each)
                 wiped |= stale & {drive_id}
-        for path in self._new:
-            geometry = Geometry.plan(shares[path])
-            fresh = Superblock(
-                drive_id=_new_id(), capacity_bytes=shares[path], geometry=geometry, **shared
-            )
-            with self._tolerating(path, fatal=first_open):
-                device, superblock = files.create_log(self._opener, path, fresh, self._undo)
-                self._found.append(_Found(path, device, superblock))
+        self._create(shares, shared, first_open)
         return wiped
 
-    def _ready(self, found: _Found, share: int | None, stale: bool, shared: dict[str, Any]) -> None:
-        device, superblock = found.device, found.superblock
-        if not device.raw:
-            files.tidy(device, superblock)
-        if stale:
-            logger.warning("kvflash: %s missed deletions while away, so it is wiped", found.path)
-            superblock = dataclasses.replace(superblock, drive_id=_new_id(), **shared)
-            format_segments(device, superblock)
-        superblock = write_copies(device, dataclasses.replace(superblock, clean=False))
-        if share not in (None, superblock.capacity_bytes):
-            device, superblock = resize(self._opener, device, superblock, share or 0)
-            self._undo.callback(device.close)
-        found.device, found.superblock = device, superblock
+    def _resize(self, found: _Found, share: int | None) -> None:
+        if share is not None and share != found.superblock.capacity_bytes:
+            found.device, found.superblock = resize(
+                self._opener, found.device, found.superblock, share
+            )
+            self._undo.callback(found.device.close)
+
+    def _create(self, shares: dict[Path, int], shared: dict[str, Any], first_open: bool) -> None:
+        def make(draft: _Locked) -> _Found:
+            share = shares[draft.path]
+            fresh = Superblock(
+                drive_id=_new_id(), capacity_bytes=share, geometry=Geometry.plan(share), **shared
+            )
+            superblock = files.write_draft(draft.device, fresh)
+            files.publish_draft(draft.device)
+            return _Found(draft.path, draft.device, superblock)
+
+        drafts, removals = [], {}
+        for path in self._new:
+            removals[path] = self._undo.enter_context(contextlib.ExitStack())
+            with self._tolerating(path, fatal=first_open):
+                drafts.append(_Locked(path, files.open_draft(self._opener, path, removals[path])))
+        for draft, outcome in zip(drafts, on_each_drive(make, drafts), strict=True):
+            if outcome.exception():
+                removals[draft.path].close()
+            with self._tolerating(draft.path, fatal=first_open):
+                self._found.append(outcome.result())
 
     def _recover(self, index: _native.Index, shared: dict[str, Any]) -> list[Drive]:
         order = self._options.paths.index
         found = sorted(self._found, key=lambda each: order(each.path))
         drives = [Drive(each.device, each.superblock, index) for each in found]
-        for drive in drives:
+        index_lock = threading.Lock()
+
+        def recover(drive: Drive) -> None:
             with drive.failing_on_error():
                 drive.update(**shared)
-                if lost := len(drive.recover(repair=True).lost_pages):
+                if lost := len(drive.recover(repair=True, index_lock=index_lock).lost_pages):
                     logger.warning("kvflash: %s has lost %d directory pages", drive.name, lost)
-        index.finish_restore()
-        for drive in drives:
+
+        def commit(drive: Drive) -> None:
             with drive.failing_on_error():
                 drive.commit()
+
+        results_on_each_drive(recover, drives)
+        index.finish_restore()
+        results_on_each_drive(commit, drives)
         if all(drive.failure for drive in drives):
             raise next(iter(self._failures), None) or Error(
                 f"cannot open {drives[0].name}: {drives[0].failure}"
@@ -221,7 +247,24 @@ class _Mount:
                 raise failure from error
             self._failures.append(failure)
             if device:
-                device.close()
+                device.close()  # The store opens without it, and must not keep its lock.
+
+
+def _identify(locked: _Locked) -> _Found:
+    superblock = read_copies(locked.device).current
+    files.check_plausible(locked.device, superblock)
+    return _Found(locked.path, locked.device, superblock)
+
+
+def _ready(found: _Found, stale: bool, shared: dict[str, Any]) -> None:
+    device, superblock = found.device, found.superblock
+    if not device.raw:
+        files.tidy(device, superblock)
+    if stale:
+        logger.warning("kvflash: %s missed deletions while away, so it is wiped", found.path)
+        superblock = dataclasses.replace(superblock, drive_id=_new_id(), **shared)
+        format_segments(device, superblock)
+    found.superblock = write_copies(device, dataclasses.replace(superblock, clean=False))
 
 
 def _new_id() -> int:

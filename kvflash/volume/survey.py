@@ -1,8 +1,8 @@
 """Reads a store without mounting it, for `kvflash-fsck` and `kvflash stat`."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from kvflash.core.errors import Error, NotAStoreError
 from kvflash.core.labels import LabelUsage, usage_of
 from kvflash.io.device import Opener
 from kvflash.io.locks import owner_of
+from kvflash.io.parallel import results_on_each_drive
 from kvflash.log import files
 from kvflash.log.check import Finding as Finding
 from kvflash.log.check import check_payload, check_structure, repair
@@ -31,9 +32,8 @@ class Survey:
     findings: list[Finding]
 
     def check_payload(self, progress: Callable[[int], object]) -> None:
-        with ThreadPoolExecutor(len(self.drives)) as pool:
-            for findings in pool.map(lambda drive: check_payload(drive, progress), self.drives):
-                self.findings += findings
+        for findings in results_on_each_drive(lambda d: check_payload(d, progress), self.drives):
+            self.findings += findings
         for drive in self.drives:
             if drive.failure:  # Its blocks were not read, so nothing is known of them.
                 raise Error(f"cannot check {drive.name}: {drive.failure}")
@@ -48,7 +48,7 @@ class Survey:
 def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
     """Opens the drives and reads their directories. It writes nothing."""
     with contextlib.ExitStack() as cleanup:
-        index, drives, copies = _native.Index(), [], []
+        index, drives, copies = _native.Index(), [], {}
         for path in paths:
             if path.name == files.LOG_NAME and path.is_file():
                 path = path.parent
@@ -56,17 +56,20 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
                 raise NotAStoreError(f"{path} {'is empty' if path.exists() else 'does not exist'}")
             device = opener.open(log)
             cleanup.callback(device.close)
-            copies.append(read_copies(device))
-            files.check_plausible(device, copies[-1].current)
-            drives.append(Drive(device, copies[-1].current, index))
+            own = read_copies(device)
+            files.check_plausible(device, own.current)
+            drives.append(Drive(device, own.current, index))
+            copies[drives[-1]] = own
         members.check_one_store({drive.name: drive.superblock for drive in drives})
-        findings = []
-        for drive, own in zip(drives, copies, strict=True):
+        index_lock = threading.Lock()
+
+        def check(drive: Drive) -> list[Finding]:
             if members.is_stale(drive.superblock, [each.superblock for each in drives]):
                 message = "it missed deletions while away, and the next open wipes it"
-                findings.append(Finding(drive.name, "stale", False, message))
-            else:
-                findings += check_structure(drive, own)
+                return [Finding(drive.name, "stale", False, message)]
+            return check_structure(drive, copies[drive], index_lock)
+
+        findings = [each for some in results_on_each_drive(check, drives) for each in some]
         for number, key, fact in read_facts(index):
             if fact is None:
                 message = "it has a record of a quota, a purge or a policy that is not valid"

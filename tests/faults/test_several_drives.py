@@ -3,10 +3,13 @@
 import random
 import shutil
 import signal
+import threading
+import time
 
 import pytest
 
 import kvflash
+from kvflash.io.device import FileDevice
 from tests.faults.rig import SIZE
 from tests.support import (
     MIB,
@@ -46,6 +49,47 @@ def test_order_does_not_matter_and_each_drive_has_its_own_blocks(drives):
     parts = [hits(each) for each in (a, b, c)]
     assert sorted(number for part in parts for number in part) == ALL
     assert min(map(len, parts)) > 20
+
+
+@pytest.mark.parametrize("new", [False, True])
+def test_every_read_write_and_sync_of_an_open_runs_on_all_drives_at_once(drives, monkeypatch, new):
+    paths = [path.with_suffix(".new") if new else path for path in drives[:3]]
+    together, calls = threading.Barrier(len(paths), timeout=30), set()
+
+    def held_for_the_others(call):
+        def held(*arguments):
+            together.wait()
+            calls.add(call.__name__)
+            return call(*arguments)
+
+        return held
+
+    for name in ("read", "write", "sync"):
+        monkeypatch.setattr(FileDevice, name, held_for_the_others(getattr(FileDevice, name)))
+    with kvflash.open_sync(paths, "24MiB") as store:
+        monkeypatch.undo()
+        assert calls == {"read", "write", "sync"}
+        assert readable(store, ALL) == ([] if new else ALL)
+
+
+def test_ctrl_c_ends_the_opening_of_every_drive_and_loses_nothing(drives, monkeypatch):
+    paths, write = drives[:3], FileDevice.write
+    together, stopped = threading.Barrier(len(paths), timeout=30), []
+
+    def slow_write(device, *arguments):
+        if together.wait() == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        give_up = time.monotonic() + 30
+        while not device.queue.failure and time.monotonic() < give_up:
+            time.sleep(0.01)
+        stopped.append(bool(device.queue.failure))
+        write(device, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(FileDevice, "write", slow_write)
+        kvflash.open_sync(paths)
+    assert stopped == [True] * len(paths)
+    assert hits(*paths) == ALL
 
 
 def test_drive_that_missed_no_deletion_keeps_its_blocks_and_its_share(drives, caplog):
