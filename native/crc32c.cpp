@@ -110,7 +110,50 @@ CRC_TARGET uint32_t update_instruction(uint32_t crc, const char* data, size_t si
   }
 
 FOLDING_KERNEL(update_avx512, "sse4.2,avx512f,vpclmulqdq", __m512i, _mm512_clmulepi64_epi128)
-FOLDING_KERNEL(update_avx2, "sse4.2,avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128)
+FOLDING_KERNEL(fold_avx2, "sse4.2,avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128)
+
+// At this width, folding is no faster than the CRC instruction, but the two use different execution
+// units. So the first half of the bytes is folded while three stripes of the second are summed.
+__attribute__((target("sse4.2,avx2,vpclmulqdq"))) uint32_t update_avx2(uint32_t crc,
+                                                                       const char* data,
+                                                                       size_t size) {
+  constexpr size_t kLine = 64, kLanes = 6, kStride = 3 * kLine, kAhead = 1024;
+  constexpr uint32_t kLow = times_x_to(kOne, 8 * kStride + 31);
+  constexpr uint32_t kHigh = times_x_to(kOne, 8 * kStride - 33);
+  if (size < 128 << 10) return fold_avx2(crc, data, size);  // Combining would cost the gain.
+  const size_t stripe = (size - kStride) / (2 * kStride) * kLine;
+  const __m256i factors = {kLow, kHigh, kLow, kHigh};
+  __m256i sums[kLanes], next;
+  memcpy(sums, data, kStride);
+  sums[0][0] ^= crc;
+  data += kStride;
+  const char* words = data + 3 * stripe;
+  uint64_t stripes[3] = {};
+  for (const char* end = words; data < end; data += kStride, words += kLine) {
+#pragma GCC unroll 3
+    for (size_t s = 0; s < 3; ++s) {
+      __builtin_prefetch(data + 3 * kAhead + s * kLine);
+      __builtin_prefetch(words + kAhead + s * stripe);
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kLine / 8; ++i) {
+      if (i < kLanes) {
+        memcpy(&next, data + i * sizeof next, sizeof next);
+        sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
+                  _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^ next;
+      }
+#pragma GCC unroll 3
+      for (size_t s = 0; s < 3; ++s)
+        stripes[s] = CRC_WORD(stripes[s], word_at(words + s * stripe + 8 * i));
+    }
+  }
+  char folded[kStride];
+  memcpy(folded, sums, kStride);
+  crc = update_instruction(0, folded, kStride);
+  uint32_t skip = times_x_to(kOne, 8 * stripe);
+  for (uint64_t sum : stripes) crc = multiply(skip, crc) ^ sum;
+  return update_instruction(crc, data + 3 * stripe, size - kStride - 6 * stripe);
+}
 #endif
 
 std::vector<CrcKernel> detect_kernels() {

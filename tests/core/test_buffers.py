@@ -43,8 +43,9 @@ def test_impossible_allocation_is_a_memory_error():
 @pytest.mark.parametrize("kernel", _native.crc_kernels())
 def test_each_checksum_kernel_agrees_with_the_library(kernel):
     number = _native.crc_kernels().index(kernel)
-    data = random.Random(2).randbytes(70_000)
-    for size in [*range(0, 1100, 7), 12287, 12288, 12289, 65536]:
+    data = random.Random(2).randbytes(1_100_000)
+    large = [*range((128 << 10) - 1, (128 << 10) + 400, 13), 1 << 20]
+    for size in [*range(0, 1100, 7), 12287, 12288, 12289, 65536, *large]:
         for start in (0, 3):
             part = data[start : start + size]
             view = memoryview(data)[start : start + size]
