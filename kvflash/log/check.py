@@ -14,8 +14,9 @@ from kvflash.log import files
 from kvflash.log.drive import Drive
 from kvflash.log.superblock import Copies, read_copies, write_copies
 
-_READ_BYTES = 8 * MIB
-_IN_FLIGHT_BYTES = 64 * MIB
+_READ_BYTES = 4 * MIB
+# Just over what a drive's queue keeps in flight: the first use of more memory only costs faults.
+_IN_FLIGHT_BYTES = 40 * MIB
 
 
 @dataclass(frozen=True)
