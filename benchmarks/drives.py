@@ -1,4 +1,4 @@
-"""Reads one long chain from one throttled loop device and from four. Needs root."""
+"""Sets several throttled loop devices against one: reading a long chain, and opening. Needs root."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ from pathlib import Path
 import kvflash
 
 BLOCK_BYTES, BLOCKS, DRIVES = 1 << 20, 256, 4
+OPENED_DRIVES, OPENED_BYTES, OPENED_IOPS = 8, 64 << 20, 500
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -31,8 +32,11 @@ def raw_device(image: Path, size: int) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def throttled(devices: list[str], bytes_per_s: int) -> Iterator[None]:
-    """Moves this process into a cgroup of its own, of version 1 or 2, that limits reads."""
+def throttled(devices: list[str], unit: str, rate: int) -> Iterator[None]:
+    """Moves this process into a cgroup of its own, of version 1 or 2, that limits reads.
+
+    The unit is `bps` or `iops`.
+    """
     version_1 = (CGROUPS / "blkio").is_dir()
     root = CGROUPS / "blkio" if version_1 else CGROUPS
     entries = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
@@ -45,9 +49,9 @@ def throttled(devices: list[str], bytes_per_s: int) -> Iterator[None]:
             number = os.stat(device).st_rdev
             name = f"{os.major(number)}:{os.minor(number)}"
             if version_1:
-                (group / "blkio.throttle.read_bps_device").write_text(f"{name} {bytes_per_s}")
+                (group / f"blkio.throttle.read_{unit}_device").write_text(f"{name} {rate}")
             else:
-                (group / "io.max").write_text(f"{name} rbps={bytes_per_s}")
+                (group / "io.max").write_text(f"{name} r{unit}={rate}")
         (group / "cgroup.procs").write_text(str(os.getpid()))
         yield
     finally:
@@ -64,31 +68,63 @@ def read_chain(store: kvflash.SyncStore, keys: list[bytes], block: bytes) -> flo
     return len(keys) * len(block) / elapsed
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default="/var/tmp", help="where the images go (%(default)s)")
-    parser.add_argument("--mb-per-s", type=int, default=50, help="of each device (%(default)s)")
-    parser.add_argument("--rounds", type=int, default=3, help="the median counts (%(default)s)")
-    args = parser.parse_args()
-    if os.geteuid() != 0:
-        raise SystemExit("loop devices and cgroups need root")
+def make_devices(stack: contextlib.ExitStack, parent: str, sizes: list[int]) -> list[str]:
+    directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+    return [stack.enter_context(raw_device(directory / str(n), s)) for n, s in enumerate(sizes)]
+
+
+def measure_reading(args: argparse.Namespace) -> dict[str, float]:
     keys, block = [os.urandom(32) for _ in range(BLOCKS)], os.urandom(BLOCK_BYTES)
     capacity = 2 * BLOCKS * BLOCK_BYTES
     with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.directory)))
-        sizes = [capacity, *[capacity // DRIVES] * DRIVES]
-        devices = [
-            stack.enter_context(raw_device(directory / str(number), size))
-            for number, size in enumerate(sizes)
-        ]
-        stack.enter_context(throttled(devices, args.mb_per_s * 10**6))
+        devices = make_devices(stack, args.directory, [capacity, *[capacity // DRIVES] * DRIVES])
+        stack.enter_context(throttled(devices, "bps", args.mb_per_s * 10**6))
         stores = [stack.enter_context(kvflash.open_sync(d)) for d in (devices[:1], devices[1:])]
         for store in stores:
             store.put(keys, [block] * BLOCKS)
             store.flush()
         rounds = [[read_chain(store, keys, block) for store in stores] for _ in range(args.rounds)]
     one, four = (statistics.median(speeds) / 1e6 for speeds in zip(*rounds, strict=True))
-    result = {"one_drive_mb_s": one, "four_drives_mb_s": four, "speed_up": four / one}
+    return {"one_drive_mb_s": one, "four_drives_mb_s": four, "speed_up": four / one}
+
+
+def time_open(devices: list[str], blocks: int) -> float:
+    began = time.perf_counter()
+    with kvflash.open_sync(devices) as store:
+        elapsed = time.perf_counter() - began
+        if len(store) != blocks:
+            raise SystemExit(f"{len(store)} of {blocks} blocks came back")
+    return elapsed
+
+
+def measure_opening(args: argparse.Namespace) -> dict[str, float]:
+    """Every drive is of one size and half full, so eight hold eight times as much."""
+    block = os.urandom(64 << 10)
+    with contextlib.ExitStack() as stack:
+        devices = make_devices(stack, args.directory, [OPENED_BYTES] * (1 + OPENED_DRIVES))
+        stores = [(d, len(d) * OPENED_BYTES // 2 // len(block)) for d in (devices[:1], devices[1:])]
+        for paths, count in stores:
+            with kvflash.open_sync(paths) as store:
+                store.put([os.urandom(32) for _ in range(count)], [block] * count)
+        stack.enter_context(throttled(devices, "iops", OPENED_IOPS))
+        rounds = [[time_open(*store) for store in stores] for _ in range(args.rounds)]
+    one, eight = map(statistics.median, zip(*rounds, strict=True))
+    return {"open_one_drive_s": one, "open_eight_drives_s": eight, "times_as_long": eight / one}
+
+
+def main() -> None:
+    measures = {"read": measure_reading, "open": measure_opening}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=measures, help="take one of the two measurements")
+    parser.add_argument("--directory", default="/var/tmp", help="where the images go (%(default)s)")
+    parser.add_argument("--mb-per-s", type=int, default=50, help="of each device (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="the median counts (%(default)s)")
+    args = parser.parse_args()
+    if os.geteuid() != 0:
+        raise SystemExit("loop devices and cgroups need root")
+    result: dict[str, float] = {}
+    for name in [args.only] if args.only else measures:
+        result |= measures[name](args)
     print(json.dumps({name: round(value, 2) for name, value in result.items()}))
 
 
