@@ -1,4 +1,4 @@
-"""Sets several throttled loop devices against one: reading a long chain, and opening. Needs root."""
+"""Sets several throttled loop devices against one, for reading and for opening. Needs root."""
 
 import argparse
 import contextlib
