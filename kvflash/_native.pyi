@@ -97,6 +97,12 @@ class Blocks:
     @staticmethod
     def remote(sizes: Sequence[int], /) -> Blocks:
         """Blocks in a client's memory. A `Write` only gives them places."""
+    def may_compress(self, positions: Sequence[int], /) -> bool:
+        """Whether a sample of any of these promises a gain."""
+    def stored_sizes(self, positions: Sequence[int], /) -> list[int]:
+        """Smaller than `sizes` for those that the last `Encoding` has compressed."""
+    def set_stored_sizes(self, positions: Sequence[int], sizes: Sequence[int], /) -> None:
+        """Of remote blocks, in place of an `Encoding`."""
     @property
     def sizes(self) -> list[int]: ...
     @property
@@ -164,6 +170,7 @@ class Counters:
     write_errors: int
     bytes_written: int
     bytes_moved: int
+    saved_bytes: int
     evicted_blocks: int
     expired_blocks: int
     evicted_age_s: float
@@ -200,6 +207,7 @@ class Index:
 
     counters: Counters
     stored_bytes: int
+    compression_ratio: float
     kept_bytes: int
     memory_bytes: int
     pinned_bytes: int
@@ -207,7 +215,8 @@ class Index:
     unmarked_count: int
     shared_count: int
     def __len__(self) -> int: ...
-    def size_of(self, key: bytes) -> int | None: ...
+    def size_of(self, key: bytes) -> int | None:
+        """As it is stored. `sizes` gives them as they were put."""
     def match(self, chain: Chain, upper: Index | None) -> int: ...
     def sizes(self, chain: Chain, upper: Index | None) -> list[int | None]: ...
     def absent(
@@ -317,8 +326,8 @@ class SegmentAllocator:
     def set_quarantined(self, segment: int, quarantined: bool, /) -> None: ...
     def drop_stale_copies(self) -> int: ...
     def begin_commit(self, most_touched: int, /) -> bytes: ...
-    def describe(self, addresses: Any, /) -> tuple[bytes, bytes, bool]:
-        """The heads, the bodies, and whether any of them needs format 2."""
+    def describe(self, addresses: Any, /) -> tuple[bytes, bytes, int]:
+        """The heads, the bodies, and the feature bits that they need."""
     def is_erased(self, segment: int, /) -> bool: ...
     def begin_erase(self, segment: int, /) -> bytes:
         """The offset of each unused page, as u64. None is written to until `end_erase`.
@@ -328,7 +337,7 @@ class SegmentAllocator:
     def end_erase(self, segment: int, /) -> None: ...
     def end_commit(self) -> None: ...
     def restore_segments(self, heads: Any, /) -> None: ...
-    def restore_entries(self, addresses: Any, bodies: Any, format_2: bool, /) -> list[int]:
+    def restore_entries(self, addresses: Any, bodies: Any, features: int, /) -> list[int]:
         """The position of its page, for each entry that names no possible place."""
 
 class Read(Pending):
@@ -373,6 +382,18 @@ class Write(Pending):
     def add_moved(self, read: Read, streams: Sequence[int], /) -> None: ...
     def finish(self) -> bytes:
         """For each block: 0 stored, 1 duplicate, 2 dropped."""
+
+class Encoding(Pending):
+    """Compresses blocks. After `finish`, a write takes those that saved a page in that form."""
+
+    staged_bytes: int
+    def __init__(
+        self, copier: Queue, chain: Chain, blocks: Blocks, start: int, positions: Sequence[int], /
+    ) -> None: ...
+    @staticmethod
+    def of_staged(copier: Queue, allocator: SegmentAllocator, most_bytes: int, /) -> Encoding:
+        """Of the blocks that `Write.add_staged` takes next."""
+    def finish(self) -> None: ...
 
 class Copying(Pending):
     def __init__(

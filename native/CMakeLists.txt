@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   codec.cpp python/codec.cpp
   batch.cpp channel.cpp crc32c.cpp directory.cpp heap.cpp index.cpp index_directory.cpp
-  index_labels.cpp labels.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
+  index_labels.cpp labels.cpp payload.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
   segments.cpp transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp
   python/index.cpp python/labels.cpp python/module.cpp python/sharing.cpp)
 target_sources(_native PRIVATE

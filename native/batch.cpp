@@ -8,8 +8,9 @@
 #include <utility>
 
 #include "crc32c.h"
-#include "request.h"
+#include "payload.h"
 #include "queue.h"
+#include "request.h"
 
 namespace kvflash {
 
@@ -37,6 +38,10 @@ std::vector<uint64_t> Notifier::drain() {
   return std::exchange(tokens_, {});
 }
 
+bool Transfer::gave(uint32_t expected_crc) const {
+  return !error && crc() == expected_crc && (!decoder || decoder->succeeded());
+}
+
 Transfer& Batch::add(const Key* key, const Piece* pieces, size_t size) {
   Transfer& transfer = transfers.emplace_back();
   transfer.size = size;
@@ -55,13 +60,42 @@ Transfer& Batch::add(const Key* key, MemoryRef memory, size_t at, size_t size) {
   return transfer;
 }
 
+Transfer& Batch::add(EncodedRef encoded) {
+  Transfer& transfer = add(nullptr, encoded->pieces.data(), encoded->size);
+  transfer.sum = ~encoded->crc;
+  transfer.encoded = std::move(encoded);
+  return transfer;
+}
+
+void Batch::decode(size_t stored_size) {
+  Transfer& transfer = transfers.back();
+  transfer.decoder = std::make_shared<Decoder>(piece_, transfer.size, stored_size);
+  bytes -= transfer.size - stored_size;
+  own_piece_ = {nullptr, stored_size};  // So each request reads into a bounce buffer.
+  piece_ = &own_piece_;
+}
+
+void Batch::check_decoding(size_t size) {
+  Transfer& transfer = transfers.back();
+  transfer.decoder = std::make_shared<Decoder>(nullptr, size, transfer.size);
+  transfer.size = size;
+}
+
+void Batch::encode(const std::shared_ptr<Queue>& copier) {
+  Transfer& transfer = transfers.back();
+  transfer.encoder = std::make_shared<Encoder>(piece_, transfer.size);
+  for (; transfer_at_ < transfer.size; transfer_at_ += kRunBytes)
+    append(operation_at(copier, Action::kCopy, 0), nullptr,
+           std::min(kRunBytes, transfer.size - transfer_at_));
+}
+
 void Batch::route(const std::shared_ptr<Queue>& queue, Action action, uint64_t offset,
                   size_t size) {
   while (size) {
     while (piece_at_ == piece_->size) ++piece_, piece_at_ = 0;
     Operation& operation = operation_at(queue, action, offset);
     size_t step = std::min({size, piece_->size - piece_at_, kOperationBytes - operation.size});
-    append(operation, piece_->data + piece_at_, step);
+    append(operation, piece_->data ? piece_->data + piece_at_ : nullptr, step);
     piece_at_ += step, transfer_at_ += step, offset += step, size -= step;
   }
   if (action != Action::kCopy && offset % kPage)

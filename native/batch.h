@@ -13,30 +13,37 @@
 
 namespace kvflash {
 
+class Decoder;
+class Encoder;
 class Queue;
 
 enum class Action : uint8_t {
   kRead,
   kWrite,
   kSync,
-  kCopy,  // No I/O: from a transfer's source, or to its mirror.
+  kCopy,  // No I/O: from a transfer's source, to its mirror, or through its encoder.
 };
 
 // One block on its way.
 struct Transfer {
-  size_t size = 0;
+  size_t size = 0;  // Of the bytes that are checksummed.
   MemoryRef memory;  // Where its bytes lie or go, unless that is the caller's memory.
   MemoryRef source;  // Read from here instead of from a drive.
   MemoryRef mirror;  // Also receives the bytes.
+  std::shared_ptr<Encoder> encoder;
+  std::shared_ptr<Decoder> decoder;  // What is read goes to this.
+  EncodedRef encoded;                // What is written comes from this.
   bool checksummed = false;
   uint32_t seed = 0;  // The checksum register after the key.
   std::atomic<uint32_t> sum{0};
   std::atomic<int> error{0};
 
   uint32_t crc() const { return ~sum.load(); }
+  // Of a read that has settled: whether it gave the block with this checksum.
+  bool gave(uint32_t expected_crc) const;
 };
 
-// A stretch of one transfer within one operation. Without `data` it is padding.
+// A stretch of one transfer within one operation. Without `data` it is padding, or a coder's.
 struct Span {
   char* data;
   Transfer* transfer;
@@ -73,6 +80,14 @@ class Batch : public std::enable_shared_from_this<Batch> {
   // Starts the next transfer; with a key, it is checksummed. Its bytes are then routed in order.
   Transfer& add(const Key* key, const Piece* pieces, size_t size);
   Transfer& add(const Key* key, MemoryRef memory, size_t at, size_t size);
+  // A transfer that writes a compressed payload.
+  Transfer& add(EncodedRef encoded);
+  // Has the current transfer read a compressed payload, and decode it into its pieces.
+  void decode(size_t stored_size);
+  // The same, but the payload is what its memory gets, and the block of `size` is only checked.
+  void check_decoding(size_t size);
+  // Routes all of the current transfer through an encoder.
+  void encode(const std::shared_ptr<Queue>& copier);
   // Routes the current transfer's next `size` bytes. On a drive they are padded to whole pages.
   void route(const std::shared_ptr<Queue>& queue, Action action, uint64_t offset, size_t size);
   void add_sync(const std::shared_ptr<Queue>& queue);

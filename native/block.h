@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <random>
+#include <unordered_map>
 #include <vector>
 
 #include "heap.h"
@@ -33,12 +34,27 @@ struct Piece {
   size_t size;
 };
 
+// A block as a compressed payload. Of one in a client's memory, only the size is known.
+struct Encoded {
+  size_t size = 0;
+  uint32_t crc = 0;  // Of the block as it was put.
+  std::vector<Piece> pieces;
+  std::vector<MemoryRef> memory;
+};
+using EncodedRef = std::shared_ptr<const Encoded>;
+
 // Blocks in the caller's memory, each made of one or more pieces.
 struct Blocks {
   std::vector<Piece> pieces;
   std::vector<size_t> first_piece;
   std::vector<size_t> sizes;
   bool remote = false;  // They are in a client's memory, so only their sizes are known.
+  std::unordered_map<uint32_t, EncodedRef> encoded;  // Those that are to be written compressed.
+
+  EncodedRef encoded_at(uint32_t position) const {
+    auto found = encoded.find(position);
+    return found == encoded.end() ? nullptr : found->second;
+  }
 };
 
 // A block in memory of our own, which never changes, with its checksum.
@@ -47,6 +63,7 @@ struct Copy {
   MemoryRef memory;
   uint32_t crc = 0;
   uint32_t position = 0;  // Among the blocks of its put.
+  EncodedRef encoded{};   // Of a staged block, shortly before it is written.
 };
 
 }  // namespace kvflash

@@ -5,14 +5,14 @@
 #include <stdexcept>
 
 #include "labels.h"
+#include "payload.h"
 
 namespace kvflash {
 namespace {
 
 constexpr size_t kEntriesAt = 64 - kBodyOffset, kRoom = kBodyBytes - kEntriesAt;
 constexpr uint8_t kNewText = 0xFF;
-// Bit 4 is reserved for compressed payloads.
-enum Flags : uint8_t { kLabels = 1, kPrefix = 2, kTail = 4, kInternal = 8 };
+enum Flags : uint8_t { kLabels = 1, kPrefix = 2, kTail = 4, kInternal = 8, kCompressed = 16 };
 
 class Packer {
  public:
@@ -81,7 +81,8 @@ size_t PageBudget::bytes_of(const Cost& cost) const {
   };
   size_t tail = cost.listing.name_tail.size();
   return sizeof(Entry) + 1 + shared(cost.listing.labels, cost.labels_serial) +
-         shared(cost.listing.name_prefix, cost.prefix_serial) + (tail ? 1 + tail : 0);
+         shared(cost.listing.name_prefix, cost.prefix_serial) + (tail ? 1 + tail : 0) +
+         (cost.listing.raw_size ? sizeof(uint32_t) : 0);
 }
 
 bool PageBudget::fits(const Cost& cost) const {
@@ -105,11 +106,12 @@ void pack_body(const std::vector<Listing>& listings, char* body) {
   for (const Listing& each : listings) {
     packer.put<uint8_t>((each.labels.size() ? kLabels : 0) | (each.internal ? kInternal : 0) |
                         (each.name_prefix.size() ? kPrefix : 0) |
-                        (each.name_tail.size() ? kTail : 0));
+                        (each.name_tail.size() ? kTail : 0) | (each.raw_size ? kCompressed : 0));
     if (each.labels.size()) packer.put_shared(each.labels);
     if (each.name_prefix.size()) packer.put_shared(each.name_prefix);
     if (size_t size = each.name_tail.size())
       packer.put<uint8_t>(size), packer.put(each.name_tail.data(), size);
+    if (each.raw_size) packer.put(each.raw_size);
   }
 }
 
@@ -132,8 +134,10 @@ bool unpack_body(const char* body, std::vector<Listing>& listings) {
     if (flags & kLabels) each.labels = unpacker.take_shared();
     if (flags & kPrefix) each.name_prefix = unpacker.take_shared();
     if (flags & kTail) each.name_tail = unpacker.take(unpacker.take<uint8_t>());
+    if (flags & kCompressed) each.raw_size = unpacker.take<uint32_t>();
     PageBudget::Cost cost{each, serial(each.labels, 0), serial(each.name_prefix, 1)};
-    if (flags >= 2 * kInternal || each.name_tail.size() > kNameTailBytes || !budget.fits(cost) ||
+    if (flags >= 2 * kCompressed || each.name_tail.size() > kNameTailBytes || !budget.fits(cost) ||
+        (flags & kCompressed && !saves_a_page(each.entry.size, each.raw_size)) ||
         (each.name_prefix.size() && each.name_tail.empty()) ||
         (each.labels != checked && !is_label_set(each.labels)))
       return false;

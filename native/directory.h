@@ -14,12 +14,15 @@ constexpr size_t kBodyOffset = 40, kBodyBytes = kPage - kBodyOffset;
 // In `used_ns`: the other bits are the time until which the block is kept.
 constexpr uint64_t kKeptBit = uint64_t(1) << 63;
 
+// The superblock's feature bits.
+enum Features : uint64_t { kTagsFeature = 1, kCompressionFeature = 2 };
+
 struct __attribute__((packed)) Entry {
   Key key;
   uint64_t used_ns;
   uint32_t page;  // Where the payload starts in the segment.
   uint32_t size;  // In bytes; 0 if the slot is empty.
-  uint32_t crc;   // Of the key and then the payload.
+  uint32_t crc;   // Of the key and then the block as it was put.
 };
 
 // An entry and its tag, as texts.
@@ -27,8 +30,9 @@ struct Listing {
   Entry entry{};
   std::string_view labels, name_prefix, name_tail;
   bool internal = false;
+  uint32_t raw_size = 0;  // If the payload is compressed.
 
-  bool tagged() const { return internal || labels.size() || name_tail.size(); }
+  bool tagged() const { return internal || labels.size() || name_tail.size() || raw_size; }
 };
 
 // What a page holds so far. It counts on a text's serial number, since the text may be freed.

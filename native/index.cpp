@@ -49,6 +49,7 @@ bool Index::hold(const Copy& copy, uint64_t now_ns, const PutTags* tags) {
   Id twin = other_tier_ ? other_tier_->records_.find(copy.key) : kNone;
   if (find(copy.key) || (twin == kNone && !tags)) return false;
   Tag tag = twin == kNone ? tags->at(copy.position) : other_tier_->tag_of(twin);
+  tag.raw_size = 0;
   // A purge scans one tier after the other, and would miss a block that changed tiers meanwhile.
   for (const std::string& selector : labels->purging)
     if (twin != kNone && selects(selector, labels->sets[tag.labels].text)) return false;
@@ -80,7 +81,7 @@ void Index::enter(Id id, uint64_t used_ns) {
   // Two puts of one key can reach different tiers at once. If they differ, the later one counts.
   if (Id twin = other_tier_ ? other_tier_->records_.find(record.key) : kNone;
       twin != kNone && (other_tier_->label_ids_.get(twin) != label_ids_.get(id) ||
-                        other_tier_->records_[twin].size != record.size))
+                        other_tier_->raw_size(twin) != raw_size(id)))
     other_tier_->leave(twin);
   record.used_ns = used_ns;
   record.pinned = is_pinned(record.key);
@@ -118,14 +119,23 @@ void Index::discard(Id id) {
 void Index::drop_copy(Id id) {
   if (!records_[id].copied) return;
   copies_.erase(id);
-  memory_pages -= pages_of(records_[id].size);
+  memory_pages -= pages_of(raw_size(id));
   records_[id].copied = false;
+}
+
+void Index::shrink(Id id, uint32_t stored_size) {
+  account(id, -1), account_across_tiers(id, -1);
+  Tag tag = tag_of(id);
+  tag.raw_size = std::exchange(records_[id].size, stored_size);
+  set_tag(id, tag);
+  account(id, +1), account_across_tiers(id, +1);
 }
 
 void Index::account(Id id, int sign) {
   const Record& record = records_[id];
   int64_t pages = sign * int64_t(pages_of(record.size));
   if (!record.internal) stored_bytes += sign * int64_t(record.size);
+  if (!record.internal) raw_bytes += sign * int64_t(raw_size(id));
   if (!record.internal && !record.evictable) unmarked_count += sign;
   if (record.pinned) pinned_pages += pages, labels->account(label_ids_.get(id), {0, 0, 0, pages});
   if (!record.kept()) return;
@@ -144,7 +154,12 @@ void Index::account_across_tiers(Id id, int sign) {
   int64_t pages = sign * int64_t(pages_of(record.size));
   if (twin) {
     other_tier_->shared_count = shared_count += sign;
-    if (record.pinned) account_pinned_above(label_ids_.get(id), -pages);
+    if (is_upper_) return;
+    // A block that both tiers have counts with its size on flash.
+    int64_t twin_pages = sign * int64_t(pages_of(twin->size));
+    int64_t bytes = sign * (int64_t(record.size) - twin->size);
+    labels->account(label_ids_.get(id), {0, bytes, pages - twin_pages, 0});
+    if (record.pinned) account_pinned_above(label_ids_.get(id), -twin_pages);
     return;
   }
   labels->account(label_ids_.get(id), {sign, sign * int64_t(record.size), pages, 0});

@@ -32,6 +32,7 @@ struct Counters {
   uint64_t corrupt_blocks = 0, read_errors = 0, write_errors = 0;
   uint64_t bytes_written = 0, bytes_moved = 0;
   uint64_t evicted_blocks = 0, expired_blocks = 0;
+  uint64_t saved_pages = 0;  // That compression spared the new blocks which were written.
   double evicted_age_s = 0;  // Summed over the evicted blocks.
 };
 
@@ -48,6 +49,10 @@ class Index {
 
   const Record* find(const Key& key) const;
   size_t size() const { return records_.live_count() - internal_.size(); }
+  // Of a live record's block, as it was put.
+  uint32_t raw_size(const Record& record) const {
+    return record.compressed ? raw_sizes_.get(records_.find(record.key)) : record.size;
+  }
   const Copy& copy_of(const Key& key) const { return copies_.at(records_.find(key)); }
   SegmentAllocator& allocator(size_t drive) { return drives.at(drive); }
 
@@ -91,11 +96,11 @@ class Index {
   size_t drop_stale_copies(uint8_t drive);
 
   // In index_directory.cpp.
-  // `body` must be zeroed. True if the page needs format 2.
-  bool describe(uint8_t drive, PageAddress address, PageHead& head, char* body);
+  // `body` must be zeroed. Gives the features that the page needs.
+  uint64_t describe(uint8_t drive, PageAddress address, PageHead& head, char* body);
   // A segment's pages come in order. Gives the number of entries that are malformed or name no
   // possible place. Of two for a key, the later used wins.
-  size_t restore(uint8_t drive, PageAddress address, const char* body, bool format_2);
+  size_t restore(uint8_t drive, PageAddress address, const char* body, uint64_t features);
   void expect(size_t count) { records_.expect(count); }
   void finish_restore();
   // Before a restored index serves: pins the kept blocks, and turns times of use that lie ahead
@@ -125,12 +130,14 @@ class Index {
   std::shared_ptr<Labels> labels = std::make_shared<Labels>();
   Counters counters;
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, unmarked_count = 0;
+  uint64_t raw_bytes = 0;  // What `stored_bytes` would be without compression.
   uint64_t shared_count = 0;  // Keys that the other tier has too.
   uint64_t pinned_above_pages = 0;  // Of keys that are pinned here, and that only RAM has.
   uint64_t memory_pages = 0;  // Of copies, and reserved for copies that are being made.
   std::optional<std::vector<std::pair<Change, Key>>> journal;
 
  private:
+  friend class Encoding;
   friend class Read;
   friend class Watcher;
   friend class Write;
@@ -150,7 +157,12 @@ class Index {
   void account_across_tiers(Id id, int sign);
   // For the lower tier: a block of that set is pinned and only RAM has it, or no longer so.
   void account_pinned_above(TextId set, int64_t pages);
-  Tag tag_of(Id id) const { return {label_ids_.get(id), names_.get(id)}; }
+  Tag tag_of(Id id) const { return {label_ids_.get(id), names_.get(id), raw_sizes_.get(id)}; }
+  uint32_t raw_size(Id id) const {
+    return records_[id].compressed ? raw_sizes_.get(id) : records_[id].size;
+  }
+  // Gives a live record that has no place yet the size of its compressed payload.
+  void shrink(Id id, uint32_t stored_size);
   void set_tag(Id id, const Tag& tag);
   // The listing points into `tag`.
   PageBudget::Cost cost_of(Id id, Tag& tag) const;
@@ -162,6 +174,7 @@ class Index {
   std::unordered_map<Key, uint32_t, KeyHash> pins_;
   SparseArray<TextId> label_ids_;
   SparseArray<Name> names_;
+  SparseArray<uint32_t> raw_sizes_;
   std::map<Key, uint64_t> keeps_;  // Until when. Trees, since a rehash would stall the caller.
   std::set<std::pair<uint64_t, Key>> keep_ends_;
   std::set<Id> internal_;

@@ -10,10 +10,11 @@ PageBudget::Cost Index::cost_of(Id id, Tag& tag) const {
   Texts::Item &set = labels->sets[tag.labels], &prefix = labels->prefixes[tag.name.prefix];
   Listing listing{{}, set.text, prefix.text, {tag.name.tail, tag.name.tail_size}};
   listing.internal = records_[id].internal;
+  listing.raw_size = tag.raw_size;
   return {listing, set.serial, prefix.serial};
 }
 
-bool Index::describe(uint8_t drive, PageAddress address, PageHead& head, char* body) {
+uint64_t Index::describe(uint8_t drive, PageAddress address, PageHead& head, char* body) {
   SegmentAllocator& from = allocator(drive);
   const Segment& segment = from.segments.at(address.segment);
   head = {segment.generation, address.segment, address.page, from.directory_pages(segment),
@@ -21,7 +22,7 @@ bool Index::describe(uint8_t drive, PageAddress address, PageHead& head, char* b
   std::array<Tag, kEntriesPerPage> tags;
   std::vector<Listing> listings;
   listings.reserve(kEntriesPerPage);
-  bool needs_format_2 = false;
+  uint64_t features = 0;
   for (auto [slot, end] = segment.slots_of(address.page); slot < end; ++slot) {
     Id id = segment.slots[slot];
     if (id == kNone || records_[id].busy) continue;
@@ -30,13 +31,15 @@ bool Index::describe(uint8_t drive, PageAddress address, PageHead& head, char* b
     auto keep = keeps_.empty() ? keeps_.end() : keeps_.find(record.key);
     uint64_t used_ns = keep == keeps_.end() ? record.used_ns : keep->second | kKeptBit;
     listing.entry = {record.key, used_ns, record.page, record.size, record.crc};
-    needs_format_2 |= listing.tagged() || keep != keeps_.end();
+    if (listing.tagged() || keep != keeps_.end()) features |= kTagsFeature;
+    if (listing.raw_size) features |= kCompressionFeature;
   }
   pack_body(listings, body);
-  return needs_format_2;
+  return features;
 }
 
-size_t Index::restore(uint8_t drive, PageAddress address, const char* body, bool format_2) {
+size_t Index::restore(uint8_t drive, PageAddress address, const char* body, uint64_t features) {
+  bool format_2 = features & kTagsFeature;
   SegmentAllocator& to = allocator(drive);
   to.restore_page(address);
   std::vector<Listing> listings;
@@ -64,7 +67,8 @@ size_t Index::restore(uint8_t drive, PageAddress address, const char* body, bool
     record.crc = entry.crc;
     record.used_ns = used_ns;
     record.internal = each.internal;
-    if (entry.page >= kMostSegmentPages || !to.adopt(record, id)) {
+    bool is_allowed = !each.raw_size || features & kCompressionFeature;
+    if (!is_allowed || entry.page >= kMostSegmentPages || !to.adopt(record, id)) {
       records_.release(id);
       to.mark_changed(address);
       ++rejected;
@@ -72,6 +76,7 @@ size_t Index::restore(uint8_t drive, PageAddress address, const char* body, bool
     }
     if (each.tagged()) {
       Tag tag = labels->make_tag(each.labels, each.name_prefix, each.name_tail);
+      tag.raw_size = each.raw_size;
       set_tag(id, tag);
       labels->release(tag);
     }

@@ -10,6 +10,8 @@ void Index::set_tag(Id id, const Tag& tag) {
   labels->release(tag_of(id));
   if (tag.labels || label_ids_.has(id)) label_ids_.set(id, tag.labels);
   if (tag.name.tail_size || names_.has(id)) names_.set(id, tag.name);
+  if (tag.raw_size || raw_sizes_.has(id)) raw_sizes_.set(id, tag.raw_size);
+  records_[id].compressed = tag.raw_size;
 }
 
 std::vector<std::pair<Record, std::string>> Index::internal_records() const {

@@ -36,6 +36,7 @@ static_assert(sizeof(Name) == 48);
 struct Tag {
   TextId labels = 0;
   Name name{};
+  uint32_t raw_size = 0;  // Of the block as it was put, if its payload is compressed.
 };
 
 struct Usage {

@@ -9,6 +9,7 @@ namespace kvflash {
 
 struct PlaceHead {
   uint32_t position, size, crc;
+  uint32_t raw_size;  // More than `size` if the payload is compressed.
   uint16_t drive, extents;
 };
 
@@ -27,7 +28,8 @@ void append(std::string& bytes, const T& value) {
   bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-void append_place(std::string& places, Index& index, const Record& record, uint32_t position);
+void append_place(std::string& places, Index& index, const Record& record, uint32_t position,
+                  uint32_t raw_size);
 
 // Reads or writes blocks at their places. It needs no index.
 class PlacedIo : public Pending {
@@ -39,7 +41,8 @@ class PlacedIo : public Pending {
 
   // A place's position counts from `start` among the keys, and from 0 among the blocks. A read
   // without `blocks` gives each block memory of its own, and leaves out those of size 0 and those
-  // in `skip`. A drive whose queue is null fails.
+  // in `skip`. A write takes the encoded form of each block that has one. A drive whose queue is
+  // null fails.
   PlacedIo(Action action, const std::vector<std::shared_ptr<Queue>>& queues, const Keys& keys,
            size_t start, std::shared_ptr<const Blocks> blocks, std::string_view places,
            const Positions& skip);

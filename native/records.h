@@ -13,7 +13,8 @@ constexpr Id kNone = ~Id(0);
 struct Record {
   Key key;
   uint64_t used_ns;
-  uint32_t size, crc;
+  uint32_t size;  // Of its payload, which may be compressed.
+  uint32_t crc;
   uint32_t segment;  // kNone until it has a place on its drive.
   Id older, newer, same_bucket;
   uint16_t page, slot;
@@ -24,6 +25,7 @@ struct Record {
   bool evictable : 1;   // Marked as a victim. It hits until its segment is reclaimed.
   bool pinned : 1;
   bool internal : 1;  // The store's own metadata: not counted, and not in the order of use.
+  bool compressed : 1;
 
   bool kept() const { return live && (!evictable || pinned); }
 };

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "crc32c.h"
+#include "checksummer.h"
+#include "payload.h"
 
 namespace kvflash {
 namespace {
-
-// Copying and checksumming alternate at this size, so the bytes are still in the CPU's cache.
-constexpr size_t kChunkBytes = 64 << 10;
 
 // Calls `visit(span, direct, bounce_at)` for each span. Its first `direct` bytes stay in place;
 // the rest lie at `bounce_at` in the bounce buffer. Returns the size of that buffer.
@@ -26,41 +24,19 @@ size_t split_spans(const Batch& batch, const Operation& operation, Visit visit) 
   return bounce_at;
 }
 
-// Adds bytes to their transfer's checksum, in whichever order operations end.
-class Checksummer {
- public:
-  ~Checksummer() { fold(); }
-
-  // The bytes at `at` in the transfer are `from`. They also go to `to`, if given, and the mirror.
-  void pass(Transfer* transfer, size_t at, const char* from, char* to, size_t size) {
-    if (transfer != transfer_ || at != end_) {
-      fold();
-      transfer_ = transfer;
-      crc_ = at ? 0 : transfer->seed;
-    }
-    end_ = at + size;
-    char* mirror = transfer->mirror ? transfer->mirror->data + at : nullptr;
-    size_t chunk = to || mirror ? kChunkBytes : size;
-    for (size_t done = 0; done < size; done += chunk) {
-      size_t step = std::min(chunk, size - done);
-      const char* bytes = from + done;
-      // What is checksummed is a copy, where there is one: it cannot change under the checksum.
-      if (to) bytes = static_cast<char*>(memcpy(to + done, bytes, step));
-      if (mirror) bytes = static_cast<char*>(memcpy(mirror + done, bytes, step));
-      if (transfer->checksummed) crc_ = crc_update(crc_, bytes, step);
-    }
+// Hands a span that was read to its transfer's decoder.
+void decode_span(const Span& span, size_t direct, const MemoryRef& bounce, size_t bounce_at) {
+  Decoder& decoder = *span.transfer->decoder;
+  if (span.at >= decoder.stored_size) return;  // Padding.
+  char* bounced = bounce ? bounce->data + bounce_at : nullptr;
+  if (span.data && direct < span.size) memcpy(span.data + direct, bounced, span.size - direct);
+  try {
+    decoder.take(*span.transfer, span.at, {span.data ? span.data : bounced, span.size},
+                 span.data ? nullptr : bounce);
+  } catch (const std::bad_alloc&) {
+    span.transfer->error = ENOMEM;
   }
-
- private:
-  void fold() {
-    if (transfer_ && transfer_->checksummed)
-      transfer_->sum ^= crc_shift(crc_, transfer_->size - end_);
-  }
-
-  Transfer* transfer_ = nullptr;
-  size_t end_ = 0;
-  uint32_t crc_ = 0;
-};
+}
 
 }  // namespace
 
@@ -68,6 +44,10 @@ void copy_spans(const Batch& batch, const Operation& operation) {
   Checksummer checksummer;
   for (uint32_t i = operation.first_span; i < operation.end_span; ++i) {
     const Span& span = batch.spans[i];
+    if (span.transfer->encoder) {
+      span.transfer->encoder->encode(*span.transfer, span.at);
+      continue;
+    }
     const MemoryRef& source = span.transfer->source;
     checksummer.pass(span.transfer, span.at, source ? source->data + span.at : span.data,
                 source ? span.data : nullptr, span.size);
@@ -96,7 +76,7 @@ void IoRequest::lay_out() {
   first_vector_ = done_ = 0;
   uses_caller_memory_ = false;
   if (size_t size = split_spans(*job.batch, operation, [](auto&&...) {}))
-    bounce_ = std::make_unique<Memory>(size);
+    bounce_ = std::make_shared<Memory>(size);
   auto extend = [this](char* data, size_t size) {
     iovec* last = vectors_.empty() ? nullptr : &vectors_.back();
     if (last && static_cast<char*>(last->iov_base) + last->iov_len == data)
@@ -143,6 +123,7 @@ void IoRequest::complete() {
   if (!abandoned && !error_ && operation.action == Action::kRead) {
     Checksummer checksummer;
     split_spans(*job.batch, operation, [&](const Span& span, size_t direct, size_t bounce_at) {
+      if (span.transfer->decoder) return decode_span(span, direct, bounce_, bounce_at);
       if (!span.data) return;
       checksummer.pass(span.transfer, span.at, span.data, nullptr, direct);
       if (size_t rest = span.size - direct)

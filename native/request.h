@@ -21,7 +21,8 @@ class IoRequest {
   bool prepare();
   // Takes the result of one system call. False if the rest has to be asked for again.
   bool advance(int64_t result);
-  // Delivers and checksums what was read, and completes the operation unless it was abandoned.
+  // Delivers, decodes and checksums what was read, and completes the operation unless it was
+  // abandoned.
   void complete();
   // From another thread: fails the operation now, unless it is not with the kernel or the kernel
   // could still write to the caller's memory.
@@ -43,7 +44,7 @@ class IoRequest {
   std::atomic<Stage> stage_{Stage::kWorker};
   std::vector<iovec> vectors_;
   size_t first_vector_ = 0, done_ = 0;
-  std::unique_ptr<Memory> bounce_;
+  MemoryRef bounce_;
   bool uses_caller_memory_ = false;
   int error_ = 0;
 };

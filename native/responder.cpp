@@ -69,9 +69,9 @@ std::string Responder::look_up(uint32_t code, Keys& keys, bool only_prefix) {
   for (uint32_t i = 0; code != kMatch && i < keys.size(); ++i) {
     const Record* record = index_.find(keys[i]);
     if (code == kSizes)
-      append(field, record ? record->size : 0);
+      append(field, record ? index_.raw_size(*record) : 0);
     else if (record && !record->busy)
-      append_place(field, index_, *record, i);
+      append_place(field, index_, *record, i, index_.raw_size(*record));
   }
   return field;
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "payload.h"
 #include "places.h"
 #include "queue.h"
 
@@ -14,6 +15,11 @@ namespace kvflash {
 Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t number) {
   return batch.add(&key, blocks.pieces.data() + blocks.first_piece.at(number),
                    blocks.sizes[number]);
+}
+
+Transfer& add_payload(Batch& batch, const Key& key, const Blocks& blocks, size_t number) {
+  EncodedRef encoded = blocks.encoded_at(number);
+  return encoded ? batch.add(std::move(encoded)) : add_block(batch, key, blocks, number);
 }
 
 void check_room(size_t position, size_t room, size_t size) {
@@ -47,27 +53,30 @@ Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
     size_t room = borrowed ? borrowed->sizes.at(i) : 0;
     parts_[i].skipped = record && borrowed && !room;
     if (!record || parts_[i].skipped) continue;
-    if (borrowed) check_room(i, room, record->size);
-    parts_[i] = {upper ? options.upper : &index, *record};
+    Index* from = upper ? options.upper : &index;
+    parts_[i] = {from, *record, from->raw_size(*record)};
+    if (borrowed) check_room(i, room, parts_[i].raw_size);
   }
+  for (uint32_t position : options.keep) parts_.at(position).kept = true;
   for (size_t i = 0; i < keys.size(); ++i)
     if (parts_[i].from) plan(parts_[i], copier, i);
-  for (uint32_t position : options.keep)
-    if (Transfer* transfer = parts_.at(position).transfer)
-      transfer->mirror = std::make_shared<Memory>(transfer->size);
   for (auto [allocator, segment] : held_) ++segment->readers;  // Last, when nothing can throw.
 }
 
 void Read::plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position) {
   const Record& record = part.record;
+  bool as_stored = background_ && !borrowed && !part.kept && !record.copied;
+  size_t size = as_stored ? record.size : part.raw_size;
   part.transfer = borrowed ? &add_block(*batch, record.key, *borrowed, position)
-                           : &batch->add(&record.key, std::make_shared<Memory>(record.size), 0,
-                                         record.size);
+                           : &batch->add(&record.key, std::make_shared<Memory>(size), 0, size);
+  if (part.kept && !background_) part.transfer->mirror = std::make_shared<Memory>(size);
   if (record.copied) {
     part.transfer->source = part.from->copy_of(record.key).memory;
-    batch->route(copier, Action::kCopy, 0, record.size);
+    batch->route(copier, Action::kCopy, 0, size);
     return;
   }
+  if (record.compressed)
+    as_stored ? batch->check_decoding(part.raw_size) : batch->decode(record.size);
   SegmentAllocator& allocator = part.from->allocator(record.drive);
   allocator.walk(record, [&](Segment& segment, uint64_t offset, size_t size) {
     if (held_.empty() || held_.back().second != &segment) held_.emplace_back(&allocator, &segment);
@@ -89,7 +98,7 @@ void Read::finish() {
   for (Part& part : parts_) {
     Counters& counters = (part.from ? *part.from : index_).counters;
     int error = part.transfer ? part.transfer->error.load() : 0;
-    if (part.transfer && !error && part.transfer->crc() == part.record.crc) {
+    if (part.transfer && part.transfer->gave(part.record.crc)) {
       if (background_) continue;
       ++(part.record.copied ? counters.memory_hits : counters.flash_hits);
       if (!part.record.copied) counters.flash_bytes_read += part.record.size;
@@ -125,9 +134,9 @@ const Transfer* Read::result(size_t position) const {
 std::vector<Copy> Read::copies() const {
   std::vector<Copy> made;
   for (size_t i = 0; i < parts_.size(); ++i) {
-    const Transfer* transfer = result(i);
-    if (MemoryRef memory = !transfer ? nullptr : background_ ? transfer->memory : transfer->mirror)
-      made.push_back({parts_[i].record.key, memory, parts_[i].record.crc});
+    const Record& record = parts_[i].record;
+    if (const Transfer* transfer = parts_[i].kept ? result(i) : nullptr)
+      made.push_back({record.key, background_ ? transfer->memory : transfer->mirror, record.crc});
   }
   return made;
 }
@@ -185,13 +194,16 @@ void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks,
     borrowed = blocks;
   for (uint32_t position : positions) {
     const Key& key = keys.at(start + position);
-    size_t size = blocks->sizes.at(position);
-    if (!place_new(key, size, streams.at(ids_.size()), tags.at(position), tags.internal)) return;
+    size_t raw_size = blocks->sizes.at(position), size = raw_size;
+    Tag tag = tags.at(position);
+    if (EncodedRef encoded = blocks->encoded_at(position))
+      size = encoded->size, tag.raw_size = raw_size;
+    if (!place_new(key, size, streams.at(ids_.size()), tag, tags.internal)) return;
     if (remote_) {
       batch->add(nullptr, nullptr, size);
-      append_place(places, index_, index_.records_[ids_.back()], position);
+      append_place(places, index_, index_.records_[ids_.back()], position, raw_size);
     } else {
-      add_block(*batch, key, *blocks, position);
+      add_payload(*batch, key, *blocks, position);
     }
     route();
   }
@@ -214,15 +226,17 @@ void Write::add_staged(size_t most_bytes, bool give_up) {
        allocator_.staged.pop_front()) {
     Id id = allocator_.staged.front();
     Record& record = index_.records_[id];
-    size_t pages = pages_of(record.size);
+    size_t pages = pages_of(index_.raw_size(id));
     if (record.live && give_up) {
       ++(allocator_.queue->failure() ? index_.counters.write_errors
                                      : index_.counters.evicted_blocks);
       index_.leave(id);
     }
     if (record.live) {
+      const Copy& copy = index_.copies_.at(id);
+      if (copy.encoded && !record.compressed) index_.shrink(id, copy.encoded->size);
       if (!place(id)) return;
-      batch->add(nullptr, index_.copies_.at(id).memory, 0, record.size);
+      copy.encoded ? batch->add(copy.encoded) : batch->add(nullptr, copy.memory, 0, record.size);
       route();
     } else {
       index_.discard(id);
@@ -235,6 +249,8 @@ void Write::add_moved(const Read& read, const Streams& streams) {
   batch->priority = Batch::Priority::kFirstOfBulk;
   for (size_t i = 0; i < read.size(); ++i) {
     const Read::Part& part = read.parts_[i];
+    if (read.result(i) && part.record.compressed && (!read.background_ || part.kept))
+      throw std::logic_error("blocks are moved as they are stored");
     Id id = read.result(i) && !part.record.busy ? Read::still_there(part) : kNone;
     if (id == kNone || !place_new(part.record.key, part.record.size, streams.at(i),
                                   index_.tag_of(id), part.record.internal))
@@ -256,6 +272,7 @@ const std::vector<Write::Outcome>& Write::finish() {
     allocator_.walk(record, [](Segment& segment, auto...) { --segment.writers; });
     --allocator_.writing;
     record.busy = false;
+    transfer.encoded.reset();
     // On a drive that went down meanwhile, the block could never be read or listed.
     if (int error = transfer.error ? transfer.error.load() : allocator_.queue->failure()) {
       outcomes_[i] = Outcome::kDropped;
@@ -270,6 +287,7 @@ const std::vector<Write::Outcome>& Write::finish() {
       take_over(id, origins_[i]);
       continue;
     }
+    counters.saved_pages += pages_of(index_.raw_size(id)) - pages_of(record.size);
     if ((borrowed || remote_) && !index_.find(record.key)) {
       record.crc = transfer.crc();
       index_.enter(id, ++index_.last_ns_);
@@ -312,6 +330,49 @@ void Write::take_over(Id id, const Read::Part& origin) {
   index_.account(live_id, +1);
   allocator_.mark_touched(live);
   index_.stale_copies_.push_back(id);
+}
+
+Encoding::Encoding(const std::shared_ptr<Queue>& copier, const Keys& keys,
+                   std::shared_ptr<Blocks> blocks, size_t start, const Positions& positions)
+    : blocks_(blocks) {
+  borrowed = blocks;
+  batch->priority = Batch::Priority::kBulk;
+  for (uint32_t position : positions) {
+    const Piece* pieces = blocks->pieces.data() + blocks->first_piece.at(position);
+    if (!may_compress(pieces, blocks->sizes[position])) continue;
+    numbers_.push_back(position);
+    batch->add(&keys.at(start + position), pieces, blocks->sizes[position]);
+    batch->encode(copier);
+  }
+}
+
+Encoding::Encoding(const std::shared_ptr<Queue>& copier, Index& index, uint8_t drive,
+                   size_t most_bytes)
+    : index_(&index) {
+  batch->priority = Batch::Priority::kBulk;
+  for (Id id : index.allocator(drive).staged) {
+    if (staged_pages * kPage >= most_bytes) break;
+    const Copy& copy = index.copies_.at(id);
+    Piece piece{copy.memory->data, copy.memory->size};
+    staged_pages += pages_of(piece.size);
+    if (!index.records_[id].live || copy.encoded || !may_compress(&piece, piece.size)) continue;
+    numbers_.push_back(id);
+    batch->add(nullptr, copy.memory, 0, piece.size);
+    batch->encode(copier);
+  }
+}
+
+void Encoding::finish() {
+  if (!batch->settled()) throw std::logic_error("an encoding is finished after it has settled");
+  if (std::exchange(finished_, true)) return;
+  if (blocks_) blocks_->encoded.clear();
+  for (size_t i = 0; i < numbers_.size(); ++i) {
+    Transfer& transfer = batch->transfers[i];
+    transfer.memory.reset();
+    EncodedRef encoded = transfer.encoder->finish(transfer.crc());
+    if (encoded && blocks_) blocks_->encoded[numbers_[i]] = encoded;
+    if (encoded && index_) index_->copies_.at(numbers_[i]).encoded = encoded;
+  }
 }
 
 Copying::Copying(const std::shared_ptr<Queue>& copier, const Keys& keys,

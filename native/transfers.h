@@ -1,4 +1,4 @@
-// The three ways in which blocks move: read, written to a drive, and copied into memory.
+// The ways in which blocks move: read, written to a drive, copied into memory, and compressed.
 //
 // Each is planned against the index, submitted, waited for and then finished; finishing again
 // does nothing. Planning and finishing need the GIL, as the index does.
@@ -13,6 +13,8 @@ using Positions = std::vector<uint32_t>;
 using Streams = std::vector<uint8_t>;
 
 Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t number);
+// In its encoded form, if it has one.
+Transfer& add_payload(Batch& batch, const Key& key, const Blocks& blocks, size_t number);
 // Throws unless a buffer has the size of its block.
 void check_room(size_t position, size_t room, size_t size);
 
@@ -43,7 +45,9 @@ class Read : public Pending {
   struct Options {
     Index* upper = nullptr;  // A tier in memory, asked first.
     Positions keep;          // These also get a copy, for that tier.
-    bool background = false;  // Gives way to other reads, and is not counted as hits or misses.
+    // Gives way to other reads, and is not counted as hits or misses. The blocks that are not in
+    // `keep` are checked, and stay as they are stored.
+    bool background = false;
   };
 
   // Without `buffers`, each block gets memory of its own. A buffer of size 0 skips its key.
@@ -58,7 +62,7 @@ class Read : public Pending {
   // After `finish`: the transfer for each key, or null if it missed.
   const Transfer* result(size_t position) const;
   size_t size() const { return parts_.size(); }
-  // Of the blocks in `keep`; in a background read, of all.
+  // Of the blocks in `keep`.
   std::vector<Copy> copies() const;
 
   // Blocks that failed in the caller's memory, which may itself be at fault: unmapped, say, or
@@ -72,7 +76,9 @@ class Read : public Pending {
   struct Part {
     Index* from = nullptr;
     Record record{};
+    uint32_t raw_size = 0;
     Transfer* transfer = nullptr;
+    bool kept = false;
     bool skipped = false;  // Present, but the caller gave no buffer for it.
   };
 
@@ -132,6 +138,26 @@ class Write : public Pending {
   std::vector<Id> ids_;
   std::vector<Outcome> outcomes_;
   std::vector<Read::Part> origins_;
+};
+
+// Compresses blocks that are about to be written. It skips those whose sample promises no gain.
+class Encoding : public Pending {
+ public:
+  // At `finish`, these become the only blocks of the put that have an encoded form.
+  Encoding(const std::shared_ptr<Queue>& copier, const Keys& keys, std::shared_ptr<Blocks> blocks,
+           size_t start, const Positions& positions);
+  // The staged blocks that the drive's next `Write::add_staged` takes, which must wait for `finish`.
+  Encoding(const std::shared_ptr<Queue>& copier, Index& index, uint8_t drive, size_t most_bytes);
+
+  void finish();
+
+  size_t staged_pages = 0;
+
+ private:
+  std::shared_ptr<Blocks> blocks_;
+  Index* index_ = nullptr;
+  std::vector<uint32_t> numbers_;  // For each transfer: its position, or its staged record.
+  bool finished_ = false;
 };
 
 class Copying : public Pending {

@@ -45,7 +45,7 @@ void Watcher::add_unless_known_elsewhere(const Index& index, Id id, bool stored)
   if (record.internal) return;
   for (Tier& tier : tiers_)
     if (tier.index != &index && tier.index->records_.find(record.key) < tier.unlisted) return;
-  events_.push_back({record.key, record.size, stored, index.name_of(id)});
+  events_.push_back({record.key, index.raw_size(id), stored, index.name_of(id)});
 }
 
 }  // namespace kvflash

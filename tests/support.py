@@ -37,6 +37,12 @@ def blocks(keys, size):
     return [block(key, size) for key in keys]
 
 
+def kv_block(key, size):
+    """Normally distributed values in bfloat16, which compress as KV does."""
+    values = np.random.default_rng(int.from_bytes(key[:8])).standard_normal(size // 2 + 1, "f4")
+    return values.view(np.uint16)[1::2].tobytes()[:size]
+
+
 def log_file(path):
     return path / "kvflash.log"
 

@@ -44,6 +44,7 @@ METRICS = tuple(
         ("capacity_bytes", "capacity_bytes", "The most bytes on disk"),
         ("blocks", "blocks", "Blocks present"),
         ("stored_bytes", "stored_bytes", "Bytes of the blocks on flash or staged"),
+        ("compression_ratio", "compression_ratio", "Bytes of those blocks as put, over as stored"),
         ("staged_bytes", "staged_bytes", "Bytes that wait to be written"),
         ("ram_bytes", "ram_bytes", "Bytes in the RAM tier"),
         ("pinned_bytes", "pinned_bytes", "Bytes that are kept from eviction"),

@@ -35,12 +35,17 @@ class Target(Protocol):
 class Buffers:
     """Random blocks on huge pages, each stamped with its number at both ends."""
 
-    def __init__(self, count: int, block_bytes: int) -> None:
+    def __init__(self, count: int, block_bytes: int, bfloat16: bool = False) -> None:
+        """With `bfloat16`, they hold normally distributed values, which compress as KV does."""
         stride = whole_pages(block_bytes)
         memory = kvflash.allocate(count * stride)
         words = np.frombuffer(memory, np.uint64).reshape(count, -1)
         for row in words:
-            row[:] = np.random.SFC64().random_raw(len(row))
+            if bfloat16:
+                values = np.random.default_rng().standard_normal(4 * len(row), np.float32)
+                row.view(np.uint16)[:] = values.view(np.uint16)[1::2]
+            else:
+                row[:] = np.random.SFC64().random_raw(len(row))
         self.views = [memory[i * stride :][:block_bytes] for i in range(count)]
         self._heads, self._tails = words[:, 0], words[:, block_bytes // 8 - 1]
 
@@ -68,7 +73,11 @@ async def drive(job: Job, target: Target) -> Result:
     calls = next(n for n in (*_CALLS_IN_FLIGHT, job.iodepth) if job.iodepth % n == 0)
     batch = job.iodepth // calls
     schedules = [job.schedule(number, batch) for number in range(job.numjobs)]
-    workers = [(each, Buffers(batch, job.block_bytes)) for each in schedules for _ in range(calls)]
+    workers = [
+        (each, Buffers(batch, job.block_bytes, job.compress))
+        for each in schedules
+        for _ in range(calls)
+    ]
     result = Result(job.block_bytes)
     with result.timing(job) as stop_ns:
         await _run_all([_run_worker(target, *worker, result, stop_ns) for worker in workers])
@@ -84,7 +93,7 @@ async def fill(job: Job, target: Target) -> None:
     writes = (
         (False, numbers) for n in range(job.numjobs) for _, numbers in whole.schedule(n, batch)
     )
-    workers = [Buffers(batch, job.block_bytes) for _ in range(2)]
+    workers = [Buffers(batch, job.block_bytes, job.compress) for _ in range(2)]
     result = Result(job.block_bytes)
     await _run_all(
         [_run_worker(target, writes, worker, result, float("inf")) for worker in workers]

@@ -28,6 +28,7 @@ class Job:
     time_based: bool = False
     directories: tuple[Path, ...] = (Path(),)
     ioengine: str = "auto"
+    compress: bool = False
 
     @property
     def blocks(self) -> int:

@@ -21,17 +21,20 @@ class StoreTarget:
 
     store: kvflash.Store
 
-    def __init__(self, paths: list[Path], capacity_bytes: int, ioengine: str) -> None:
+    def __init__(
+        self, paths: list[Path], capacity_bytes: int, ioengine: str, compress: bool = False
+    ) -> None:
         self.paths = paths
         self._capacity_bytes = capacity_bytes
         self._ioengine = ioengine
+        self._compress = compress
 
     async def open(self) -> None:
         """Cannot be interrupted: the caller would remove the directory under an opening store."""
 
         async def open_store() -> None:
             self.store = await kvflash.open(
-                self.paths, self._capacity_bytes, ioengine=self._ioengine
+                self.paths, self._capacity_bytes, ioengine=self._ioengine, compress=self._compress
             )
 
         with ThreadPoolExecutor(1) as pool:
@@ -65,7 +68,7 @@ def capacity_for(job: Job) -> int:
 async def store_for(job: Job) -> AsyncIterator[StoreTarget]:
     """A new store, which is removed afterwards."""
     with scratch(job.directories) as paths:
-        target = StoreTarget(paths, capacity_for(job), job.ioengine)
+        target = StoreTarget(paths, capacity_for(job), job.ioengine, job.compress)
         try:
             await target.open()
             yield target

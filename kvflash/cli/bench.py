@@ -74,6 +74,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time_based", action="store_true", help="go round again until --runtime is over")
     add("--directory", default=".", metavar="DIR[:DIR...]", help="one on each drive (.)")
     add("--ioengine", choices=IOENGINES, default="auto", help="how kvflash does its I/O (auto)")
+    add("--compress", action="store_true", help="compress; blocks are then random bfloat16 values")
     add("--output-format", choices=("normal", "json"), default="normal", help="(normal)")
     add("--compare", action="store_true", help="also run fio and other baselines, in turns")
     add(
@@ -122,6 +123,7 @@ def _job_of(args: argparse.Namespace, parser: Parser) -> Job:
         time_based=args.time_based,
         directories=tuple(Path(os.path.expanduser(name)) for name in names or "."),
         ioengine=args.ioengine,
+        compress=args.compress,
     )
 
 

@@ -13,7 +13,16 @@ from kvflash.cli.arguments import add_drive_paths, size
 from kvflash.core.units import format_size
 from kvflash.policy.names import POLICIES
 
-_STORE_OPTIONS = ("ram", "staging", "policy", "retention", "write_budget", "write_back", "resize")
+_STORE_OPTIONS = (
+    "ram",
+    "staging",
+    "policy",
+    "retention",
+    "write_budget",
+    "write_back",
+    "resize",
+    "compress",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +72,7 @@ def _add_store_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", choices=POLICIES, help="what a full store gives up (lru)")
     parser.add_argument("--retention", metavar="TIME", help="expire unused blocks, such as 3d")
     parser.add_argument("--write-back", action="store_true", help="write only what RAM evicts")
+    parser.add_argument("--compress", action="store_true", help="compress blocks, without loss")
     parser.add_argument("--resize", action="store_true", help="let --capacity change the stores")
 
 

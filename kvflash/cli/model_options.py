@@ -40,6 +40,7 @@ def add_store_options(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="of the store, such as 50GiB (default: the store's own, or 10GiB for a new one)",
     )
+    add("--compress", action="store_true", help="compress new blocks, without loss")
     add(
         "--codec",
         choices=("fp8", "int8", "int4"),
@@ -62,6 +63,8 @@ def check_model_options(args: argparse.Namespace, uses_store: bool = True) -> No
         raise CommandError("a cluster has its own capacity; leave out --capacity")
     if args.cluster and args.shared:
         raise CommandError("a cluster is always shared; leave out --shared")
+    if args.cluster and args.compress:
+        raise CommandError("a cluster gets --compress when it is started; leave it out here")
     if args.store and uses_store:
         parse_path(args.store)
     pack_labels(args.labels)
@@ -73,6 +76,8 @@ def open_store(args: argparse.Namespace) -> kvflash.SyncStore:
 
         return connect_sync(args.cluster)
     shared = args.shared or has_server(parse_path(args.store))
+    if args.compress:  # Without the option, a server's own setting counts.
+        return kvflash.open_sync(args.store, args.capacity, shared=shared, compress=True)
     return kvflash.open_sync(args.store, args.capacity, shared=shared)
 
 

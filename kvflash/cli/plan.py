@@ -41,6 +41,12 @@ def _share(text: str) -> float:
     return value
 
 
+def _ratio(text: str) -> float:
+    if not 1 <= (value := arguments.float_or_nan(text)) <= 1000:
+        raise argparse.ArgumentTypeError(f"it must be from 1 to 1000, such as 1.35, not {text!r}")
+    return value
+
+
 def _size(text: str) -> int:
     if not 0 < (value := arguments.size(text)) < 1 << 63:
         raise argparse.ArgumentTypeError(f"it must be above zero and below 8192PiB, not {text!r}")
@@ -71,6 +77,7 @@ _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
     ),
     "--capacity": (_sizes, "SIZE[,SIZE]", _CAPACITIES, "the stores to compare"),
     "--ram": (arguments.size, "SIZE", "0", "the prefix cache in GPU or host memory, without flash"),
+    "--compression-ratio": (_ratio, "N", "1", "of lossless compression, as kvflash stat shows it"),
     "--prefill-speed": (_positive, "N", "10000", "tokens a second that one request is computed at"),
     "--read-bandwidth": (_bandwidth, "SIZE", "6GB/s", "of all drives, on the way to the GPU"),
     "--write-bandwidth": (_bandwidth, "SIZE", "3GB/s", "of all drives, sustained"),
@@ -104,7 +111,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     defaults = _fill_defaults(args)
     shape = _shape(args)
-    held_bytes = [args.ram, *(capacity * costs.USABLE_SHARE for capacity in args.capacity)]
+    held_share = costs.USABLE_SHARE * args.compression_ratio
+    held_bytes = [args.ram, *(capacity * held_share for capacity in args.capacity)]
     workload = _workload(args, [held / shape.bytes_per_token for held in held_bytes])
     setup = costs.Setup(
         kv_bytes_per_token=shape.bytes_per_token,
@@ -116,6 +124,7 @@ def run(args: argparse.Namespace) -> int:
         dwpd=args.dwpd,
         drive_price_per_tb=args.drive_price,
         gpu_price_per_hour=args.gpu_price,
+        compression_ratio=args.compression_ratio,
     )
     plan = _plan(args, shape, workload, setup)
     print(json.dumps(plan) if args.json else render(plan, shape.formula, defaults))

@@ -40,7 +40,7 @@ def render(plan: Fields, formula: str, default_flags: set[str]) -> str:
         "",
         "Assumptions",
         *(
-            f"  {flag:<19}{text}{' (default)' if flag in default_flags else ''}"
+            f"  {flag:<21}{text}{' (default)' if flag in default_flags else ''}"
             for flag, text in _inputs(assumed).items()
         ),
         *(textwrap.fill(n, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for n in notes),
@@ -113,6 +113,7 @@ def _inputs(assumed: Fields) -> dict[str, str]:
         } | rate
     return traffic | {
         "--ram": format_size(assumed["ram_bytes"]),
+        "--compression-ratio": f"{assumed['compression_ratio']:g}",
         "--prefill-speed": f"{assumed['prefill_tokens_per_s']:,.10g} tokens/s",
         "--read-bandwidth": _bandwidth(assumed["read_bytes_per_s"]),
         "--write-bandwidth": _bandwidth(assumed["write_bytes_per_s"]),

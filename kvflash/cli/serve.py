@@ -15,7 +15,7 @@ from kvflash.server.server import serve
 from kvflash.store.options import Options
 from kvflash.volume.raw import IOENGINES
 
-_OPTIONS = ("resize", "policy", "retention", "write_budget", "deadline_s", "ioengine")
+_OPTIONS = ("resize", "policy", "retention", "write_budget", "compress", "deadline_s", "ioengine")
 _RAM_OPTIONS = ("ram", "write_back")
 
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--policy", choices=POLICIES, help="what a full store gives up (lru)")
     add("--retention", type=duration, metavar="TIME", help="drop blocks unused for this long")
     add("--write-budget", type=size, metavar="SIZE", help="the most bytes to write in a day")
+    add("--compress", action="store_true", help="have clients compress new blocks, without loss")
     add(
         "--deadline",
         "--deadline-s",

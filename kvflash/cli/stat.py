@@ -36,6 +36,9 @@ def run(args: argparse.Namespace) -> int:
     print(f"store     {store['store_id']}, format version {store['format_version']}")
     print(f"capacity  {format_size(store['capacity_bytes'])}")
     print(f"blocks    {store['blocks']}, {format_size(store['stored_bytes'])}, {share:.0%} full")
+    if (ratio := store["compression_ratio"]) > 1:
+        as_put = format_size(round(ratio * store["stored_bytes"]))
+        print(f"          compressed {ratio:.2f} times, from {as_put}")
     for drive in store["drives"]:
         print(f"drive     {drive['path']}: {_drive_state(drive, bool(store['server']))}")
     if store["missing_drives"]:
@@ -77,6 +80,8 @@ def _print_server(store: dict[str, Any]) -> None:
     print(
         f"options   policy {options['policy']}, retention {retention}, write budget {budget}, "
         f"deadline {options['deadline_s']:g} s, {stats['ioengine']}"
+        + ", compress"
+        * options["compress"]
     )
     if store["hit_ratio"] is None:
         print("hit ratio none yet: nothing was read, and a lookup alone is no read")

@@ -19,7 +19,9 @@ class Stats:
     capacity_bytes: int
     blocks: int
     stored_bytes: int
-    """Of the blocks on flash or on their way there."""
+    """Of the blocks on flash or on their way there, as they are stored."""
+    compression_ratio: float = 1.0
+    """The size of those blocks as they were put, over `stored_bytes`."""
     staged_bytes: int
     ram_bytes: int
     pinned_bytes: int

@@ -21,9 +21,13 @@ _LINGER_S = 0.05  # How long a small run waits to grow.
 class Appender:
     """Any thread may call."""
 
-    def __init__(self, worker: DriveWorker, staging_bytes: int) -> None:
+    def __init__(
+        self, worker: DriveWorker, staging_bytes: int, copier: _native.Queue | None
+    ) -> None:
+        """With a `copier`, it has that compress the blocks."""
         self.lost_blocks = 0
         self._worker = worker
+        self._copier = copier
         self._allocator = worker.drive.allocator
         self._least_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
         self._wake = Wakeup()
@@ -103,12 +107,24 @@ class Appender:
         return waiting >= self._least_run_bytes or bool(waiting and (flushing or self._stopping))
 
     def _take(self, give_up: bool = False) -> _native.Write:
+        nbytes = 1 if give_up else self._encode()
         write = _native.Write(self._allocator, self._worker.headroom.reserve)
-        write.add_staged(1 if give_up else _RUN_BYTES, give_up)
+        write.add_staged(nbytes, give_up)
         self._taken_bytes += write.staged_bytes
         write.submit()
         self._worker.placed(write.nbytes)
         return write
+
+    def _encode(self) -> int:
+        """Gives the size of the next run. Blocks that are staged meanwhile are not part of it."""
+        if self._copier is None:
+            return _RUN_BYTES
+        encoding = _native.Encoding.of_staged(self._copier, self._allocator, _RUN_BYTES)
+        encoding.submit()
+        if not encoding.settled:  # Or it would give up the GIL for nothing.
+            wait_for(encoding)
+        encoding.finish()
+        return encoding.staged_bytes
 
     def _complete(self, write: _native.Write) -> None:
         wait_for(write)

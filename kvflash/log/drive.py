@@ -124,9 +124,9 @@ class Drive:
 
     def _describe(self, addresses: layout.Array) -> layout.Array:
         time.sleep(0)  # A thread that waits for the GIL would otherwise get it only after 5 ms.
-        heads, bodies, is_tagged = self.allocator.describe(addresses)
-        if is_tagged and not self.superblock.features & layout.TAGS_FEATURE:
-            self.update(features=self.superblock.features | layout.TAGS_FEATURE)
+        heads, bodies, features = self.allocator.describe(addresses)
+        if features & ~self.superblock.features:
+            self.update(features=self.superblock.features | features)
         return layout.pack_pages(
             self.superblock.drive_id,
             np.frombuffer(heads, layout.HEAD),

@@ -22,8 +22,9 @@ from kvflash.core.units import KIB, MIB, PAGE_BYTES
 
 FORMAT_VERSION = 2
 # A drive stays at version 1, which earlier releases open, until it first uses a feature.
-TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata. Bit 1 is reserved for compression.
-KNOWN_FEATURES = TAGS_FEATURE
+TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata.
+COMPRESSION_FEATURE = 2
+KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE
 MAGIC = b"KVFLASH\0"
 LEAST_CAPACITY_BYTES = MIB
 MOST_MEMBERS = 192

@@ -59,10 +59,9 @@ class Recovery:
             addresses = np.empty(len(expected), layout.ADDRESS)
             addresses["segment"], addresses["page"] = expected["segment"], expected["page"]
             rows = self._read_pages(addresses, expected, report=addresses["page"] > 0)
-            tagged = bool(self._superblock.features & layout.TAGS_FEATURE)
-            bodies = layout.bodies_of(rows)
+            bodies, features = layout.bodies_of(rows), self._superblock.features
             with self._index_lock:
-                rejected = self._allocator.restore_entries(addresses, bodies, tagged)
+                rejected = self._allocator.restore_entries(addresses, bodies, features)
             self._scan.bad_entries += addresses[rejected].tolist()
         if self._repair:
             self._device.sync()

@@ -53,9 +53,7 @@ class SharedStore:
             undo.callback(copier.close)
             copier.start_threads(min(8, len(os.sched_getaffinity(0))))
             self._traffic, self._durability = Traffic(), Durability(connector)
-            self._writer = Writer(
-                connector, copier, self._durability, self._traffic, options.staging_bytes
-            )
+            self._writer = Writer(connector, copier, self._durability, self._traffic, options)
             self._reader = Reader(connector, self._writer.staged, copier, self._traffic)
             self._streams: weakref.WeakValueDictionary[int, SharedEvents]
             self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
@@ -224,7 +222,7 @@ class SharedStore:
         body = body_of(*fields)
         with self.lifetime.call() as call:
             await self._writer.drain(waiter)
-            await self.connector.take_turn(call, waiter)
+            await self.connector.turns.take(call, waiter)
             return (await self.connector.ask(op, body, waiter, quick=False, patient=True))[1]
 
     def _ask_after_staged(self, op: Op, *fields: bytes) -> list[bytes]:
@@ -265,7 +263,8 @@ class SharedStore:
         await self._durability.flush(call, known, waiter)
 
     def _tick(self) -> None:
-        self.connector.pass_turns()
+        self.connector.turns.tick()
+        self._writer.encoding_memory.tick()
         if link := self.connector.live():
             self._pins.restore(link)
             self._traffic.report(link)

@@ -1,23 +1,19 @@
 """Keeps a client connected: it finds or starts the server, and does so again when that has gone."""
 
-import collections
 import contextlib
-import functools
 import hashlib
-import itertools
 import json
 import logging
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from kvflash import _native
 from kvflash.core.errors import Error
 from kvflash.io.device import Opener
+from kvflash.io.turns import Turns
 from kvflash.io.waiting import Waiter, Wakeup
 from kvflash.server import sockets
 from kvflash.server.daemon import start_server
@@ -36,8 +32,6 @@ _STARTER_TIMEOUT_S = 5.0
 _MOST_STARTS = 5
 _LONGEST_RETRY_S = 2.0
 
-_Turns = collections.OrderedDict[_native.Completion, None]
-
 
 class Connector:
     """Making one blocks. Any thread may call it."""
@@ -49,7 +43,8 @@ class Connector:
         self.closed_stores: dict[str, list[str]] = {}
         """The servers that have said farewell, by id, with the causes of what each had lost."""
         self._opener = Opener(options.ioengine, options.deadline_s)
-        self._turns = weakref.WeakKeyDictionary[Waiter, _Turns]()
+        self.turns = Turns(MOST_SLOW_REQUESTS)
+        """A call that holds one may have a request that waits for a drive."""
         self._closing = False
         self._wake = Wakeup()
         self._next: Future[None] = Future()
@@ -103,25 +98,6 @@ class Connector:
             if time.monotonic() >= give_up:
                 raise UnavailableError
             link = await self.wait_for_link(waiter, give_up, patient)
-
-    async def take_turn(self, call: _native.Call, waiter: Waiter) -> None:
-        """Until the call ends, it may have one request that waits for a drive.
-
-        Each waiter has its own turns. Those of an event loop never end while that is blocked, as
-        by a call that waits for a staged block, or once it has stopped.
-        """
-        turn, turns = _native.Completion(), self._turns.setdefault(waiter, _Turns())
-        call.hold(_native.Deferred(functools.partial(_pass_turns, turns)))
-        call.hold(_native.Deferred(functools.partial(turns.pop, turn, None)))
-        turns[turn] = None
-        if len(turns) > MOST_SLOW_REQUESTS:
-            _pass_turns(turns)
-            await waiter.settle([turn], borrowed=False)
-
-    def pass_turns(self) -> None:
-        """Ctrl-C may have kept a call from passing its own on."""
-        for waiter in filter(None, [each() for each in self._turns.keyrefs()]):
-            _pass_turns(self._turns[waiter])
 
     def close(self) -> None:
         """If this was the server's last client, then the store is closed when it returns."""
@@ -215,8 +191,3 @@ class Connector:
                 except OSError as error:
                     raise Error(f"cannot open {self.paths[0]}: {error.strerror}") from error
         raise UnavailableError
-
-
-def _pass_turns(turns: _Turns) -> None:
-    for turn in list(itertools.islice(turns, MOST_SLOW_REQUESTS)):
-        turn.resolve(True)

@@ -56,6 +56,7 @@ class LiveStore(SyncStore):
         return status | {
             "blocks": stats["blocks"],
             "stored_bytes": stats["stored_bytes"],
+            "compression_ratio": stats["compression_ratio"],
             "usage": describe_usage(usage),
             "owner_pid": server["pid"],
             "server": server,

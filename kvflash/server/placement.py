@@ -12,7 +12,7 @@ from kvflash import _native
 from kvflash.io.locks import lock_ranges
 from kvflash.io.waiting import Waiter
 from kvflash.server.loop import suspend
-from kvflash.server.protocol import WRITE_RESULT_BYTES, ProtocolError
+from kvflash.server.protocol import WRITE_RESULT_BYTES, ProtocolError, pack_ints
 from kvflash.server.served import ServedStore
 from kvflash.store.puts import PutArguments
 
@@ -57,13 +57,15 @@ class Placement:
     """One put. Only the event loop's thread may call."""
 
     def __init__(
-        self, files: ClientFiles, request_id: int, reply: Callable[[int, tuple[bytes, bytes]], None]
+        self, files: ClientFiles, request_id: int, reply: Callable[[int, tuple[bytes, ...]], None]
     ) -> None:
         self.request_id = request_id
         """Of the request that waits for a reply, or 0 if none does."""
         self._files = files
         self._reply = reply
         self._writes: list[_native.Write] = []
+        self._encoding_count = 0
+        self._stored_sizes: list[int] = []
 
     async def run(
         self,
@@ -93,11 +95,13 @@ class Placement:
                 if in_flight.get(key) is done:
                     del in_flight[key]
 
-    def note_written(self, request_id: int, results: bytes) -> None:
+    def note_written(self, request_id: int, results: bytes, stored_sizes: list[int]) -> None:
         """`run` may be resumed after this."""
         expected = WRITE_RESULT_BYTES * sum(map(len, self._writes))
-        if not self._writes or len(results) != expected:
+        is_asked = self._writes or self._encoding_count
+        if not is_asked or len(results) != expected or len(stored_sizes) != self._encoding_count:
             raise ProtocolError("results for a write that was not asked for")
+        self._encoding_count, self._stored_sizes = 0, stored_sizes
         self.request_id, at = request_id, 0
         for write in self._writes:
             write.resolve(results[at : (at := at + WRITE_RESULT_BYTES * len(write))])
@@ -107,20 +111,23 @@ class Placement:
         while self._writes:
             self._files.unlock(self._writes.pop())
 
-    async def _write(self, writes: list[_native.Write]) -> None:
+    async def _write(self, writes: list[_native.Write], to_encode: list[int]) -> list[int]:
         for write in writes:
             if len(write):
                 self._files.lock(write)
                 self._writes.append(write)
             else:
                 write.resolve(b"")
-        if self._writes:
-            self._send(b"".join(write.places for write in self._writes), b"")
+        if self._writes or to_encode:
+            self._encoding_count = len(to_encode)
+            step = [pack_ints(to_encode)] if to_encode else []
+            self._send(b"".join(write.places for write in self._writes), b"", *step)
             await suspend()
+        return self._stored_sizes
 
     def _answer(self, outcomes: bytearray) -> None:
         self._send(b"", bytes(outcomes))
 
-    def _send(self, places: bytes, outcomes: bytes) -> None:
+    def _send(self, places: bytes, outcomes: bytes, *step: bytes) -> None:
         request_id, self.request_id = self.request_id, 0
-        self._reply(request_id, (places, outcomes))
+        self._reply(request_id, (places, outcomes, *step))

@@ -14,7 +14,7 @@ from typing import Any
 
 from kvflash.core import errors
 
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<IIQ")
 MOST_BODY_BYTES = 16 << 20
 MOST_SLOW_REQUESTS = 64
@@ -48,7 +48,7 @@ class Op(enum.IntEnum):
     UNPIN = 10  # pin
     PREVIEW = 11  # keys, start, sizes, labels -> outcomes
     PUT = 12  # put, keys, start, sizes, labels, names... -> places or nothing, outcomes
-    WRITTEN = 13  # put, results -> the same
+    WRITTEN = 13  # put, results, and the sizes of any blocks that it was to compress -> the same
     ABORT = 14  # put
     DELETE = 15  # keys
     FLUSH = 16  # -> JSON of the losses
@@ -65,6 +65,9 @@ class Op(enum.IntEnum):
     SCRUB = 27  # drive, segment -> JSON
     CHANGE = 28  # JSON -> JSON
     DISCARD = 29  # keys
+    PUT_COMPRESSED = (
+        30  # As PUT. A reply may also have the positions of the blocks to compress next.
+    )
 
 
 class Status(enum.IntEnum):

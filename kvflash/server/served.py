@@ -5,7 +5,7 @@ import fcntl
 import itertools
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from kvflash import _native
@@ -16,6 +16,7 @@ from kvflash.policy.tier import to_ns
 from kvflash.store.local import LocalStore
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
+from kvflash.volume.volume import WriteRemote
 
 _CHECK_STEP_BYTES = 8 * MIB
 _LEAST_ROOM_TIMEOUT_S = 2.0
@@ -95,7 +96,7 @@ class ServedStore(LocalStore):
         self,
         put: PutArguments,
         sizes: list[int],
-        write_remote: Callable[[list[_native.Write]], Awaitable[None]],
+        write_remote: WriteRemote,
         answer: Callable[[bytearray], None],
         waiter: Waiter,
     ) -> None:

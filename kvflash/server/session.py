@@ -118,7 +118,8 @@ class Session:
             Op.SCRUB: self._scrub,
         }
         self._self_replying: dict[int, Callable[..., None]] = {
-            Op.PUT: self._put,
+            Op.PUT: functools.partial(self._put, False),
+            Op.PUT_COMPRESSED: functools.partial(self._put, True),
             Op.WRITTEN: self._written,
             Op.BYE: functools.partial(host.note_bye, self),
             Op.CHANGE: lambda number, change: host.change(self, number, json.loads(change)),
@@ -253,6 +254,7 @@ class Session:
 
     def _put(
         self,
+        compress: bool,
         request_id: int,
         number: bytes,
         keys: bytes,
@@ -263,7 +265,7 @@ class Session:
     ) -> None:
         if number in self._puts or not request_id:
             raise ProtocolError("a put that is under way, or that wants no reply")
-        put, host = _put_of(keys, start, labels, names), self._host
+        put, host = _put_of(keys, start, labels, names)._replace(compress=compress), self._host
         known = unpack_ints(sizes)
         self._take_room(nbytes := len(number) + len(keys) + len(sizes) + sum(map(len, names)))
         placement = Placement(self._files, request_id, self._reply)
@@ -278,9 +280,9 @@ class Session:
         self._puts[number] = placement, (call := EagerCall(run, done))
         call.resume()
 
-    def _written(self, request_id: int, number: bytes, results: bytes) -> None:
+    def _written(self, request_id: int, number: bytes, results: bytes, sizes: bytes = b"") -> None:
         placement, call = self._puts[number]
-        placement.note_written(request_id, results)
+        placement.note_written(request_id, results, unpack_ints(sizes))
         call.resume()
 
     def _abort(self, number: bytes) -> Fields:
@@ -344,7 +346,7 @@ class Session:
 
     async def _scrub(self, drive: bytes, segment: bytes) -> Fields:
         chain = self._store.drives[unpack_int(drive)].allocator.starting_in(unpack_int(segment))
-        nbytes = sum(filter(None, self._store.index.sizes(chain, None)))
+        nbytes = sum(filter(None, map(self._store.index.size_of, chain.to_list())))
         dropped = await self._store.check_blocks(chain.to_list(), self._host.waiter)
         return (pack_json([len(chain), nbytes, [key.hex() for key in dropped]]),)
 

@@ -17,10 +17,11 @@ from kvflash.io.waiting import Waiter, completion_of
 from kvflash.server.connector import Connector
 from kvflash.server.durability import Durability
 from kvflash.server.link import UnavailableError, body_of, fields_of
-from kvflash.server.protocol import Op, pack_int, pack_ints
+from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_ints
 from kvflash.server.traffic import Traffic
-from kvflash.store.options import largest_block_bytes
+from kvflash.store.options import Options, largest_block_bytes
 from kvflash.store.puts import STATUSES, PutArguments, check_put, settle_repeats
+from kvflash.volume.compression import EncodingMemory
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED
 
 # `put_nowait` waits this long to hear which blocks are new, and then not again until it has.
@@ -36,14 +37,16 @@ class Writer:
         copier: _native.Queue,
         durability: Durability,
         traffic: Traffic,
-        staging_bytes: int,
+        options: Options,
     ) -> None:
         self.staged = _native.Index()
+        self.encoding_memory = EncodingMemory()
         self._connector = connector
         self._copier = copier
         self._durability = durability
         self._traffic = traffic
-        self._staging_bytes = staging_bytes
+        self._staging_bytes = options.staging_bytes
+        self._compress = options.compress
         self._no_tags = _native.Tags(self.staged, b"", [], False)
         self._numbers = itertools.count()
         self._futures = FutureWaiter()
@@ -159,7 +162,10 @@ class Writer:
         """Gives the outcomes, and whether a drive or the server has failed the put."""
         number = pack_int(next(self._numbers))
         body = body_of(number, chain.pack(), pack_int(start), pack_ints(sizes), labels, *names)
-        await self._connector.take_turn(call, waiter)
+        op = Op.PUT_COMPRESSED if self._should_compress(blocks, sizes) else Op.PUT
+        await self._connector.turns.take(call, waiter)
+        if op == Op.PUT_COMPRESSED:
+            await self.encoding_memory.reserve(call, sizes, waiter)
         give_up = time.monotonic() + self._connector.deadline_s
         with contextlib.suppress(UnavailableError):
             while time.monotonic() < give_up:
@@ -168,20 +174,36 @@ class Writer:
                 abort = functools.partial(link.channel.post_after_io, Op.ABORT, body_of(number))
                 pending = call.hold(_native.Deferred(abort))
                 with contextlib.suppress(UnavailableError):
-                    places, outcomes = await link.ask(Op.PUT, body, waiter)
+                    places, outcomes, *step = await link.ask(op, body, waiter)
                     has_failed = False
-                    while places:
+                    while places or step:
                         write = call.hold(link.channel.write(chain, start, blocks, places))
                         write.submit()
-                        await waiter.settle([write])
+                        if step:
+                            to_encode = unpack_ints(step[0])
+                            encoding = _native.Encoding(
+                                self._copier, chain, blocks, start, to_encode
+                            )
+                            call.hold(encoding).submit()
+                            await waiter.settle([write, encoding])
+                            encoding.finish()
+                            step = [pack_ints(blocks.stored_sizes(to_encode))]
+                        else:
+                            await waiter.settle([write])
                         has_failed |= bool(write.error)
                         link.channel.check_drives()
-                        written = body_of(number, write.results())
-                        places, outcomes = await link.ask(Op.WRITTEN, written, waiter)
+                        written = body_of(number, write.results(), *step)
+                        places, outcomes, *step = await link.ask(Op.WRITTEN, written, waiter)
                     pending.dismiss()
                     self._durability.note_change(link)
                     return outcomes, has_failed
         return bytes(DROPPED if size else DUPLICATE for size in sizes), True
+
+    def _should_compress(self, blocks: _native.Blocks, sizes: list[int]) -> bool:
+        is_on = self._compress
+        if is_on is None:
+            is_on = self._connector.link.server["settings"]["compress"]
+        return bool(is_on) and blocks.may_compress([i for i, size in enumerate(sizes) if size])
 
     def _count(self, outcomes: bytes | bytearray, sizes: list[int]) -> list[PutStatus]:
         self._traffic.add(

@@ -25,6 +25,11 @@ class Setup:
     dwpd: float
     drive_price_per_tb: float
     gpu_price_per_hour: float
+    compression_ratio: float = 1.0
+
+    @property
+    def stored_bytes_per_token(self) -> float:
+        return self.kv_bytes_per_token / self.compression_ratio
 
     @property
     def tokens_per_s(self) -> float:
@@ -33,12 +38,12 @@ class Setup:
     @property
     def break_even_read_bytes_per_s(self) -> float:
         """Above this bandwidth, reading a token back is faster than computing it."""
-        return self.kv_bytes_per_token * self.prefill_tokens_per_s
+        return self.stored_bytes_per_token * self.prefill_tokens_per_s
 
     @property
     def break_even_prefill_tokens_per_s(self) -> float:
         """Below this prefill speed, reading a token back is faster than computing it."""
-        return self.read_bytes_per_s / self.kv_bytes_per_token
+        return self.read_bytes_per_s / self.stored_bytes_per_token
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def evaluate(setup: Setup, capacity_bytes: int, point: Point, ram_hit_ratio: flo
     read_cost = setup.break_even_read_bytes_per_s / setup.read_bytes_per_s
     reduction = flash_ratio * (1 - read_cost) / (1 - ram_hit_ratio)
 
-    kv_bytes_per_s = setup.tokens_per_s * setup.kv_bytes_per_token
+    kv_bytes_per_s = setup.tokens_per_s * setup.stored_bytes_per_token
     new_bytes_per_s = kv_bytes_per_s * point.write_ratio
     written_bytes_per_s = new_bytes_per_s * WRITE_AMPLIFICATION
     # Compaction reads all that it moves.

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from kvflash import _native
@@ -175,7 +175,8 @@ class LocalStore:
                 return 0
             positions, reservation = self._reserve_ram(call, self._ram, chain)
             keys = chain.to_list()
-            read = await self._read_in_background(call, [keys[i] for i in positions], waiter)
+            wanted = [keys[i] for i in positions]
+            read = await self._read_in_background(call, wanted, waiter, range(len(wanted)))
             self._ram.promote(read.copies(), reservation, chain)
             return self._ram.index.match(chain, None)
 
@@ -221,10 +222,10 @@ class LocalStore:
             )
 
     async def _read_in_background(
-        self, call: _native.Call, keys: list[bytes], waiter: Waiter
+        self, call: _native.Call, keys: list[bytes], waiter: Waiter, keep: Sequence[int] = ()
     ) -> _native.Read:
         chain, copier = _native.Chain(keys), self._volume.copier
-        read = call.hold(_native.Read(self._index, copier, chain, None, self._upper, (), True))
+        read = call.hold(_native.Read(self._index, copier, chain, None, self._upper, keep, True))
         read.submit()
         await waiter.settle([read], borrowed=False)
         read.finish()

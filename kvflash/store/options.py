@@ -31,6 +31,7 @@ class OpenOptions(TypedDict, total=False):
     write_budget: int | str | None
     clock: Callable[[], float]
     shared: bool
+    compress: bool
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -45,6 +46,7 @@ _DEFAULTS: dict[str, Any] = {
     "write_budget": None,
     "clock": time.time,
     "shared": False,
+    "compress": False,
 }
 
 
@@ -93,6 +95,7 @@ class Options(VolumeOptions):
             write_back=write_back,
             retention_s=None if retention is None else parse_duration(retention, "retention"),
             write_budget_bytes=None if budget is None else parse_size(budget, "write_budget"),
+            compress=parse_flag(values["compress"], "compress") if "compress" in given else None,
             clock=values["clock"],
             shared=shared,
             has_own_policy="policy" in given,

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from kvflash import _native
@@ -17,7 +17,7 @@ from kvflash.store.options import largest_block_bytes
 from kvflash.store.quotas import Quotas
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging
-from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume, WriteRemote
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
@@ -34,6 +34,8 @@ class PutArguments(NamedTuple):
     names: Iterable[bytes] | None = None
     direct: bool = False
     """Even a small put bypasses staging, and `blocks` may have gaps."""
+    compress: bool = False
+    """Of a remote put: its client compresses."""
 
 
 def check_put(key_count: int, sizes: list[int], start: int, largest_bytes: int) -> None:
@@ -110,7 +112,7 @@ class PutPath:
         call: _native.Call,
         given: PutArguments,
         sizes: list[int],
-        write_remote: Callable[[list[_native.Write]], Awaitable[None]],
+        write_remote: WriteRemote,
         answer: Callable[[bytearray], None],
         waiter: Waiter,
     ) -> None:
@@ -119,7 +121,7 @@ class PutPath:
         `answer` gets the outcomes first, so that the client does not wait for the bookkeeping.
         """
         put = self._check(call, given, _native.Blocks.remote(sizes))
-        put.write_remote = write_remote
+        put.write_remote, put.compress = write_remote, given.compress
         self._admit(put)
         await self._write(put, waiter)
         settle_repeats(put.outcomes, put.repeats)

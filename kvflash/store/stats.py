@@ -53,6 +53,7 @@ class StatsCollector:
             capacity_bytes=self._volume.capacity_bytes,
             blocks=self.blocks(),
             stored_bytes=index.stored_bytes,
+            compression_ratio=index.compression_ratio,
             staged_bytes=index.memory_bytes,
             ram_bytes=self._ram.memory_bytes,
             pinned_bytes=index.pinned_bytes + index.pinned_above_bytes,

@@ -14,4 +14,6 @@ class VolumeOptions:
     deadline_s: float
     staging_bytes: int
     write_budget_bytes: int | None
+    compress: bool | None
+    """None if it was not given, so that a shared store follows its server."""
     clock: Callable[[], float]

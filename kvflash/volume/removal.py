@@ -112,7 +112,7 @@ def _keys_on(drive: Drive) -> Iterator[bytes]:
 
 
 def _padded_sizes(index: _native.Index, keys: list[bytes]) -> list[int]:
-    return [whole_pages(size or 0) for size in index.sizes(_native.Chain(keys), None)]
+    return [whole_pages(index.size_of(key) or 0) for key in keys]
 
 
 def _runs(sizes: dict[bytes, int], run_bytes: int) -> Iterator[list[bytes]]:

@@ -9,6 +9,7 @@ from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
 from kvflash.log.worker import DriveWorker
 from kvflash.policy.tier import Tier
+from kvflash.volume.options import VolumeOptions
 
 # A chain changes drives this often: long runs on each, and yet a long chain is read from all.
 _RUN_BYTES = 2 * MIB
@@ -18,10 +19,14 @@ _LEAST_RUNS_PER_DRIVE = 16
 class DriveWriter:
     """A drive in service, with its two threads."""
 
-    def __init__(self, drive: Drive, tier: Tier, copier: _native.Queue, staging_bytes: int) -> None:
+    def __init__(
+        self, drive: Drive, tier: Tier, copier: _native.Queue, options: VolumeOptions
+    ) -> None:
         self.drive = drive
         self.worker = DriveWorker(drive, tier, copier)
-        self.appender = Appender(self.worker, staging_bytes)
+        self.appender = Appender(
+            self.worker, options.staging_bytes, copier if options.compress else None
+        )
         self.keep_bytes = self.worker.headroom.keep_bytes
 
     def start(self) -> None:

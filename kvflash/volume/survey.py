@@ -94,6 +94,7 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
         return describe_drives(found.drives, []) | {
             "blocks": len(found.index),
             "stored_bytes": found.index.stored_bytes,
+            "compression_ratio": found.index.compression_ratio,
             "usage": describe_usage(usage_of(found.index)),
             "owner_pid": None if first.superblock.clean else owner_of(first.device.path),
             "server": None,

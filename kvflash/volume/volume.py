@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from kvflash import _native
@@ -18,6 +18,7 @@ from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.tier import Tier, predicts_lifetimes, to_ns
 from kvflash.volume import members
+from kvflash.volume.compression import EncodingMemory, steps_of
 from kvflash.volume.losses import Losses, LossReports
 from kvflash.volume.mount import mount
 from kvflash.volume.options import VolumeOptions
@@ -28,6 +29,11 @@ logger = logging.getLogger("kvflash")
 
 STORED, DUPLICATE, DROPPED = range(3)  # As `_native.Write.finish` gives them.
 _DEBT_INTERVAL_S = 60
+
+WriteRemote = Callable[[list[_native.Write], list[int]], Awaitable[list[int]]]
+"""Has a client write blocks to their places, and settles the writes. Meanwhile the client
+compresses the blocks at the given positions; it gives their sizes.
+"""
 
 
 @dataclass
@@ -47,8 +53,8 @@ class Put:
     wanted: list[int] = field(default_factory=list)
     """The new blocks that were admitted, and that no tier has taken yet."""
     streams: list[int] | None = None
-    write_remote: Callable[[list[_native.Write]], Awaitable[None]] | None = None
-    """For remote blocks: has the client write them to their places, and settles the writes."""
+    write_remote: WriteRemote | None = None
+    compress: bool = False
 
     def bytes_of(self, positions: Iterable[int]) -> int:
         return sum(map(self.padded_sizes.__getitem__, positions))
@@ -77,17 +83,16 @@ class Volume:
         self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
         saved = max((drive.superblock for drive in drives), key=lambda each: each.debt_ns)
         self.budget = WriteBudget(
-            *(options.write_budget_bytes, options.clock, self.overhead_bytes),
+            *(options.write_budget_bytes, options.clock, self._unadmitted_bytes),
             *(saved.debt_bytes, saved.debt_ns / 1e9),
         )
+        self._compress, self._encoding_memory = options.compress, EncodingMemory()
         self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
         self._deletions = self._flushed_deletions = 0
         self.lost_blocks = 0
         """Accepted into RAM, and then taken by no drive."""
         self.loss_reports = LossReports(self.losses)
-        self.writers = [
-            DriveWriter(drive, self.tier, self.copier, options.staging_bytes) for drive in drives
-        ]
+        self.writers = [DriveWriter(drive, self.tier, self.copier, options) for drive in drives]
         self.stripe = Striper(self.writers).stripe
         for writer in self.writers:
             undo.callback(writer.stop)
@@ -139,6 +144,7 @@ class Volume:
         if serving := self.serving():
             self.tier.capacity_bytes = sum(writer.keep_bytes for writer in serving)
         self._fence_absent()
+        self._encoding_memory.tick()
         if self.budget.limited and time.monotonic() > self._debt_due:
             self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
             for writer in serving:
@@ -147,8 +153,16 @@ class Volume:
     async def write(self, put: Put, waiter: Waiter) -> None:
         """Writes the wanted blocks straight from the caller's memory, waiting for room."""
         in_flight: list[tuple[_native.Write, list[int]]] = []
+        if self._compress and not put.write_remote and put.blocks.may_compress(put.wanted):
+            put.compress = True
+            await self._encoding_memory.reserve(
+                put.call, [put.sizes[i] for i in put.wanted], waiter
+            )
         self.index.advance(self.tier.now_ns())
-        await self._place(put, in_flight, waiter)
+        for step in steps_of(put.wanted, put.sizes) if put.compress else [put.wanted]:
+            if put.compress:
+                await self._complete(put, in_flight, waiter, to_encode=step)
+            await self._place(put, step, in_flight, waiter)
         await self._complete(put, in_flight, waiter)
 
     async def drain(self, waiter: Waiter) -> None:
@@ -190,10 +204,18 @@ class Volume:
             self.lost_blocks + sum(writer.appender.lost_blocks for writer in self.writers),
         )
 
+    def _unadmitted_bytes(self) -> int:
+        """What was written beyond the sizes at which blocks were admitted, which are as put."""
+        return self.overhead_bytes() - self.index.counters.saved_bytes
+
     async def _place(
-        self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
+        self,
+        put: Put,
+        positions: list[int],
+        in_flight: list[tuple[_native.Write, list[int]]],
+        waiter: Waiter,
     ) -> None:
-        runs = deque(self.stripe(put.wanted, put.sizes))
+        runs = deque(self.stripe(positions, put.sizes))
         full: set[DriveWriter] = set()
         had_to_wait = False
         while runs:
@@ -215,15 +237,31 @@ class Volume:
                 # Space that is being written cannot be reclaimed, so none is held while waiting.
                 await self._complete(put, in_flight, waiter)
                 self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
-                if not await succeeded(writer.worker.room(put.sizes[rest[0]]), waiter):
+                (size,) = put.blocks.stored_sizes(rest[:1])
+                if not await succeeded(writer.worker.room(size), waiter):
                     full.add(writer)  # Pins fill it, or it has failed. Another may have room.
                     runs = deque(self.stripe([i for _, run in runs for i in run], put.sizes, full))
 
     async def _complete(
-        self, put: Put, in_flight: list[tuple[_native.Write, list[int]]], waiter: Waiter
+        self,
+        put: Put,
+        in_flight: list[tuple[_native.Write, list[int]]],
+        waiter: Waiter,
+        to_encode: Sequence[int] = (),
     ) -> None:
+        """Waits for the writes, and meanwhile compresses the blocks that are to be placed next."""
         writes = [write for write, _ in in_flight]
-        await (put.write_remote(writes) if put.write_remote else waiter.settle(writes))
+        if put.write_remote:
+            sizes = await put.write_remote(writes, list(to_encode))
+            if to_encode:
+                put.blocks.set_stored_sizes(to_encode, sizes)
+        elif to_encode:
+            encoding = _native.Encoding(self.copier, put.chain, put.blocks, put.start, to_encode)
+            put.call.hold(encoding).submit()
+            await waiter.settle([*writes, encoding])
+            encoding.finish()
+        else:
+            await waiter.settle(writes)
         for write, run in in_flight:
             for position, outcome in zip(run, write.finish(), strict=False):
                 put.outcomes[position] = outcome

@@ -22,7 +22,9 @@ class WriteBudget:
         debt_bytes: float = 0,
         since_s: float | None = None,
     ) -> None:
-        """`overhead_bytes` is a running total of what compaction and commits have written."""
+        """`overhead_bytes` is a running total of what compaction and commits have written, less
+        what compression has saved.
+        """
         self.limited = bytes_per_day is not None
         self._bytes_per_day = bytes_per_day or 0
         self._clock = clock

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "payload.h"
+
 namespace kvflash {
 namespace {
 
@@ -35,6 +37,18 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) {
   if (!nb::inst_ready(self)) return PyErr_SetString(PyExc_BufferError, "no memory"), -1;
   const Memory& memory = *nb::inst_ptr<OwnedBuffer>(self)->memory;
   return PyBuffer_FillInfo(view, self, memory.data, memory.size, 0, flags);
+}
+
+void set_stored_sizes(BorrowedBlocks& blocks, const std::vector<uint32_t>& positions,
+                      const std::vector<size_t>& sizes) {
+  if (!blocks.remote) throw std::logic_error("only remote blocks are compressed elsewhere");
+  blocks.encoded.clear();
+  for (size_t i = 0; i < positions.size(); ++i) {
+    size_t size = sizes.at(i), raw_size = blocks.sizes.at(positions[i]);
+    if (size == raw_size) continue;
+    if (!saves_a_page(size, raw_size)) throw std::invalid_argument("an impossible stored size");
+    blocks.encoded[positions[i]] = std::make_shared<Encoded>(Encoded{size, 0, {}, {}});
+  }
 }
 
 }  // namespace
@@ -179,6 +193,22 @@ void bind_arguments(nb::module_& module) {
       .def(nb::init<nb::handle, bool, bool, nb::handle>(), "blocks"_a.none(), "writable"_a,
            "gaps"_a, "to_buffer"_a)
       .def_static("remote", [](std::vector<size_t> sizes) { return new BorrowedBlocks(sizes); })
+      .def("may_compress",
+           [](const BorrowedBlocks& blocks, const std::vector<uint32_t>& positions) {
+             return std::any_of(positions.begin(), positions.end(), [&](uint32_t i) {
+               return may_compress(blocks.pieces.data() + blocks.first_piece.at(i), blocks.sizes[i]);
+             });
+           })
+      .def("stored_sizes",
+           [](const BorrowedBlocks& blocks, const std::vector<uint32_t>& positions) {
+             std::vector<size_t> sizes;
+             for (uint32_t position : positions) {
+               EncodedRef encoded = blocks.encoded_at(position);
+               sizes.push_back(encoded ? encoded->size : blocks.sizes.at(position));
+             }
+             return sizes;
+           })
+      .def("set_stored_sizes", &set_stored_sizes)
       .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; })
       .def_prop_ro("padded_sizes", [](const BorrowedBlocks& blocks) {
         auto sizes = blocks.sizes;

@@ -67,7 +67,7 @@ void bind_lookups(nb::class_<Index>& type) {
             std::vector<std::optional<uint32_t>> sizes;
             for (const Key& key : chain.keys) {
               const Record* record = find_in(index, upper, key);
-              sizes.push_back(record ? std::optional(record->size) : std::nullopt);
+              sizes.push_back(record ? std::optional(index.raw_size(*record)) : std::nullopt);
             }
             return sizes;
           },
@@ -124,7 +124,8 @@ void bind_lookups(nb::class_<Index>& type) {
       .def("has",
            [](const Index& index, const Copy& copy) {
              const Record* record = index.find(copy.key);
-             return record && record->crc == copy.crc && record->size == copy.memory->size;
+             return record && record->crc == copy.crc &&
+                    index.raw_size(*record) == copy.memory->size;
            })
       .def("is_pinned",
            [](const Index& index, nb::bytes key) { return index.is_pinned(parse_key(key)); })
@@ -144,6 +145,10 @@ void bind_lookups(nb::class_<Index>& type) {
                    [](const Index& index) { return index.pinned_above_pages * kPage; })
       .def_ro("counters", &Index::counters)
       .def_ro("stored_bytes", &Index::stored_bytes)
+      .def_prop_ro("compression_ratio",
+                   [](const Index& index) {
+                     return index.stored_bytes ? double(index.raw_bytes) / index.stored_bytes : 1;
+                   })
       .def_ro("unmarked_count", &Index::unmarked_count)
       .def_prop_ro("memory_bytes", [](const Index& index) { return index.memory_pages * kPage; })
       .def_prop_ro("kept_bytes", [](const Index& index) { return index.kept_pages * kPage; })
@@ -247,11 +252,11 @@ void bind_allocator(nb::module_& module) {
              auto [addresses, count] = items_in<PageAddress>(view);
              std::vector<PageHead> heads(count);
              std::vector<char> bodies(count * kBodyBytes);
-             bool needs_format_2 = false;
+             uint64_t features = 0;
              for (size_t i = 0; i < count; ++i)
-               needs_format_2 |= self.index.describe(self.number, addresses[i], heads[i],
-                                                     &bodies[i * kBodyBytes]);
-             return std::tuple(as_bytes(heads), as_bytes(bodies), needs_format_2);
+               features |= self.index.describe(self.number, addresses[i], heads[i],
+                                               &bodies[i * kBodyBytes]);
+             return std::tuple(as_bytes(heads), as_bytes(bodies), features);
            })
       .def("is_erased", [](DriveSegments& self, uint32_t n) { return self->segments.at(n).erased; })
       .def("begin_erase",
@@ -273,7 +278,7 @@ void bind_allocator(nb::module_& module) {
              self.index.expect(blocks);
            })
       .def("restore_entries", [](DriveSegments& self, nb::handle pages, nb::handle rows,
-                                 bool format_2) {
+                                 uint64_t features) {
         View page_view(pages), row_view(rows);
         auto [addresses, count] = items_in<PageAddress>(page_view);
         auto [bodies, row_count] = items_in<char>(row_view, kBodyBytes);
@@ -282,7 +287,7 @@ void bind_allocator(nb::module_& module) {
         for (size_t i = 0; i < std::min(count, row_count); ++i)
           rejected.insert(
               rejected.end(),
-              self.index.restore(self.number, addresses[i], bodies + i * kBodyBytes, format_2), i);
+              self.index.restore(self.number, addresses[i], bodies + i * kBodyBytes, features), i);
         return rejected;
       });
 }
@@ -342,6 +347,21 @@ void bind_transfers(nb::module_& module) {
       .def_ro("blocked_bytes", &Write::blocked_bytes)
       .def_prop_ro("staged_bytes", [](const Write& write) { return write.staged_pages * kPage; });
 
+  nb::class_<Encoding, Pending>(module, "Encoding")
+      .def("__init__",
+           [](Encoding* self, QueueRef copier, const Chain& chain, BlocksRef blocks, size_t start,
+              const Positions& positions) {
+             new (self) Encoding(copier, chain.keys, std::move(blocks), start, positions);
+           })
+      .def_static(
+          "of_staged",
+          [](QueueRef copier, DriveSegments& allocator, size_t most_bytes) {
+            return new Encoding(copier, allocator.index, allocator.number, most_bytes);
+          },
+          nb::keep_alive<0, 2>())
+      .def("finish", &Encoding::finish)
+      .def_prop_ro("staged_bytes", [](const Encoding& self) { return self.staged_pages * kPage; });
+
   nb::class_<Copying, Pending>(module, "Copying")
       .def("__init__",
            [](Copying* self, QueueRef copier, const Chain& chain, BlocksRef blocks, size_t start,
@@ -371,6 +391,7 @@ void bind_index(nb::module_& module) {
       .def_ro("write_errors", &Counters::write_errors)
       .def_ro("bytes_written", &Counters::bytes_written)
       .def_ro("bytes_moved", &Counters::bytes_moved)
+      .def_prop_ro("saved_bytes", [](const Counters& self) { return self.saved_pages * kPage; })
       .def_ro("evicted_blocks", &Counters::evicted_blocks)
       .def_ro("expired_blocks", &Counters::expired_blocks)
       .def_ro("evicted_age_s", &Counters::evicted_age_s);

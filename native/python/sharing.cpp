@@ -56,7 +56,8 @@ nb::bytes locate(Index& index, const Chain& chain, const std::optional<Positions
   for (size_t i = 0; i < (positions ? positions->size() : chain.keys.size()); ++i) {
     uint32_t position = positions ? (*positions)[i] : i;
     const Record* record = index.find(chain.keys.at(position));
-    if (record && !record->busy) append_place(places, index, *record, position);
+    if (record && !record->busy)
+      append_place(places, index, *record, position, index.raw_size(*record));
   }
   return bytes_of(places);
 }
@@ -66,7 +67,7 @@ std::pair<Positions, size_t> collect(const PlacedIo& read, nb::list results) {
   Positions failed;
   size_t hit_bytes = 0;
   for (auto [place, transfer] : read.parts) {
-    if (transfer->error || transfer->crc() != place.crc) {
+    if (!transfer->gave(place.crc)) {
       failed.push_back(place.position);
       continue;
     }
@@ -79,7 +80,10 @@ std::pair<Positions, size_t> collect(const PlacedIo& read, nb::list results) {
 nb::bytes write_results(const PlacedIo& write) {
   if (!write.batch->settled()) throw std::logic_error("a write has results once it has settled");
   std::vector<WriteResult> results;
-  for (auto& part : write.parts) results.push_back({part.transfer->crc(), part.transfer->error});
+  for (auto& part : write.parts) {
+    results.push_back({part.transfer->crc(), part.transfer->error});
+    part.transfer->encoded.reset();
+  }
   return nb::bytes(results.data(), results.size() * sizeof(WriteResult));
 }
 

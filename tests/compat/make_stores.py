@@ -4,11 +4,14 @@ Run it once for a new format version, as `python -m tests.compat.make_stores`, a
 archive. The archives of earlier versions are never written again.
 """
 
+import hashlib
 import json
 import shutil
 import tarfile
 import tempfile
 from pathlib import Path
+
+import numpy as np
 
 import kvflash
 from kvflash.adapters.backend import Scope
@@ -20,6 +23,7 @@ SCOPE = Scope("engine", "tenant", dtype="bfloat16")
 NAMES = [b"first", b"second"]
 QUOTA = {"tenant": "acme", "model": None}, 8 * MIB
 KEPT_NUMBER = 1003
+COMPRESSED_SIZES = [100_001, 128 * KIB, 128 * KIB, 128 * KIB, 300 * KIB, 2 * MIB + 5]
 KEPT_S = 80 * 365 * 86400
 
 
@@ -35,6 +39,23 @@ def name_of(number):
 def payload(number, size):
     """Every page differs, and all compress well."""
     return b"".join(key((number, page))[:8] * 512 for page in range(-(-size // 4096)))[:size]
+
+
+def coded_payload(number):
+    """In bfloat16, float16, float32 and FP8; with raw frames; and of several runs."""
+    size = COMPRESSED_SIZES[number]
+    noise = np.frombuffer(hashlib.shake_128(key(number)).digest(4096), np.int8)
+    values = noise / 37 + 0.001
+    as_float32 = values.astype("<f4")
+    pattern = [
+        as_float32.view("<u2")[1::2],
+        values.astype("<f2"),
+        as_float32,
+        values.astype("<f2").view("u1")[1::2],
+        np.append(np.tile(as_float32.view("<u2")[1::2], 24), np.tile(noise.view("<u2"), 32)),
+        as_float32.view("<u2")[1::2],
+    ][number].tobytes()
+    return (pattern * (size // len(pattern) + 1))[:size]
 
 
 def fill(store):
@@ -92,6 +113,12 @@ def main():
         with kvflash.open_sync([root / "left", root / "right"], "4MiB") as store:
             stores["two drives"] = {"paths": ["left", "right"], **fill(store)}
         leave_purge_pending([root / "purged", root / "away"])
+        with kvflash.open_sync(root / "compressed", "20MiB", compress=True) as store:
+            for number in range(len(COMPRESSED_SIZES)):
+                before = store.stats().stored_bytes
+                store.put([key(number)], [coded_payload(number)], labels=labels_of(number))
+                store.flush()
+                assert store.stats().stored_bytes - before < COMPRESSED_SIZES[number], number
         (root / "contents.json").write_text(json.dumps(stores))
         with tarfile.open(target, "x:xz") as archive:
             for path in sorted(root.iterdir()):

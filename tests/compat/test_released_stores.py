@@ -11,7 +11,17 @@ from kvflash.adapters.backend import Backend, Settings
 from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.log.layout import FORMAT_VERSION
-from tests.compat.make_stores import KEPT_NUMBER, NAMES, QUOTA, SCOPE, labels_of, name_of, payload
+from tests.compat.make_stores import (
+    COMPRESSED_SIZES,
+    KEPT_NUMBER,
+    NAMES,
+    QUOTA,
+    SCOPE,
+    coded_payload,
+    labels_of,
+    name_of,
+    payload,
+)
 from tests.support import key, log_file
 
 STORES = ["closed", "killed", "two drives"]
@@ -88,6 +98,14 @@ def test_drive_that_was_away_applies_the_purge(released):
     assert missing == list(range(1, 60, 3))
     raw = log_file(released / "away").read_bytes()
     assert not any(payload(number, 64) in raw for number in missing)
+
+
+@pytest.mark.parametrize("released", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_compressed_blocks_read_back(released):
+    numbers = range(len(COMPRESSED_SIZES))
+    with kvflash.open_sync(released / "compressed") as store:
+        assert store.get(map(key, numbers)) == list(map(coded_payload, numbers))
+        assert store.stats().compression_ratio > 1.2
 
 
 @pytest.mark.parametrize("released", [1], indirect=True)

@@ -18,6 +18,7 @@ LOCAL_OPTIONS = {
     "threads": {"ioengine": "threads"},
     "write_back": {"ram": 8 * MIB, "write_back": True},
     "shared": {"shared": True},
+    "compress": {"compress": True},
 }
 
 

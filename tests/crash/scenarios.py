@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from kvflash.log.layout import Geometry, Superblock, first_pages
+from kvflash.log.layout import COMPRESSION_FEATURE, Geometry, Superblock, first_pages
 from tests.crash.disk import PAGE, synced
 from tests.crash.tenants import TenantWorkload
 from tests.crash.workload import check_fsck, payload, run_fsck
@@ -38,6 +38,23 @@ def compacting(sim, steps=50, **options):
         with sim.running("recovering", **options):
             sim.odds = 0
         sim.crash_at(sim.rng.choice(sim.check_points()))
+
+
+def compressing(sim):
+    """The first life also has crashes around the superblock's new feature bit."""
+    options = sim.rng.choice([{}, {"ram": 128 * KIB, "write_back": True}]) | {"compress": True}
+    with sim.running("formatting", **options) as load:
+        sim.work(load, 10)
+        sim.mark()
+    sim.check_points()
+    compacting(sim, steps=70, **options)
+    assert _is_compressed(sim)
+
+
+def _is_compressed(sim):
+    log = sim.image["a"].written["kvflash.log"].written
+    copies = filter(None, map(Superblock.unpack, (log[:PAGE], log[-PAGE:])))
+    return any(copy.features & COMPRESSION_FEATURE for copy in copies)
 
 
 def long_directories(sim):

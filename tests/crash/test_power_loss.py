@@ -25,6 +25,7 @@ POINTS = {
     scenarios.damage_with_a_drive_away: (2, 20),
     scenarios.long_directories: (10, 600),
     scenarios.compacting: (50, 7000),
+    scenarios.compressing: (25, 1000),
     scenarios.serving_tenants: (25, 1500),
     scenarios.purging: (25, 1000),
     scenarios.purging_with_a_drive_away: (20, 500),
@@ -55,7 +56,7 @@ def test_power_loss_breaks_no_promise(scenario, memory_path, long, request):
         if checked.total() >= POINTS[scenario][long] and seed > first:
             break
     print(f"{scenario.__name__}: {checked.total()} crash points, {dict(checked)}", flush=True)
-    if scenario in (scenarios.compacting, scenarios.long_directories):
+    if scenario in (scenarios.compacting, scenarios.compressing, scenarios.long_directories):
         assert moved_bytes, "compaction never moved a block"
 
 

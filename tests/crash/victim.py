@@ -26,6 +26,7 @@ def work_until_killed(seed, ledger_file, paths, pipe):
         draft.replace(ledger_file)
 
     options = rng.choice([{}, {"ram": 256 * KIB}, {"ram": 256 * KIB, "write_back": True}])
+    options = options | {"compress": seed % 2 == 0}
     ioengine = rng.choice(["auto", "threads"])
     pipe.send("opening")
     store = kvflash.open_sync(paths, CAPACITY_BYTES, ioengine=ioengine, **options)

@@ -17,13 +17,20 @@ from tests.support import KIB, key, keys, log_file
 
 MIXED_SIZES = (8, 700, 4096, 4097, 12 * KIB, 20_000, 30_000, 50_000)
 _HOT_BLOCKS = 8
+_HIGH_BYTES = b"\x3e\x3f\xbe\xbf" * 64
 _FILL_BYTES = 16 * KIB
 
 
 @functools.lru_cache(4096)
 def payload(number, serial, size):
-    """Says which put made it, so that a deleted block differs from a later one of its key."""
-    return serial.to_bytes(8) + random.Random(f"{number} {serial}").randbytes(size - 8)
+    """Says which put made it, so that a deleted block differs from a later one of its key.
+
+    Two in three have the few exponents of bfloat16 KV, so that a store may compress them.
+    """
+    data = bytearray(random.Random(f"{number} {serial}").randbytes(size - 8))
+    if serial % 3:
+        data[1::2] = data[1::2].translate(_HIGH_BYTES)
+    return serial.to_bytes(8) + data
 
 
 @dataclass

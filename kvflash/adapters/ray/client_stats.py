@@ -15,6 +15,7 @@ from kvflash.io.waiting import BLOCKING, run_blocking
 _EMPTY_STATS: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)} | {
     "eviction_age_s": None,
     "write_amplification": 0.0,
+    "compression_ratio": 1.0,
     "drives": 1,
     "ioengine": "",
     "direct_io": False,

@@ -156,6 +156,8 @@ def _ask(reference: Any) -> Any:
 def _check_same(name: str, running: Options, wanted: Options) -> None:
     for field in dataclasses.fields(Options):
         old, new = getattr(running, field.name), getattr(wanted, field.name)
+        if field.name == "compress":
+            old, new = bool(old), bool(new)
         # A policy or clock object that was pickled no longer equals its original.
         incomparable = field.name in ("policy", "clock") and str not in (type(old), type(new))
         ignored = field.name in ("resize", "has_own_policy") or (

@@ -1,0 +1,45 @@
+"""A limit on what the calls that are running hold together, with a queue for the others."""
+
+import collections
+import functools
+import itertools
+import weakref
+
+from kvflash import _native
+from kvflash.io.waiting import Waiter
+
+_Queue = collections.OrderedDict[_native.Completion, int]
+
+
+class Turns:
+    """Any thread may call.
+
+    Each waiter has its own turns. Those of an event loop never end while that is blocked, as by a
+    call that waits for a staged block, or once it has stopped.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._queues = weakref.WeakKeyDictionary[Waiter, _Queue]()
+
+    async def take(self, call: _native.Call, waiter: Waiter, count: int = 1) -> None:
+        """Holds that many until the call ends. One that wants more than the limit runs alone."""
+        turn, queue = _native.Completion(), self._queues.setdefault(waiter, _Queue())
+        call.hold(_native.Deferred(functools.partial(self._pass_on, queue)))
+        call.hold(_native.Deferred(functools.partial(queue.pop, turn, None)))
+        queue[turn] = min(count, self._limit)
+        if len(queue) > self._limit or sum(list(queue.values())) > self._limit:
+            self._pass_on(queue)
+            await waiter.settle([turn], borrowed=False)
+
+    def tick(self) -> None:
+        """Ctrl-C may have kept a call from passing its own on."""
+        for waiter in filter(None, [each() for each in self._queues.keyrefs()]):
+            self._pass_on(self._queues[waiter])
+
+    def _pass_on(self, queue: _Queue) -> None:
+        left = self._limit
+        for turn, count in list(itertools.islice(queue.items(), left)):
+            if (left := left - count) < 0:
+                return
+            turn.resolve(True)
