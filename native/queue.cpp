@@ -21,12 +21,20 @@ constexpr std::chrono::seconds kLately{1};
 // A reader tends to come back, and it should not find the drive's queue full of writes.
 size_t most_bulk_bytes(std::chrono::steady_clock::duration since_read) {
   using namespace std::chrono_literals;
-  return (since_read < 20ms ? 2 : since_read < kLately ? 8 : 64) << 20;
+  return (since_read < 20ms ? 1 : since_read < kLately ? 8 : 64) << 20;
 }
+
+// Some drives serve no read while they empty their write cache, so a read may wait for all the
+// writes since the last sync. That holds for a reader who has not come yet too.
+constexpr size_t kSyncStepBytes = 32 << 20, kSyncStepBytesBesideReads = 2 << 20;
+// On a fast drive, syncs would otherwise follow each other without a break.
+constexpr std::chrono::milliseconds kSyncPause{3};
 
 constexpr int kTicksPerDeadline = 20;
 
 bool is_urgent(const Job& job) { return job.batch->priority == Batch::Priority::kUrgent; }
+
+bool is_sync(const Job& job) { return job.operation->action == Action::kSync; }
 
 // A read of blocks that a caller waits for.
 bool is_hit(const Job& job) {
@@ -117,6 +125,8 @@ void Queue::push(const std::shared_ptr<Batch>& batch) {
     if (operation.queue != this) continue;
     if (failure_)
       batch->complete(operation, failure_);
+    else if (operation.action == Action::kSync && own_sync_)
+      held_syncs_.push_back({batch, &operation});
     else
       jobs.push_back({batch, &operation});
   }
@@ -127,7 +137,7 @@ void Queue::push(const std::shared_ptr<Batch>& batch) {
 
 void Queue::withdraw(const Batch* batch) {
   std::lock_guard lock(mutex_);
-  for (auto* jobs : {&urgent_, &bulk_}) {
+  for (auto* jobs : {&urgent_, &bulk_, &held_syncs_}) {
     auto withdrawn = std::stable_partition(jobs->begin(), jobs->end(),
                                            [&](Job& job) { return job.batch.get() != batch; });
     std::for_each(withdrawn, jobs->end(),
@@ -161,7 +171,7 @@ size_t Queue::unsynced_bytes() {
 
 void Queue::fail_waiting(int error) {
   if (!failure_) failure_ = error;
-  for (auto* jobs : {&urgent_, &bulk_}) {
+  for (auto* jobs : {&urgent_, &bulk_, &held_syncs_}) {
     for (Job& job : *jobs) job.batch->complete(*job.operation, failure_);
     jobs->clear();
   }
@@ -182,7 +192,10 @@ void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
   requests_.push_back(&request);
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
-  if (operation.action == Action::kSync) activity_->unsynced_bytes = 0;
+  if (operation.action == Action::kSync) {
+    activity_->unsynced_bytes = 0;
+    activity_->last_sync = Clock::now();
+  }
   if (is_hit(request.job)) activity_->last_read = Clock::now();
 }
 
@@ -190,11 +203,37 @@ void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
 Job Queue::retire(IoRequest& request) {
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) -= operation.size;
-  if (operation.action == Action::kWrite) activity_->unsynced_bytes += operation.size;
   if (is_hit(request.job)) activity_->last_read = Clock::now();
+  if (operation.action == Action::kSync) activity_->last_sync = Clock::now();
+  if (request.job.batch.get() == own_sync_) {
+    if (int error = std::exchange(own_sync_, nullptr)->error()) fail_waiting(error);
+    for (Job& job : std::exchange(held_syncs_, {})) urgent_.push_back(std::move(job));
+  } else if (operation.action == Action::kWrite) {
+    activity_->unsynced_bytes += operation.size;
+    sync_if_due();
+  }
   *std::find(requests_.begin(), requests_.end(), &request) = requests_.back();
   requests_.pop_back();
   return std::move(request.job);
+}
+
+// The kernel reports a lost write to only one sync. So this one runs beside no other, which might
+// succeed and be believed before the failure of this one is known.
+void Queue::sync_if_due() {
+  if (own_sync_ || failure_) return;
+  Clock::time_point now = Clock::now();
+  bool beside_reads = now - activity_->last_read.load() < kLately;
+  if (activity_->unsynced_bytes < (beside_reads ? kSyncStepBytesBesideReads : kSyncStepBytes) ||
+      now - activity_->last_sync.load() < kSyncPause)
+    return;
+  if (std::any_of(urgent_.begin(), urgent_.end(), is_sync) ||
+      std::any_of(requests_.begin(), requests_.end(), [](auto* each) { return is_sync(each->job); }))
+    return;
+  auto batch = std::make_shared<Batch>();
+  batch->add_sync(shared_from_this());
+  batch->defer();
+  urgent_.push_back({batch, &batch->operations.front()});
+  own_sync_ = batch.get();
 }
 
 // Wakes one worker, which wakes the next if it leaves work behind.

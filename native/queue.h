@@ -1,8 +1,9 @@
 // The I/O queue of one drive, with its own workers, so that a hung drive holds up no other.
 //
-// Urgent operations go first, and while there are any, bulk ones are held to a trickle. An
-// operation that stays with the kernel past the deadline takes the queue down for good: from then
-// on everything fails at once. Any thread may call.
+// Urgent operations go first, and while there are any, bulk ones are held to a trickle. The queue
+// also syncs by itself, in steps, so that no sync is long. An operation that stays with the kernel
+// past the deadline takes the queue down for good, as does a failure of one of those syncs: from
+// then on everything fails at once. Any thread may call.
 #pragma once
 
 #include <chrono>
@@ -56,6 +57,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   struct alignas(64) Activity {
     std::atomic<Clock::time_point> last_read{};
     std::atomic<size_t> unsynced_bytes{0};
+    std::atomic<Clock::time_point> last_sync{};  // When it began, and then when it ended.
   };
 
   // A ring as the queue sees it.
@@ -69,6 +71,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::deque<Job>* ready();
   void dequeue(IoRequest& request, std::deque<Job>& from);
   Job retire(IoRequest& request);
+  void sync_if_due();
   void wake();
   void fail_waiting(int error);
   void spawn(std::function<void()> work);
@@ -87,6 +90,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::vector<IoRequest*> requests_;
   size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
   std::shared_ptr<Activity> activity_ = std::make_shared<Activity>();
+  const Batch* own_sync_ = nullptr;  // Waiting or in flight.
+  std::deque<Job> held_syncs_;       // Those of callers, until it has ended.
   std::deque<RingState> ring_states_;
   std::vector<std::thread> threads_;
   int running_ = 0, idle_threads_ = 0, spare_threads_ = 0;

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from kvflash import _native
-from kvflash.core.units import MIB
 from kvflash.io.waiting import Wakeup
 from kvflash.log.drive import Drive
 from kvflash.log.reclaimer import Evictor, Headroom, Reclaimer
@@ -17,8 +16,6 @@ from kvflash.log.reclaimer import Evictor, Headroom, Reclaimer
 logger = logging.getLogger("kvflash")
 
 _COMMIT_INTERVAL_S = 0.5
-_SYNC_STEP_S = 0.01
-_SYNC_STEP_BYTES = 2 * MIB
 _RECENCY_INTERVAL_S = 10.0
 _RECENCY_STEP_PAGES = 2048
 
@@ -91,8 +88,8 @@ class DriveWorker:
 
     def _run(self) -> None:
         while not self._stopping:
-            with self._failing_on_any_error():
-                self._wait_for_round()
+            # Poll while a write waits for room: a read that ends frees segments, with no signal.
+            self._wake.wait(0.002 if self._waiters else _COMMIT_INTERVAL_S)
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
             with self._failing_on_any_error():
                 if not self.drive.failure:
@@ -114,21 +111,6 @@ class DriveWorker:
         except Exception:
             logger.exception("kvflash: cannot look after %s", self.drive.name)
             self.drive.device.queue.take_down(errno.EIO)
-
-    def _wait_for_round(self) -> None:
-        """While there are reads, it syncs in small steps until the next round.
-
-        Some drives serve no read while they empty their write cache, which would otherwise hold
-        all the writes since the last commit.
-        """
-        # Poll while a write waits for room: a read that ends frees segments and gives no signal.
-        due = time.monotonic() + (0.002 if self._waiters else _COMMIT_INTERVAL_S)
-        queue = self.drive.device.queue
-        while (left_s := due - time.monotonic()) > 0:
-            if self._wake.wait(min(left_s, _SYNC_STEP_S) if queue.read_lately else left_s):
-                return
-            if queue.read_lately and queue.unsynced_bytes >= _SYNC_STEP_BYTES:
-                self.drive.device.sync()
 
     def _serve(self, tasks: list[Callable[[], None] | None]) -> None:
         self.drive.check_file()

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 from kvflash.io.device import Opener
-from kvflash.log import files, worker
+from kvflash.log import files
 
 SECTOR, PAGE = 512, 4096
 NOISE = b"garbled!" * (SECTOR // 8)
@@ -130,8 +130,6 @@ class Disk:
             with (
                 mock.patch.object(Opener, "open", open_device),
                 mock.patch.object(files, "sync_directory", self._sync_directory),
-                # Early syncs would leave a power loss less to take.
-                mock.patch.object(worker, "_SYNC_STEP_BYTES", 1 << 62),
             ):
                 yield self
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import subprocess
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 import kvflash
 from kvflash import PutStatus
+from kvflash.log.worker import DriveWorker
 from tests.faults.rig import DEADLINE_S, SIZE, deadline_for
 from tests.support import (
     MIB,
@@ -95,6 +97,23 @@ def test_drive_that_cannot_write_makes_only_flush_and_close_raise(
     eventually(lambda: not holds_files_in(flaky.path))
     with open_drives(flaky.path, deadline_s=PATIENCE_S) as store:
         assert readable(store, range(130))[:32] == ALL
+
+
+def test_failure_of_a_sync_between_commits_is_not_forgotten(flaky, open_drives, monkeypatch):
+    store = open_drives(flaky.path, deadline_s=PATIENCE_S)
+    monkeypatch.setattr(DriveWorker, "_serve", lambda *_: None)  # No commit syncs.
+    starts = itertools.count(100, 8)
+
+    def write_beside_a_read():
+        readable(store, range(1))
+        put(store, start := next(starts), start + 8)
+        return store.stats().failed_drives
+
+    with flaky.failing("sync.eio"):
+        eventually(write_beside_a_read)
+    monkeypatch.undo()
+    with pytest.raises(kvflash.DriveError, match="out of service"):
+        store.close()
 
 
 @pytest.mark.parametrize("fault", ["read.hang", "sync.eio"])
