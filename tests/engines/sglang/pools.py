@@ -23,10 +23,10 @@ def _device(kind, dtype=torch.bfloat16, **shape):
     )
 
 
-def _host(kind, device, **extra):
+def _host(kind, device, pages=HOST_PAGES, **extra):
     return kind(
         device.get_device_pool_infos()[0].buffer_info,
-        HOST_PAGES,
+        pages,
         0,
         device.page_size,
         get_memory().hicache_mem_layout,
@@ -38,10 +38,10 @@ def _host(kind, device, **extra):
     )
 
 
-def mha(**changes):
+def mha(pages=HOST_PAGES, **changes):
     device = _device(MHATokenToKVPool, **{"head_num": 2, "head_dim": 16, **changes})
     kind = get_mha_host_pool_cls(device.get_device_pool_infos()[0].buffer_info)
-    return device, {"kv": _host(kind, device)}
+    return device, {"kv": _host(kind, device, pages)}
 
 
 def mla():
