@@ -35,6 +35,8 @@ def count_leading(flags: Iterable[bool]) -> int:
 class HostStager:
     """Host buffers for `depth` batches, each of `BATCH_BYTES` or `max_blocks`, whichever is less.
 
+    `batch_bytes` makes them smaller still.
+
     For one thread at a time. A call's copies run on the caller's stream, or with `side_stream` on
     a CUDA stream of their own. In that case, make it on the thread that runs the model: copies
     wait for the stream that is current there.
@@ -48,11 +50,13 @@ class HostStager:
         *,
         depth: int = 1,
         side_stream: bool = False,
+        batch_bytes: int = BATCH_BYTES,
     ) -> None:
         self._store, self._layout = store, layout
         # Counted before the codec too, which bounds the temporaries on the device.
         raw_bytes = layout.block_tokens * sum(plane.token_bytes for plane in layout.planes)
-        self._batch = max(1, min(max_blocks, BATCH_BYTES // max(raw_bytes, layout.block_bytes)))
+        batch_bytes = min(batch_bytes, BATCH_BYTES)
+        self._batch = max(1, min(max_blocks, batch_bytes // max(raw_bytes, layout.block_bytes)))
         self._hosts = [self._allocate() for _ in self.batches(range(max_blocks))[:depth]]
         self._reads: deque[concurrent.futures.Future[list[bool]]] = deque()
         self._side = None

@@ -10,7 +10,7 @@ import transformers
 
 import kvflash
 from kvflash.adapters import versions
-from kvflash.adapters.transformers import CachedModel, UncachedWarning
+from kvflash.adapters.transformers import CachedModel, UncachedWarning, host_planes
 from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.paged import Layout, stager
 from tests.adapters.models import assert_close, assert_identical, run, run_from_ram, tiny, tokens
@@ -34,7 +34,8 @@ class Faulty:
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    """Three blocks of the tiny model to a batch."""
+    """Three blocks of the tiny model to a batch, and their planes are prefaulted."""
+    monkeypatch.setattr(host_planes, "_LEAST_PREFAULT_BYTES", 0)
     monkeypatch.setattr(stager, "BATCH_BYTES", 3 * 32 * 256)
 
 

@@ -7,14 +7,20 @@ import torch
 
 from kvflash.adapters.transformers.cache import Contents, with_checkpoint
 from kvflash.adapters.transformers.chains import MARKER, Chains
+from kvflash.adapters.transformers.host_planes import copier, is_plain_on_host, prefaulting
 from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.core.buffers import allocate
+from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager, count_leading
 from kvflash.store.interface import BlockStore
 
 # A failing drive may take its whole deadline over each attempt.
 _ATTEMPTS = 6
+# On the CPU, small batches take less new memory and are copied while they are in its cache. Each
+# batch costs a pass over the chain's keys, though, so those of a long prompt are larger.
+_LEAST_BATCH_BYTES = 4 * MIB
+_BATCHES = 32
 
 
 @dataclass
@@ -125,8 +131,15 @@ class Reader:
             blocks = range(had + batch.start, had + batch.stop)
             layout.decode(rows, (layout.in_plane(plane, blocks) for plane in planes))
 
-        stager = HostStager(self._store, layout, len(keys) - had, depth=2, side_stream=True)
-        read = stager.read(keys, range(had, len(keys)), decode)
+        wanted = range(had, len(keys))
+        if wanted and is_plain_on_host(layout):
+            size = max(_LEAST_BATCH_BYTES, len(wanted) * layout.block_bytes // _BATCHES)
+            with prefaulting(planes):
+                stager = HostStager(self._store, layout, len(wanted), depth=3, batch_bytes=size)
+                read = stager.read(keys, wanted, copier(layout, planes, had))
+        else:
+            stager = HostStager(self._store, layout, len(wanted), depth=2, side_stream=True)
+            read = stager.read(keys, wanted, decode)
         found.read_bytes += read * layout.block_bytes
         self._runs[number].append((first, keys[: had + read], planes))
         return had + read, planes
