@@ -23,7 +23,8 @@ from pathlib import Path
 import numpy as np
 
 import kvflash
-from kvflash.bench.baselines import run_fio
+from kvflash import _native
+from kvflash.bench.baselines import fio_file, run_fio
 from kvflash.bench.compare import OURS, fio_contenders, race
 from kvflash.bench.driver import Buffers, drive, fill
 from kvflash.bench.job import Job, Result, scratch
@@ -41,14 +42,13 @@ class Targets:
         self._rounds = rounds
 
     def large(self) -> None:
-        for (size, depth), rw in itertools.product([(MIB, 128), (32 * MIB, 8)], ["write", "read"]):
-            job = self._job(rw, size, depth)
-            self._against_fio(f"{rw}, {size // MIB} MiB", functools.partial(run_store, job), job)
+        for size, depth in [(MIB, 128), (32 * MIB, 8)]:
+            job = self._job("write", size, depth)
+            self._against_fio(f"write, {size // MIB} MiB", functools.partial(run_store, job), job)
+            self._reads(self._job("read", size, depth), f"{size // MIB} MiB")
 
     def small(self) -> None:
-        for rw in ("read", "randread"):
-            job = self._job(rw, 64 * KIB, 2048)
-            self._against_fio(f"{rw}, 64 KiB", functools.partial(run_store, job), job)
+        self._reads(self._job("read", 64 * KIB, 2048), "64 KiB")
         ours = functools.partial(run_store, self._job("write", 64 * KIB, 2048))
         self._against_fio("write, 64 KiB against 1 MiB", ours, self._job("write", MIB, 128))
 
@@ -198,17 +198,26 @@ class Targets:
     def fsck(self) -> None:
         job = dataclasses.replace(self._job("read", MIB, 128), size_bytes=4 * GIB)
 
-        async def run() -> Result:
-            async with store_for(job) as target:
-                await fill(job, target)
-                await target.store.close()
-                result = Result(MIB)
-                with contextlib.redirect_stdout(io.StringIO()), result.timing(job):
-                    status = fsck.main(list(map(str, target.paths)))
-                result.read.blocks, result.errors = job.blocks, status
-                return result
+        def run(target: StoreTarget) -> Result:
+            _native.trim_heap(0)  # As in a new process, its buffers are new memory.
+            result = Result(MIB)
+            with contextlib.redirect_stdout(io.StringIO()), result.timing(job):
+                status = fsck.main(list(map(str, target.paths)))
+            result.read.blocks, result.errors = job.blocks, status
+            return result
 
-        self._against_fio("kvflash-fsck", lambda: asyncio.run(run()), job)
+        with _filled(job) as (runner, target), fio_file(job) as file:
+            runner.run(target.store.close())
+            self._against_fio("kvflash-fsck", lambda: run(target), job, file)
+
+    def _reads(self, job: Job, size: str) -> None:
+        """In order and at random, on one store and one file."""
+        with _filled(job) as (runner, target), fio_file(job) as file:
+            for rw in ("read", "randread"):
+                job = dataclasses.replace(job, rw=rw)
+                self._against_fio(
+                    f"{rw}, {size}", lambda job=job: runner.run(drive(job, target)), job, file
+                )
 
     def _job(self, rw: str, block_bytes: int, depth: int, **more: object) -> Job:
         return Job(rw, block_bytes, 2 * GIB, depth, directories=(self._directory,), **more)
@@ -221,8 +230,10 @@ class Targets:
         _require_no_errors(*self._ours.runs)
         return {name: each.median.bytes_per_s / 1e9 for name, each in standings.items()}
 
-    def _against_fio(self, name: str, ours: Callable[[], Result], job: Job) -> None:
-        speed = self._speeds({(OURS, ""): ours, **fio_contenders(job)})
+    def _against_fio(
+        self, name: str, ours: Callable[[], Result], job: Job, file: Path | None = None
+    ) -> None:
+        speed = self._speeds({(OURS, ""): ours, **fio_contenders(job, file=file)})
         cpu = statistics.median(run.cpu_s_per_gb for run in self._ours.runs)
         print(
             f"{name}: {speed[OURS] / speed['fio']:.2f} of fio "
@@ -241,6 +252,19 @@ class _Shifting(StoreTarget):
         if self.warm:
             self.store.touch(keys_of([n - 2048 for n in numbers if n >= 2048 and n % 8 == 0]))
         return await super().write(numbers, buffers)
+
+
+@contextlib.contextmanager
+def _filled(job: Job) -> Iterator[tuple[asyncio.Runner, StoreTarget]]:
+    """A store with the job's blocks, and the event loop to use it on."""
+    stack = contextlib.AsyncExitStack()
+    with asyncio.Runner() as runner:
+        try:
+            target = runner.run(stack.enter_async_context(store_for(job)))
+            runner.run(fill(job, target))
+            yield runner, target
+        finally:
+            runner.run(stack.aclose())
 
 
 @contextlib.contextmanager

@@ -20,12 +20,15 @@ from kvflash.core.errors import Error
 from kvflash.core.units import MIB
 
 
-def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
-    """Runs fio on new files, and on huge pages, without which it reaches half its speed."""
+def run_fio(job: Job, ioengine: str, batched: bool = False, file: Path | None = None) -> Result:
+    """Runs fio on huge pages, without which it reaches half its speed.
+
+    It makes new files, unless it is given one from `fio_file` to read.
+    """
     with scratch(job.directories) as paths:
         options = {
             "name": "baseline",
-            "directory": ":".join(str(path).replace(":", r"\:") for path in paths),
+            "directory": ":".join(map(_escaped, paths)),
             "bs": job.block_bytes,
             "size": job.blocks * job.block_bytes,
             "iodepth": job.iodepth,
@@ -33,7 +36,10 @@ def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
             "ioengine": ioengine,
             "rw": "write",
         }
-        if job.rw != "write":
+        if file:
+            del options["directory"]
+            options |= {"filename": _escaped(file), "offset_increment": options["size"]}
+        elif job.rw != "write":
             # Writes the files that are to be read, in large blocks if those cover them exactly.
             whole_mibs = job.blocks * job.block_bytes % MIB == 0
             _fio(options | {"bs": max(job.block_bytes, MIB)} if whole_mibs else options)
@@ -55,6 +61,19 @@ def run_fio(job: Job, ioengine: str, batched: bool = False) -> Result:
         system_s=busy_s * report["sys_cpu"] / 100,
         ioengine=ioengine,
     )
+
+
+@contextlib.contextmanager
+def fio_file(job: Job) -> Iterator[Path]:
+    """A file with all of the job's bytes, in its first directory."""
+    with scratch(job.directories[:1]) as (path,):
+        shape = {"bs": job.block_bytes, "size": job.total_bytes, "rw": "write", "iodepth": 8}
+        _fio({"name": "fill", "filename": _escaped(path / "data"), "ioengine": "libaio"} | shape)
+        yield path / "data"
+
+
+def _escaped(path: Path) -> str:
+    return str(path).replace(":", r"\:")
 
 
 def fio_gets_huge_pages() -> bool:

@@ -7,6 +7,7 @@ import shutil
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -39,7 +40,7 @@ class Measurement:
         return next(run for run in self.runs if run.bytes_per_s == middle)
 
 
-def fio_contenders(job: Job, name: str = "fio") -> Contenders:
+def fio_contenders(job: Job, name: str = "fio", file: Path | None = None) -> Contenders:
     """fio at a few depths and job counts, each moving the same total of bytes."""
     shapes = [(job.iodepth, job.numjobs, False), (64, 1, True), (32, 2, False)]
     shapes.append((16 if job.block_bytes <= 4 * MIB else 2, 1, False))
@@ -51,7 +52,7 @@ def fio_contenders(job: Job, name: str = "fio") -> Contenders:
         shaped = replace(job, iodepth=depth, numjobs=jobs, size_bytes=job.total_bytes // jobs)
         if shaped.blocks:
             settings = f"iodepth={depth} numjobs={jobs}" + ", in batches" * batched
-            contenders[name, settings] = functools.partial(run_fio, shaped, engine, batched)
+            contenders[name, settings] = functools.partial(run_fio, shaped, engine, batched, file)
     return contenders
 
 
