@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from lmcache.v1.distributed.api import ObjectKey
 
+from kvflash.adapters.lmcache.names import fields_of
+
 _GENERATION_KEYS = 1 << 16
 
 
 def depths(keys: Sequence[ObjectKey]) -> list[int]:
     """Each key's chunk number. LMCache lists all chunks of one rank and group, then the next."""
     rows: defaultdict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
-    return [next(rows[key.kv_rank, key.object_group_id]) for key in keys]
+    return [next(rows[fields[1:3]]) for fields in map(fields_of, keys)]
 
 
 class RecentChains:

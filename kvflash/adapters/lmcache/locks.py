@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lmcache.v1.distributed.api import ObjectKey
 
 from kvflash.adapters.backend import result_of
+from kvflash.adapters.lmcache.names import Fields, fields_of
 from kvflash.store.interface import BlockStore, Lease
 
 
@@ -26,8 +27,8 @@ class Locks:
 
     def __init__(self, store: BlockStore) -> None:
         self._store = store
-        self._lookups: dict[ObjectKey, list[_Lookup]] = {}
-        self._deletions: list[set[ObjectKey]] = []
+        self._lookups: dict[Fields, list[_Lookup]] = {}
+        self._deletions: list[set[Fields]] = []
         self._mutex = threading.Lock()
 
     async def lock(
@@ -38,10 +39,11 @@ class Locks:
         `chain[n]` is a store key that the object of `keys[positions[n]]` may have.
         """
         lookup, found = _Lookup(len(keys)), set[int]()
+        asked = list(map(fields_of, keys))
         with self._mutex:  # Before the lease, or a deletion could remove an object that it found.
-            for key in keys:
+            for key in asked:
                 self._lookups.setdefault(key, []).append(lookup)
-            deleted = {i for each in self._deletions for i, key in enumerate(keys) if key in each}
+            deleted = {i for each in self._deletions for i, key in enumerate(asked) if key in each}
         try:
             lookup.lease = lease = await result_of(self._store.submit_lease(chain))
             found = {i for i, size in zip(positions, lease.sizes, strict=True) if size} - deleted
@@ -54,7 +56,7 @@ class Locks:
         """Takes one lock from each key that has any."""
         finished = []
         with self._mutex:
-            for key in keys:
+            for key in map(fields_of, keys):
                 if lookups := self._lookups.get(key):
                     # An unlock does not name its lookup. Taking the oldest ends every lease soon.
                     lookup = lookups.pop(0)
@@ -70,10 +72,10 @@ class Locks:
     def deleting(self, keys: Iterable[ObjectKey]) -> Iterator[list[ObjectKey]]:
         """Gives those of the keys that have no lock. Meanwhile, lookups miss them."""
         with self._mutex:
-            unlocked = {key for key in keys if key not in self._lookups}
-            self._deletions.append(unlocked)
+            unlocked = {key for key in keys if fields_of(key) not in self._lookups}
+            self._deletions.append(deletion := set(map(fields_of, unlocked)))
         try:
             yield list(unlocked)
         finally:
             with self._mutex:
-                self._deletions.remove(unlocked)
+                self._deletions.remove(deletion)

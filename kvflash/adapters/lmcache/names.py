@@ -16,8 +16,9 @@ Integers are little-endian. LMCache allows no "@" in a model's name.
 
 import functools
 import hashlib
+import operator
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
@@ -28,11 +29,17 @@ _HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sqIH")
 _RECORD_HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sIH")
 _RANK = struct.Struct("<q")
 
+_FIELDS = ("model_name", "object_group_id", "kv_rank", "cache_salt", "chunk_hash")
+_OWNER = "identity." if "identity" in ObjectKey.__dataclass_fields__ else ""
+
+Fields = tuple[str, int, int, str, bytes]
+fields_of: Callable[[ObjectKey], Fields] = operator.attrgetter(*(_OWNER + f for f in _FIELDS))
+"""All that tells keys apart. From LMCache 0.5.7, a key runs Python for each field and its hash."""
+
 
 def name_of(key: ObjectKey, layout: bytes) -> bytes:
-    digest: bytes = key.chunk_hash
-    head = _HEAD.pack(layout, key.kv_rank, key.object_group_id, len(digest))
-    return head + digest + f"{key.model_name}@{key.cache_salt}".encode()
+    model, group, rank, salt, digest = fields_of(key)
+    return _HEAD.pack(layout, rank, group, len(digest)) + digest + f"{model}@{salt}".encode()
 
 
 def record_of(name: bytes) -> bytes:
@@ -89,7 +96,7 @@ class Layouts:
         self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
     ) -> tuple[list[int], list[bytes]]:
         """The names that the keys' objects may have, and for each the position of its key."""
-        kinds = [(key.model_name, key.object_group_id) for key in keys]
+        kinds = [fields[:2] for fields in map(fields_of, keys)]
         layouts = {kind: self._layouts_for(kind, hints.get(kind[1])) for kind in set(kinds)}
         pairs = [(i, layout) for i, kind in enumerate(kinds) for layout in layouts[kind]]
         return [i for i, _ in pairs], [name_of(keys[i], layout) for i, layout in pairs]
