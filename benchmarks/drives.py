@@ -32,10 +32,10 @@ def raw_device(image: Path, size: int) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def throttled(devices: list[str], unit: str, rate: int) -> Iterator[None]:
+def throttled(devices: list[str], unit: str, rate: int, writes: bool = False) -> Iterator[None]:
     """Moves this process into a cgroup of its own, of version 1 or 2, that limits reads.
 
-    The unit is `bps` or `iops`.
+    The unit is `bps` or `iops`. With `writes`, those get the same limit.
     """
     version_1 = (CGROUPS / "blkio").is_dir()
     root = CGROUPS / "blkio" if version_1 else CGROUPS
@@ -48,10 +48,11 @@ def throttled(devices: list[str], unit: str, rate: int) -> Iterator[None]:
         for device in devices:
             number = os.stat(device).st_rdev
             name = f"{os.major(number)}:{os.minor(number)}"
-            if version_1:
-                (group / f"blkio.throttle.read_{unit}_device").write_text(f"{name} {rate}")
-            else:
-                (group / "io.max").write_text(f"{name} r{unit}={rate}")
+            for way in ("read", "write") if writes else ("read",):
+                if version_1:
+                    (group / f"blkio.throttle.{way}_{unit}_device").write_text(f"{name} {rate}")
+                else:
+                    (group / "io.max").write_text(f"{name} {way[0]}{unit}={rate}")
         (group / "cgroup.procs").write_text(str(os.getpid()))
         yield
     finally:

@@ -341,6 +341,8 @@ class SegmentAllocator:
         """The position of its page, for each entry that names no possible place."""
 
 class Read(Pending):
+    """A `background` read leaves the blocks that are not in `keep` as they are stored."""
+
     suspects: list[bytes]
     dropped: list[bytes]
     def __init__(

@@ -99,7 +99,8 @@ void Decoder::take(Transfer& transfer, size_t at, Piece bytes, MemoryRef owner) 
   {
     std::lock_guard lock(mutex_);
     unassigned_.push_back({at, bytes, std::move(owner)});
-    if (!at) has_table_ = read_table(bytes);
+    if (!at) is_damaged_ = !(has_table_ = read_table(bytes));
+    if (is_damaged_ || transfer.error) return unassigned_.clear();
     if (!has_table_) return;
     for (const Part& part : unassigned_) assign(part, complete_runs);
     unassigned_.clear();

@@ -87,7 +87,7 @@ class Decoder {
   std::atomic<size_t> decoded_runs_{0};
 
   std::mutex mutex_;
-  bool has_table_ = false;
+  bool has_table_ = false, is_damaged_ = false;
   std::vector<Part> unassigned_;
 };
 

@@ -42,6 +42,19 @@ def test_every_byte_is_counted_once_and_nothing_is_left(run, tmp_path, ioengine,
     assert not list(tmp_path.iterdir())
 
 
+def test_compress_stores_blocks_that_compress(run, monkeypatch):
+    drop_caches, ratios = StoreTarget.drop_caches, []
+
+    async def note_ratio(self):
+        await drop_caches(self)
+        ratios.append(self.store.stats().compression_ratio)
+
+    monkeypatch.setattr(StoreTarget, "drop_caches", note_ratio)
+    (job,) = run("--size=4m --iodepth=4 --compress")[0]["jobs"]
+    assert (job["error"], job["read"]["io_bytes"]) == (0, 4 * MIB)
+    assert min(ratios) > 1.3
+
+
 def test_block_that_misses_is_an_error_and_no_bandwidth(run, monkeypatch):
     write, drop_caches = StoreTarget.write, StoreTarget.drop_caches
     first = []

@@ -51,6 +51,13 @@ def test_trace_gives_hits_rate_and_prompt(plan, tmp_path):
     assert (result["baseline_ttft_s"], result["worth_it"]) == (0.1, True)
 
 
+def test_compression_gives_more_room_and_fewer_bytes_to_move(plan, tmp_path):
+    common = write_trace(tmp_path), "--capacity=1024kB,1500kB", "--json"
+    compressed = plan("--kv-bytes=1000", "--compression-ratio=2", *common)
+    assert compressed["capacities"] == plan("--kv-bytes=500", *common)["capacities"]
+    assert compressed["capacities"] != plan("--kv-bytes=1000", *common)["capacities"]
+
+
 def test_ram_raises_the_baseline(plan, tmp_path):
     result = plan("--kv-bytes=1000", write_trace(tmp_path), "--ram=2048kB", "--json")
     assert (result["baseline_hit_ratio"], result["worth_it"]) == (0.5, False)

@@ -9,11 +9,25 @@ import pytest
 
 import kvflash
 from tests.contract.implementations import CAPACITY, DUPLICATE, STORED, own_threads
-from tests.support import KIB, MIB, block, blocks, eventually, key, keys
+from tests.support import KIB, MIB, block, blocks, eventually, key, keys, kv_block
 
 
 def test_store_is_a_block_store(store):
     assert isinstance(store, kvflash.BlockStore)
+
+
+@pytest.mark.parametrize("call", ["put", "put_nowait"])
+def test_kv_has_its_size_and_bytes_however_it_is_stored(store, call):
+    sizes = [20_001, 64 * KIB, 2 * MIB + 3]
+    chain, payload = keys(3), [kv_block(key(size), size) for size in sizes]
+    assert getattr(store, call)(chain, payload) == [STORED] * 3
+    store.flush()
+    buffers = list(map(bytearray, sizes))
+    assert store.sizes(chain) == sizes
+    assert store.get_into(chain, buffers) == [True] * 3
+    assert store.get(chain) == buffers == payload
+    stats = store.stats()
+    assert stats.stored_bytes * stats.compression_ratio <= sum(sizes) + 1
 
 
 @pytest.mark.parametrize("size", [1, 4095, 4096, 4097, 64 * KIB, MIB + 1, 8 * MIB])

@@ -1,5 +1,6 @@
 """Lossless compression, on a local and on a shared store."""
 
+import contextlib
 import functools
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 
 import kvflash
 from kvflash import PutStatus
+from kvflash.adapters.backend import Backend, Settings
 from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.log import layout
@@ -250,6 +252,13 @@ def test_client_follows_its_server_unless_it_says_otherwise(path):
         fill(follower, [1])
         assert plain.stats().compression_ratio > 1.1
         assert readable(plain, [0, 1]) == [0, 1]
+
+
+def test_engine_options_turn_it_on(path):
+    backend = Backend(Settings.parse({"path": path, "capacity": "16MiB", "compress": True}))
+    with contextlib.closing(backend):
+        assert backend.store.submit_put(keys(1), kv([0], MIB)).result() == [PutStatus.STORED]
+        assert backend.store.stats().compression_ratio > 1.3
 
 
 def test_compress_must_be_a_flag(path):

@@ -71,8 +71,12 @@ def calls_on(store):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"ram": "128KiB", "write_back": True, "retention": "1h", "policy": "lfu"}],
-    ids=["flash", "ram"],
+    [
+        {},
+        {"ram": "128KiB", "write_back": True, "retention": "1h", "policy": "lfu"},
+        {"compress": True},
+    ],
+    ids=["flash", "ram", "compress"],
 )
 def test_interrupted_calls_hold_no_pin_memory_lock_or_space(path, options):
     store = kvflash.open_sync(path, "8MiB", **options)
