@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.contract.implementations import CAPACITY, DUPLICATE, STORED
-from tests.support import MIB, blocks, eventually, key, keys
+from tests.support import MIB, block, blocks, eventually, key, keys
 
 _fillers = itertools.count(1000)
 
@@ -13,7 +13,7 @@ _fillers = itertools.count(1000)
 def add_fillers(store, count=CAPACITY // (4 * MIB) + 4, size=4 * MIB):
     """By default, more than the store holds."""
     for number in itertools.islice(_fillers, count):
-        assert store.put([key(number)], [bytes(size)]) == [STORED]
+        assert store.put([key(number)], [block(key(0), size)]) == [STORED]
         store.flush()
 
 
@@ -59,7 +59,7 @@ def test_pin_holds_only_inside_its_block_and_decorates_a_function(store):
 
 @pytest.mark.parametrize(("call", "is_use"), [("touch", True), ("match", False), ("sizes", False)])
 def test_touch_counts_as_use_and_a_lookup_does_not(store, call, is_use):
-    store.put(keys(1), [bytes(MIB)])
+    store.put(keys(1), [block(key(0), MIB)])
     for _ in range(5):
         add_fillers(store, 4)
         getattr(store, call)(keys(1))

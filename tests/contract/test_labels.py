@@ -5,7 +5,7 @@ import pytest
 import kvflash
 from tests.contract.implementations import CAPACITY, DUPLICATE, STORED
 from tests.contract.test_eviction import add_fillers
-from tests.support import KIB, MIB, blocks, eventually, key, keys
+from tests.support import KIB, MIB, block, blocks, eventually, key, keys
 
 ACME, ZEN = {"tenant": "acme", "model": "m"}, {"tenant": "zen", "model": "m"}
 
@@ -21,7 +21,11 @@ def present(store, *bounds):
 
 def test_each_kind_of_put_labels_its_new_blocks_and_the_first_write_wins(store):
     store.put(keys(2), [b"a"] * 2, labels=ACME)
-    assert store.put(keys(3), [bytes(MIB)] * 3, labels=ZEN) == [DUPLICATE, DUPLICATE, STORED]
+    assert store.put(keys(3), [block(key(0), MIB)] * 3, labels=ZEN) == [
+        DUPLICATE,
+        DUPLICATE,
+        STORED,
+    ]
     store.put_nowait([key(3)], [b"abc"], labels={"model": "m", "tenant": "acme"})
     store.submit_put(keys(5), [None, b"abcd"], 3, labels={"tenant": ""}).result()
     store.put([key(5)], [b"ab"], labels={})
@@ -104,32 +108,32 @@ def test_purge_takes_the_selected_blocks_pinned_kept_and_staged_alike(store, era
 
 
 def test_blocks_past_their_quota_make_room_for_each_other_coldest_first(store):
-    store.put([key("other")], [bytes(MIB)], labels=ZEN)
+    store.put([key("other")], [block(key(0), MIB)], labels=ZEN)
     store.set_quota({"tenant": "acme"}, "256KiB")
     for number in range(4):
-        store.put([key(number)], [bytes(64 * KIB)], labels={**ACME, "model": str(number)})
+        store.put([key(number)], [block(key(0), 64 * KIB)], labels={**ACME, "model": str(number)})
     store.get([key(0)])
     for number in (4, 5):
-        assert store.put([key(number)], [bytes(64 * KIB)], labels=ACME) == [STORED]
+        assert store.put([key(number)], [block(key(0), 64 * KIB)], labels=ACME) == [STORED]
     assert (present(store, 6), key("other") in store) == ([0, 3, 4, 5], True)
     assert store.quotas() == [kvflash.Quota({"tenant": "acme"}, 256 * KIB, 256 * KIB)]
     store.set_quota({"tenant": "acme"}, "128KiB")
     assert present(store, 6) == [4, 5]
     store.set_quota({"tenant": "acme"}, None)
-    store.put(keys(6, 9), [bytes(MIB)] * 3, labels=ACME)
+    store.put(keys(6, 9), [block(key(0), MIB)] * 3, labels=ACME)
     assert (present(store, 9), store.quotas()) == ([4, 5, 6, 7, 8], [])
 
 
 def test_chain_that_is_longer_than_its_quota_keeps_its_head(store):
     store.set_quota(ACME, 3 * MIB)
-    store.put(keys(2), [bytes(MIB)] * 2, labels=ACME)
-    statuses = store.put(keys(5), [bytes(MIB)] * 3, 2, labels=ACME)
+    store.put(keys(2), [block(key(0), MIB)] * 2, labels=ACME)
+    statuses = store.put(keys(5), [block(key(0), MIB)] * 3, 2, labels=ACME)
     assert [status.value for status in statuses] == ["stored", "dropped", "dropped"]
     assert store.match(keys(5)) == 3
 
 
 def test_kept_blocks_stay_through_a_quota_and_a_full_store_until_their_time_ends(store):
-    store.put(keys(3), [bytes(MIB)] * 3, labels=ACME)
+    store.put(keys(3), [block(key(0), MIB)] * 3, labels=ACME)
     store.keep(keys(2), "1h")
     store.set_quota(ACME, MIB)
     assert store.put([key(3)], [b"a"], labels=ACME)[0].value == "dropped"
@@ -144,7 +148,7 @@ def test_kept_blocks_stay_through_a_quota_and_a_full_store_until_their_time_ends
 def test_kept_blocks_that_fill_the_store_leave_no_room_for_more(store):
     count = CAPACITY // (4 * MIB) + 2
     store.keep(keys(count), 3600)
-    statuses = [store.put([key(n)], [bytes(4 * MIB)])[0].value for n in range(count)]
+    statuses = [store.put([key(n)], [block(key(0), 4 * MIB)])[0].value for n in range(count)]
     stored = statuses.count("stored")
     assert statuses == ["stored"] * stored + ["dropped"] * (count - stored)
     assert count / 2 < stored < CAPACITY / (4 * MIB)
