@@ -9,6 +9,7 @@ import json
 import random
 from pathlib import Path
 
+from real_kv import MODELS, real_kv
 from tqdm import tqdm
 
 from kvflash.cli import arguments
@@ -29,15 +30,17 @@ def uniform_trace() -> list[Request]:
 
 def compare(name: str, requests: list[Request], args: argparse.Namespace) -> None:
     distinct = len({key for request in requests for key in request.keys})
+    kv = real_kv(MODELS[0]) if args.compress else None
     for percent in args.percent or PERCENTS:
         capacity = distinct * percent // 100
         exact = simulate(requests, args.policy, capacity)
         with tqdm(total=len(requests), desc=f"{name} {percent}%", leave=False, disable=None) as bar:
-            real = replay_through_store(requests, args.policy, capacity, args.dir, bar.update)
+            real = replay_through_store(requests, args.policy, capacity, args.dir, bar.update, kv)
         share = round(real.hit_blocks / exact.hit_blocks, 4) if exact.hit_blocks else None
         row = {
             "trace": name,
             "policy": args.policy,
+            "compress": args.compress,
             "capacity_percent": percent,
             "capacity_blocks": capacity,
             "exact_hit_ratio": round(exact.hit_ratio, 4),
@@ -68,6 +71,7 @@ def main() -> int:
         action="append",
         help="a capacity to try in place of the three; may be repeated",
     )
+    add("--compress", action="store_true", help="store real bfloat16 KV, compressed")
     add("--no-uniform", action="store_true", help="run the traces only")
     args = parser.parse_args()
     return run_guarded(parser.prog, lambda: run(args))

@@ -14,7 +14,7 @@ from kvflash.log.layout import Geometry
 # Bytes that may be moved for each new byte, which keeps write amplification below 2.
 _COPY_BUDGET = 0.85
 # Blocks that are sorted by lifetime lose few hits to a budget that keeps it below 1.3.
-_SORTED_COPY_BUDGET = 0.24
+_SORTED_COPY_BUDGET = 0.22
 _BURST_SEGMENTS = 16
 _LEAST_AHEAD_SEGMENTS = 3
 # Emptying a segment this little used frees far more than it copies, so it is always worth it.

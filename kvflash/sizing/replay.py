@@ -4,6 +4,8 @@ A request's hits are the longest prefix of its blocks that is present. Then it p
 """
 
 import contextlib
+import functools
+import hashlib
 import itertools
 import os
 import tempfile
@@ -116,11 +118,14 @@ def replay_through_store(
     capacity_blocks: int,
     directory: str | os.PathLike[str],
     progress: Callable[[], object] = lambda: None,
+    kv: bytes | None = None,
 ) -> Outcome:
     """A new store whose `capacity` is that many blocks. Every hit is read back and compared.
 
-    The store lies in a folder of its own under `directory`, and is removed afterwards.
+    The store lies in a folder of its own under `directory`, and is removed afterwards. With
+    `kv`, blocks are cut from those bytes, and the store compresses them.
     """
+    block_of = _block if kv is None else functools.partial(_block_from, memoryview(kv))
     policy = _make_policy(policy_name, requests)
     now_s, hits = 0.0, 0
     with (
@@ -131,15 +136,16 @@ def replay_through_store(
             policy=policy_name if policy_name in POLICIES else policy,
             staging=capacity_blocks * BLOCK_BYTES // _STAGING_DIVISOR,
             clock=lambda: now_s,
+            compress=kv is not None,
         ) as store,
     ):
         for request in requests:
             now_s, chain = request.time_s, request.keys
             if chain:
                 found = store.get_prefix(chain)
-                _verify(chain, found)
+                _verify(chain, found, block_of)
                 hits += len(found)
-                store.put(chain, [_block(key) for key in chain[len(found) :]], start=len(found))
+                store.put(chain, list(map(block_of, chain[len(found) :])), start=len(found))
             progress()
         store.flush()
         stats = store.stats()
@@ -160,10 +166,18 @@ def _block(key: bytes) -> bytes:
     return key * (BLOCK_BYTES // len(key))
 
 
-def _verify(chain: Sequence[bytes], found: Sequence[memoryview]) -> None:
+def _block_from(kv: memoryview, key: bytes) -> bytes:
+    # Any multiple of 4 bytes, so that blocks differ and numbers stay whole.
+    start = int.from_bytes(hashlib.sha256(key).digest()) % ((len(kv) - BLOCK_BYTES) // 4 + 1) * 4
+    return bytes(kv[start : start + BLOCK_BYTES])
+
+
+def _verify(
+    chain: Sequence[bytes], found: Sequence[memoryview], block_of: Callable[[bytes], bytes]
+) -> None:
     for key, view in zip(chain, found, strict=False):
         # `startswith` is a memcmp, where `==` on a memoryview would go byte by byte.
-        if len(view) != BLOCK_BYTES or not _block(key).startswith(view):
+        if len(view) != BLOCK_BYTES or not block_of(key).startswith(view):
             raise DriveError(f"the store gave wrong bytes for the block {key.hex()}")
 
 

@@ -26,13 +26,18 @@ class Policy {
   std::vector<uint8_t> lifetime_classes(const Keys& keys, size_t start);
 
   // A block that a tier had before its policy. They come coldest first.
-  void restore(const Key& key) { forest_.set_held(forest_.add(key, hazards.now()), true); }
+  void restore(const Key& key, size_t later_chains) {
+    forest_.set_held(forest_.add(key, hazards.now() - kStepsPerChain * later_chains), true);
+  }
   size_t held_count() const { return forest_.held_count(); }
   size_t known_count() const { return forest_.known_count(); }
 
   Hazards hazards;
 
  private:
+  // More than 1, since a tier keeps no trace of requests that were evicted or continued.
+  static constexpr double kStepsPerChain = 2;
+
   // Calls `visit(begin, end)` for each run of neighbours that have the same history.
   template <typename Visit>
   void visit_runs(const Ids& ids, Visit visit);

@@ -19,6 +19,22 @@ class Adaptive {
   }
   adaptive::Policy* operator->() const { return policy_.get(); }
 
+  // The blocks of one chain were used a nanosecond apart. Counting chains gives ages that do not
+  // depend on the clock's speed, or on how long the store was closed.
+  void restore(Index& index) {
+    uint64_t last_ns = 0;
+    auto starts_chain = [&](const Record& record) {
+      return record.used_ns != std::exchange(last_ns, record.used_ns) + 1;
+    };
+    size_t chains = 0;
+    index.visit_unmarked([&](const Record& each) { return chains += starts_chain(each), true; });
+    last_ns = 0;
+    index.visit_unmarked([&](const Record& record) {
+      policy_->restore(record.key, chains -= starts_chain(record));
+      return true;
+    });
+  }
+
   void follow(Index& index) {
     if (!index.journal || index.journal->empty()) return;
     auto journal = std::exchange(*index.journal, {});
@@ -83,12 +99,7 @@ void bind_adaptive(nb::module_& module) {
       .def("save", [](Adaptive& self) { return bytes_of(self->hazards.save()); })
       .def("load",
            [](Adaptive& self, nb::bytes saved) { return self->hazards.load(view_of(saved)); })
-      .def("restore",
-           [](Adaptive& self, Index& index) {
-             ReleasedGil released;
-             index.visit_unmarked(
-                 [&](const Record& record) { return self->restore(record.key), true; });
-           })
+      .def("restore", &Adaptive::restore, nb::call_guard<ReleasedGil>())
       .def("follow", &Adaptive::follow)
       .def("touch_in", &Adaptive::touch_in)
       .def("admit_to", &Adaptive::admit_to);

@@ -107,6 +107,20 @@ def test_restored_keys_go_in_their_old_order_unless_used(policy):
     assert offer(policy, 0.5) == keys[1:351]
 
 
+def test_blocks_keep_their_order_and_their_ages_across_a_restart():
+    index, policy = _native.Index(), _native.Adaptive()
+    for number in range(1000):
+        index.track(_native.Chain(chain(2 * number + 1, 2 * number)), 10**9 * (number + 1))
+    policy.restore(index)
+    assert policy.victims(2000) == index.coldest(2000)
+    policy = _native.Adaptive()
+    policy.restore(index)
+    for _ in range(100):  # It learns how the coldest blocks score.
+        policy.victims(1)
+    coldest, warmest = policy.lifetime_classes(_native.Chain(chain(1, 1998)), 0)
+    assert coldest < warmest
+
+
 def test_history_is_bounded():
     policy = AdaptivePolicy()
     policy.native = _native.Adaptive(fewest_ghosts=100)

@@ -2,6 +2,7 @@ import functools
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 import kvflash
@@ -32,6 +33,14 @@ def most_hits(requests, capacity):
         return hits + max(best(position + 1, frozenset(kept)) for kept in choices)
 
     return best(0, frozenset())
+
+
+def test_store_that_compresses_holds_more_of_a_loop(tmp_path):
+    kv = (np.random.default_rng(0).normal(size=1 << 18).astype("f4").view("u4") >> 16).astype("u2")
+    loop = [Request(number, [each]) for number, each in enumerate(2 * keys(280))]
+    plain = replay.replay_through_store(loop, "lru", 256, tmp_path)
+    compressed = replay.replay_through_store(loop, "lru", 256, tmp_path, kv=kv.tobytes())
+    assert plain.hit_blocks < 140 < compressed.hit_blocks
 
 
 def test_only_a_whole_prefix_hits():
