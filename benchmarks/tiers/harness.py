@@ -22,7 +22,7 @@ PROMPT_BYTES = 128 * MIB
 DEPTH = 4
 """Prompts in flight. The engine's memory has this many slots for stores, then as many for loads."""
 MEMORY_BYTES = 2 * DEPTH * PROMPT_BYTES
-CAPACITY_BYTES = 12 * GIB
+CAPACITY_BYTES = 8 * GIB
 OURS = ("kvflash", "kvflash/shared")
 
 _POLL_S = 0.0005
