@@ -201,11 +201,13 @@ class _Mount:
             removals[path] = self._undo.enter_context(contextlib.ExitStack())
             with self._tolerating(path, fatal=first_open):
                 drafts.append(_Locked(path, files.open_draft(self._opener, path, removals[path])))
-        for draft, outcome in zip(drafts, on_each_drive(make, drafts), strict=True):
-            if outcome.exception():
-                removals[draft.path].close()
+        made = list(zip(drafts, on_each_drive(make, drafts), strict=True))
+        for draft, outcome in made:
             with self._tolerating(draft.path, fatal=first_open):
                 self._found.append(outcome.result())
+        for draft, outcome in reversed(made):  # The first may have made a parent of the others.
+            if outcome.exception():
+                removals[draft.path].close()
 
     def _recover(self, index: _native.Index, shared: dict[str, Any]) -> list[Drive]:
         order = self._options.paths.index

@@ -1,5 +1,6 @@
 """A store on a list of paths, whose drives come and go."""
 
+import errno
 import random
 import shutil
 import signal
@@ -90,6 +91,21 @@ def test_ctrl_c_ends_the_opening_of_every_drive_and_loses_nothing(drives, monkey
         kvflash.open_sync(paths)
     assert stopped == [True] * len(paths)
     assert hits(*paths) == ALL
+
+
+@pytest.mark.parametrize("failing", ["a", "b", "ab"])
+def test_store_that_cannot_be_made_leaves_no_folder_of_any_drive(tmp_path, monkeypatch, failing):
+    write = FileDevice.write
+
+    def failing_write(device, *arguments):
+        if device.path.parent.name in failing:
+            raise OSError(errno.EIO, "Input/output error")
+        write(device, *arguments)
+
+    monkeypatch.setattr(FileDevice, "write", failing_write)
+    with pytest.raises(kvflash.Error, match=f"new/{failing[0]}: Input/output error"):
+        kvflash.open_sync([tmp_path / "new" / name for name in "ab"], "16MiB")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_drive_that_missed_no_deletion_keeps_its_blocks_and_its_share(drives, caplog):
