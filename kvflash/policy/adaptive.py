@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from kvflash import _native
 from kvflash.policy.base import EvictionAction, EvictionPolicy
@@ -19,6 +20,14 @@ class AdaptivePolicy(EvictionPolicy):
     def __init__(self) -> None:
         self.native = _native.Adaptive()
         self._block_bytes = 0.0  # A moving average.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as each node of a cluster gets, has what was learned but tracks no keys."""
+        return vars(self) | {"native": self.native.save()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, native=_native.Adaptive())
+        self.native.load(state["native"])
 
     def admit(self, keys: Sequence[bytes]) -> int:
         capacity_blocks = int(self.tier.capacity_bytes / (self._block_bytes or 1))

@@ -1,5 +1,7 @@
 """What the adaptive policy has learned outlives a close and a kill, and costs users nothing."""
 
+import copy
+import pickle
 import struct
 import zlib
 
@@ -48,6 +50,15 @@ def test_loaded_policy_hits_more_than_one_that_starts_afresh():
     hits(teacher, chat())
     assert pupil.native.load(teacher.native.save())
     assert hits(pupil, chat(200)) > 1.2 * hits(AdaptivePolicy(), chat(200))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_policy_can_be_sent_to_a_clusters_nodes_with_what_it_has_learned(path, clone):
+    policy = AdaptivePolicy()
+    assert policy.native.load(state := taught(path))
+    twin = clone(policy)
+    assert twin.native.save() == state
+    assert hits(twin, chat(200)) == hits(policy, chat(200))
 
 
 @pytest.mark.parametrize("number", [-1.0, float("nan"), float("inf"), 1e30, None])
