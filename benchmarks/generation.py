@@ -89,7 +89,7 @@ def put_new(store: kvflash.SyncStore, blocks: list[Any]) -> int:
 
 
 class PlainFile:
-    """The least that a store could cost: O_DIRECT writes with no checksum, synced as often."""
+    """The least that a store could cost: O_DIRECT writes, no checksum, a sync for each commit."""
 
     def __init__(self, directory: str, size: int) -> None:
         self._fd = os.open(f"{directory}/plain", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
