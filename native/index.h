@@ -32,7 +32,7 @@ struct Counters {
   uint64_t corrupt_blocks = 0, read_errors = 0, write_errors = 0;
   uint64_t bytes_written = 0, bytes_moved = 0;
   uint64_t evicted_blocks = 0, expired_blocks = 0;
-  uint64_t saved_pages = 0;  // That compression spared the new blocks which were written.
+  uint64_t saved_pages = 0;  // That compression spared the new blocks which were stored.
   double evicted_age_s = 0;  // Summed over the evicted blocks.
 };
 

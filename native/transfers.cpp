@@ -287,12 +287,13 @@ const std::vector<Write::Outcome>& Write::finish() {
       take_over(id, origins_[i]);
       continue;
     }
-    counters.saved_pages += pages_of(index_.raw_size(id)) - pages_of(record.size);
     if ((borrowed || remote_) && !index_.find(record.key)) {
       record.crc = transfer.crc();
       index_.enter(id, ++index_.last_ns_);
     }
     if (record.live) {
+      // Not for a duplicate, whose put gets its full size back from the write budget.
+      counters.saved_pages += pages_of(index_.raw_size(id)) - pages_of(record.size);
       index_.drop_copy(id);
       transfer.memory.reset();
       allocator_.mark_entry_changed(record);

@@ -1,5 +1,6 @@
 """Lossless compression, on a local and on a shared store."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -210,6 +211,16 @@ def test_write_budget_counts_bytes_as_stored(path):
         statuses = [store.put([each], [payload])[0] for each in keys(40)]
         assert statuses.count(PutStatus.STORED) >= 25
         assert store.stats().written_bytes <= 20 * MIB
+
+
+async def test_puts_that_race_for_a_key_add_nothing_to_the_write_budget(path):
+    (payload,), statuses = kv([0], MIB), []
+    options = {"compress": True, "write_budget": 20 * MIB, "clock": Clock()}
+    async with kvflash.open(path, "128MiB", **options) as store:
+        for each in keys(40):
+            statuses += await asyncio.gather(*(store.put([each], [payload]) for _ in range(8)))
+        assert [PutStatus.DUPLICATE] in statuses
+        assert 15 * MIB < store.stats().stored_bytes <= 20 * MIB
 
 
 def test_erase_leaves_nothing_of_a_compressed_block(opener, path):
