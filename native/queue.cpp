@@ -123,6 +123,8 @@ void Queue::push(const std::shared_ptr<Batch>& batch) {
   size_t waiting = jobs.size();
   for (const Operation& operation : batch->operations) {
     if (operation.queue != this) continue;
+    if (int error = operation.action == Action::kSync ? activity_->sync_error.load() : 0)
+      fail_waiting(error);
     if (failure_)
       batch->complete(operation, failure_);
     else if (operation.action == Action::kSync && own_sync_)
@@ -206,7 +208,10 @@ Job Queue::retire(IoRequest& request) {
   if (is_hit(request.job)) activity_->last_read = Clock::now();
   if (operation.action == Action::kSync) activity_->last_sync = Clock::now();
   if (request.job.batch.get() == own_sync_) {
-    if (int error = std::exchange(own_sync_, nullptr)->error()) fail_waiting(error);
+    int error = std::exchange(own_sync_, nullptr)->error();
+    // A sync that was given up says nothing of the writes, and this process may alone be slow.
+    if (error && error != ETIMEDOUT) activity_->sync_error = error;
+    if (error) fail_waiting(error);
     for (Job& job : std::exchange(held_syncs_, {})) urgent_.push_back(std::move(job));
   } else if (operation.action == Action::kWrite) {
     activity_->unsynced_bytes += operation.size;

@@ -39,7 +39,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   int failure() const { return failure_; }
 
   // From now on it keeps its Activity in this slot of a page that other processes map too, so that
-  // each one's writes give way to the reads of all.
+  // the writes of each give way to the reads of all, and a sync that failed in one fails for all.
   void share_activity(int page_fd, size_t slot);
   // Whether a caller's read was in flight within the last second.
   bool read_lately();
@@ -58,6 +58,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
     std::atomic<Clock::time_point> last_read{};
     std::atomic<size_t> unsynced_bytes{0};
     std::atomic<Clock::time_point> last_sync{};  // When it began, and then when it ended.
+    std::atomic<int> sync_error{0};              // Of a queue's own sync, in any process.
   };
 
   // A ring as the queue sees it.

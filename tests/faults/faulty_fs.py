@@ -1,7 +1,8 @@
 """A FUSE file system that fails on demand: `faulty_fs.py BACKING SWITCHES MOUNT_POINT`.
 
 It passes all through to BACKING. While SWITCHES holds a file such as `read.eio` or `sync.hang`,
-each call of that kind fails or waits. A call that waits leaves the file `holding`.
+each call of that kind fails or waits. A call that waits leaves the file `holding`. With a number
+after `.eio`, only the calls of that process fail.
 """
 
 import errno
@@ -26,6 +27,9 @@ class FaultyFs(mfusepy.Operations):
             time.sleep(0.02)
         if (self._switches / f"{call}.eio").exists():
             raise mfusepy.FuseOSError(errno.EIO)
+        for switch in self._switches.glob(f"{call}.eio.*"):
+            if Path(f"/proc/{switch.suffix[1:]}/task/{mfusepy.fuse_get_context()[2]}").exists():
+                raise mfusepy.FuseOSError(errno.EIO)
 
     def read(self, path, size, offset, fh):
         self._obey("read")

@@ -116,6 +116,26 @@ def test_failure_of_a_sync_between_commits_is_not_forgotten(flaky, open_drives, 
         store.close()
 
 
+def test_failure_of_a_sync_by_a_client_reaches_the_server(pair, path):
+    flaky, _ = pair
+    store = kvflash.open_sync([path, flaky.path], shared=True, deadline_s=PATIENCE_S)
+    link, starts = store._core.connector.link, itertools.count(100, 16)
+
+    def write_beside_a_read():
+        readable(store, ALL)
+        put(store, start := next(starts), start + 16)
+        return link.channel.failure
+
+    with contextlib.suppress(kvflash.DriveError), store:
+        with flaky.failing(f"sync.eio.{os.getpid()}"):
+            eventually(write_beside_a_read)
+        eventually(lambda: store._core.connector.link is not link)
+        with pytest.raises(kvflash.DriveError, match="out of service"):
+            put(store, 0, 99)
+            store.flush()
+        assert store.stats().failed_drives == 1
+
+
 @pytest.mark.parametrize("fault", ["read.hang", "sync.eio"])
 def test_other_drives_go_on_and_take_the_lost_blocks_again(pair, path, open_drives, fault):
     flaky, safe = pair
