@@ -21,7 +21,7 @@ constexpr std::chrono::seconds kLately{1};
 // A reader tends to come back, and it should not find the drive's queue full of writes.
 size_t most_bulk_bytes(std::chrono::steady_clock::duration since_read) {
   using namespace std::chrono_literals;
-  return (since_read < 20ms ? 1 : since_read < kLately ? 8 : 64) << 20;
+  return (since_read < 20ms ? 1 : since_read < kLately ? 8 : 16) << 20;
 }
 
 // Some drives serve no read while they empty their write cache, so a read may wait for all the
@@ -180,10 +180,12 @@ void Queue::fail_waiting(int error) {
 }
 
 std::deque<Job>* Queue::ready() {
-  // Bulk work always has one operation in flight, so reads cannot starve it.
-  if (!bulk_.empty() && bulk_bytes_ == 0) return &bulk_;
+  // A drive's cache takes writes faster than a sync empties it, so each sync would be the longer.
+  bool bulk_waits = bulk_.empty() || (own_sync_ && activity_->unsynced_bytes >= kSyncStepBytes);
+  // Otherwise bulk work always has one operation in flight, so reads cannot starve it.
+  if (!bulk_waits && bulk_bytes_ == 0) return &bulk_;
   if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
-  if (bulk_.empty()) return nullptr;
+  if (bulk_waits) return nullptr;
   return bulk_bytes_ < most_bulk_bytes(Clock::now() - activity_->last_read.load()) ? &bulk_ : nullptr;
 }
 
