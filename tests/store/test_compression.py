@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import kvflash
-from kvflash import PutStatus
+from kvflash import PutStatus, _native
 from kvflash.adapters.backend import Backend, Settings
 from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.log import layout
+from kvflash.volume import compression
 from tests.support import KIB, MIB, Clock, block, flip_bit, key, keys, kv_block, log_file
 
 # Around a page, a frame and a run, and larger than a step and a segment.
@@ -130,11 +131,21 @@ def test_put_that_waits_for_room_between_its_steps_stores_all(opener):
             assert store.get(keys(first, first + 20)) == blocks
 
 
-def test_puts_beyond_the_memory_for_encoding_wait_and_are_compressed(opener):
-    (payload,) = kv([0], 8 * KIB + 6000)
+def test_puts_beyond_the_memory_for_encoding_wait_and_are_compressed(opener, monkeypatch):
+    async def counting_reserve(self, call, *rest):
+        await reserve(self, call, *rest)
+        running.add(call)
+        call.hold(_native.Deferred(lambda: running.remove(call)))
+        counts.append(len(running))
+
+    reserve, running, counts = compression.EncodingMemory.reserve, set(), []
+    monkeypatch.setattr(compression.EncodingMemory, "reserve", counting_reserve)
+    monkeypatch.setattr(compression, "_MEMORY_MIB", 2)
+    (payload,) = kv([0], MIB)
     with opener("64MiB", compress=True) as store:
-        puts = [store.submit_put([each], [payload]) for each in keys(400)]
+        puts = [store.submit_put([each], [payload]) for each in keys(40)]
         assert all(put.result(60) == [PutStatus.STORED] for put in puts)
+        assert len(counts) == 40 and max(counts) <= 2
         assert store.stats().compression_ratio > 1.3
 
 
