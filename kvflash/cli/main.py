@@ -19,6 +19,7 @@ from kvflash.cli import (
     resize,
     serve,
     stat,
+    trace,
     transformers_serve,
     warm,
 )
@@ -30,6 +31,7 @@ _COMMANDS = {
     "transformers-serve": transformers_serve,
     "replay": replay,
     "plan": plan,
+    "trace": trace,
     "serve": serve,
     "stat": stat,
     "purge": purge,

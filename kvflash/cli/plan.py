@@ -12,13 +12,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kvflash.cli import arguments
+from kvflash.cli import arguments, trace_options
 from kvflash.cli.failures import CommandError
 from kvflash.cli.plan_report import render
 from kvflash.sizing import costs
 from kvflash.sizing.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
-from kvflash.sizing.trace import read_trace
-from kvflash.sizing.trace_file import LIMITS
+from kvflash.sizing.trace import Trace
+from kvflash.sizing.trace_rows import DEFAULT_BLOCK_TOKENS
 from kvflash.sizing.workload import (
     DEFAULT_REQUESTS_PER_S,
     Workload,
@@ -66,7 +66,6 @@ def _bandwidth(text: str) -> int:
 
 # Flag: type, metavar, default, help. `_fill_defaults` applies them, so the report can mark each.
 _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
-    "--block-tokens": (arguments.positive_int, "N", "512", "tokens for each id of the trace"),
     "--prompt-tokens": (arguments.positive_int, "N", "8192", "without a trace: the mean prompt"),
     "--reuse": (_share, "SHARE", "0.5", "without a trace: the share of tokens seen before"),
     "--reuse-gap": (
@@ -85,7 +84,6 @@ _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
     "--drive-price": (arguments.non_negative_float, "N", "150", "for one TB"),
     "--gpu-price": (arguments.non_negative_float, "N", "2.5", "an hour of what does the prefill"),
 }
-_ONLY_WITH_TRACE = ("--block-tokens",)
 _ONLY_WITHOUT_TRACE = ("--prompt-tokens", "--reuse", "--reuse-gap")
 
 
@@ -99,7 +97,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model("--kv-bytes", type=_size, metavar="SIZE", help="KV for each token, in place of a model")
     add = parser.add_argument
     add("--dtype", choices=list(DTYPE_BYTES), help="of the KV (default: the config's)")
-    add("--trace", metavar="FILE", help=f"requests, as kvflash replay reads them: {LIMITS}")
+    add("--trace", metavar="FILE", help=trace_options.FORMATS)
+    trace_options.add_arguments(parser, "--tokenizer")
     add(
         "--rate", type=_positive, metavar="N", help="requests a second (default: the trace's, or 1)"
     )
@@ -111,9 +110,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     defaults = _fill_defaults(args)
     shape = _shape(args)
+    trace = _trace(args, defaults)
     held_share = costs.USABLE_SHARE * args.compression_ratio
     held_bytes = [args.ram, *(capacity * held_share for capacity in args.capacity)]
-    workload = _workload(args, [held / shape.bytes_per_token for held in held_bytes])
+    workload = _workload(args, trace, [held / shape.bytes_per_token for held in held_bytes])
     setup = costs.Setup(
         kv_bytes_per_token=shape.bytes_per_token,
         requests_per_s=workload.requests_per_s,
@@ -127,6 +127,7 @@ def run(args: argparse.Namespace) -> int:
         compression_ratio=args.compression_ratio,
     )
     plan = _plan(args, shape, workload, setup)
+    plan["notes"] += [*trace.notes, *trace.warnings] if trace else []
     print(json.dumps(plan) if args.json else render(plan, shape.formula, defaults))
     return 0
 
@@ -140,11 +141,9 @@ def _fill_defaults(args: argparse.Namespace) -> set[str]:
     for flag, (kind, _, default, _) in _OPTIONS.items():
         name = flag[2:].replace("-", "_")
         given = getattr(args, name) is not None
-        if flag in (_ONLY_WITHOUT_TRACE if traced else _ONLY_WITH_TRACE):
+        if traced and flag in _ONLY_WITHOUT_TRACE:
             if given:
-                raise CommandError(
-                    f"{flag} has no effect {'with' if traced else 'without'} --trace"
-                )
+                raise CommandError(f"{flag} has no effect with --trace")
         elif not given:
             setattr(args, name, kind(default))
             defaults.add(flag)
@@ -163,11 +162,19 @@ def _shape(args: argparse.Namespace) -> KvShape:
         ) from None
 
 
-def _workload(args: argparse.Namespace, held_tokens: list[float]) -> Workload:
-    if args.trace is None:
+def _trace(args: argparse.Namespace, defaults: set[str]) -> Trace | None:
+    if (trace := trace_options.read_if_given(args, args.model)) is not None:
+        args.block_tokens = trace.block_tokens or DEFAULT_BLOCK_TOKENS
+        if trace.block_tokens is None:
+            defaults.add("--block-tokens")
+    return trace
+
+
+def _workload(args: argparse.Namespace, trace: Trace | None, held_tokens: list[float]) -> Workload:
+    if trace is None:
         rate = args.rate or DEFAULT_REQUESTS_PER_S
         return assumed_workload(held_tokens, rate, args.prompt_tokens, args.reuse, args.reuse_gap)
-    requests = read_trace(args.trace)
+    requests = trace.requests
     with tqdm(total=len(requests), unit="request", leave=False, disable=None, delay=0.5) as bar:
         return traced_workload(held_tokens, requests, args.block_tokens, args.rate, bar.update)
 

@@ -1,6 +1,7 @@
 """Finds prompt files, and reads one however an editor saved it."""
 
 import contextlib
+import io
 import os
 import re
 import stat
@@ -8,7 +9,7 @@ import sys
 
 from kvflash.cli.failures import CommandError
 from kvflash.core.units import MIB, format_size
-from kvflash.sizing.encoding import encoding_of
+from kvflash.sizing.encoding import open_text
 
 MOST_PROMPT_BYTES = 16 * MIB
 # Hidden files, editors' backups, and what file managers and archivers leave in a folder.
@@ -55,17 +56,16 @@ def read_prompt(path: str) -> str:
     if len(data) > MOST_PROMPT_BYTES:
         limit = format_size(MOST_PROMPT_BYTES)
         raise CommandError(f"the prompt in {name} is over the limit of {limit}; shorten it")
-    encoding = encoding_of(data)
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = open_text(io.BufferedReader(io.BytesIO(data))).read()
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise CommandError(
-            f"{name} is not {encoding} text: line {line} has the byte {data[error.start]:#04x}; "
-            "save it as UTF-8"
+            f"{name} is not {error.encoding.upper()} text: line {line} has the byte "
+            f"{error.object[error.start]:#04x}; save it as UTF-8"
         ) from error
     if "\0" in text:
-        raise CommandError(f"{name} is binary, or UTF-16 with no byte-order mark; save it as UTF-8")
+        raise CommandError(f"{name} is binary, not text")
     if not text.strip():
         raise CommandError(f"the prompt in {name} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text

@@ -1,7 +1,6 @@
 """Run eviction policies on a request trace, and give their hit ratios.
 
-A trace has one JSON object on each line, with hash_ids (an id for each block of the prompt) and
-perhaps timestamp (in milliseconds). A request's hits are the longest prefix that is present.
+A request's hits are the longest prefix of its blocks that is present.
 """
 
 import argparse
@@ -15,11 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kvflash.cli import arguments, plots
+from kvflash.cli import arguments, plots, trace_options
 from kvflash.cli.failures import CommandError
 from kvflash.sizing import replay
-from kvflash.sizing.trace import Request, read_trace
-from kvflash.sizing.trace_file import LIMITS
+from kvflash.sizing.trace import Request
 from kvflash.volume.paths import parse_path
 
 Row = dict[str, Any]
@@ -27,11 +25,8 @@ Row = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "trace",
-        metavar="TRACE",
-        help=f"JSON Lines, gzipped or not, of {LIMITS}; - reads standard input",
-    )
+    add("trace", metavar="TRACE", help=trace_options.FORMATS)
+    trace_options.add_arguments(parser)
     add(
         "--policy",
         type=_policies,
@@ -70,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.plot is not None:
         plots.check_plot(args.plot)
-    requests = read_trace(args.trace)
+    requests = trace_options.read(args).requests
     rows: list[Row] = []
     for policy in policies:
         for capacity in capacities:

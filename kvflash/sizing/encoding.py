@@ -1,11 +1,21 @@
-"""The encoding of a user's text file."""
+"""The text of a user's file."""
 
 import codecs
+import io
+import json
+from typing import Any
+
+KEEP_BAD_BYTES = "kvflash.keep-bad-bytes"
+"""An `errors` like `surrogateescape`, which fails on UTF-16 and UTF-32."""
 
 
-def encoding_of(start: bytes) -> str:
-    """By the byte-order mark in a file's first four bytes."""
-    # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "UTF-32"
-    return "UTF-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "UTF-8"
+def _keep_bad_bytes(error: Any) -> tuple[str, int]:
+    return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error(KEEP_BAD_BYTES, _keep_bad_bytes)
+
+
+def open_text(file: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32, without its byte-order mark and with LF line ends."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)

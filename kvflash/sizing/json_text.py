@@ -4,7 +4,13 @@ import json
 from typing import Any
 
 MOST_LEVELS = 100
-_TOO_DEEP = f"it is nested too deeply: the limit is {MOST_LEVELS} levels"
+TOO_DEEP = f"it is nested too deeply: the limit is {MOST_LEVELS} levels"
+
+
+def kind_of(value: object) -> str:
+    """Describes a value for an error, without the text in it."""
+    kinds: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+    return kinds.get(type(value)) or json.dumps(value)[:60]
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -12,7 +18,7 @@ def parse_json(text: str | bytes) -> Any:
     try:
         value = json.loads(text)
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
     level = [value] if isinstance(value, list | dict) else []
     for _ in range(MOST_LEVELS):
         if not level:
@@ -24,5 +30,5 @@ def parse_json(text: str | bytes) -> Any:
             if type(inner) in (list, dict)
         ]
     if level:
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     return value

@@ -1,22 +1,20 @@
-"""Request traces: JSON Lines in the Mooncake format, read as people save them."""
+"""Request traces, from the logs that people have. docs/traces.md has the formats."""
 
 import contextlib
-import functools
-import hashlib
 import json
-import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from kvflash.sizing.json_text import parse_json
-from kvflash.sizing.trace_file import read_lines
+from kvflash.sizing import trace_file
+from kvflash.sizing.trace_rows import DEFAULT_BLOCK_TOKENS, Row, RowReader, key_of
+from kvflash.sizing.trace_sessions import add_history
+from kvflash.sizing.trace_times import set_times
 
-_UNTIMED_GAP_S = 1.0
+__all__ = ["Request", "Trace", "key_of", "load_trace", "read_trace", "trace_lines"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     time_s: float
     """Since the trace's first timestamp. It never goes back."""
@@ -24,110 +22,90 @@ class Request:
     input_tokens: int | None = None
     timed: bool = True
     """False if the line had no timestamp, so that `time_s` is made up."""
+    session: int | None = None
+    """Its conversation, numbered from 0, if the log tells."""
 
 
-def key_of(block_id: int | str) -> bytes:
-    """The key that stands for an id of a trace. 7 and "7" are the same id."""
-    return hashlib.sha256(str(block_id).encode(errors="surrogatepass")).digest()
+@dataclass(frozen=True)
+class Trace:
+    requests: list[Request]
+    block_tokens: int | None
+    """As given or as the file states it. None leaves `DEFAULT_BLOCK_TOKENS` to be assumed."""
+    notes: list[str]
+    """How the file was read."""
+    warnings: list[str]
+    """Where that may be wrong."""
 
 
 def read_trace(path: str | os.PathLike[str]) -> list[Request]:
-    """The requests of a file, or of standard input for "-", in file order.
+    return load_trace(path).requests
 
-    A request without a timestamp comes with the one before it, or a second after it if the trace
-    has no timestamp at all. Raises `ValueError`, with the line, for what it cannot read.
+
+def load_trace(
+    path: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    block_tokens: int | None = None,
+    time_unit: str | None = None,
+    advance: Callable[[], object] = lambda: None,
+) -> Trace:
+    """The requests of a file, or of standard input for "-".
+
+    `model` names the tokenizer, which is loaded only for a log of text. `advance` is called for
+    each record. Raises `ValueError` with the line, and never with a prompt's text.
     """
     name = "standard input" if path == "-" else os.fspath(path)
     with contextlib.suppress(MemoryError):  # Leaving the block frees what has been read.
-        return _requests(path, name)
+        return _load(path, name, RowReader(model, block_tokens, time_unit), advance)
     raise ValueError(f"{name} does not fit in this process's memory; use a part of it")
 
 
-def _requests(path: str | os.PathLike[str], name: str) -> list[Request]:
-    shared_key = functools.cache(key_of)  # Most blocks recur, and can share one object.
-    stamps_ms: list[float | None] = []
-    rows: list[tuple[list[bytes], int | None]] = []
-    for number, line in read_lines(path, name):
+def _load(
+    path: str | os.PathLike[str], name: str, reader: RowReader, advance: Callable[[], object]
+) -> Trace:
+    rows: list[Row] = []
+    id_count = 0
+    for place, fields in trace_file.read_records(path, name):
         try:
-            fields = _object(line)
-            keys = _keys(fields, shared_key)
-            rows.append((keys, _count(fields, "input_length")))
-            stamps_ms.append(_number(fields, "timestamp"))
+            for row in reader.rows(fields):
+                rows.append(row)
+                trace_file.check_size(len(rows), id_count := id_count + len(row.keys))
         except ValueError as error:
-            raise ValueError(f"{name}, line {number}: {error}") from None
-    if not any(keys for keys, _ in rows):
+            raise ValueError(f"{name}, {place}: {error}") from None
+        advance()
+    if not id_count:
         raise ValueError(f"{name} holds no request with a block")
-    return [
-        Request(time_s, *row, timed=stamp is not None)
-        for time_s, row, stamp in zip(_times_s(stamps_ms), rows, stamps_ms, strict=True)
-    ]
-
-
-def _object(line: str) -> dict[str, Any]:
+    notes, warnings = [*reader.notes], reader.warnings()
+    block_tokens, clock, in_file_order = reader.block_tokens, reader.clock, reader.in_file_order
+    del reader  # With its tables of ids, before the requests are made.
     try:
-        fields = parse_json(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); "
-            "a trace has one object on each line"
-        ) from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"a trace has one JSON object on each line, not {_excerpt(fields)}")
-    return fields
+        joined = add_history(rows, block_tokens or DEFAULT_BLOCK_TOKENS)
+        set_times(rows, clock, notes, warnings, sort=bool(joined) or not in_file_order)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if joined:
+        notes.append(
+            f"In {joined:,} of the sessions, later rows hold only the new turn, so the earlier "
+            "turns and replies were put before each."
+        )
+    requests = []
+    while rows:  # Each row is freed as its request is made.
+        row = rows.pop()
+        requests.append(Request(row.time or 0.0, row.keys, row.tokens, row.timed, row.session))
+    requests.reverse()
+    return Trace(requests, block_tokens, notes, warnings)
 
 
-def _keys(fields: dict[str, Any], to_key: Callable[[int | str], bytes]) -> list[bytes]:
-    if "hash_ids" not in fields:
-        raise ValueError(f"it has no hash_ids, only {_excerpt(list(fields))}")
-    ids = fields["hash_ids"]
-    if not isinstance(ids, list):
-        raise ValueError(f"hash_ids must be a list, not {_excerpt(ids)}")
-    return [to_key(each if type(each) is int else _block_id(each)) for each in ids]
-
-
-def _block_id(value: object) -> int | str:
-    if isinstance(value, str) and value.strip():
-        return value.strip()
-    # A larger float has lost digits, so that different ids may have become equal.
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    raise ValueError(f"an id in hash_ids must be a whole number or a string, not {_excerpt(value)}")
-
-
-def _number(fields: dict[str, Any], name: str) -> float | None:
-    value = fields.get(name)
-    if value is None or value == "":
-        return None
-    try:
-        number = math.inf if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.inf
-    if math.isinf(number):
-        unit = "milliseconds" if name == "timestamp" else "tokens"
-        raise ValueError(f"{name} must be a number of {unit}, not {_excerpt(value)}")
-    return None if math.isnan(number) else number  # NaN is how a data frame says "missing".
-
-
-def _count(fields: dict[str, Any], name: str) -> int | None:
-    number = _number(fields, name)
-    if number is None:
-        return None
-    if number < 0 or not number.is_integer():
-        raise ValueError(f"{name} must be a whole number of tokens, not {_excerpt(fields[name])}")
-    return int(number)
-
-
-def _times_s(stamps_ms: list[float | None]) -> Iterator[float]:
-    first_ms = next((stamp for stamp in stamps_ms if stamp is not None), None)
-    now_s = 0.0
-    for position, stamp in enumerate(stamps_ms):
-        if first_ms is None:
-            now_s = position * _UNTIMED_GAP_S
-        elif stamp is not None:
-            now_s = max(now_s, (stamp - first_ms) / 1000)
-        yield now_s
-
-
-def _excerpt(value: object) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+def trace_lines(trace: Trace) -> Iterator[str]:
+    """The trace in Mooncake's format. Ids are counted from 0, since a hash would confirm a guess
+    at a prompt."""
+    ids: dict[bytes, int] = {}
+    for request in trace.requests:
+        fields = {
+            "timestamp": round(request.time_s * 1000) if request.timed else None,
+            "session_id": None if request.session is None else str(request.session),
+            "input_length": request.input_tokens,
+            "block_tokens": trace.block_tokens or DEFAULT_BLOCK_TOKENS,
+            "hash_ids": [ids.setdefault(key, len(ids)) for key in request.keys],
+        }
+        yield json.dumps({name: each for name, each in fields.items() if each is not None}) + "\n"

@@ -1,33 +1,50 @@
-"""The lines of a trace, from a file or a pipe, gzipped or not, within limits of size.
+"""The records of a trace, from a file or a pipe, gzipped or not, within limits of size.
 
 Parsing takes far more time and memory than reading, so the whole text is measured first.
 """
 
 import gzip
 import io
+import itertools
+import json
 import os
+import re
 import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from decimal import Decimal
 from typing import Any
 
+import ijson
+
 from kvflash.core.units import GIB, MIB, format_size
-from kvflash.sizing.encoding import encoding_of
+from kvflash.sizing.encoding import KEEP_BAD_BYTES, open_text
+from kvflash.sizing.json_text import MOST_LEVELS, TOO_DEEP, kind_of, parse_json
 
 MOST_BYTES = GIB
 MOST_LINE_BYTES = 16 * MIB
 MOST_LINES = 10_000_000
 MOST_IDS = 100_000_000
 LIMITS = (
-    f"at most {format_size(MOST_BYTES)} unpacked, {MOST_LINES:,} lines, {MOST_IDS:,} ids and "
-    f"{format_size(MOST_LINE_BYTES)} in a line"
+    f"at most {format_size(MOST_BYTES)} unpacked, {MOST_LINES:,} requests, {MOST_IDS:,} ids and "
+    f"{format_size(MOST_LINE_BYTES)} in a request"
 )
+# An array, or objects that are indented over several lines.
+_NOT_IN_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
+_PIECE_CHARS = 64 * 1024
 
 
-def read_lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Gzip is detected by content."""
+def check_size(request_count: int, id_count: int) -> None:
+    """For what a file expands to, which its size does not tell."""
+    if request_count > MOST_LINES or id_count > MOST_IDS:
+        limit = f"{MOST_IDS:,} ids" if id_count > MOST_IDS else f"{MOST_LINES:,} requests"
+        raise ValueError(f"the trace is over the limit of {limit}; use a part of it")
+
+
+def read_records(path: str | os.PathLike[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each JSON object, after its place in the file. Gzip is detected by content."""
     with ExitStack() as stack:
         raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         if path != "-" and os.path.isfile(path):
@@ -42,15 +59,73 @@ def read_lines(path: str | os.PathLike[str], name: str) -> Iterator[tuple[int, s
                 copy.write(chunk)
             raw = copy
         raw.seek(0)
-        encoding = encoding_of(raw.read(4))
-        raw.seek(0)
         # A field that is not read may be in any encoding.
-        errors = "surrogateescape" if encoding == "UTF-8" else "replace"
-        text = stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
-        for number, line in enumerate(text, 1):
-            # Concatenated files have a byte-order mark on later lines too.
-            if line := line.lstrip("\ufeff").strip():
-                yield number, line
+        text = stack.enter_context(open_text(io.BufferedReader(raw), KEEP_BAD_BYTES))
+        in_lines = not _NOT_IN_LINES.match(text.read(_PIECE_CHARS))
+        text.seek(0)
+        for place, value in _lines(text, name) if in_lines else _items(text, name):
+            if not isinstance(value, dict):
+                raise ValueError(
+                    f"{name}, {place}: a trace has one JSON object for each request, "
+                    f"not {kind_of(value)}"
+                )
+            yield place, value
+
+
+def _lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(text, 1):
+        # Concatenated files have a byte-order mark on later lines too.
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                yield f"line {number}", parse_json(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(
+                    f"{name}, line {number}: it is not JSON ({error.msg.removesuffix(' at')} at "
+                    f"column {error.colno}); a trace has one object on each line"
+                ) from None
+            except ValueError as error:
+                raise ValueError(f"{name}, line {number}: {error}") from None
+
+
+def _items(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
+    """The values in a file's arrays, and those outside any, one at a time."""
+    source = _LimitedItemInput(text)
+    number, depth, in_array, builder = 1, 0, False, ijson.ObjectBuilder()
+    try:
+        # With `use_float`, ijson would refuse ids of 64 bits.
+        for event, value in ijson.basic_parse(source, multiple_values=True):
+            if not depth and event == ("end_array" if in_array else "start_array"):
+                in_array = not in_array
+                continue
+            builder.event(event, float(value) if type(value) is Decimal else value)
+            if event in ("start_map", "start_array"):
+                if (depth := depth + 1) > MOST_LEVELS:
+                    raise ValueError(TOO_DEEP)
+            elif event in ("end_map", "end_array"):
+                depth -= 1
+            if not depth:
+                yield f"item {number}", builder.value
+                builder.containers.clear()  # They refer to the builder, which would linger.
+                number, builder, source.item_bytes = number + 1, ijson.ObjectBuilder(), 0
+    except (ijson.JSONError, UnicodeError, ArithmeticError):  # Their messages quote the text.
+        raise ValueError(f"{name}, item {number}: it is not JSON, or is cut short") from None
+    except ValueError as error:
+        raise ValueError(f"{name}, item {number}: {error}") from None
+
+
+class _LimitedItemInput:
+    """The UTF-8 that ijson reads, with a limit on the bytes since the last item."""
+
+    def __init__(self, text: io.TextIOWrapper) -> None:
+        self._text = text
+        self.item_bytes = 0
+
+    def read(self, size: int) -> bytes:
+        if self.item_bytes > MOST_LINE_BYTES:
+            raise ValueError(f"it is longer than the limit of {format_size(MOST_LINE_BYTES)}")
+        data = self._text.read(size // 4).encode(errors="replace")
+        self.item_bytes += len(data)
+        return data
 
 
 def _is_gzip(file: io.BufferedReader) -> bool:
@@ -87,10 +162,13 @@ def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     """Yields the chunks, or raises at a limit. A chunk must be shorter than `MOST_LINE_BYTES`."""
     nbytes = lf_count = cr_count = commas = line_bytes = lines = 0
     try:
-        for chunk in chunks:
+        first = next(chunks, b"")
+        start = open_text(io.BufferedReader(io.BytesIO(first)), KEEP_BAD_BYTES).read(_PIECE_CHARS)
+        in_lines = not _NOT_IN_LINES.match(start)
+        for chunk in itertools.chain([first], chunks):
             ends = [end for end in (b"\n", b"\r") if end in chunk]
             line_bytes += min(map(chunk.find, ends), default=len(chunk))
-            if line_bytes > MOST_LINE_BYTES:
+            if in_lines and line_bytes > MOST_LINE_BYTES:
                 raise ValueError(
                     f"{name}, line {lines + 1}: it is longer than the limit of "
                     f"{format_size(MOST_LINE_BYTES)}; a trace has one request on each line"
@@ -103,7 +181,7 @@ def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
             lines = max(lf_count, cr_count)
             for passed, limit in (
                 (nbytes > MOST_BYTES, f"{format_size(MOST_BYTES)} of text"),
-                (lines > MOST_LINES, f"{MOST_LINES:,} lines"),
+                (in_lines and lines > MOST_LINES, f"{MOST_LINES:,} lines"),
                 (commas > MOST_IDS, f"{MOST_IDS:,} ids and other values"),
             ):
                 if passed:

@@ -26,7 +26,7 @@ def test_dash_reads_standard_input(monkeypatch):
         (b"", "empty"),
         (b"\xef\xbb\xbf \r\n", "empty"),
         ("one\ncafé au lait".encode("cp1252"), "line 2 has the byte 0xe9"),
-        ("plain".encode("utf-16-le"), "no byte-order mark"),
+        (b"SQLite format 3\0", "binary"),
     ],
 )
 def test_what_is_not_text_is_refused(tmp_path, data, message):
