@@ -1,29 +1,35 @@
 """Work out how much flash a model's KV cache needs, and whether it pays.
 
 For each capacity: the hit ratio, how long blocks stay, the time to first token, drive life and
-cost. Flash is worth it where the time to first token falls by 25%. Only the model is required; the
-report lists every value that it assumed.
+cost, with shared and with private stores. The verdict says how many drives to buy for the time to
+first token to fall by 25%. Only the model is required; the report lists every value it assumed.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
 
-from kvflash.cli import arguments, trace_options
+from kvflash.cli import arguments, plan_plot, plots, trace_options
 from kvflash.cli.failures import CommandError
 from kvflash.cli.plan_report import render
 from kvflash.sizing import costs
+from kvflash.sizing.curve import WRITE_AMPLIFICATION
+from kvflash.sizing.fleet import MOST_REPLICAS, ROUTINGS, Fleet
+from kvflash.sizing.layouts import Planner, verdict
 from kvflash.sizing.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
+from kvflash.sizing.purchase import Drive
 from kvflash.sizing.trace import Trace
 from kvflash.sizing.trace_rows import DEFAULT_BLOCK_TOKENS
 from kvflash.sizing.workload import (
     DEFAULT_REQUESTS_PER_S,
+    AssumedWorkload,
+    TracedWorkload,
     Workload,
-    assumed_workload,
-    traced_workload,
 )
 
 _CAPACITIES = "16GiB,64GiB,256GiB,1TiB,4TiB,16TiB"
@@ -53,6 +59,27 @@ def _size(text: str) -> int:
     return value
 
 
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= float(text) <= MOST_REPLICAS):
+        raise argparse.ArgumentTypeError(
+            f"it must be a whole number from 1 to {MOST_REPLICAS}, not {text!r}"
+        )
+    return int(float(text))
+
+
+def _routing(text: str) -> str:
+    if text not in ROUTINGS:
+        raise argparse.ArgumentTypeError(f"it must be one of {', '.join(ROUTINGS)}, not {text!r}")
+    return text
+
+
+def _drive_size(text: str) -> int:
+    # A bare 3.84 or 960 is a size whose unit was forgotten.
+    if (value := _size(text)) < 1 << 20:
+        raise argparse.ArgumentTypeError(f"it must be 1MiB or more, such as 3.84TB, not {text!r}")
+    return value
+
+
 def _sizes(text: str) -> list[int]:
     return sorted(set(map(_size, text.split(","))))
 
@@ -74,12 +101,18 @@ _OPTIONS: dict[str, tuple[Any, str, str, str]] = {
         "10m",
         "without a trace: the mean time until they return",
     ),
-    "--capacity": (_sizes, "SIZE[,SIZE]", _CAPACITIES, "the stores to compare"),
-    "--ram": (arguments.size, "SIZE", "0", "the prefix cache in GPU or host memory, without flash"),
+    "--replicas": (_count, "N", "1", "copies of the model, which share the requests"),
+    "--hosts": (_count, "N", "1", "machines that the replicas are spread over"),
+    "--routing": (_routing, "|".join(ROUTINGS), "random", "how a request finds its replica"),
+    "--capacity": (_sizes, "SIZE[,SIZE]", _CAPACITIES, "to compare, each for all stores together"),
+    "--ram": (arguments.size, "SIZE", "0", "a replica's prefix cache in GPU or host memory"),
     "--compression-ratio": (_ratio, "N", "1", "of lossless compression, as kvflash stat shows it"),
     "--prefill-speed": (_positive, "N", "10000", "tokens a second that one request is computed at"),
-    "--read-bandwidth": (_bandwidth, "SIZE", "6GB/s", "of all drives, on the way to the GPU"),
-    "--write-bandwidth": (_bandwidth, "SIZE", "3GB/s", "of all drives, sustained"),
+    "--read-bandwidth": (_bandwidth, "SIZE", "6GB/s", "of a host's drives, on the way to the GPU"),
+    "--write-bandwidth": (_bandwidth, "SIZE", "3GB/s", "of a host's drives, sustained"),
+    "--drive-size": (_drive_size, "SIZE", "3.84TB", "of one drive that you would buy"),
+    "--drive-read-bandwidth": (_bandwidth, "SIZE", "6GB/s", "of one such drive"),
+    "--drive-write-bandwidth": (_bandwidth, "SIZE", "3GB/s", "of one such drive, sustained"),
     "--dwpd": (_positive, "N", "1", "rated drive writes a day, over five years"),
     "--drive-price": (arguments.non_negative_float, "N", "150", "for one TB"),
     "--gpu-price": (arguments.non_negative_float, "N", "2.5", "an hour of what does the prefill"),
@@ -104,31 +137,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, (kind, metavar, default, text) in _OPTIONS.items():
         add(flag, type=kind, metavar=metavar, help=f"{text} (default: {default})")
+    add(
+        "--write-budget",
+        type=_size,
+        metavar="SIZE",
+        help="the most that all stores together write in a day (default: no limit)",
+    )
+    add(
+        "--plot",
+        metavar="FILE",
+        help="draw hit ratio, time to first token and drive life (.png, .svg or .pdf)",
+    )
     add("--json", action="store_true", help="print one JSON object in place of the report")
 
 
 def run(args: argparse.Namespace) -> int:
     defaults = _fill_defaults(args)
+    fleet = Fleet(args.replicas, args.hosts, args.routing)
+    if args.plot is not None:
+        plots.check_plot(args.plot)
     shape = _shape(args)
     trace = _trace(args, defaults)
-    held_share = costs.USABLE_SHARE * args.compression_ratio
-    held_bytes = [args.ram, *(capacity * held_share for capacity in args.capacity)]
-    workload = _workload(args, trace, [held / shape.bytes_per_token for held in held_bytes])
-    setup = costs.Setup(
-        kv_bytes_per_token=shape.bytes_per_token,
-        requests_per_s=workload.requests_per_s,
-        prompt_tokens=workload.prompt_tokens,
-        prefill_tokens_per_s=args.prefill_speed,
-        read_bytes_per_s=args.read_bandwidth,
-        write_bytes_per_s=args.write_bandwidth,
-        dwpd=args.dwpd,
-        drive_price_per_tb=args.drive_price,
-        gpu_price_per_hour=args.gpu_price,
-        compression_ratio=args.compression_ratio,
-    )
-    plan = _plan(args, shape, workload, setup)
+    with _workload(args, trace, fleet) as workload:
+        plan = _plan(args, shape, fleet, workload)
     plan["notes"] += [*trace.notes, *trace.warnings] if trace else []
     print(json.dumps(plan) if args.json else render(plan, shape.formula, defaults))
+    if args.plot is not None:
+        plan_plot.draw(plan, args.plot, args.model or f"{args.kv_bytes:,} bytes a token")
     return 0
 
 
@@ -147,6 +182,11 @@ def _fill_defaults(args: argparse.Namespace) -> set[str]:
         elif not given:
             setattr(args, name, kind(default))
             defaults.add(flag)
+    # One drive is no faster than all of a host's.
+    if "--drive-read-bandwidth" in defaults:
+        args.drive_read_bandwidth = min(args.drive_read_bandwidth, args.read_bandwidth)
+    if "--drive-write-bandwidth" in defaults:
+        args.drive_write_bandwidth = min(args.drive_write_bandwidth, args.write_bandwidth)
     return defaults
 
 
@@ -170,23 +210,45 @@ def _trace(args: argparse.Namespace, defaults: set[str]) -> Trace | None:
     return trace
 
 
-def _workload(args: argparse.Namespace, trace: Trace | None, held_tokens: list[float]) -> Workload:
+@contextlib.contextmanager
+def _workload(args: argparse.Namespace, trace: Trace | None, fleet: Fleet) -> Iterator[Workload]:
     if trace is None:
         rate = args.rate or DEFAULT_REQUESTS_PER_S
-        return assumed_workload(held_tokens, rate, args.prompt_tokens, args.reuse, args.reuse_gap)
+        yield AssumedWorkload(fleet, rate, args.prompt_tokens, args.reuse, args.reuse_gap)
+        return
     requests = trace.requests
-    with tqdm(total=len(requests), unit="request", leave=False, disable=None, delay=0.5) as bar:
-        return traced_workload(held_tokens, requests, args.block_tokens, args.rate, bar.update)
+    total = len(requests) * (len(set(fleet.layouts().values())) + bool(args.ram))
+    with tqdm(total=total, unit="request", leave=False, disable=None, delay=0.5) as bar:
+        yield TracedWorkload(fleet, requests, args.block_tokens, args.rate, bar.update)
 
 
 def _plan(
-    args: argparse.Namespace, shape: KvShape, workload: Workload, setup: costs.Setup
+    args: argparse.Namespace, shape: KvShape, fleet: Fleet, workload: Workload
 ) -> dict[str, Any]:
     """The JSON object, which the report is also made from."""
-    ram, *points = workload.points
-    outcomes = [
-        costs.evaluate(setup, capacity, point, ram.hit_ratio)
-        for capacity, point in zip(args.capacity, points, strict=True)
+    setup = costs.Setup(
+        kv_bytes_per_token=shape.bytes_per_token,
+        requests_per_s=workload.requests_per_s,
+        prompt_tokens=workload.prompt_tokens,
+        prefill_tokens_per_s=args.prefill_speed,
+        read_bytes_per_s=args.read_bandwidth,
+        write_bytes_per_s=args.write_bandwidth,
+        dwpd=args.dwpd,
+        drive_price_per_tb=args.drive_price,
+        gpu_price_per_hour=args.gpu_price,
+        compression_ratio=args.compression_ratio,
+    )
+    ram_hit_ratio = 0.0
+    if args.ram:
+        ram_tokens = args.ram * fleet.replicas / setup.kv_bytes_per_token
+        ((ram, _),) = workload.points([ram_tokens], fleet.replicas)
+        ram_hit_ratio = ram.hit_ratio
+    drive = Drive(args.drive_size, args.drive_read_bandwidth, args.drive_write_bandwidth)
+    planner = Planner(fleet, workload, setup, drive, ram_hit_ratio, args.write_budget)
+    layouts = planner.layouts(args.capacity)
+    one_cache = [
+        {field.name: row[field.name] for field in dataclasses.fields(costs.Outcome)}
+        for row in layouts[0]["capacities"]
     ]
     assumptions = dataclasses.asdict(setup) | {
         "trace": args.trace,
@@ -194,17 +256,22 @@ def _plan(
         "reuse": args.reuse,
         "reuse_gap_s": args.reuse_gap,
         "ram_bytes": args.ram,
+        **dataclasses.asdict(fleet),
+        **{f"drive_{name}": value for name, value in dataclasses.asdict(drive).items()},
+        "write_budget_bytes": args.write_budget,
         "usable_share": costs.USABLE_SHARE,
-        "write_amplification": costs.WRITE_AMPLIFICATION,
+        "write_amplification": WRITE_AMPLIFICATION,
     }
     return {
         "kv_bytes_per_token": assumptions.pop("kv_bytes_per_token"),
         "break_even_read_bytes_per_s": setup.break_even_read_bytes_per_s,
         "break_even_prefill_tokens_per_s": setup.break_even_prefill_tokens_per_s,
-        "baseline_hit_ratio": ram.hit_ratio,
-        "baseline_ttft_s": costs.baseline_ttft_s(setup, ram.hit_ratio),
-        "worth_it": any(outcome.worth_it for outcome in outcomes),
-        "capacities": list(map(dataclasses.asdict, outcomes)),
+        "baseline_hit_ratio": ram_hit_ratio,
+        "baseline_ttft_s": costs.baseline_ttft_s(setup, ram_hit_ratio),
+        "worth_it": any(row["worth_it"] for row in one_cache),
+        "capacities": one_cache,
+        "layouts": layouts,
+        "verdict": verdict(layouts),
         "assumptions": assumptions,
         "notes": [*shape.notes, *workload.notes],
     }

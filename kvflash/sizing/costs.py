@@ -1,17 +1,18 @@
 """What a hit ratio is worth: time to first token, drive load, wear and money. No I/O."""
 
+import math
 from dataclasses import dataclass
 
 from kvflash.sizing.curve import Point
 
 USABLE_SHARE = 0.92
 """Of a store's capacity; the rest is headroom for compaction, and metadata."""
-WRITE_AMPLIFICATION = 1.2
 TARGET_REDUCTION = 0.25
 WARRANTY_YEARS = 5
 
 _DAY_S = 86400
 _YEAR_DAYS = 365
+WARRANTY_DAYS = WARRANTY_YEARS * _YEAR_DAYS
 
 
 @dataclass(frozen=True)
@@ -69,21 +70,46 @@ def baseline_ttft_s(setup: Setup, ram_hit_ratio: float = 0.0) -> float:
     return setup.prompt_tokens * (1 - ram_hit_ratio) / setup.prefill_tokens_per_s
 
 
-def evaluate(setup: Setup, capacity_bytes: int, point: Point, ram_hit_ratio: float = 0) -> Outcome:
-    """Credits flash only with the hits that memory would have missed."""
-    flash_ratio = max(0.0, point.hit_ratio - ram_hit_ratio)
+def ttft_reduction(setup: Setup, point: Point, ram_hit_ratio: float = 0) -> float:
     read_cost = setup.break_even_read_bytes_per_s / setup.read_bytes_per_s
-    reduction = flash_ratio * (1 - read_cost) / (1 - ram_hit_ratio)
+    return _flash_ratio(point, ram_hit_ratio) * (1 - read_cost) / (1 - ram_hit_ratio)
+
+
+def target_read_bytes_per_s(setup: Setup, point: Point, ram_hit_ratio: float = 0) -> float:
+    """The read bandwidth at which TTFT falls by the target. Infinite if there are too few hits."""
+    best = _flash_ratio(point, ram_hit_ratio) / (1 - ram_hit_ratio)
+    if best <= TARGET_REDUCTION:
+        return math.inf
+    return setup.break_even_read_bytes_per_s / (1 - TARGET_REDUCTION / best)
+
+
+def budget_tokens_per_s(setup: Setup, budget_bytes_per_day: float) -> float:
+    """A write budget in tokens, new ones and those that compaction copies."""
+    return budget_bytes_per_day / _DAY_S / setup.stored_bytes_per_token
+
+
+def _flash_ratio(point: Point, ram_hit_ratio: float) -> float:
+    """Flash is credited only with the hits that memory would have missed."""
+    return max(0.0, point.hit_ratio - ram_hit_ratio)
+
+
+def evaluate(
+    setup: Setup, capacity_bytes: int, point: Point, ram_hit_ratio: float = 0, host_share: float = 1
+) -> Outcome:
+    """The load is that of a host with `host_share` of the traffic."""
+    flash_ratio = _flash_ratio(point, ram_hit_ratio)
+    reduction = ttft_reduction(setup, point, ram_hit_ratio)
 
     kv_bytes_per_s = setup.tokens_per_s * setup.stored_bytes_per_token
     new_bytes_per_s = kv_bytes_per_s * point.write_ratio
-    written_bytes_per_s = new_bytes_per_s * WRITE_AMPLIFICATION
+    written_bytes_per_s = new_bytes_per_s * point.write_amplification
     # Compaction reads all that it moves.
     read_bytes_per_s = kv_bytes_per_s * flash_ratio + written_bytes_per_s - new_bytes_per_s
     load = read_bytes_per_s / setup.read_bytes_per_s + written_bytes_per_s / setup.write_bytes_per_s
+    load *= host_share
 
-    warranty_days = WARRANTY_YEARS * _YEAR_DAYS
-    life_days = capacity_bytes * setup.dwpd * warranty_days / (written_bytes_per_s * _DAY_S)
+    rated_bytes = capacity_bytes * setup.dwpd * WARRANTY_DAYS
+    life_days = rated_bytes / (written_bytes_per_s * _DAY_S) if written_bytes_per_s else math.inf
     price = capacity_bytes / 1e12 * setup.drive_price_per_tb
     gpus_spared = setup.tokens_per_s * flash_ratio / setup.prefill_tokens_per_s
     return Outcome(
@@ -96,7 +122,7 @@ def evaluate(setup: Setup, capacity_bytes: int, point: Point, ram_hit_ratio: flo
         drive_load=load,
         written_bytes_per_day=written_bytes_per_s * _DAY_S,
         drive_life_years=life_days / _YEAR_DAYS,
-        drive_cost_per_day=price / min(life_days, warranty_days),
+        drive_cost_per_day=price / min(life_days, WARRANTY_DAYS),
         gpu_saving_per_day=gpus_spared * 24 * setup.gpu_price_per_hour,
         worth_it=reduction >= TARGET_REDUCTION and load <= 1,
     )

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
+
+WRITE_AMPLIFICATION = 1.2
+"""Compaction evicts more rather than go much past it."""
 
 _SAMPLES = 100
 _CHUNK = 4096
@@ -20,23 +23,55 @@ class Point:
     """How long an unused block stays."""
     extrapolated: bool = False
     """The trace ends before the cache is full."""
+    write_amplification: float = WRITE_AMPLIFICATION
 
 
-def assumed_point(held_tokens: float, tokens_per_s: float, reuse: float, gap_s: float) -> Point:
+def amplified(point: Point) -> Point:
+    """Compaction copies only blocks that were used again, so with few hits it copies few."""
+    return replace(point, write_amplification=min(WRITE_AMPLIFICATION, 1 + point.hit_ratio))
+
+
+def mean_point(points: Sequence[Point], weights: Sequence[float]) -> Point:
+    """Of several stores, weighted by their traffic."""
+    if len(points) == 1:
+        return points[0]
+    write_ratio = fmean([point.write_ratio for point in points], weights)
+    written = fmean([point.write_ratio * point.write_amplification for point in points], weights)
+    return Point(
+        fmean([point.hit_ratio for point in points], weights),
+        write_ratio,
+        fmean([point.retention_s for point in points], weights),
+        any(point.extrapolated for point in points),
+        written / write_ratio if write_ratio else 1,
+    )
+
+
+def assumed_point(
+    held_tokens: float,
+    tokens_per_s: float,
+    reuse: float,
+    gap_s: float,
+    budget_tokens_per_s: float = math.inf,
+) -> Point:
     """The steady state when a share `reuse` (below 1) of tokens returns after exponential gaps."""
+    most_written = min(1, budget_tokens_per_s / tokens_per_s)
 
-    def hit_ratio(window_s: float) -> float:
-        return -reuse * math.expm1(-window_s / gap_s)
+    def shares(window_s: float) -> tuple[float, float]:
+        """Of the tokens: those that return in time, and those that are stored after a use."""
+        returning = -reuse * math.expm1(-window_s / gap_s)
+        return returning, min(1, most_written / (1 - returning))
 
     # The cache holds the distinct tokens of one window, which grow with the window.
-    low, high = 0.0, held_tokens / tokens_per_s / (1 - reuse)
+    low, high = 0.0, held_tokens / tokens_per_s / (1 - reuse) / most_written
     for _ in range(100):
         window_s = (low + high) / 2
-        if tokens_per_s * ((1 - reuse) * window_s + gap_s * hit_ratio(window_s)) < held_tokens:
+        returning, stored = shares(window_s)
+        if tokens_per_s * stored * ((1 - reuse) * window_s + gap_s * returning) < held_tokens:
             low = window_s
         else:
             high = window_s
-    return Point(hit_ratio(high), 1 - hit_ratio(high), high)
+    returning, stored = shares(high)
+    return Point(stored * returning, stored * (1 - returning), high)
 
 
 def traced_points(
@@ -44,10 +79,12 @@ def traced_points(
     times_s: Sequence[float],
     capacities_blocks: Sequence[int],
     advance: Callable[[], object] = lambda: None,
+    span_s: float | None = None,
 ) -> list[Point]:
     """Exact tail-first LRU from empty, at all capacities in one pass. `advance` counts requests.
 
-    `times_s` must not fall, and at least one chain must have a key.
+    `times_s` must not fall, and at least one chain must have a key. `span_s` is the length of
+    the trace, if these requests are only a part of it.
     """
     total = sum(map(len, chains))
     stack = _LruStack(total)
@@ -68,7 +105,7 @@ def traced_points(
                     samples.append(time_s - last_used_s[capacity - 1])
         advance()
 
-    fill_s_per_block = (times_s[-1] - times_s[0]) / len(stack)
+    fill_s_per_block = (span_s or times_s[-1] - times_s[0]) / len(stack)
     return [
         Point(
             int(hit) / total,

@@ -27,7 +27,7 @@ OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB
 LEAST_STORE_BLOCKS = LEAST_CAPACITY_BYTES // BLOCK_BYTES
 # A replay keeps staging full, and staged blocks hit too. A large one would inflate the hit ratio.
-_STAGING_DIVISOR = 50
+STAGING_DIVISOR = 50
 
 
 @dataclass(frozen=True)
@@ -129,12 +129,12 @@ def replay_through_store(
     policy = _make_policy(policy_name, requests)
     now_s, hits = 0.0, 0
     with (
-        _scratch(parse_path(directory)) as path,
+        scratch(parse_path(directory)) as path,
         open_sync(
             path,
             capacity_blocks * BLOCK_BYTES,
             policy=policy_name if policy_name in POLICIES else policy,
-            staging=capacity_blocks * BLOCK_BYTES // _STAGING_DIVISOR,
+            staging=capacity_blocks * BLOCK_BYTES // STAGING_DIVISOR,
             clock=lambda: now_s,
             compress=kv is not None,
         ) as store,
@@ -182,7 +182,7 @@ def _verify(
 
 
 @contextlib.contextmanager
-def _scratch(directory: Path) -> Iterator[str]:
+def scratch(directory: Path) -> Iterator[str]:
     """A new folder under `directory`. Afterwards it is removed, with any parents made for it."""
     if holds_store(directory):
         raise ValueError(f"{directory} holds a store; a replay makes its own, so pass another one")

@@ -1,74 +1,155 @@
-"""The traffic that a plan is for: that of a trace, or what is assumed in its place."""
+"""The traffic that a plan is for, from a trace or assumed, and what a fleet's stores make of it."""
 
+import dataclasses
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from statistics import fmean
+from typing import Protocol
 
-from kvflash.sizing.curve import Point, assumed_point, traced_points
+from kvflash.sizing.budget import budgeted_point
+from kvflash.sizing.curve import Point, amplified, assumed_point, mean_point, traced_points
+from kvflash.sizing.fleet import Fleet
 from kvflash.sizing.trace import Request
 
 DEFAULT_REQUESTS_PER_S = 1.0
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Protocol):
     requests_per_s: float
     prompt_tokens: float
-    points: list[Point]
-    """One for each of the sizes asked for."""
+    busiest_host_share: float
+    """Of the prompt tokens."""
     notes: list[str]
 
+    def points(
+        self, held_tokens: Sequence[float], stores: int = 1, budget_tokens_per_s: float = math.inf
+    ) -> list[tuple[Point, Point]]:
+        """For each size, the point under the write budget and the point without it.
 
-def assumed_workload(
-    held_tokens: Sequence[float],
-    requests_per_s: float,
-    prompt_tokens: int,
-    reuse: float,
-    gap_s: float,
-) -> Workload:
-    tokens_per_s = requests_per_s * prompt_tokens
-    points = [assumed_point(held, tokens_per_s, reuse, gap_s) for held in held_tokens]
-    note = (
-        f"There is no trace, so the hit ratios are assumed, not measured: {reuse:.0%} of prompt "
-        f"tokens repeat an earlier prefix, after exponential gaps with a mean of {gap_s:g} s."
-    )
-    return Workload(requests_per_s, prompt_tokens, points, [note])
+        The sizes and the budget are the fleet's, and are split equally among its `stores`.
+        """
 
 
-def traced_workload(
-    held_tokens: Sequence[float],
-    requests: Sequence[Request],
-    block_tokens: int,
-    requests_per_s: float | None = None,
-    advance: Callable[[], object] = lambda: None,
-) -> Workload:
-    """A `requests_per_s` replaces the trace's own pace. `advance` is called for each request."""
-    notes = [
-        "The trace starts with an empty cache, which understates hits and overstates writes. "
-        "Each of its ids takes a whole block."
-    ]
-    count, span_s = len(requests), requests[-1].time_s - requests[0].time_s
-    if span_s > 0 and any(request.timed for request in requests):
+class AssumedWorkload:
+    def __init__(
+        self, fleet: Fleet, requests_per_s: float, prompt_tokens: float, reuse: float, gap_s: float
+    ) -> None:
+        self.requests_per_s = requests_per_s
+        self.prompt_tokens = prompt_tokens
+        self.busiest_host_share = max(fleet.replica_shares(fleet.hosts))
+        self.notes = [
+            f"There is no trace, so the hit ratios are assumed, not measured: {reuse:.0%} of "
+            f"prompt tokens repeat an earlier prefix, after exponential gaps with a mean of "
+            f"{gap_s:g} s."
+        ]
+        self._fleet, self._reuse, self._gap_s = fleet, reuse, gap_s
+
+    def points(
+        self, held_tokens: Sequence[float], stores: int = 1, budget_tokens_per_s: float = math.inf
+    ) -> list[tuple[Point, Point]]:
+        shares = self._fleet.replica_shares(stores)
+        weights = [share * count for share, count in shares.items()]
+
+        def point(held: float, budget: float) -> Point:
+            each = [self._store_point(share, held / stores, budget / stores) for share in shares]
+            return mean_point(each, weights)
+
+        return [(point(held, budget_tokens_per_s), point(held, math.inf)) for held in held_tokens]
+
+    def _store_point(self, share: float, held_tokens: float, budget_tokens_per_s: float) -> Point:
+        # A store sees only some of a prefix's uses. Those are again a run of exponential gaps,
+        # with fewer returns and a longer mean.
+        seen = 1 if self._fleet.routing == "sticky" else share
+        scale = 1 - self._reuse * (1 - seen)
+        tokens_per_s = self.requests_per_s * self.prompt_tokens * share
+        reuse, gap_s = self._reuse * seen / scale, self._gap_s / scale
+        traffic = held_tokens, tokens_per_s, reuse, gap_s
+        amplification = amplified(assumed_point(*traffic)).write_amplification
+        point = assumed_point(*traffic, budget_tokens_per_s / amplification)
+        return dataclasses.replace(point, write_amplification=amplification)
+
+
+class TracedWorkload:
+    def __init__(
+        self,
+        fleet: Fleet,
+        requests: Sequence[Request],
+        block_tokens: int,
+        requests_per_s: float | None = None,
+        advance: Callable[[], object] = lambda: None,
+    ) -> None:
+        """A `requests_per_s` replaces the trace's own pace.
+
+        Each call of `points` calls `advance` for each request that has a block.
+        """
+        self.notes = [
+            "The trace starts with an empty cache, which understates hits and overstates writes. "
+            "Each of its ids takes a whole block."
+        ]
+        self.requests_per_s, self._times_s = self._pace(requests, requests_per_s)
+        self._chains = [request.keys for request in requests]
+        self._block_tokens, self._advance = block_tokens, advance
+        self.prompt_tokens = fmean(r.input_tokens or len(r.keys) * block_tokens for r in requests)
+        mean_blocks = fmean(map(len, self._chains))
+        self._tokens_per_id = self.prompt_tokens / mean_blocks
+        if abs(self.prompt_tokens / block_tokens - mean_blocks) > 1:
+            self.notes.append(
+                f"The trace has {self._tokens_per_id:.0f} tokens for each id, not "
+                f"{block_tokens}: check the tokens in a block, on which every figure depends."
+            )
+        self._replicas = fleet.route(requests)
+        host_blocks: Counter[int] = Counter()
+        for replica, chain in zip(self._replicas, self._chains, strict=True):
+            host_blocks[replica % fleet.hosts] += len(chain)
+        self.busiest_host_share = max(host_blocks.values()) / host_blocks.total()
+
+    def points(
+        self, held_tokens: Sequence[float], stores: int = 1, budget_tokens_per_s: float = math.inf
+    ) -> list[tuple[Point, Point]]:
+        capacities = [int(held / stores // self._block_tokens) for held in held_tokens]
+        blocks_per_s = budget_tokens_per_s / stores / self._tokens_per_id
+        served = defaultdict(list)
+        for number, replica in enumerate(self._replicas):
+            if self._chains[number]:
+                served[replica % stores].append(number)
+        by_store = [self._store_points(each, capacities, blocks_per_s) for each in served.values()]
+        weights = [sum(len(self._chains[number]) for number in each) for each in served.values()]
+        return [
+            (mean_point([p for p, _ in pairs], weights), mean_point([p for _, p in pairs], weights))
+            for pairs in zip(*by_store, strict=True)
+        ]
+
+    def _store_points(
+        self, numbers: list[int], capacities: list[int], blocks_per_s: float
+    ) -> list[tuple[Point, Point]]:
+        chains = [self._chains[number] for number in numbers]
+        times_s = [self._times_s[number] for number in numbers]
+        points = traced_points(chains, times_s, capacities, self._advance, self._times_s[-1])
+        points = list(map(amplified, points))
+        if math.isinf(blocks_per_s):
+            return [(point, point) for point in points]
+        period_s = len(self._chains) / self.requests_per_s
+        return [
+            (budgeted_point(chains, times_s, period_s, capacity, blocks_per_s, point), point)
+            for capacity, point in zip(capacities, points, strict=True)
+        ]
+
+    def _pace(self, requests: Sequence[Request], rate: float | None) -> tuple[float, list[float]]:
+        """The requests a second, and each one's time since the first."""
+        count, first_s = len(requests), requests[0].time_s
+        span_s = requests[-1].time_s - first_s
+        if span_s <= 0 or not any(request.timed for request in requests):
+            rate = rate or DEFAULT_REQUESTS_PER_S
+            self.notes.append(
+                f"No time passes in the trace, so {rate:g} requests a second are assumed."
+            )
+            return rate, [number / rate for number in range(count)]
         own_rate = count / span_s
-        rate = requests_per_s or own_rate
-        times_s = [request.time_s * own_rate / rate for request in requests]
-        if requests_per_s:
-            notes.append(
+        if rate:
+            self.notes.append(
                 f"The trace has {own_rate:.3g} requests a second and is played at {rate:g}. "
                 "The same users come at another pace; more users would need more capacity."
             )
-    else:
-        rate = requests_per_s or DEFAULT_REQUESTS_PER_S
-        times_s = [number / rate for number in range(count)]
-        notes.append(f"No time passes in the trace, so {rate:g} requests a second are assumed.")
-
-    chains = [request.keys for request in requests]
-    prompt_tokens = fmean(r.input_tokens or len(r.keys) * block_tokens for r in requests)
-    mean_blocks = fmean(map(len, chains))
-    if abs(prompt_tokens / block_tokens - mean_blocks) > 1:
-        notes.append(
-            f"The trace has {prompt_tokens / mean_blocks:.0f} tokens for each id, not "
-            f"{block_tokens}: check the tokens in a block, on which every figure depends."
-        )
-    capacities = [int(held // block_tokens) for held in held_tokens]
-    return Workload(rate, prompt_tokens, traced_points(chains, times_s, capacities, advance), notes)
+        rate = rate or own_rate
+        return rate, [(request.time_s - first_s) * own_rate / rate for request in requests]

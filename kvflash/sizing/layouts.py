@@ -1,0 +1,85 @@
+"""Each layout of a fleet's stores at each capacity, and the best of them, as the plan's JSON."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvflash.sizing import costs
+from kvflash.sizing.curve import Point
+from kvflash.sizing.fleet import Fleet
+from kvflash.sizing.purchase import Drive, purchase
+from kvflash.sizing.workload import Workload
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Planner:
+    fleet: Fleet
+    workload: Workload
+    setup: costs.Setup
+    drive: Drive
+    ram_hit_ratio: float
+    write_budget_bytes: int | None
+
+    def layouts(self, capacities: Sequence[int]) -> list[Fields]:
+        held_share = costs.USABLE_SHARE * self.setup.compression_ratio
+        held = [each * held_share / self.setup.kv_bytes_per_token for each in capacities]
+        budget = costs.budget_tokens_per_s(self.setup, self.write_budget_bytes or math.inf)
+        rows = {
+            stores: [
+                self._row(stores, capacity, *points)
+                for capacity, points in zip(
+                    capacities, self.workload.points(held, stores, budget), strict=True
+                )
+            ]
+            for stores in set(self.fleet.layouts().values())
+        }
+        return [
+            {"layout": name, "stores": stores, "capacities": rows[stores]}
+            for name, stores in self.fleet.layouts().items()
+        ]
+
+    def _row(self, stores: int, capacity_bytes: int, point: Point, unlimited: Point) -> Fields:
+        hosts, share = self.fleet.hosts, self.workload.busiest_host_share
+        host_stores = math.ceil(stores / hosts) if stores > 1 else 1 / hosts
+        host_bytes = capacity_bytes * host_stores / stores
+        outcome = costs.evaluate(self.setup, capacity_bytes, point, self.ram_hit_ratio, share)
+        bought = purchase(
+            self.setup, self.drive, hosts, host_bytes, point, self.ram_hit_ratio, share
+        )
+        return _fields(outcome) | {
+            "hit_ratio_without_budget": unlimited.hit_ratio,
+            "purchase": _fields(bought),
+        }
+
+
+def verdict(layouts: Sequence[Fields]) -> Fields:
+    """Of the choices that meet the target, the one with the fewest drives; else the nearest."""
+    choices = (
+        {
+            "meets_target": row["purchase"]["ttft_reduction"] >= costs.TARGET_REDUCTION - 1e-9,
+            "layout": layout["layout"],
+            "capacity_bytes": row["capacity_bytes"],
+            **row["purchase"],
+            "saving_per_day": row["gpu_saving_per_day"] - row["purchase"]["drive_cost_per_day"],
+        }
+        # Where layouts tie, the one that shares less has less to run.
+        for layout in reversed(layouts)
+        for row in layout["capacities"]
+    )
+    return min(choices, key=_rank)
+
+
+def _rank(choice: Fields) -> tuple[float, ...]:
+    # A fall that the report would not show is no reason to prefer a choice.
+    fall = round(choice["ttft_reduction"], 3)
+    return (0, choice["drives"], -fall) if choice["meets_target"] else (1, -fall, choice["drives"])
+
+
+def _fields(result: Any) -> Fields:
+    """JSON has no infinity, which is the life of a drive that is never written."""
+    fields = dataclasses.asdict(result)
+    return {name: None if value == math.inf else value for name, value in fields.items()}

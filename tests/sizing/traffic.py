@@ -1,0 +1,19 @@
+"""Made-up chat traffic: conversations that share a system prompt and grow with each turn."""
+
+import itertools
+import random
+
+from kvflash.sizing.trace import Request, key_of
+
+
+def chat_requests(count, open_conversations=40, seed=0):
+    rng, ids = random.Random(seed), map(key_of, itertools.count())
+    system = [next(ids), next(ids)]
+    histories = [system] * open_conversations
+    requests = []
+    for time_s in range(count):
+        slot = rng.randrange(open_conversations)
+        history = system if rng.random() < 0.25 else histories[slot]
+        histories[slot] = [*history, *itertools.islice(ids, rng.randint(2, 8))]
+        requests.append(Request(time_s, histories[slot]))
+    return requests
