@@ -264,6 +264,9 @@ def _plan(
     }
     return {
         "kv_bytes_per_token": assumptions.pop("kv_bytes_per_token"),
+        "window_kv_bytes_per_token": shape.window_bytes_per_token,
+        "window_tokens": shape.window_tokens,
+        "recurrent_state_bytes": shape.state_bytes,
         "break_even_read_bytes_per_s": setup.break_even_read_bytes_per_s,
         "break_even_prefill_tokens_per_s": setup.break_even_prefill_tokens_per_s,
         "baseline_hit_ratio": ram_hit_ratio,

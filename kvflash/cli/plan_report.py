@@ -26,6 +26,7 @@ def render(plan: Fields, formula: str, default_flags: set[str]) -> str:
     ]
     lines = [
         f"KV per token   {plan['kv_bytes_per_token']:,} bytes: {formula}",
+        *_windows_and_state(plan),
         f"Break-even     read-back beats recompute above "
         f"{bandwidth(plan['break_even_read_bytes_per_s'])}, or while prefill is below "
         f"{plan['break_even_prefill_tokens_per_s']:,.0f} tokens/s",
@@ -43,6 +44,21 @@ def render(plan: Fields, formula: str, default_flags: set[str]) -> str:
         *(_fill(note, "  - ") for note in notes),
     ]
     return "\n".join(lines)
+
+
+def _windows_and_state(plan: Fields) -> list[str]:
+    lines = []
+    if windowed := plan["window_kv_bytes_per_token"]:
+        lines.append(
+            f"Windows        {windowed:,} of those bytes; a hit reads them for the last "
+            f"{plan['window_tokens']:,} tokens only"
+        )
+    if state := plan["recurrent_state_bytes"]:
+        lines.append(
+            f"State          {format_size(state)} a checkpoint, as much as the KV of "
+            f"{state / plan['kv_bytes_per_token']:,.0f} tokens; a request writes up to two"
+        )
+    return lines
 
 
 def _fill(text: str, bullet: str = "") -> str:

@@ -43,7 +43,6 @@ SIZES = {
         46_080,
         None,
     ),
-    "gemma's implied head_dim": (TINY | {"model_type": "gemma3_text"}, 16_384, None),
     "window": (TINY | {"sliding_window": 16}, 1024, "in full"),
     "window turned off": (TINY | {"sliding_window": 16, "use_sliding_window": False}, 1024, None),
     "shared layers": (MIXED | {"num_kv_shared_layers": 3}, 640, "in full"),
@@ -59,6 +58,41 @@ SIZES = {
     "interval": (TINY | {"full_attention_interval": 4}, 256, "recurrent"),
     "indices": (TINY | {"attn_layer_indices": [0, 2, 5]}, 384, "recurrent"),
     "pattern": (TINY | {"hybrid_override_pattern": "M-M*-ME*"}, 256, "recurrent"),
+    "listed from 1": (
+        TINY | {"linear_attn_config": {"full_attn_layers": [4, 8]}},
+        256,
+        "recurrent",
+    ),
+    "lightning": (TINY | {"attn_type_list": [0, 0, 0, 1] * 2}, 256, "recurrent"),
+    "wider windowed layers": (
+        TINY | {"hybrid_layer_pattern": [0] + [1] * 7, "swa_num_key_value_heads": 4},
+        1920,
+        "in full",
+    ),
+    "other setting": (MIXED | {"attention_other_setting": {"head_dim": 32}}, 1792, "in full"),
+    "groups": (TINY | {"num_key_value_heads": None, "num_attention_groups": 1}, 512, None),
+    "searched": (
+        TINY
+        | {
+            "block_configs": [
+                {"attention": {"n_heads_in_group": 4}},
+                {"attention": {"no_op": True}},
+                {"attention": {"replace_with_linear": True}},
+                {"attention": {"n_heads_in_group": 1}},
+            ]
+            * 2
+        },
+        640,
+        None,
+    ),
+    "index": (TINY | {"index_head_dim": 8, "indexer_types": ["full", "shared"] * 4}, 1088, "Index"),
+    "draft layers": (TINY | {"layer_types": ["full_attention"] * 10}, 1024, None),
+    "harmless fields": (
+        TINY | {"attention_bias": True, "moe_layer_freq": [0, 1] * 4, "kv_reuse": None},
+        1024,
+        None,
+    ),
+    "quantized": (TINY | {"quantization_config": {"kv_cache_scheme": {"bits": 8}}}, 1024, "dtype"),
 }
 
 
@@ -67,6 +101,26 @@ def test_bytes_per_token_and_caveat(config, nbytes, note):
     shape = kv_shape(config)
     assert shape.bytes_per_token == nbytes
     assert [note in text for text in shape.notes] == ([True] if note else [])
+
+
+def test_windows_and_state_are_given_or_marked_unknown():
+    def extras(config):
+        shape = kv_shape(config)
+        return shape.window_bytes_per_token, shape.window_tokens, shape.state_bytes
+
+    assert extras(TINY) == (0, 0, 0)
+    assert extras(MIXED | {"sliding_window": 16}) == (768, 16, 0)
+    assert extras(TINY | {"sliding_window": 16}) == (None, None, 0)
+    assert extras(TINY | {"full_attention_interval": 4}) == (0, 0, None)
+
+
+def test_without_transformers_defaults_are_known_or_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
+    assert kv_shape({"text_config": text}).bytes_per_token == 139_264
+    text |= {"model_type": "mistral", "num_attention_heads": 32}
+    with pytest.raises(ValueError, match=r"left to a default.*not installed"):
+        kv_shape({"text_config": text})
 
 
 def test_dtype_overrides_the_config():
@@ -86,7 +140,15 @@ def test_dtype_overrides_the_config():
         ({"is_encoder_decoder": True}, "encoder-decoder"),
         ({"architectures": ["BertForMaskedLM"]}, "an encoder"),
         ({"layer_types": ["novel"]}, "'novel'"),
-        ({"layer_types": ["mamba"]}, "no layer keeps KV"),
+        ({"layer_types": ["full_attention"]}, "8 layers, and gives the types of 1"),
+        ({"compress_ratios": [4, 128] * 4, "kv_reuse": 2}, "'compress_ratios', 'kv_reuse'"),
+        ({"num_query_groups": 1}, "num_query_groups"),
+        ({"attn_config": {"latent_size": 8}}, "attn_config.latent_size"),
+        ({"per_layer_config": {"1": {"kv_source": 1}}}, "kv_source"),
+        ({"rope_kv_heads": 1}, "rope_kv_heads"),
+        ({"schedule": [0, 1] * 4}, "schedule"),
+        ({"linear_attn_config": {"full_attn_layers": [0, 4]}}, "from 1 to 8"),
+        ({"layer_types": ["mamba"] * 8}, "no layer keeps KV"),
         ({"state_size": 16}, "recurrent"),
         ({"block_configs": [{}]}, "block_configs"),
     ],

@@ -1,0 +1,29 @@
+"""What a model's cache keeps, layer by layer, in numbers of any dtype."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layer:
+    heads: int
+    key: int
+    value: int
+    window: int | None = None
+    compressed: float = 0
+    """Numbers for each token in index keys, and in entries that stand for several tokens."""
+
+    @property
+    def kv(self) -> int:
+        return self.heads * (self.key + self.value)
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: tuple[Layer, ...]
+    """Those that keep something for each token."""
+    state_bytes: int | None
+    """What does not grow with the tokens. None if there is some, of unknown size."""
+    latent: bool = False
+    windows_known: bool = True
+    """False if some layers have a window, and the config does not say which."""
+    notes: tuple[str, ...] = ()
