@@ -93,7 +93,7 @@ def _items(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
     number, depth, in_array, builder = 1, 0, False, ijson.ObjectBuilder()
     try:
         # With `use_float`, ijson would refuse ids of 64 bits.
-        for event, value in ijson.basic_parse(source, multiple_values=True):
+        for event, value in ijson.basic_parse(source, buf_size=MIB, multiple_values=True):
             if not depth and event == ("end_array" if in_array else "start_array"):
                 in_array = not in_array
                 continue

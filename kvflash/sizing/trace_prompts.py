@@ -191,9 +191,7 @@ def _load_tokenizer(model: str) -> Any:
             )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = _tokenizer_class(source).from_pretrained(source, trust_remote_code=False)
     except ModuleNotFoundError as error:
         raise ValueError(f"it holds text, which needs the transformers extra ({error})") from None
     except Exception as error:
@@ -205,6 +203,16 @@ def _load_tokenizer(model: str) -> Any:
             "or its name on the Hub"
         )
     return tokenizer
+
+
+def _tokenizer_class(source: str) -> Any:
+    import transformers
+
+    # AutoTokenizer imports torch, which takes seconds and more memory than most traces.
+    with contextlib.suppress(OSError):
+        if transformers.utils.cached_file(source, "tokenizer.json"):
+            return transformers.PreTrainedTokenizerFast
+    return transformers.AutoTokenizer
 
 
 def _field(request: Fields) -> str:

@@ -148,6 +148,8 @@ class RowReader:
         self.in_file_order = False
         self.block_tokens = size = self.block_tokens or DEFAULT_BLOCK_TOKENS
         fields = request | record
+        if str(fields.get("url")).endswith(("/embeddings", "/moderations")):
+            raise ValueError("it generates no text, so it has no KV to keep; leave such lines out")
         response = record.get("response")
         time = self._time(fields, _TEXT_TIME_FIELDS)
         if time is None and isinstance(response, dict):

@@ -34,10 +34,11 @@ def add_history(rows: list[Row], block_tokens: int) -> int:
 
 
 def _repeats(turns: list[Row], block_tokens: int) -> int | None:
-    """The turns that start as the one before them, less those that do not. None if none tells."""
+    """The turns that repeat their history, less those that do not. None if none tells."""
     votes = []
     for before, turn in itertools.pairwise(turns):
-        if turn.keys and turn.keys[:1] == before.keys[:1]:
+        grew = len(turn.keys) > len(before.keys)
+        if turn.keys and turn.keys[:1] in (turns[0].keys[:1], before.keys[:1] if grew else []):
             votes.append(1)
         # A block that was not full gets another id as the history grows.
         elif _tokens(before, block_tokens) >= block_tokens:

@@ -21,6 +21,8 @@ FORMS = {
     "gzip and bom": gzip.compress(TEXT.encode("utf-8-sig")),
     "joined files": b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(True)),
     "utf-16": TEXT.encode("utf-16"),
+    "utf-32": TEXT.encode("utf-32"),
+    "half a pair": TEXT.replace("{", '{"user": "\ud83d", ').encode("utf-16", "surrogatepass"),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "blank lines": ("\n" + TEXT.replace("\n", "\n \n")).encode(),

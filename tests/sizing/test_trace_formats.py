@@ -1,0 +1,311 @@
+import gzip
+import json
+import traceback
+import tracemalloc
+
+import pytest
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from kvflash.cli.main import main
+from kvflash.sizing import replay, trace_file
+from kvflash.sizing.trace import key_of, load_trace
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}<{{ tool.function.name }}>{% endfor %}"
+    "{% for m in messages %}"
+    "{% if m.role == 'wrong' %}{{ raise_exception(m.content) }}{% endif %}"
+    "{{ m.role[0] }}:{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}({{ call.function.arguments.port }}){% endfor %};"
+    "{% endfor %}{{ style }}{% if add_generation_prompt %}a:{% endif %}"
+)
+SECRET = "my secret"
+NOW = 1_700_000_000
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokens are ASCII codes."""
+    folder = tmp_path_factory.mktemp("model")
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(128)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(rows):
+        if isinstance(rows, list):
+            rows = "".join(json.dumps(row) + "\n" for row in rows)
+        (tmp_path / "log").write_bytes(rows if isinstance(rows, bytes) else rows.encode())
+        return str(tmp_path / "log")
+
+    return save
+
+
+@pytest.fixture
+def load(save, model):
+    return lambda rows, **options: load_trace(save(rows), **{"model": model} | options)
+
+
+def chains(trace):
+    ids = {}
+    return [[ids.setdefault(key, len(ids)) for key in each.keys] for each in trace.requests]
+
+
+def times(trace):
+    return [each.time_s for each in trace.requests]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def turn(session, ids, tokens=None, **more):
+    return {"session_id": session, "input_length": tokens or 512 * len(ids), "hash_ids": ids} | more
+
+
+HI = {"messages": [user("hi")]}
+CALL = {"name": "tide", "arguments": '{"port": 7}'}
+
+
+@pytest.mark.parametrize(
+    ("record", "prompts"),
+    [
+        (HI, ["u:hi;a:"]),
+        ({"custom_id": "1", "url": "/v1/chat/completions", "body": HI}, ["u:hi;a:"]),
+        ({"request": {"body": json.dumps(HI)}}, ["u:hi;a:"]),
+        (HI | {"tools": [{"type": "function", "function": {"name": "tide"}}]}, ["<tide>u:hi;a:"]),
+        (HI | {"functions": [{"name": "tide"}]}, ["<tide>u:hi;a:"]),
+        (HI | {"chat_template_kwargs": {"style": "!", "chat_template": "x"}}, ["u:hi;!a:"]),
+        ({"messages": [user([{"type": "text", "text": "a"}] * 2)]}, ["u:a\na;a:"]),
+        ({"messages": [user("a\ud83d")]}, ["u:a?;a:"]),
+        ({"messages": [{"role": "developer", "content": "x"}]}, ["s:x;a:"]),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]},
+                    {"role": "tool", "content": "low"},
+                ]
+            },
+            ["a:(7);t:low;a:"],
+        ),
+        ({"instructions": "x", "input": "hi"}, ["s:x;u:hi;a:"]),
+        ({"input": [CALL | {"type": "function_call"}]}, ["a:(7);a:"]),
+        ({"prompt": "once"}, ["once"]),
+        ({"prompt": ["one", "two"]}, ["one", "two"]),
+        (
+            {"conversations": [{"from": who, "value": "x"} for who in ["human", "gpt"] * 2]},
+            ["u:x;a:", "u:x;a:x;u:x;a:"],
+        ),
+    ],
+)
+def test_request_has_the_tokens_that_a_server_would_make(load, record, prompts):
+    expected = load([{"prompt": list(each.encode())} for each in prompts], model=None)
+    got = load([record])
+    assert [each.input_tokens for each in got.requests] == list(map(len, prompts))
+    assert [each.keys for each in got.requests] == [each.keys for each in expected.requests]
+
+
+def test_requests_share_the_blocks_of_a_common_prefix_and_no_others(load):
+    rows = [{"prompt": text} for text in ("aaaabbbbc", "aaaabbbbd", "xxxxbbbb")]
+    rows += [{"prompt": "aaaa", "model": "other"}, {"prompt": "aaaa", "cache_salt": "s"}]
+    assert chains(load(rows, block_tokens=4)) == [[0, 1, 2], [0, 1, 3], [4, 5], [6], [7]]
+
+
+def test_images_differ_and_are_warned_of(load):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in "aba"]
+    trace = load([{"messages": [user([part])]} for part in parts])
+    assert chains(trace) == [[0], [1], [0]]
+    assert "Images" in trace.warnings[0]
+
+
+def test_text_without_a_tokenizer_is_refused(load, tmp_path):
+    with pytest.raises(ValueError, match=r"line 1: it holds text.*--model"):
+        load([HI], model=None)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
+    with pytest.raises(ValueError, match="no tokenizer"):
+        load([HI], model=str(tmp_path / "config.json"))
+
+
+@pytest.mark.parametrize("pack", [list, json.dumps, lambda rows: json.dumps(rows)[:-4]])
+@pytest.mark.parametrize(
+    "record",
+    [
+        SECRET,
+        {SECRET: 1},
+        {"hash_ids": SECRET},
+        {"hash_ids": [[SECRET]]},
+        {"hash_ids": [1], "input_length": SECRET},
+        {"messages": SECRET},
+        {"messages": [SECRET]},
+        {"messages": [{"role": "wrong", "content": SECRET}]},
+        {"messages": [user(SECRET) | {"tool_calls": SECRET}]},
+        {"prompt": [[SECRET]]},
+        HI | {"created": SECRET},
+        HI | {"tools": SECRET},
+        {"url": "/v1/embeddings", "body": {"input": SECRET}},
+        {"input": SECRET, "previous_response_id": "r"},
+    ],
+)
+def test_error_has_the_place_but_none_of_the_text(load, record, pack):
+    with pytest.raises(ValueError, match=r"log, (line|item) 2: ") as caught:
+        load(pack([HI, record]))
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_new_turns_follow_their_sessions_history(load):
+    rows = [turn("a", [1, 2, 3, 4], timestamp=0), turn("a", [5], delay=900)]
+    rows += [turn("a", [6], delay=700)]
+    trace = load(rows)
+    assert replay.simulate(trace.requests, "lru", 100).hit_ratio == 9 / 15
+    assert [each.input_tokens for each in trace.requests] == [2048, 2560, 3072]
+    assert times(trace) == [0, 0.9, 1.6]
+
+
+def test_replies_and_partial_blocks_shift_later_turns_and_sessions_interleave(load):
+    rows = [turn("a", [1, 2], 600, timestamp=0, output_length=500), turn("a", [3], 100, delay=2000)]
+    rows += [turn("b", [1, 2], 600, timestamp=1000), turn("b", [3], 100, delay=2000)]
+    trace = load(rows)
+    assert chains(trace) == [[0, 1], [0, 1], [0, 2, 3], [0, 4]]
+    assert [(each.session, each.input_tokens) for each in trace.requests] == [
+        (0, 600),
+        (1, 600),
+        (0, 1200),
+        (1, 700),
+    ]
+
+
+def test_sessions_that_repeat_their_history_stay_as_they_are(load):
+    rows = [turn("a", [1, 2]), turn("a", [1, 2, 3]), turn("b", [4], 100), turn("b", [5, 6])]
+    keys = [each.keys for each in load(rows).requests]
+    assert keys == [list(map(key_of, row["hash_ids"])) for row in rows]
+
+
+def test_new_turn_that_equals_the_last_one_is_not_history(load):
+    rows = [turn("a", [1]), turn("a", [2]), turn("a", [2])]
+    assert chains(load(rows)) == [[0], [0, 1], [0, 1, 2]]
+
+
+def test_turns_of_text_or_of_a_length_alone_are_joined_too(load):
+    rows = [{"session_id": "a", "text_input": text} for text in ("abc", "defg")]
+    assert chains(load(rows, block_tokens=4)) == [[0, 1], [0, 1, 2]]
+    rows = [{"session_id": name, "input_length": 512} for name in "aab"]
+    assert chains(load(rows)) == [[0], [0, 1], [2]]
+
+
+def test_bailian_has_seconds_16_tokens_ids_without_a_prefix_and_parent_chats(load):
+    rows = [(1, -1, 1, [7, 8]), (2, -1, 2, [9, 8]), (3, 1, 61, [7, 8, 8])]
+    names = ("chat_id", "parent_chat_id", "timestamp", "hash_ids")
+    trace = load([dict(zip(names, row, strict=True)) for row in rows])
+    assert (trace.block_tokens, times(trace), trace.warnings) == (16, [0, 1, 60], [])
+    assert chains(trace) == [[0, 1], [2, 3], [0, 1, 4]]
+    assert [each.session for each in trace.requests] == [0, 1, 0]
+
+
+def test_lookup_log_gives_the_plan_its_block_size_and_rate(save, capsys):
+    row = {"chunk_size": 128, "seq_len": 256, "chunk_hashes": ["0x1", "0x2"]}
+    path = save([row | {"timestamp": NOW + at} for at in (10.5, 0.5, 20.5, 40.5)])
+    assert main(["plan", "--kv-bytes", "1KiB", "--trace", path, "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["assumptions"]["block_tokens"] == 128
+    assert plan["assumptions"]["requests_per_s"] == pytest.approx(0.1)
+    assert plan["capacities"][0]["hit_ratio"] == 0.75
+
+
+@pytest.mark.parametrize(
+    ("name", "stamps", "unit"),
+    [
+        ("timestamp", [0, 30_000], None),
+        ("timestamp", [0, 30], "s"),
+        ("created", [0, 30], None),
+        *(("timestamp", [NOW * n, (NOW + 30) * n], None) for n in (1, 10**3, 10**6, 10**9)),
+        ("created", [NOW * 1000, NOW + 30], None),
+        ("timestamp", ["2025-01-31T23:59:45Z", "2025-02-01 01:00:15.000+01:00"], None),
+        ("timestamp", ["1970-01-01T00:00:00", "1970-01-01T00:00:30"], None),
+        ("timestamp", ["2025-01-31T12:00:00", "2025-01-31T12:00:30"], "ms"),
+    ],
+)
+def test_unit_of_time_comes_from_the_option_the_size_or_the_format(load, name, stamps, unit):
+    trace = load([{name: each, "hash_ids": [1]} for each in stamps], time_unit=unit)
+    assert (times(trace), trace.warnings) == ([0, 30], [])
+
+
+@pytest.mark.parametrize("stamps", [[0, 10], [0.5, 600.25], [0, NOW]])
+def test_doubtful_unit_is_warned_of(save, capsys, stamps):
+    path = save([{"timestamp": each, "hash_ids": [1]} for each in stamps])
+    assert main(["replay", path, "--blocks", "4"]) == 0
+    assert "pass --time-unit" in capsys.readouterr().err
+
+
+ROWS = [{"timestamp": 1500.0, "hash_ids": [2**64 - 1, 2]}, {"timestamp": 2500, "hash_ids": ["é"]}]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2).encode("utf-16"),
+        gzip.compress(json.dumps(ROWS, ensure_ascii=False).encode("utf-8-sig")),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    ],
+)
+def test_array_or_indented_objects_read_as_lines_do(load, data):
+    assert load(data).requests == load(ROWS).requests
+
+
+def test_array_is_streamed_and_may_be_longer_than_a_line(save, monkeypatch):
+    monkeypatch.setattr(trace_file, "MOST_LINE_BYTES", 2**20)
+    path = save(json.dumps([{"hash_ids": [1], "more": "x" * 100_000}] * 200))
+    tracemalloc.start()
+    try:
+        assert len(load_trace(path).requests) == 200
+        assert tracemalloc.get_traced_memory()[1] < 10 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_limits_hold_in_an_array(load, monkeypatch):
+    def nested(levels):
+        return f'[{{"hash_ids": [1], "more": {"[" * (levels - 1)}{"]" * (levels - 1)}}}]'
+
+    assert len(load(nested(100)).requests) == 1
+    with pytest.raises(ValueError, match="item 1: it is nested too deeply"):
+        load(nested(101))
+    with pytest.raises(ValueError, match="item 2: it is longer than the limit of 16 MiB"):
+        load(json.dumps([{"hash_ids": [1]}, {"prompt": "x" * 17 * 2**20}]))
+    monkeypatch.setattr(trace_file, "MOST_LINES", 2)
+    with pytest.raises(ValueError, match="over the limit of 2 requests"):
+        load(json.dumps([{"hash_ids": [1]}] * 3))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [turn("a", [number]) for number in range(15_000)],
+        [turn("a", [1], output_length=1e15), turn("a", [2])],
+        [{"session_id": "a", "input_length": 1e15}],
+        [{"conversations": [{"from": who, "value": ""} for who in ["human", "gpt"] * 10_000]}],
+    ],
+)
+def test_small_file_that_expands_past_the_limits_is_refused(load, rows):
+    with pytest.raises(ValueError, match="over the limit of"):
+        load(rows)
+
+
+def test_written_trace_holds_no_text_and_reads_as_its_log(save, load, model, capsys):
+    rows = [
+        {"created": NOW + at, "user": "ann", "prompt": text}
+        for at, text in [(0, SECRET), (2, "other words"), (5, "my sextant")]
+    ]
+    assert main(["trace", save(rows), "--model", model, "--block-tokens", "4"]) == 0
+    written = capsys.readouterr().out
+    common = {"session_id": "0", "block_tokens": 4}
+    assert list(map(json.loads, written.splitlines())) == [
+        common | {"timestamp": 0, "input_length": 9, "hash_ids": [0, 1, 2]},
+        common | {"timestamp": 2000, "input_length": 11, "hash_ids": [3, 4, 5]},
+        common | {"timestamp": 5000, "input_length": 10, "hash_ids": [0, 6, 7]},
+    ]
+    trace = load(written)
+    assert (trace.block_tokens, times(trace)) == (4, [0, 2, 5])
+    assert chains(trace) == [[0, 1, 2], [3, 4, 5], [0, 6, 7]]
