@@ -107,7 +107,12 @@ def _items(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
                 yield f"item {number}", builder.value
                 builder.containers.clear()  # They refer to the builder, which would linger.
                 number, builder, source.item_bytes = number + 1, ijson.ObjectBuilder(), 0
-    except (ijson.JSONError, UnicodeError, ArithmeticError):  # Their messages quote the text.
+    except UnicodeError:
+        raise ValueError(
+            f"{name}, item {number}: a string has half of a surrogate pair, which is read only "
+            "from JSON Lines"
+        ) from None
+    except (ijson.JSONError, ArithmeticError):  # Their messages quote the text.
         raise ValueError(f"{name}, item {number}: it is not JSON, or is cut short") from None
     except ValueError as error:
         raise ValueError(f"{name}, item {number}: {error}") from None
