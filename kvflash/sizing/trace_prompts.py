@@ -207,10 +207,11 @@ def _load_tokenizer(model: str) -> Any:
 
 def _tokenizer_class(source: str) -> Any:
     import transformers
+    from transformers.utils.hub import cached_file
 
     # AutoTokenizer imports torch, which takes seconds and more memory than most traces.
     with contextlib.suppress(OSError):
-        if transformers.utils.cached_file(source, "tokenizer.json"):
+        if cached_file(source, "tokenizer.json"):
             return transformers.PreTrainedTokenizerFast
     return transformers.AutoTokenizer
 
