@@ -26,6 +26,7 @@ _ROLES = {
     "function": "tool",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
 }
+_CONTENTS = ("content", "value", "text")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _TOOL_PARTS = ("tool_use", "tool_result")
 
@@ -100,7 +101,9 @@ class Prompts:
         role = item.get("role", item.get("from"))
         if not isinstance(role, str):
             raise ValueError(f"each of {name} must be an object with a role")
-        content = next((item[each] for each in ("content", "value", "text") if each in item), None)
+        if item.keys().isdisjoint((*_CONTENTS, "tool_calls", "function_call", "refusal")):
+            raise ValueError(f"one of {name} has no content, value or tool_calls")
+        content = next((item[each] for each in _CONTENTS if each in item), None)
         message = {field: each for field, each in item.items() if each is not None}
         message["role"] = _ROLES.get(role.lower(), role.lower())
         message["content"] = self._content(content)

@@ -120,6 +120,15 @@ def test_images_differ_and_are_warned_of(load):
     assert "Images" in trace.warnings[0]
 
 
+def test_template_that_leaves_out_tools_is_warned_of(load, model, tmp_path):
+    plain = PreTrainedTokenizerFast.from_pretrained(model)
+    plain.chat_template = "{{ messages[0].content }}"
+    plain.save_pretrained(tmp_path / "plain")
+    rows = [HI | {"tools": [{"name": "tide"}]}]
+    assert load(rows).warnings == []
+    assert "leaves out" in load(rows, model=str(tmp_path / "plain")).warnings[0]
+
+
 def test_text_without_a_tokenizer_is_refused(load, tmp_path):
     with pytest.raises(ValueError, match=r"line 1: it holds text.*--model"):
         load([HI], model=None)
@@ -141,6 +150,7 @@ def test_text_without_a_tokenizer_is_refused(load, tmp_path):
         {"messages": [SECRET]},
         {"messages": [{"role": "wrong", "content": SECRET}]},
         {"messages": [user(SECRET) | {"tool_calls": SECRET}]},
+        {"messages": [{"role": "user", "parts": [SECRET]}]},
         {"prompt": [[SECRET]]},
         HI | {"created": SECRET},
         HI | {"tools": SECRET},
