@@ -27,3 +27,7 @@ class CacheShape:
     windows_known: bool = True
     """False if some layers have a window, and the config does not say which."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def per_token(self) -> float:
+        return sum(layer.kv + layer.compressed for layer in self.layers)

@@ -50,7 +50,7 @@ def answer(levels: list[dict[str, Any]], dtype: str) -> dict[str, Any]:
                 return _answer(fields, levels[-1], getattr(torch, dtype))
             except Exception as error:  # Each architecture fails in ways of its own.
                 cause = " ".join(str(error).split())[:200]
-                result = {"error": f"transformers fails on it with {cause!r}"}
+                result = result or {"error": f"transformers fails on it with {cause!r}"}
     return result
 
 
@@ -59,17 +59,18 @@ def _answer(fields: dict[str, Any], decoder: dict[str, Any], dtype: torch.dtype)
     text = config.get_text_config(decoder=True)
     # A class that looks for the decoder's fields elsewhere takes its defaults without a word.
     if text is not config and _differs(text, decoder):
-        text = type(text).from_dict(_cleaned(decoder))
+        config = text = type(text).from_dict(_cleaned(decoder))
     if name := _differs(text, decoder):
-        raise ValueError(f"it does not take {name}")
+        raise ValueError(f"its config class does not take {name}")
     if hasattr(text, "hc_sinkhorn_iters"):
         text.hc_sinkhorn_iters = 1  # They shape nothing, and would take most of the time.
     model = _build(config, text, dtype)
     with torch.no_grad(), torch.device("meta"), _NoData():  # type: ignore[no-untyped-call]
         cache = _measure(model)
+    given = {*decoder, *(["num_key_value_heads"] if "num_kv_heads" in decoder else [])}
     return cache | {
         "latent": bool(vars(text).get("kv_lora_rank")),
-        "defaults": [name for name in _SIZES if name in vars(text) and name not in decoder],
+        "defaults": [name for name in _SIZES if name in vars(text) and name not in given],
         "names": _names(text),
     }
 
@@ -101,7 +102,7 @@ def _build(config: Any, text: Any, dtype: torch.dtype) -> Any:
                         experts_implementation="eager",
                         trust_remote_code=False,
                     ).eval()
-    raise ValueError("it has no model for this config")
+    raise ValueError("no model class for this config")
 
 
 def _names(config: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """KV bytes per token, from a model's `config.json`. Needs neither torch nor transformers."""
 
+import contextlib
 import importlib.util
 import json
 import math
@@ -86,7 +87,7 @@ def kv_shape(config: Config, dtype: str | None = None) -> KvShape:
     windowed = [layer for layer in cache.layers if layer.window]
     known = cache.windows_known
     return KvShape(
-        math.ceil(sum(layer.kv + layer.compressed for layer in cache.layers) * width),
+        math.ceil(cache.per_token * width),
         " + ".join(f"{count} layers x {text}" for text, count in terms.items())
         + f", in {kv_dtype}",
         tuple(notes),
@@ -142,7 +143,15 @@ def _measured(answer: dict[str, Any], config: Config) -> CacheShape:
             "differ: pass --kv-bytes."
         )
     layers = tuple(Layer(**layer) for layer in answer["layers"])
-    return CacheShape(layers, answer["state_bytes"], answer["latent"], notes=tuple(notes))
+    cache = CacheShape(layers, answer["state_bytes"], answer["latent"])
+    with contextlib.suppress(ValueError):
+        by_fields = read_fields(config, nested=False).per_token
+        if layers and not notes and by_fields != cache.per_token:
+            notes.append(
+                f"The config's fields suggest {by_fields / cache.per_token:.3g} times the size "
+                "that transformers keeps. If your engine differs, pass --kv-bytes."
+            )
+    return replace(cache, notes=tuple(notes))
 
 
 def _repeats_heads(config: Config, cache: CacheShape) -> bool:

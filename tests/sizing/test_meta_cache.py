@@ -111,6 +111,7 @@ def test_compressed_layers_count_their_entries_and_keep_windows_as_state(in_proc
 def test_field_that_transformers_ignores_is_named(in_process):
     assert kv_shape(LLAMA).notes == ()
     assert "ignores 'kv_reuse_factor'" in kv_shape(LLAMA | {"kv_reuse_factor": 2}).notes[0]
+    assert "suggest 0.75 times" in kv_shape(LLAMA | {"v_head_dim": 8}).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,10 @@ def test_the_given_decoder_is_sized_wherever_it_stands(in_process, config):
     assert (shape.bytes_per_token, shape.notes) == (256, ())
 
 
-def test_heads_that_transformers_repeats_count_once(in_process):
+def test_heads_that_transformers_repeats_count_once(monkeypatch):
+    # As a release that expands the KV before caching it would answer.
+    expanded = meta_cache.answer([LLAMA | {"num_key_value_heads": 4}], "bfloat16")
+    monkeypatch.setattr(model_config, "_ask_transformers", lambda *_: expanded)
     falcon = {"model_type": "falcon", "new_decoder_architecture": True, "num_kv_heads": 2}
     assert kv_shape(LLAMA | falcon).bytes_per_token == 256
 
