@@ -258,6 +258,7 @@ def _plan(
         "ram_bytes": args.ram,
         **dataclasses.asdict(fleet),
         **{f"drive_{name}": value for name, value in dataclasses.asdict(drive).items()},
+        "peak_ratio": workload.peak_ratio,
         "write_budget_bytes": args.write_budget,
         "usable_share": costs.USABLE_SHARE,
         "write_amplification": WRITE_AMPLIFICATION,

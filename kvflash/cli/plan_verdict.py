@@ -49,13 +49,15 @@ def _limits(best: Fields, row: Fields, assumed: Fields) -> str:
         f"{best['limited_by'].capitalize()} sets that number: space needs {needs['space']:,}, "
         f"bandwidth {needs['bandwidth']:,} (for a load of at most {MOST_LOAD:.0%}) and wear "
         f"{needs['wear']:,} (to last {WARRANTY_YEARS} years). The load is then "
-        f"{best['drive_load']:.0%}, and drive life {life(best['drive_life_years'])}."
+        f"{best['drive_load']:.0%}{_when(assumed)}, and drive life "
+        f"{life(best['drive_life_years'])}."
     )
-    if row["drive_load"] > 1:
+    if (load := row["drive_load"] * assumed["peak_ratio"]) > 1:
         text += (
             f" Drives that give a host only {bandwidth(assumed['read_bytes_per_s'])} of reads and "
             f"{bandwidth(assumed['write_bytes_per_s'])} of writes are overloaded, at "
-            f"{row['drive_load']:.0%} of their bandwidth: the link to the GPUs must carry more too."
+            f"{load:.0%} of their bandwidth{_when(assumed)}. "
+            "The link to the GPUs must carry that too."
         )
     if needs["wear"] > (fewer := max(needs["space"], needs["bandwidth"])):
         rated = fewer * assumed["drive_size_bytes"] * assumed["dwpd"]
@@ -79,8 +81,8 @@ def _refusal(plan: Fields, row: Fields, where: str) -> str:
         f" Running {where} would take {_drives(best['drives'], assumed)}; "
         f"{best['limited_by']} sets that number."
     )
-    if row["drive_load"] > 1:
-        text += f" It overloads the assumed drives: {row['drive_load']:.0%} of their bandwidth."
+    if (load := row["drive_load"] * assumed["peak_ratio"]) > 1:
+        text += f" It overloads the assumed drives: {load:.0%} of their bandwidth{_when(assumed)}."
     return text
 
 
@@ -111,14 +113,20 @@ def _prefill_overload(row: Fields, plan: Fields) -> str:
     assumed = plan["assumptions"]
     missed = 1 - max(row["hit_ratio"], plan["baseline_hit_ratio"])
     tokens_per_s = assumed["requests_per_s"] * assumed["prompt_tokens"] * missed
-    load = tokens_per_s / assumed["prefill_tokens_per_s"] / assumed["replicas"]
+    load = (
+        tokens_per_s * assumed["peak_ratio"] / assumed["prefill_tokens_per_s"] / assumed["replicas"]
+    )
     if load <= 1:
         return ""
     return (
         f"Even with flash, prefill takes {load:.0%} of the time of "
-        f"{_counted(assumed['replicas'], 'replica')}, so requests would queue. Check --replicas "
-        "and --prefill-speed."
+        f"{_counted(assumed['replicas'], 'replica')}{_when(assumed)}, so requests would queue. "
+        "Check --replicas and --prefill-speed."
     )
+
+
+def _when(assumed: Fields) -> str:
+    return " in the busiest hour" if assumed["peak_ratio"] > 1 else ""
 
 
 def _drives(count: int, assumed: Fields) -> str:

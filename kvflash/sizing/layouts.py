@@ -14,6 +14,9 @@ from kvflash.sizing.workload import Workload
 
 Fields = dict[str, Any]
 
+# A TTFT that is better by less is no reason for a larger store, or for more sharing.
+_NEGLIGIBLE_REDUCTION = 0.01
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -44,11 +47,12 @@ class Planner:
 
     def _row(self, stores: int, capacity_bytes: int, point: Point, unlimited: Point) -> Fields:
         hosts, share = self.fleet.hosts, self.workload.busiest_host_share
+        peak = self.workload.peak_ratio
         host_stores = math.ceil(stores / hosts) if stores > 1 else 1 / hosts
         host_bytes = capacity_bytes * host_stores / stores
         outcome = costs.evaluate(self.setup, capacity_bytes, point, self.ram_hit_ratio, share)
         bought = purchase(
-            self.setup, self.drive, hosts, host_bytes, point, self.ram_hit_ratio, share
+            self.setup, self.drive, hosts, host_bytes, point, self.ram_hit_ratio, share, peak
         )
         return _fields(outcome) | {
             "hit_ratio_without_budget": unlimited.hit_ratio,
@@ -58,7 +62,7 @@ class Planner:
 
 def verdict(layouts: Sequence[Fields]) -> Fields:
     """Of the choices that meet the target, the one with the fewest drives; else the nearest."""
-    choices = (
+    choices = [
         {
             "meets_target": row["purchase"]["ttft_reduction"] >= costs.TARGET_REDUCTION - 1e-9,
             "layout": layout["layout"],
@@ -66,17 +70,15 @@ def verdict(layouts: Sequence[Fields]) -> Fields:
             **row["purchase"],
             "saving_per_day": row["gpu_saving_per_day"] - row["purchase"]["drive_cost_per_day"],
         }
-        # Where layouts tie, the one that shares less has less to run.
         for layout in reversed(layouts)
         for row in layout["capacities"]
-    )
-    return min(choices, key=_rank)
-
-
-def _rank(choice: Fields) -> tuple[float, ...]:
-    # A fall that the report would not show is no reason to prefer a choice.
-    fall = round(choice["ttft_reduction"], 3)
-    return (0, choice["drives"], -fall) if choice["meets_target"] else (1, -fall, choice["drives"])
+    ]
+    if not (meeting := [choice for choice in choices if choice["meets_target"]]):
+        return max(choices, key=lambda choice: (choice["ttft_reduction"], -choice["drives"]))
+    drives = min(choice["drives"] for choice in meeting)
+    fewest = [choice for choice in meeting if choice["drives"] == drives]
+    enough = max(choice["ttft_reduction"] for choice in fewest) - _NEGLIGIBLE_REDUCTION
+    return next(choice for choice in fewest if choice["ttft_reduction"] >= enough)
 
 
 def _fields(result: Any) -> Fields:

@@ -8,7 +8,7 @@ from kvflash.sizing import costs
 from kvflash.sizing.curve import Point
 
 MOST_LOAD = 0.8
-"""Of the drives that are bought. The load is a mean, so its peaks need room."""
+"""Of the drives that are bought. The load is a mean over an hour, so bursts need room."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,10 @@ def purchase(
     point: Point,
     ram_hit_ratio: float = 0,
     host_share: float = 1,
+    peak_ratio: float = 1,
 ) -> Purchase:
     """Each host gets the drives that the busiest needs, for its `host_share` of the traffic and
-    its `host_bytes` of the capacity.
+    its `host_bytes` of the capacity. Bandwidth is for the peak, and wear for the mean.
     """
     host = dataclasses.replace(
         setup,
@@ -55,7 +56,7 @@ def purchase(
     needs = {
         "space": host_bytes / drive.size_bytes,
         "bandwidth": max(
-            one.drive_load / MOST_LOAD,
+            one.drive_load * peak_ratio / MOST_LOAD,
             for_ttft if least_read_bytes_per_s <= setup.read_bytes_per_s else 0,
         ),
         "wear": costs.WARRANTY_YEARS / one.drive_life_years,
@@ -68,10 +69,12 @@ def purchase(
     price = count * hosts * drive.size_bytes / 1e12 * setup.drive_price_per_tb
     return Purchase(
         drives=count * hosts,
-        limited_by=max(needs, key=needs.__getitem__),
+        limited_by=next(
+            limit for limit in ("space", "wear", "bandwidth") if counts[limit] == count
+        ),
         drives_for={limit: each * hosts for limit, each in counts.items()},
         ttft_reduction=costs.ttft_reduction(bought, point, ram_hit_ratio),
-        drive_load=one.drive_load / count,
+        drive_load=one.drive_load * peak_ratio / count,
         drive_life_years=one.drive_life_years * count,
         drive_cost_per_day=price / costs.WARRANTY_DAYS,
     )

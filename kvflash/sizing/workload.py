@@ -13,6 +13,7 @@ from kvflash.sizing.fleet import Fleet
 from kvflash.sizing.trace import Request
 
 DEFAULT_REQUESTS_PER_S = 1.0
+_HOUR_S = 3600
 
 
 class Workload(Protocol):
@@ -20,6 +21,8 @@ class Workload(Protocol):
     prompt_tokens: float
     busiest_host_share: float
     """Of the prompt tokens."""
+    peak_ratio: float
+    """The prompt tokens of the busiest hour, over those of a mean one."""
     notes: list[str]
 
     def points(
@@ -37,6 +40,7 @@ class AssumedWorkload:
     ) -> None:
         self.requests_per_s = requests_per_s
         self.prompt_tokens = prompt_tokens
+        self.peak_ratio = 1.0
         self.busiest_host_share = max(fleet.replica_shares(fleet.hosts))
         self.notes = [
             f"There is no trace, so the hit ratios are assumed, not measured: {reuse:.0%} of "
@@ -100,9 +104,13 @@ class TracedWorkload:
             )
         self._replicas = fleet.route(requests)
         host_blocks: Counter[int] = Counter()
-        for replica, chain in zip(self._replicas, self._chains, strict=True):
+        hour_blocks: Counter[float] = Counter()
+        for replica, chain, time_s in zip(self._replicas, self._chains, self._times_s, strict=True):
+            hour_blocks[time_s // _HOUR_S] += len(chain)
             host_blocks[replica % fleet.hosts] += len(chain)
         self.busiest_host_share = max(host_blocks.values()) / host_blocks.total()
+        hours = len(requests) / self.requests_per_s / _HOUR_S
+        self.peak_ratio = max(1.0, max(hour_blocks.values()) * hours / hour_blocks.total())
 
     def points(
         self, held_tokens: Sequence[float], stores: int = 1, budget_tokens_per_s: float = math.inf

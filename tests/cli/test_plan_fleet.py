@@ -69,6 +69,19 @@ def test_no_verdict_hides_an_overload(plan, option):
     assert load > 4 and f"{load:.0%} of their bandwidth" in plan(*options)
 
 
+def test_idle_days_do_not_hide_a_busy_hour(plan, tmp_path):
+    # 100 requests of 36 GB in one hour, which is 1 GB/s, and one more a week later.
+    stamps_ms = [*range(0, 3_000_000, 30_000), 7 * 86_400_000]
+    lines = [json.dumps({"timestamp": ms, "hash_ids": [ms]}) for ms in stamps_ms]
+    (tmp_path / "t.jsonl").write_text("\n".join(lines))
+    options = f"--trace={tmp_path}/t.jsonl --time-unit=ms --kv-bytes=36MB --block-tokens=1000"
+    options += " --write-bandwidth=250MB/s --capacity=1TB"
+    result = plan(*options.split(), "--json")
+    assert result["capacities"][0]["drive_load"] < 0.03
+    assert result["verdict"]["drives_for"]["bandwidth"] == 5
+    assert "400% of their bandwidth in the busiest hour" in plan(*options.split())
+
+
 def test_verdict_tells_of_overloaded_replicas(plan):
     assert "prefill takes 200% of the time of 2 replicas" in plan(
         *TRAFFIC[:2], "--capacity=1PB", "--rate=8", "--replicas=2"
