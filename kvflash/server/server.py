@@ -18,7 +18,7 @@ from typing import Any
 
 from kvflash.core.errors import DriveError, Error, StoreInUseError
 from kvflash.io.waiting import LoopWaiter, Waiter
-from kvflash.server import sockets
+from kvflash.server import sockets, systemd
 from kvflash.server.changes import Change
 from kvflash.server.control import has_server
 from kvflash.server.daemon import log_to
@@ -128,12 +128,14 @@ class Server:
                         self._starter.send(message(Status.ERROR, 0, pack_error(error)))
                 raise
             logger.info("kvflash: serving %s", ", ".join(map(str, self.options.paths)))
+            self._notify("READY=1")
             self._tick()
             try:
                 while job := await self._jobs.get():
                     await job()
             finally:
                 self._is_ending = True
+                self._notify("STOPPING=1")
                 await self._close()
 
     def status(self, asker: Session | None) -> dict[str, Any]:
@@ -256,6 +258,10 @@ class Server:
     def _dismiss(self, session: Session) -> None:
         session.transport.send(Status.FAREWELL, 0, pack(pack_json(self._causes_at_close)))
         session.end()
+
+    def _notify(self, state: str) -> None:
+        if not self._starter:  # Or it would speak for the engine whose environment it has.
+            systemd.notify(state)
 
     def _end(self) -> None:
         self._jobs.put_nowait(None)
