@@ -10,7 +10,6 @@ import functools
 import json
 import os
 import re
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from kvflash.bench.compare import OURS, Contenders, all_contenders, fio_contende
 from kvflash.bench.job import PATTERNS, Job
 from kvflash.bench.store import run_store
 from kvflash.cli import arguments, recovery
-from kvflash.cli.failures import CommandError, Parser, run_guarded
+from kvflash.cli.failures import INTERRUPTED, CommandError, Parser, run_guarded
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size
 from kvflash.volume.paths import parse_path
@@ -45,11 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _add_arguments(parser)
         args = parser.parse_args(argv)
         command = functools.partial(_run, _job_of(args, parser), args)
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
-    try:
-        return run_guarded(parser.prog, command)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    return run_guarded(parser.prog, command, terminated=INTERRUPTED)
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

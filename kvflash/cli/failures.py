@@ -1,22 +1,31 @@
-"""Turns a command's failures and warnings into one line each on stderr."""
+"""Runs a command: each failure or warning is one line on stderr, and SIGTERM lets it clean up."""
 
 import argparse
+import atexit
+import contextlib
 import logging
 import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import kvflash
 
 FAILED = 1
 BAD_USAGE = 2
+INTERRUPTED = 128 + signal.SIGINT
+TERMINATED = 128 + signal.SIGTERM
 
 
 class CommandError(Exception):
     """A failure whose message names the thing, the cause and the way out."""
+
+
+class _Terminated(KeyboardInterrupt):
+    """So that all that cleans up after Ctrl-C does so after SIGTERM."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,7 +41,9 @@ def one_line(message: object) -> str:
     return " ".join(str(message).split())
 
 
-def run_guarded(program: str, command: Callable[[], int], failed: int = FAILED) -> int:
+def run_guarded(
+    program: str, command: Callable[[], int], failed: int = FAILED, terminated: int = TERMINATED
+) -> int:
     """The command's exit status. `KVFLASH_TRACEBACK=1` lets its exceptions through."""
 
     def say(message: object) -> None:
@@ -42,13 +53,13 @@ def run_guarded(program: str, command: Callable[[], int], failed: int = FAILED) 
     logger = logging.getLogger("kvflash")
     logger.addHandler(handler)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _raising_on_sigterm():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             status = command()
         sys.stdout.flush()
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         say("interrupted")
-        return 128 + signal.SIGINT
+        return terminated if isinstance(error, _Terminated) else INTERRUPTED
     except BrokenPipeError:
         # Python flushes stdout again at exit, and would report the same failure there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -61,6 +72,26 @@ def run_guarded(program: str, command: Callable[[], int], failed: int = FAILED) 
     finally:
         logger.removeHandler(handler)
     return status
+
+
+@contextlib.contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    """Only the first one raises. `timeout` sends two, and the second must not cut a flush short."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        # A close that this interrupts goes on, and Python's exit waits for it.
+        atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _describe(error: Exception) -> str:

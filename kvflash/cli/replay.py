@@ -4,11 +4,8 @@ A request's hits are the longest prefix of its blocks that is present.
 """
 
 import argparse
-import contextlib
 import json
-import signal
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,24 +90,13 @@ def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str
     label = f"{policy}, {capacity} blocks"
     with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as bar:
         if store:
-            with _exit_on_sigterm():
-                outcome = replay.replay_through_store(requests, policy, capacity, store, bar.update)
+            outcome = replay.replay_through_store(requests, policy, capacity, store, bar.update)
         else:
             outcome = replay.simulate(requests, policy, capacity, bar.update)
     row: Row = {"policy": policy, "capacity_blocks": capacity, "hit_ratio": outcome.hit_ratio}
     if store:
         row["write_amplification"] = outcome.write_amplification
     return row
-
-
-@contextlib.contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """Makes SIGTERM run the cleanup, which removes a temporary store of many GiB."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _table(row: Row, with_heading: bool) -> str:
