@@ -29,6 +29,8 @@ system_packages() {
         say "no liburing, so I/O will run on threads; install liburing-dev for io_uring"
     have fio || apt_install fio || say "no fio; only the drive benchmark needs it"
     have fusermount3 || apt_install fuse3 || say "no fuse3; the tests of failing drives need it"
+    have mkfs.btrfs || apt_install btrfs-progs || say "no btrfs-progs; a test of doctor needs it"
+    have systemd-analyze || apt_install systemd || say "no systemd; the test of the unit needs it"
     { have qemu-aarch64 && have aarch64-linux-gnu-g++; } ||
         apt_install qemu-user g++-aarch64-linux-gnu libc6-dev-arm64-cross ||
         say "no qemu-user or no compiler for Arm; the test of the Arm kernels needs them"

@@ -5,10 +5,12 @@ help. Every one is imported at start, so it must leave heavy imports to `run`. O
 default for `passed_on` gets the arguments that it does not know there.
 """
 
+import sys
 from collections.abc import Sequence
 
 from kvflash.cli import (
     cluster,
+    doctor,
     drive,
     format,
     generate,
@@ -23,7 +25,7 @@ from kvflash.cli import (
     transformers_serve,
     warm,
 )
-from kvflash.cli.failures import Parser, run_guarded
+from kvflash.cli.failures import BAD_USAGE, Parser, run_guarded
 
 _COMMANDS = {
     "generate": generate,
@@ -33,6 +35,7 @@ _COMMANDS = {
     "plan": plan,
     "trace": trace,
     "serve": serve,
+    "doctor": doctor,
     "stat": stat,
     "purge": purge,
     "quota": quota,
@@ -41,10 +44,17 @@ _COMMANDS = {
     "format": format,
     "cluster": cluster,
 }
+_PROGRAMS = {"fsck": "checks a store", "bench": "measures a drive"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="kvflash", description="Keeps an LLM's KV cache on flash.")
+    argv = sys.argv[1:] if argv is None else argv
+    others = "; ".join(f"kvflash-{name} {job}" for name, job in _PROGRAMS.items())
+    parser = Parser(
+        prog="kvflash", description="Keeps an LLM's KV cache on flash.", epilog=f"{others}."
+    )
+    if argv and argv[0] in _PROGRAMS:
+        parser.exit(BAD_USAGE, f"kvflash: that is a program of its own; run kvflash-{argv[0]}\n")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         text = module.__doc__ or ""

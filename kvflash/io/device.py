@@ -1,5 +1,6 @@
 """A drive as the log sees it: a locked file or block device, and its I/O queue."""
 
+import contextlib
 import errno
 import fcntl
 import logging
@@ -96,16 +97,8 @@ class Opener:
             raise
 
     def _go_direct(self, fd: int, path: Path) -> bool:
-        # A file system that reports no direct I/O may accept the flag and then ignore it.
-        alignment = _native.direct_io_alignment(fd)
-        if alignment is not None and not 0 < alignment <= PAGE_BYTES:
-            cause = f"it needs I/O aligned to {alignment} bytes" if alignment else "not supported"
-        else:
-            try:
-                fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
-                return True
-            except OSError as error:
-                cause = str(error.strerror)
+        if (cause := enable_direct_io(fd)) is None:
+            return True
         self._warn(
             "direct",
             f"the file system of {path} refuses O_DIRECT ({cause}), so I/O goes "
@@ -115,15 +108,10 @@ class Opener:
 
     def _start(self, queue: _native.Queue) -> str:
         if self.ioengine != "threads":
-            refusal = queue.start_rings(2 if len(os.sched_getaffinity(0)) < 16 else 4)
+            refusal = queue.start_rings(rings_per_drive())
             if not refusal:
                 return "io_uring"
-            if _native.HAS_URING:
-                cause = f"io_uring was refused ({os.strerror(refusal)})"
-                advice = _RING_ADVICE.get(refusal, _RING_ADVICE[errno.ENOSYS])
-            else:
-                cause = "kvflash was built without liburing"
-                advice = "install liburing-dev (or liburing-devel), then reinstall kvflash"
+            cause, advice = explain_ring_refusal(refusal)
             if self.ioengine == "io_uring":
                 raise Error(f"{cause}; {advice}")
             self._warn("ring", f"{cause}, so I/O runs on threads; for io_uring, {advice}")
@@ -134,6 +122,40 @@ class Opener:
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning("kvflash: %s", message)
+
+
+def enable_direct_io(fd: int) -> str | None:
+    """Gives the cause if it cannot."""
+    # A file system that reports no direct I/O may accept the flag and then ignore it.
+    alignment = _native.direct_io_alignment(fd)
+    if alignment is not None and not 0 < alignment <= PAGE_BYTES:
+        return f"it needs I/O aligned to {alignment} bytes" if alignment else "not supported"
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
+    except OSError as error:
+        return str(error.strerror)
+    return None
+
+
+def rings_per_drive() -> int:
+    return 2 if len(os.sched_getaffinity(0)) < 16 else 4
+
+
+def ring_refusal() -> int:
+    """The errno with which this process is refused a ring, or 0."""
+    with contextlib.closing(_native.Queue(-1, 1)) as queue:
+        return queue.start_rings(1)
+
+
+def explain_ring_refusal(refusal: int) -> tuple[str, str]:
+    """The cause and the cure."""
+    if not _native.HAS_URING:
+        return (
+            "kvflash was built without liburing",
+            "install liburing-dev (or liburing-devel), then reinstall kvflash",
+        )
+    advice = _RING_ADVICE.get(refusal, _RING_ADVICE[errno.ENOSYS])
+    return f"io_uring was refused ({os.strerror(refusal)})", advice
 
 
 class FileDevice:

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvflash import _native
 from kvflash.core.errors import Error
 from kvflash.io.device import IOENGINES as IOENGINES
-from kvflash.io.device import Opener
+from kvflash.io.device import Opener, ring_refusal
 from kvflash.log.raw import format_raw, plan_raw
 
 
@@ -30,7 +29,4 @@ def format_devices(
 
 
 def io_uring_available() -> bool:
-    queue = _native.Queue(-1, 1)
-    refusal = queue.start_rings(1)
-    queue.close()
-    return not refusal
+    return not ring_refusal()

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from kvflash.cli.failures import run_guarded
+from kvflash.cli.main import main
 
 
 def python(*args):
@@ -49,3 +50,10 @@ def test_failure_is_one_line(capsys, monkeypatch, error, status, line):
 def test_library_message_names_the_program_once(capsys):
     run_guarded("kvflash", lambda: logging.getLogger("kvflash").warning("kvflash: a slow drive"))
     assert capsys.readouterr().err == "kvflash: a slow drive\n"
+
+
+@pytest.mark.parametrize("name", ["fsck", "bench"])
+def test_other_programs_are_pointed_to(capsys, name):
+    with pytest.raises(SystemExit, match="2"):
+        main([name, "kv", "--json"])
+    assert capsys.readouterr().err.endswith(f"run kvflash-{name}\n")
