@@ -7,6 +7,7 @@ from kvflash.sizing.layouts import Fields, verdict
 from kvflash.sizing.purchase import MOST_LOAD
 
 _TARGET = f"{TARGET_REDUCTION:.0%}"
+_NEGLIGIBLE_HITS = 0.0005
 
 
 def paragraphs(plan: Fields) -> list[str]:
@@ -19,7 +20,7 @@ def paragraphs(plan: Fields) -> list[str]:
     if best["meets_target"]:
         found = [_advice(best, where, assumed), _limits(best, row, assumed)]
     else:
-        found = [_refusal(plan, row, where)]
+        found = [_refusal(plan, row, where), _remedies(plan, layout)]
     others = [_alternative(each) for each in plan["layouts"] if each is not layout]
     found += [_budget(row, assumed), " ".join(others), _prefill_overload(row, plan)]
     return [text for text in found if text]
@@ -86,6 +87,23 @@ def _refusal(plan: Fields, row: Fields, where: str) -> str:
     return text
 
 
+def _remedies(plan: Fields, layout: Fields) -> str:
+    """A refusal may come from the options' defaults, and not from the traffic."""
+    *smaller, largest = layout["capacities"]
+    baseline, found = plan["baseline_hit_ratio"], []
+    served = (largest["hit_ratio"] - baseline) / (1 - baseline)
+    if served > TARGET_REDUCTION:
+        needed = plan["break_even_read_bytes_per_s"] / (1 - TARGET_REDUCTION / served)
+        found.append(
+            f"Slow reads are the cause: {format_size(largest['capacity_bytes'])} meets the target "
+            f"with a --read-bandwidth above {bandwidth(needed)}."
+        )
+    rising = not smaller or largest["hit_ratio"] - smaller[-1]["hit_ratio"] > _NEGLIGIBLE_HITS
+    if rising and not largest["extrapolated"]:
+        found.append("A larger --capacity than any tried here may get more hits.")
+    return " ".join(found)
+
+
 def _alternative(layout: Fields) -> str:
     best = verdict([layout])
     name, fall = stores_name(layout), f"{best['ttft_reduction']:z.1%}"
@@ -101,7 +119,7 @@ def _budget(row: Fields, assumed: Fields) -> str:
     if assumed["write_budget_bytes"] is None:
         return ""
     hits, without = row["hit_ratio"], row["hit_ratio_without_budget"]
-    if without - hits < 0.0005:
+    if without - hits < _NEGLIGIBLE_HITS:
         return "The write budget costs no hits at that capacity."
     return (
         f"The write budget costs {1 - hits / without:.0%} of the hits at that capacity: the hit "

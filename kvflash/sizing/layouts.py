@@ -61,7 +61,9 @@ class Planner:
 
 
 def verdict(layouts: Sequence[Fields]) -> Fields:
-    """Of the choices that meet the target, the one with the fewest drives; else the nearest."""
+    """Of the choices that meet the target, and pay if any does, the one with the fewest drives;
+    else the nearest.
+    """
     choices = [
         {
             "meets_target": row["purchase"]["ttft_reduction"] >= costs.TARGET_REDUCTION - 1e-9,
@@ -75,6 +77,7 @@ def verdict(layouts: Sequence[Fields]) -> Fields:
     ]
     if not (meeting := [choice for choice in choices if choice["meets_target"]]):
         return max(choices, key=lambda choice: (choice["ttft_reduction"], -choice["drives"]))
+    meeting = [choice for choice in meeting if choice["saving_per_day"] >= 0] or meeting
     drives = min(choice["drives"] for choice in meeting)
     fewest = [choice for choice in meeting if choice["drives"] == drives]
     enough = max(choice["ttft_reduction"] for choice in fewest) - _NEGLIGIBLE_REDUCTION

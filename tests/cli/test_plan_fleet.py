@@ -93,6 +93,26 @@ def test_drives_that_cost_more_than_they_save_are_not_advised(plan):
     assert "does not pay" in text and "Buy" not in text and "is worth it" not in text
 
 
+def test_more_drives_are_advised_if_only_they_pay(plan):
+    options = *TRAFFIC[:2], "--reuse=0.9", "--reuse-gap=4h", "--capacity=6TB,30TB"
+    options += "--drive-size=15TB", "--dwpd=10", "--gpu-price=0.145"
+    small, large = plan(*options, "--json")["layouts"][0]["capacities"]
+    assert small["purchase"]["ttft_reduction"] > 0.25
+    assert small["purchase"]["drives"] < large["purchase"]["drives"]
+    assert small["gpu_saving_per_day"] < small["purchase"]["drive_cost_per_day"]
+    assert "Buy 2 drives" in plan(*options)
+
+
+def test_refusal_says_if_faster_reads_or_more_capacity_would_help(plan):
+    options = *TRAFFIC[:2], "--capacity=20TB,40TB"
+    text = plan(*options, "--read-bandwidth=1.5GB/s")
+    assert "not worth it" in text and "--read-bandwidth above 2 GB/s" in text
+    assert "larger --capacity" not in text
+    assert "Buy" in plan(*options, "--read-bandwidth=2.01GB/s")
+    text = plan(*options, "--rate=1000")
+    assert "larger --capacity" in text and "Slow reads" not in text
+
+
 def test_suggested_write_budget_fits_the_drives_and_shows_its_cost(plan):
     options = *TRAFFIC, "--drive-size=10TB", "--dwpd=2"
     assert "with 2 drives, pass --write-budget 40TB." in plan(*options)
