@@ -1,19 +1,7 @@
 """The text of a user's file."""
 
-import codecs
 import io
 import json
-from typing import Any
-
-KEEP_BAD_BYTES = "kvflash.keep-bad-bytes"
-"""An `errors` like `surrogateescape`, which fails on UTF-16 and UTF-32."""
-
-
-def _keep_bad_bytes(error: Any) -> tuple[str, int]:
-    return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
-
-
-codecs.register_error(KEEP_BAD_BYTES, _keep_bad_bytes)
 
 
 def open_text(file: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:

@@ -20,7 +20,7 @@ from typing import Any
 import ijson
 
 from kvflash.core.units import GIB, MIB, format_size
-from kvflash.sizing.encoding import KEEP_BAD_BYTES, open_text
+from kvflash.sizing.encoding import open_text
 from kvflash.sizing.json_text import MOST_LEVELS, TOO_DEEP, kind_of, parse_json
 
 MOST_BYTES = GIB
@@ -60,7 +60,7 @@ def read_records(path: str | os.PathLike[str], name: str) -> Iterator[tuple[str,
             raw = copy
         raw.seek(0)
         # A field that is not read may be in any encoding.
-        text = stack.enter_context(open_text(io.BufferedReader(raw), KEEP_BAD_BYTES))
+        text = stack.enter_context(open_text(io.BufferedReader(raw), "replace"))
         in_lines = not _NOT_IN_LINES.match(text.read(_PIECE_CHARS))
         text.seek(0)
         for place, value in _lines(text, name) if in_lines else _items(text, name):
@@ -128,7 +128,7 @@ class _LimitedItemInput:
     def read(self, size: int) -> bytes:
         if self.item_bytes > MOST_LINE_BYTES:
             raise ValueError(f"it is longer than the limit of {format_size(MOST_LINE_BYTES)}")
-        data = self._text.read(size // 4).encode(errors="replace")
+        data = self._text.read(size // 4).encode()
         self.item_bytes += len(data)
         return data
 
@@ -168,7 +168,7 @@ def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     nbytes = lf_count = cr_count = commas = line_bytes = lines = 0
     try:
         first = next(chunks, b"")
-        start = open_text(io.BufferedReader(io.BytesIO(first)), KEEP_BAD_BYTES).read(_PIECE_CHARS)
+        start = open_text(io.BufferedReader(io.BytesIO(first)), "replace").read(_PIECE_CHARS)
         in_lines = not _NOT_IN_LINES.match(start)
         for chunk in itertools.chain([first], chunks):
             ends = [end for end in (b"\n", b"\r") if end in chunk]

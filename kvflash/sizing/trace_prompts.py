@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from kvflash.sizing.json_text import kind_of, parse_json
 Fields = dict[str, Any]
 
 MOST_TOKENIZER_BYTES = 256 * MIB
+_VOCABULARY = re.compile(r"token|vocab|tekken|\.model$")
 _CONVERSATIONS = ("conversations", "conversation")
 _PROMPTS = ("messages", *_CONVERSATIONS, "prompt", "prompt_token_ids", "text_input", "input")
 _ENVELOPES = ("body", "request", "request_body", "payload")
@@ -27,8 +29,9 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
 }
 _CONTENTS = ("content", "value", "text")
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reasoning_text")
 _TOOL_PARTS = ("tool_use", "tool_result")
+_CALL_LABELS = ("type", "name", "id", "call_id", "status")
 
 
 def request_of(record: Fields, depth: int = 2) -> Fields | None:
@@ -60,8 +63,8 @@ class Prompts:
             is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
             yield from map(self._completion, value if is_batch else [value])
             return
-        if request.get("previous_response_id"):
-            raise ValueError("it has a previous_response_id, so the log lacks most of its prompt")
+        if stored := _stored_part(request, name):
+            raise ValueError(f"its {stored} names text on the server, which the log lacks")
         if isinstance(value, str):
             is_text = name in ("input", "text_input")
             value = [{"role": "user", "content": value}] if is_text else _unquoted(value)
@@ -89,11 +92,13 @@ class Prompts:
     def _message(self, item: object, name: str) -> Fields:
         if not isinstance(item, dict):
             raise ValueError(f"each of {name} must be an object with a role")
-        match item.get("type"):  # The items of OpenAI's Responses API.
-            case "function_call":
-                call = {"id": item.get("call_id"), "type": "function", "function": item}
+        match kind := item.get("type"):  # The items of OpenAI's Responses API.
+            case "image_generation_call" | "item_reference":
+                raise ValueError(f"it has an item of type {kind}, whose tokens the log lacks")
+            case str() if kind.endswith("_call") and "role" not in item:
+                call = {"id": item.get("call_id"), "type": "function", "function": _function(item)}
                 item = {"role": "assistant", "tool_calls": [call]}
-            case "function_call_output":
+            case str() if kind.endswith("_call_output"):
                 output = item.get("output")
                 item = {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
             case "reasoning":
@@ -103,7 +108,7 @@ class Prompts:
             raise ValueError(f"each of {name} must be an object with a role")
         if item.keys().isdisjoint((*_CONTENTS, "tool_calls", "function_call", "refusal")):
             raise ValueError(f"one of {name} has no content, value or tool_calls")
-        content = next((item[each] for each in _CONTENTS if each in item), None)
+        content = next(filter(None, map(item.get, (*_CONTENTS, "refusal"))), None)
         message = {field: each for field, each in item.items() if each is not None}
         message["role"] = _ROLES.get(role.lower(), role.lower())
         message["content"] = self._content(content)
@@ -142,19 +147,20 @@ class Prompts:
         tools = _tools(request)
         if tools and "tools" not in str(tokenizer.chat_template):
             self.warnings["The model's chat template leaves out the requests' tools."] = None
-        variables = request.get("chat_template_kwargs")
+        variables = _template_variables(request)
         continues = request.get("continue_final_message") is True
         try:
             text = tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
+                documents=_documents(request),
                 tokenize=False,
                 continue_final_message=continues,
                 add_generation_prompt=not continues
                 and request.get("add_generation_prompt") is not False,
                 **{
                     name: each
-                    for name, each in (variables.items() if isinstance(variables, dict) else ())
+                    for name, each in variables.items()
                     # A log sets a template's variables, never the template.
                     if name not in inspect.signature(tokenizer.apply_chat_template).parameters
                 },
@@ -186,7 +192,15 @@ def _load_tokenizer(model: str) -> Any:
     source = os.path.expanduser(model)
     if os.path.isfile(source):
         source = os.path.dirname(source) or os.curdir
-    for entry in os.scandir(source) if os.path.isdir(source) else ():
+    entries = list(os.scandir(source)) if os.path.isdir(source) else []
+    lacking = ValueError(
+        f"it holds text, and {model} has no tokenizer files; name the model's whole folder, or "
+        "its name on the Hub, in a plan with --tokenizer"
+    )
+    # transformers would answer that sentencepiece is missing.
+    if os.path.isdir(source) and not any(_VOCABULARY.search(entry.name) for entry in entries):
+        raise lacking
+    for entry in entries:
         is_read = entry.name.startswith(("tokenizer", "vocab", "merges", "chat_template"))
         if is_read and entry.is_file() and entry.stat().st_size > MOST_TOKENIZER_BYTES:
             raise ValueError(
@@ -201,10 +215,7 @@ def _load_tokenizer(model: str) -> Any:
         raise ValueError(f"it holds text, and {model} gives no tokenizer: {error}") from None
     # For a folder with only a config, transformers makes a tokenizer that knows no words.
     if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
-        raise ValueError(
-            f"it holds text, and {model} has no tokenizer files; name the model's whole folder, "
-            "or its name on the Hub"
-        )
+        raise lacking
     return tokenizer
 
 
@@ -225,6 +236,27 @@ def _field(request: Fields) -> str:
     return (
         "input" if isinstance(request.get("conversation"), str) and "input" in names else names[0]
     )
+
+
+def _stored_part(request: Fields, field: str) -> str | None:
+    """The field by which a request to OpenAI's Responses API names text that it does not hold."""
+    names = ("previous_response_id", *(("conversation", "prompt") if field == "input" else ()))
+    return next((n for n in names if request.get(n) and not isinstance(request[n], list)), None)
+
+
+def _template_variables(request: Fields) -> Fields:
+    reasoning, given = request.get("reasoning"), request.get("chat_template_kwargs")
+    effort = reasoning.get("effort") if isinstance(reasoning, dict) else None
+    effort = request.get("reasoning_effort") or effort
+    return ({"reasoning_effort": effort} if effort else {}) | (
+        given if isinstance(given, dict) else {}
+    )
+
+
+def _documents(request: Fields) -> list[Fields] | None:
+    """As vLLM takes them. Other logs use the name for the ids of what was retrieved."""
+    given = request.get("documents")
+    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else None
 
 
 def _prompt_ends(messages: list[Fields]) -> list[int]:
@@ -248,14 +280,25 @@ def _tools(request: Fields) -> list[Fields] | None:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError("tools must be a list of objects")
     return [
-        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+        tool if "function" in tool else {"type": "function", "function": tool.get("custom", tool)}
+        for tool in tools
     ]
+
+
+def _function(call: Fields) -> Fields:
+    """A call of any kind of tool as that of a function, the only kind that templates know."""
+    if call.keys() & {"function", "arguments"} and "output" not in call:
+        function: Fields = call.get("function", call)
+        return function
+    given = call.get("custom", call)
+    arguments = {name: each for name, each in given.items() if name not in _CALL_LABELS}
+    return {"name": given.get("name") or call.get("type"), "arguments": arguments}
 
 
 def _tool_calls(calls: Any) -> list[Fields]:
     """OpenAI's arguments are JSON in a string, and templates expect an object."""
     try:
-        functions = [call.get("function", call) for call in calls]
+        functions = list(map(_function, calls))
         return [
             call
             | {"function": function | {"arguments": _unquoted(function.get("arguments") or {})}}

@@ -19,7 +19,7 @@ _BAILIAN_BLOCK_TOKENS = 16
 _LMCACHE_BLOCK_TOKENS = 256
 _ID_TIME_FIELDS = ("timestamp", "created", "created_at")
 _TEXT_TIME_FIELDS = (*_ID_TIME_FIELDS, "@timestamp", "start_time", "startTime", "time", "ts")
-_SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user")
+_SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "safety_identifier", "user")
 
 Fields = dict[str, Any]
 
@@ -64,6 +64,7 @@ class RowReader:
         self.in_file_order = True
         self.notes: dict[str, None] = {}
         self._stated_block_tokens: int | None = None
+        self._has_garbled_ids = False
         self._prompts = Prompts(model)
         # Most blocks recur, and can share one object.
         self._key_of = functools.cache(key_of)
@@ -75,6 +76,10 @@ class RowReader:
 
     def warnings(self) -> list[str]:
         warnings = [*self._prompts.warnings]
+        if self._has_garbled_ids:
+            warnings.append(
+                "Some ids have bytes that are not text, and may count as equal; save it as UTF-8."
+            )
         if self._stated_block_tokens not in (None, self.block_tokens):
             warnings.append(
                 f"The trace has blocks of {self._stated_block_tokens} tokens, but --block-tokens "
@@ -206,6 +211,7 @@ class RowReader:
         ids, to_key = fields[name], self._key_of
         if not isinstance(ids, list):
             raise ValueError(f"{name} must be a list, not {kind_of(ids)}")
+        self._has_garbled_ids |= any("\ufffd" in each for each in ids if type(each) is str)
         return [to_key(each if type(each) is int else _block_id(each, name)) for each in ids]
 
     def _chain(self, parent: bytes, blocks: Iterable[bytes]) -> list[bytes]:

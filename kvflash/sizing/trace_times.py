@@ -57,7 +57,12 @@ def _unit(stamps: list[float], clock: Clock, notes: list[str], warnings: list[st
     if clock.given_unit:
         return clock.given_unit
     if all(map(_date_s, stamps)):
-        notes.append("Timestamps were read as dates, in the unit that their size tells.")
+        span_s = max(map(_date_s, stamps)) - min(map(_date_s, stamps))
+        # Milliseconds since a start of 12 to 46 days ago have the size of Unix seconds.
+        notes.append(
+            "Timestamps were read as dates, in the unit that their size tells, so the trace lasts "
+            f"{span_s:g} s; if that is wrong, pass --time-unit."
+        )
         return None
     least, most = min(stamps), max(stamps)
     if clock.has_dates and most - least > _FIRST_DATE_S:

@@ -16,8 +16,10 @@ TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'wrong' %}{{ raise_exception(m.content) }}{% endif %}"
     "{{ m.role[0] }}:{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}({{ call.function.arguments.port }}){% endfor %};"
-    "{% endfor %}{{ style }}{% if add_generation_prompt %}a:{% endif %}"
+    "{% for call in m.tool_calls or [] %}"
+    "({{ call.function.arguments.values() | join }}){% endfor %};"
+    "{% endfor %}{{ style }}{{ reasoning_effort }}{{ documents[0].text if documents }}"
+    "{% if add_generation_prompt %}a:{% endif %}"
 )
 SECRET = "my secret"
 NOW = 1_700_000_000
@@ -67,6 +69,7 @@ def turn(session, ids, tokens=None, **more):
 
 HI = {"messages": [user("hi")]}
 CALL = {"name": "tide", "arguments": '{"port": 7}'}
+CUSTOM = {"name": "sql", "input": "select"}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,26 @@ CALL = {"name": "tide", "arguments": '{"port": 7}'}
         ),
         ({"instructions": "x", "input": "hi"}, ["s:x;u:hi;a:"]),
         ({"input": [CALL | {"type": "function_call"}]}, ["a:(7);a:"]),
+        (HI | {"tools": [{"type": "custom", "custom": {"name": "sql"}}]}, ["<sql>u:hi;a:"]),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"id": "1", "custom": CUSTOM}]}]},
+            ["a:(select);a:"],
+        ),
+        (
+            {
+                "input": [
+                    {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "hm"}]},
+                    CUSTOM | {"type": "custom_tool_call", "call_id": "1"},
+                    {"type": "custom_tool_call_output", "call_id": "1", "output": "low"},
+                    {"type": "shell_call_output", "output": [{"stdout": "x"}]},
+                ]
+            },
+            ['a:hm;a:(select);t:low;t:{"stdout": "x"};a:'],
+        ),
+        ({"messages": [{"role": "assistant", "content": None, "refusal": "no"}]}, ["a:no;a:"]),
+        (HI | {"reasoning_effort": "low"}, ["u:hi;lowa:"]),
+        ({"input": "hi", "reasoning": {"effort": "low"}}, ["u:hi;lowa:"]),
+        (HI | {"documents": [{"text": "map"}, "id"]}, ["u:hi;mapa:"]),
         ({"prompt": "once"}, ["once"]),
         ({"prompt": ["one", "two"]}, ["one", "two"]),
         (
@@ -120,6 +143,16 @@ def test_images_differ_and_are_warned_of(load):
     assert "Images" in trace.warnings[0]
 
 
+def test_ids_that_are_not_text_are_warned_of(load):
+    assert load('{"hash_ids": ["é", "è"]}').warnings == []
+    assert "not text" in load('{"hash_ids": ["é", "è"]}'.encode("cp1252")).warnings[0]
+
+
+def test_safety_identifier_names_a_session_as_user_does(load):
+    trace = load([HI | {"safety_identifier": name} for name in "aba"])
+    assert [each.session for each in trace.requests] == [0, 1, 0]
+
+
 def test_template_that_leaves_out_tools_is_warned_of(load, model, tmp_path):
     plain = PreTrainedTokenizerFast.from_pretrained(model)
     plain.chat_template = "{{ messages[0].content }}"
@@ -132,9 +165,10 @@ def test_template_that_leaves_out_tools_is_warned_of(load, model, tmp_path):
 def test_text_without_a_tokenizer_is_refused(load, tmp_path):
     with pytest.raises(ValueError, match=r"line 1: it holds text.*--model"):
         load([HI], model=None)
-    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
-    with pytest.raises(ValueError, match="no tokenizer"):
-        load([HI], model=str(tmp_path / "config.json"))
+    for name in ("qwen3.json", "config.json"):
+        (tmp_path / name).write_text('{"model_type": "qwen3"}')
+        with pytest.raises(ValueError, match=r"no tokenizer files.*--tokenizer"):
+            load([HI], model=str(tmp_path / name))
 
 
 @pytest.mark.parametrize("pack", [list, json.dumps, lambda rows: json.dumps(rows)[:-4]])
@@ -156,6 +190,10 @@ def test_text_without_a_tokenizer_is_refused(load, tmp_path):
         HI | {"tools": SECRET},
         {"url": "/v1/embeddings", "body": {"input": SECRET}},
         {"input": SECRET, "previous_response_id": "r"},
+        {"input": SECRET, "conversation": "c"},
+        {"input": SECRET, "conversation": {"id": "c"}},
+        {"input": SECRET, "prompt": {"id": "p"}},
+        {"input": [{"type": "item_reference", "id": SECRET}]},
     ],
 )
 def test_error_has_the_place_but_none_of_the_text(load, record, pack):
@@ -241,6 +279,11 @@ def test_unit_of_time_comes_from_the_option_the_size_or_the_format(load, name, s
     assert (times(trace), trace.warnings) == ([0, 30], [])
 
 
+def test_stamps_that_may_be_an_uptime_say_how_they_were_read(load):
+    (note,) = load([{"timestamp": NOW + at, "hash_ids": [1]} for at in (0, 500)]).notes
+    assert "lasts 500 s; if that is wrong, pass --time-unit" in note
+
+
 @pytest.mark.parametrize("stamps", [[0, 10], [0.5, 600.25], [0, NOW]])
 def test_doubtful_unit_is_warned_of(save, capsys, stamps):
     path = save([{"timestamp": each, "hash_ids": [1]} for each in stamps])
@@ -282,8 +325,9 @@ def test_limits_hold_in_an_array(load, monkeypatch):
     assert len(load(nested(100)).requests) == 1
     with pytest.raises(ValueError, match="item 1: it is nested too deeply"):
         load(nested(101))
-    with pytest.raises(ValueError, match="item 2: it is longer than the limit of 16 MiB"):
-        load(json.dumps([{"hash_ids": [1]}, {"prompt": "x" * 17 * 2**20}]))
+    monkeypatch.setattr(trace_file, "MOST_LINE_BYTES", 2**20)
+    with pytest.raises(ValueError, match="item 2: it is longer than the limit of 1 MiB"):
+        load(json.dumps([{"hash_ids": [1]}, {"prompt": "x" * 2 * 2**20}]))
     monkeypatch.setattr(trace_file, "MOST_LINES", 2)
     with pytest.raises(ValueError, match="over the limit of 2 requests"):
         load(json.dumps([{"hash_ids": [1]}] * 3))
