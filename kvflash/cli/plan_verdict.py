@@ -22,7 +22,8 @@ def paragraphs(plan: Fields) -> list[str]:
     else:
         found = [_refusal(plan, row, where), _remedies(plan, layout)]
     others = [_alternative(each) for each in plan["layouts"] if each is not layout]
-    found += [_budget(row, assumed), " ".join(others), _prefill_overload(row, plan)]
+    found += [_state(row, plan), _budget(row, assumed), " ".join(others)]
+    found.append(_prefill_overload(row, plan))
     return [text for text in found if text]
 
 
@@ -112,6 +113,17 @@ def _alternative(layout: Fields) -> str:
     return (
         f"With {name}, {format_size(best['capacity_bytes'])} on "
         f"{_counted(best['drives'], 'drive')} ({best['limited_by']}) cuts TTFT by {fall}."
+    )
+
+
+def _state(row: Fields, plan: Fields) -> str:
+    if not (state_bytes := plan["recurrent_state_bytes"]):
+        return ""
+    most_bytes = 2 * state_bytes * plan["assumptions"]["requests_per_s"] * 86400
+    return (
+        "You may need more drives and capacity than that: it counts "
+        f"{format_size(row['written_bytes_per_day'])} of KV written a day, but not the checkpoints "
+        f"of recurrent state, which add up to {format_size(most_bytes)}."
     )
 
 

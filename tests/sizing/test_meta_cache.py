@@ -156,4 +156,7 @@ def test_plan_reports_windows_and_state(in_process, tmp_path, capsys):
     # The convolution keeps 4 tokens of 64 channels.
     hybrid = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "conv_L_cache": 4}
     assert json.loads(plan(hybrid, "--json"))["recurrent_state_bytes"] == 512
-    assert "a checkpoint, as much as the KV of 4 tokens" in plan(hybrid)
+    text = " ".join(plan(hybrid).split())
+    assert "a checkpoint, as much as the KV of 4 tokens" in text
+    # Two checkpoints a second.
+    assert "recurrent state, which add up to 84.38 MiB" in text
