@@ -63,10 +63,31 @@ class Scope:
     def __enter__(self) -> Call: ...
     def __exit__(self, *exception: object) -> None: ...
 
+class Latencies: ...
+
+class Meter:
+    """What a process measures of its own calls. `began_ns` is from `time.monotonic_ns`."""
+
+    looked_up_blocks: int
+    found_blocks: int
+    reads: Latencies
+    writes: Latencies
+    flushes: Latencies
+    def count_lookup(self, asked: int, found: int, /) -> None: ...
+    def note_match(self, began_ns: int, chain: Chain, found: int, /) -> int:
+        """Counts and times a lookup, and passes its result on. So does `note_sizes`."""
+    def note_sizes(
+        self, began_ns: int, chain: Chain, sizes: list[int | None], /
+    ) -> list[int | None]: ...
+    def histograms(self) -> dict[str, Any]:
+        """As in `Stats`."""
+    def pack(self) -> bytes: ...
+    def add(self, packed: bytes, sign: int, /) -> None: ...
+
 class Calls:
     closed: bool
-    def begin(self) -> Scope | None:
-        """None once `closed` is set."""
+    def begin(self, latencies: Latencies | None) -> Scope | None:
+        """None once `closed` is set. The time until its `with` block ends goes to `latencies`."""
     def __len__(self) -> int: ...
     def poll(self) -> bool:
         """Finishes the calls' settled I/O. True if more is running on drives that answer."""
@@ -74,6 +95,8 @@ class Calls:
 class Chain:
     """Keys, checked once."""
 
+    def set_blocks(self, blocks: Sequence[int], /) -> None:
+        """As in `Candidates`."""
     def __init__(self, keys: Iterable[bytes]) -> None: ...
     def __len__(self) -> int: ...
     @staticmethod
@@ -146,6 +169,8 @@ class Queue:
     """The I/O of one file, which it takes over. With `fd` -1, it only copies memory."""
 
     failure: int
+    totals: tuple[int, int, int, int, int]
+    """Bytes read and written, read requests and their nanoseconds, and failed requests."""
     read_lately: bool
     unsynced_bytes: int
     def __init__(self, fd: int, deadline_s: float, /) -> None: ...
@@ -206,6 +231,8 @@ class Index:
     """The blocks of one tier. One that is marked as evictable hits until it is reclaimed."""
 
     counters: Counters
+    meter: Meter
+    """A `Read` adds the ages of its hits."""
     stored_bytes: int
     compression_ratio: float
     kept_bytes: int
@@ -424,7 +451,7 @@ class Reply(Pending):
     body: bytes
 
 class PlacedIo(Pending):
-    def collect(self, results: list[Any], /) -> tuple[list[int], int]:
+    def collect(self, results: list[Any], meter: Meter, /) -> tuple[list[int], int]:
         """Enters each hit, as a view or as True. Gives the failed positions and the hits' bytes."""
     def results(self) -> bytes:
         """Of a write: 8 bytes for each block."""

@@ -15,7 +15,7 @@ nanobind_add_module(_native NOMINSIZE
   batch.cpp channel.cpp crc32c.cpp directory.cpp heap.cpp index.cpp index_directory.cpp
   index_labels.cpp labels.cpp payload.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
   segments.cpp transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp
-  python/index.cpp python/labels.cpp python/module.cpp python/sharing.cpp)
+  python/index.cpp python/labels.cpp python/meter.cpp python/module.cpp python/sharing.cpp)
 target_sources(_native PRIVATE
   adaptive/forest.cpp adaptive/hazards.cpp adaptive/policy.cpp python/adaptive.cpp)
 target_include_directories(_native PRIVATE .)

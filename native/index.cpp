@@ -184,6 +184,7 @@ void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
       account(id, +1);
       note(Change::kRevived, *key);
     }
+    record.idle = record.idle_at(now_ns);
     record.used_ns = stamp(now_ns);
     records_.make_newest(id);
     if (record.segment != kNone) drives[record.drive].mark_touched(record);
@@ -193,6 +194,11 @@ void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
   for (const Key& key : chain)
     if (!quietly && find(key)) note(Change::kTouched, key);
   note(Change::kTouchEnded, {});
+}
+
+uint32_t Index::take_age_s(const Key& key) {
+  Id id = records_.find(key);
+  return id == kNone ? 0 : unpack_age_s(std::exchange(records_[id].idle, 0));
 }
 
 bool Index::remove(const Key& key) {

@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "labels.h"
+#include "meter.h"
 #include "resource.h"
 #include "segments.h"
 #include "watcher.h"
@@ -67,6 +68,8 @@ class Index {
   // Tail first, so that a chain's head is the last of it to go.
   // With `quietly`, the journal does not count it as a use.
   void touch(const Keys& chain, uint64_t now_ns, bool quietly = false);
+  // For a hit, after its `touch`: the age of the block, which then starts anew.
+  uint32_t take_age_s(const Key& key);
   bool remove(const Key& key);
   // Like `remove`, but counted as an eviction, and refused for a pinned block.
   bool evict(const Key& key);
@@ -129,6 +132,7 @@ class Index {
   std::deque<SegmentAllocator> drives;
   std::shared_ptr<Labels> labels = std::make_shared<Labels>();
   Counters counters;
+  Meter meter;
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, unmarked_count = 0;
   uint64_t raw_bytes = 0;  // What `stored_bytes` would be without compression.
   uint64_t shared_count = 0;  // Keys that the other tier has too.

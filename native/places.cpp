@@ -32,9 +32,9 @@ std::vector<Extent> take_extents(std::string_view& places, const PlaceHead& plac
 }  // namespace
 
 void append_place(std::string& places, Index& index, const Record& record, uint32_t position,
-                  uint32_t raw_size) {
+                  uint32_t raw_size, uint32_t age_s) {
   SegmentAllocator& allocator = index.allocator(record.drive);
-  PlaceHead head{position, record.size, record.crc, raw_size, record.drive, 0};
+  PlaceHead head{position, record.size, record.crc, raw_size, age_s, record.drive, 0};
   allocator.walk(record, [&](auto&&...) { ++head.extents; });
   append(places, head);
   allocator.walk(record, [&](Segment&, uint64_t offset, size_t size) {

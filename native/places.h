@@ -10,6 +10,7 @@ namespace kvflash {
 struct PlaceHead {
   uint32_t position, size, crc;
   uint32_t raw_size;  // More than `size` if the payload is compressed.
+  uint32_t age_s;     // For a read: how long the block had lain unused.
   uint16_t drive, extents;
 };
 
@@ -29,7 +30,7 @@ void append(std::string& bytes, const T& value) {
 }
 
 void append_place(std::string& places, Index& index, const Record& record, uint32_t position,
-                  uint32_t raw_size);
+                  uint32_t raw_size, uint32_t age_s = 0);
 
 // Reads or writes blocks at their places. It needs no index.
 class PlacedIo : public Pending {

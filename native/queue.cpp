@@ -171,6 +171,11 @@ size_t Queue::unsynced_bytes() {
   return activity_->unsynced_bytes;
 }
 
+std::tuple<uint64_t, uint64_t, uint64_t, uint64_t, uint32_t> Queue::totals() const {
+  const Activity& all = *activity_;
+  return {all.read_bytes, all.written_bytes, all.reads, all.read_ns, all.errors};
+}
+
 void Queue::fail_waiting(int error) {
   if (!failure_) failure_ = error;
   for (auto* jobs : {&urgent_, &bulk_, &held_syncs_}) {
@@ -193,22 +198,38 @@ void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
   request.job = std::move(from.front());
   from.pop_front();
   request.ticks = 0;
+  request.began = Clock::now();
   requests_.push_back(&request);
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
   if (operation.action == Action::kSync) {
     activity_->unsynced_bytes = 0;
-    activity_->last_sync = Clock::now();
+    activity_->last_sync = request.began;
   }
-  if (is_hit(request.job)) activity_->last_read = Clock::now();
+  if (is_hit(request.job)) activity_->last_read = request.began;
+}
+
+void Queue::count(const IoRequest& request, Clock::time_point now) {
+  const Operation& operation = *request.job.operation;
+  if (request.error()) {
+    ++activity_->errors;
+  } else if (operation.action == Action::kWrite) {
+    activity_->written_bytes += operation.size;
+  } else if (operation.action == Action::kRead) {
+    activity_->read_bytes += operation.size;
+    ++activity_->reads;
+    activity_->read_ns += std::chrono::nanoseconds(now - request.began).count();
+  }
 }
 
 // The caller lets go of the job outside the mutex: it may be the last to hold much memory.
 Job Queue::retire(IoRequest& request) {
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) -= operation.size;
-  if (is_hit(request.job)) activity_->last_read = Clock::now();
-  if (operation.action == Action::kSync) activity_->last_sync = Clock::now();
+  Clock::time_point now = Clock::now();
+  count(request, now);
+  if (is_hit(request.job)) activity_->last_read = now;
+  if (operation.action == Action::kSync) activity_->last_sync = now;
   if (request.job.batch.get() == own_sync_) {
     int error = std::exchange(own_sync_, nullptr)->error();
     // A sync that was given up says nothing of the writes, and this process may alone be slow.

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <functional>
 #include <thread>
+#include <tuple>
 
 #include "request.h"
 
@@ -45,6 +46,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
   bool read_lately();
   // Of the writes that have ended since the last sync began.
   size_t unsynced_bytes();
+  // Of all processes that share its activity: the bytes read and written, the read requests and the
+  // nanoseconds that they took, and the requests that failed. It takes no lock, which a forked
+  // child could find held, so it must not run beside `share_activity`.
+  std::tuple<uint64_t, uint64_t, uint64_t, uint64_t, uint32_t> totals() const;
 
   static const bool kHasRings;
 
@@ -59,7 +64,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
     std::atomic<size_t> unsynced_bytes{0};
     std::atomic<Clock::time_point> last_sync{};  // When it began, and then when it ended.
     std::atomic<int> sync_error{0};              // Of a queue's own sync, in any process.
+    std::atomic<uint32_t> errors{0};
+    std::atomic<uint64_t> read_bytes{0}, written_bytes{0}, reads{0}, read_ns{0};
   };
+  static_assert(sizeof(Activity) == 64);  // So a page has room for 64 drives.
 
   // A ring as the queue sees it.
   struct RingState {
@@ -72,6 +80,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::deque<Job>* ready();
   void dequeue(IoRequest& request, std::deque<Job>& from);
   Job retire(IoRequest& request);
+  void count(const IoRequest& request, Clock::time_point now);
   void sync_if_due();
   void wake();
   void fail_waiting(int error);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "block.h"
+#include "meter.h"
 
 namespace kvflash {
 
@@ -26,7 +27,13 @@ struct Record {
   bool pinned : 1;
   bool internal : 1;  // The store's own metadata: not counted, and not in the order of use.
   bool compressed : 1;
+  // The longest that it has lain unused since its last hit, from `pack_age`. `used_ns` cannot tell,
+  // since engines touch a block just before they read it.
+  uint8_t idle;
 
+  uint8_t idle_at(uint64_t now_ns) const {
+    return std::max(idle, pack_age(now_ns - std::min(now_ns, used_ns)));
+  }
   bool kept() const { return live && (!evictable || pinned); }
 };
 static_assert(sizeof(Record) == 72);

@@ -6,6 +6,8 @@
 
 #include <sys/uio.h>
 
+#include <chrono>
+
 #include "batch.h"
 
 namespace kvflash {
@@ -29,11 +31,13 @@ class IoRequest {
   void abandon();
 
   bool with_kernel() const { return stage_ == Stage::kKernel; }
+  int error() const { return error_; }
   uint64_t offset() const { return job.operation->offset + done_; }
   const iovec* vectors() const { return vectors_.data() + first_vector_; }
   int vector_count() const { return vectors_.size() - first_vector_; }
 
   Job job;
+  std::chrono::steady_clock::time_point began;
   int ticks = 0;  // Watchdog ticks spent with the kernel.
 
  private:

@@ -51,13 +51,17 @@ bool Responder::answer(int fd) {
   if (sent < 0) return false;
   if (size_t(sent) < reply.size()) shutdown(fd, SHUT_RDWR);
   recv(fd, request, request_bytes, MSG_DONTWAIT);
-  if (header.code == kLocate) index_.touch(keys, wall_clock_ns());
+  if (header.code == kLocate) {
+    index_.touch(keys, wall_clock_ns());
+    for (const Key& key : keys) index_.take_age_s(key);
+  }
   return true;
 }
 
 std::string Responder::look_up(uint32_t code, Keys& keys, bool only_prefix) {
+  uint64_t now_ns = wall_clock_ns();
   if (ttl_ns_) {
-    index_.advance(wall_clock_ns());
+    index_.advance(now_ns);
     for (const Key& key : keys) index_.expire(key, ttl_ns_, index_);
   }
   if (code == kMatch || only_prefix) {
@@ -71,7 +75,8 @@ std::string Responder::look_up(uint32_t code, Keys& keys, bool only_prefix) {
     if (code == kSizes)
       append(field, record ? index_.raw_size(*record) : 0);
     else if (record && !record->busy)
-      append_place(field, index_, *record, i, index_.raw_size(*record));
+      append_place(field, index_, *record, i, index_.raw_size(*record),
+                   unpack_age_s(record->idle_at(now_ns)));
   }
   return field;
 }

@@ -100,6 +100,10 @@ void Read::finish() {
     int error = part.transfer ? part.transfer->error.load() : 0;
     if (part.transfer && part.transfer->gave(part.record.crc)) {
       if (background_) continue;
+      // A prefetch has made the copy in RAM younger than the block.
+      uint32_t age_s = index_.take_age_s(part.record.key);
+      if (part.from != &index_) age_s = std::max(age_s, part.from->take_age_s(part.record.key));
+      index_.meter.hit_ages.add(age_s);
       ++(part.record.copied ? counters.memory_hits : counters.flash_hits);
       if (!part.record.copied) counters.flash_bytes_read += part.record.size;
       continue;

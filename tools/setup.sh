@@ -11,16 +11,21 @@ have() { command -v "$1" >/dev/null; }
 have_liburing() { echo '#include <liburing.h>' | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1; }
 
 # Never asks for a password: fails where packages cannot be installed without one.
-apt_install() {
+apt_get() {
     local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=60)
     have apt-get || return 1
     if ((EUID != 0)); then
         sudo -n true 2>/dev/null || return 1
         apt=(sudo -n "${apt[@]}")
     fi
+    "${apt[@]}" "$@"
+}
+
+apt_install() {
+    apt_get --version >/dev/null || return 1
     say "installing $*"
-    "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null 2>&1 ||
-        { "${apt[@]}" update && "${apt[@]}" install -y --no-install-recommends "$@"; } >/dev/null
+    apt_get install -y --no-install-recommends "$@" >/dev/null 2>&1 ||
+        { apt_get update && apt_get install -y --no-install-recommends "$@"; } >/dev/null
 }
 
 system_packages() {
@@ -66,6 +71,18 @@ install_torch() {
         tools/install-torch python "$TORCH"
 }
 
+# Only unpacked, into .venv: installing the package would start a service on every interface.
+unpack_prometheus() (
+    have prometheus && have promtool && exit
+    bin=$PWD/.venv/bin folder=$(mktemp -d)
+    trap 'rm -rf "$folder"' EXIT
+    cd "$folder" && have apt-get || exit
+    apt-get -qq download prometheus || { apt_get update && apt-get -qq download prometheus; } || exit
+    apt-get -qq download promtool || true # A package of its own since Debian 13.
+    for package in *.deb; do dpkg-deb -x "$package" .; done
+    cp usr/bin/prometheus usr/bin/promtool "$bin"
+)
+
 # All that the editable install does not follow by itself.
 build_inputs() {
     echo "$PWD"
@@ -85,5 +102,6 @@ install_kvflash() {
 
 system_packages
 virtual_environment
+unpack_prometheus 2>/dev/null || say "no prometheus; the test of the alerts and the dashboard needs it"
 install_torch
 install_kvflash

@@ -3,6 +3,7 @@
 import collections
 import logging
 import math
+import operator
 import os
 import threading
 import time
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from kvflash.core.errors import naming_extra
 from kvflash.core.labels import LabelUsage
-from kvflash.core.stats import Stats
+from kvflash.core.stats import HISTOGRAM_BOUNDS_S, Stats
+from kvflash.core.stats import Histogram as Buckets
 
 with naming_extra("prometheus", "prometheus_client"):
-    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
 __all__ = ["Exporter"]
 
@@ -30,8 +32,9 @@ _USAGE_CPU_SHARE = 0.005  # Listing a million sets of labels takes seconds.
 class Metric(NamedTuple):
     name: str
     field: str
-    """Of `Stats`, of `LabelUsage`, or of a model's `totals`."""
+    """Of `Stats`, `DriveStats`, `LabelUsage` or a model's `totals`, or the key of a histogram."""
     help: str
+    labels: tuple[str, ...] = ("store",)
 
     @property
     def is_counter(self) -> bool:
@@ -51,6 +54,8 @@ METRICS = tuple(
         ("ram_hits_total", "ram_hits", "Blocks read from the RAM tier"),
         ("flash_hits_total", "flash_hits", "Blocks read from flash or staging"),
         ("misses_total", "misses", "Blocks that a read did not find"),
+        ("looked_up_blocks_total", "looked_up_blocks", "Blocks that were looked up"),
+        ("found_blocks_total", "found_blocks", "Blocks that a lookup found"),
         ("stored_blocks_total", "stored_blocks", "New blocks that were stored"),
         ("duplicate_blocks_total", "duplicate_blocks", "Blocks that were put but there already"),
         ("dropped_blocks_total", "dropped_blocks", "Blocks that were put but found no place"),
@@ -61,6 +66,8 @@ METRICS = tuple(
         ("written_bytes_total", "written_bytes", "Bytes of new blocks that reached the drives"),
         ("moved_bytes_total", "moved_bytes", "Bytes written again by compaction"),
         ("write_amplification_ratio", "write_amplification", "All bytes written over new ones"),
+        ("write_budget_bytes", "write_budget_bytes", "The most bytes to write in a day"),
+        ("write_budget_left_bytes", "write_budget_left_bytes", "Bytes that may be written now"),
         ("corrupt_blocks_total", "corrupt_blocks", "Blocks that failed their check"),
         ("read_errors_total", "read_errors", "Blocks lost to read errors"),
         ("write_errors_total", "write_errors", "Blocks lost to write errors"),
@@ -68,23 +75,72 @@ METRICS = tuple(
         ("failed_drives", "failed_drives", "Drives that are missing or out of service"),
     ]
 )
+DRIVE_METRICS = tuple(
+    Metric(f"kvflash_drive_{name}", field, text, ("store", "drive"))
+    for name, field, text in [
+        ("failed", "failed", "1 if the drive is missing or out of service"),
+        ("capacity_bytes", "capacity_bytes", "The drive's share of the capacity"),
+        ("used_bytes", "used_bytes", "Bytes of its segments that are not free"),
+        ("read_bytes_total", "read_bytes", "All bytes read from it"),
+        ("written_bytes_total", "written_bytes", "All bytes written to it"),
+        ("reads_total", "reads", "Read requests that it has served"),
+        ("read_seconds_total", "read_s", "The time that those took"),
+        ("errors_total", "errors", "Requests that it has failed"),
+    ]
+)
+HISTOGRAM_METRICS = (
+    Metric("kvflash_lookup_duration_seconds", "lookup", "How long each lookup took"),
+    Metric("kvflash_read_duration_seconds", "read", "How long each get took"),
+    Metric("kvflash_write_duration_seconds", "write", "How long each put took"),
+    Metric("kvflash_flush_duration_seconds", "flush", "How long each flush took"),
+    Metric("kvflash_hit_age_seconds", "hit_age", "How long each block lay unused before its hit"),
+)
 TOKEN_METRICS = (
     Metric("kvflash_prompt_tokens_total", "prompt_tokens", "Prompt tokens that a model was given"),
     Metric("kvflash_cached_tokens_total", "cached_tokens", "Prompt tokens that it read back"),
 )
-USAGE_METRICS = (
-    Metric("kvflash_label_blocks", "blocks", "Blocks that have this value of a label"),
-    Metric("kvflash_label_stored_bytes", "stored_bytes", "Bytes of the blocks that have it"),
+USAGE_METRICS = tuple(
+    Metric(f"kvflash_label_{field}", field, text, ("store", "label", "value"))
+    for field, text in [
+        ("blocks", "Blocks that have this value of a label"),
+        ("stored_bytes", "Bytes of the blocks that have it"),
+    ]
 )
 
 
-def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, float]]:
+def readings(stats: Stats | None) -> dict[tuple[Metric, tuple[str, ...]], float]:
+    """The value of each counter and gauge, by its metric and its labels after `store`."""
+    if stats is None:
+        return {}
+    rows: list[tuple[tuple[Metric, ...], tuple[str, ...], Any]] = [(METRICS, (), vars(stats))]
+    rows += [(DRIVE_METRICS, (utf8(drive["path"]),), drive) for drive in stats.drive_stats]
+    return {
+        (metric, labels): math.nan if row[metric.field] is None else float(row[metric.field])
+        for metrics, labels, row in rows
+        for metric in metrics
+    }
+
+
+def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
     """What to add to each counter, and what to set each gauge to."""
-    for metric in METRICS:
-        value = getattr(now, metric.field)
-        if metric.is_counter and before and value >= (earlier := getattr(before, metric.field)):
-            value -= earlier  # A counter that fell belongs to a store that was opened again.
-        yield metric, math.nan if value is None else value
+    earlier = readings(before)
+    for series, value in readings(now).items():
+        if series[0].is_counter and value >= earlier.get(series, 0):
+            value -= earlier.get(series, 0)  # One that fell is of a store that was opened again.
+        yield *series, value
+
+
+def observations(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, Buckets]]:
+    """What to add to each histogram."""
+    for metric in HISTOGRAM_METRICS:
+        if (added := now.histograms.get(metric.field)) is None:
+            continue
+        if before and (earlier := before.histograms.get(metric.field)):
+            counts = list(map(operator.sub, added["counts"], earlier["counts"]))
+            if min(counts) >= 0:
+                sum_s = max(0, added["sum_s"] - earlier["sum_s"])
+                added = Buckets(bounds_s=added["bounds_s"], counts=counts, sum_s=sum_s)
+        yield metric, added
 
 
 class _HasStats(Protocol):
@@ -94,7 +150,7 @@ class _HasStats(Protocol):
 class Exporter:
     """Copies a store's stats to a registry once a second, with the label `store=name`.
 
-    It uses plain counters and gauges, so it works in `prometheus_client`'s multiprocess mode too.
+    It uses no custom collector, so it works in `prometheus_client`'s multiprocess mode too.
     With a `CachedModel` as `model`, it also counts the prompt tokens asked for and found.
     """
 
@@ -110,10 +166,9 @@ class Exporter:
         self._store = store
         self._model = model
         self._counted = {} if model is None else dict.fromkeys(TOKEN_METRICS, 0)
-        families = _families(registry)
-        self._series = {
-            metric: families[metric].labels(name) for metric in (*METRICS, *self._counted)
-        }
+        self._families = families = _families(registry)
+        self._name = name = utf8(name)
+        self._drives: set[tuple[str, ...]] = set()
         usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
         with _registering:  # An earlier exporter's series would otherwise stay for good.
             self._usage = _usage_series.setdefault(registry, {}).setdefault(name, usage)
@@ -149,11 +204,30 @@ class Exporter:
         totals = self._model.totals if self._counted else None
         for metric, counted in self._counted.items():
             self._counted[metric] = getattr(totals, metric.field)
-            self._series[metric].inc(self._counted[metric] - counted)
+            self._families[metric].labels(self._name).inc(self._counted[metric] - counted)
         self.stats: Stats = self._store.stats()
-        for metric, value in changes(before, self.stats):
-            series = self._series[metric]
+        drives = set()
+        for metric, labels, value in changes(before, self.stats):
+            series = self._families[metric].labels(self._name, *labels)
             (series.inc if metric.is_counter else series.set)(value)
+            drives.add(labels)
+        for labels in self._drives - drives:
+            self._forget_drive(*labels)
+        self._drives = drives
+        for metric, added in observations(before, self.stats):
+            series = self._families[metric].labels(self._name)
+            series._sum.inc(added["sum_s"])
+            for bucket, count in zip(series._buckets, added["counts"], strict=True):
+                if count:
+                    bucket.inc(count)
+
+    def _forget_drive(self, path: str) -> None:
+        """Or a failed drive that has been replaced would keep its alert firing."""
+        for metric in DRIVE_METRICS:
+            if not metric.is_counter:
+                self._families[metric].labels(self._name, path).set(0)
+            if _can_remove_series():
+                self._families[metric].remove(self._name, path)
 
     def _publish_usage(self) -> None:
         began_s = time.thread_time()
@@ -168,7 +242,6 @@ class _UsageSeries:
         self._families = families
         self._store = store
         self._published: set[tuple[str, str]] = set()
-        self._can_remove = "PROMETHEUS_MULTIPROC_DIR" not in os.environ
 
     def publish(self, usage: list[LabelUsage]) -> None:
         blocks, nbytes = (collections.Counter[tuple[str, str]]() for _ in range(2))
@@ -177,12 +250,12 @@ class _UsageSeries:
                 blocks[pair] += row.blocks
                 nbytes[pair] += row.stored_bytes
         largest = {
-            (_utf8(name), _utf8(value)): (blocks[name, value], total)
+            (utf8(name), utf8(value)): (blocks[name, value], total)
             for (name, value), total in nbytes.most_common(_MOST_LABEL_VALUES)
         }
         for pair in self._published - largest.keys():
             self._set(pair, (0, 0))
-            if self._can_remove:
+            if _can_remove_series():
                 self._published.remove(pair)
                 for family in self._families:
                     family.remove(self._store, *pair)
@@ -196,7 +269,11 @@ class _UsageSeries:
             family.labels(self._store, *pair).set(value)
 
 
-def _utf8(text: str) -> str:
+def _can_remove_series() -> bool:
+    return "PROMETHEUS_MULTIPROC_DIR" not in os.environ
+
+
+def utf8(text: str) -> str:
     """One lone surrogate would fail the whole scrape."""
     return text.encode("utf-8", "backslashreplace").decode()
 
@@ -211,16 +288,17 @@ _registering = threading.Lock()
 def _families(registry: CollectorRegistry) -> dict[Metric, Any]:
     """A registry accepts each name once, so all stores in it share the metric families."""
 
-    def family(metric: Metric) -> Counter | Gauge:
+    def family(metric: Metric) -> Counter | Gauge | Histogram:
+        name, _, text, labels = metric
+        if metric in HISTOGRAM_METRICS:
+            bounds = HISTOGRAM_BOUNDS_S[metric.field]
+            return Histogram(name, text, labels, registry=registry, buckets=bounds)
         if metric.is_counter:
-            return Counter(metric.name, metric.help, ["store"], registry=registry)
-        mode: Any = "livemostrecent"
-        labels = ["store", "label", "value"] if metric in USAGE_METRICS else ["store"]
-        return Gauge(metric.name, metric.help, labels, registry=registry, multiprocess_mode=mode)
+            return Counter(name, text, labels, registry=registry)
+        return Gauge(name, text, labels, registry=registry, multiprocess_mode="livemostrecent")
 
     with _registering:
         if registry not in _registered:
-            _registered[registry] = {
-                metric: family(metric) for metric in METRICS + TOKEN_METRICS + USAGE_METRICS
-            }
+            metrics = METRICS + DRIVE_METRICS + HISTOGRAM_METRICS + TOKEN_METRICS + USAGE_METRICS
+            _registered[registry] = {metric: family(metric) for metric in metrics}
         return _registered[registry]

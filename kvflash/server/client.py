@@ -52,9 +52,13 @@ class SharedStore:
             self._copier = copier = _native.Queue(-1, options.deadline_s)
             undo.callback(copier.close)
             copier.start_threads(min(8, len(os.sched_getaffinity(0))))
-            self._traffic, self._durability = Traffic(), Durability(connector)
-            self._writer = Writer(connector, copier, self._durability, self._traffic, options)
-            self._reader = Reader(connector, self._writer.staged, copier, self._traffic)
+            staged = _native.Index()
+            self._meter = meter = staged.meter  # So it has the hits on staged blocks too.
+            self._reads, self._writes = meter.reads, meter.writes
+            self._traffic = traffic = Traffic(meter)
+            self._durability = Durability(connector)
+            self._writer = Writer(connector, staged, copier, self._durability, traffic, options)
+            self._reader = Reader(connector, staged, copier, traffic)
             self._streams: weakref.WeakValueDictionary[int, SharedEvents]
             self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
             if options.capacity_bytes not in (None, connector.link.server["settings"]["capacity"]):
@@ -81,21 +85,26 @@ class SharedStore:
         with contextlib.suppress(StoreClosedError):
             self.lifetime.check()
             self._ask_for_stats(min(_REPORT_TIMEOUT_S, self.connector.deadline_s))
-        fields: dict[str, Any] = vars(self._stats) | self._traffic.counts
+        fields: dict[str, Any] = vars(self._stats) | self._traffic.counts()
+        fields["histograms"] = self._meter.histograms()
         return Stats(**{name: fields[name] for name in vars(self._stats)})
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
         self.lifetime.check()
-        return await self._reader.match(chain, waiter)
+        began_ns = time.monotonic_ns()
+        return self._meter.note_match(began_ns, chain, await self._reader.match(chain, waiter))
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
         self.lifetime.check()
-        return await self._reader.sizes(chain, waiter)
+        began_ns = time.monotonic_ns()
+        return self._meter.note_sizes(began_ns, chain, await self._reader.sizes(chain, waiter))
 
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
         self.lifetime.check()
+        began_ns = time.monotonic_ns()
         hold = self._pins.acquire(chain)
-        return Lease(await self._reader.sizes(chain, waiter), hold.release)
+        sizes = self._meter.note_sizes(began_ns, chain, await self._reader.sizes(chain, waiter))
+        return Lease(sizes, hold.release)
 
     def touch(self, chain: Chain) -> None:
         self.lifetime.check()
@@ -120,25 +129,27 @@ class SharedStore:
         return 0
 
     async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._reads) as call:
             return await self._reader.read(call, chain, None, waiter)
 
     async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._reads) as call:
             views = await self._reader.read(call, chain, None, waiter, only_prefix=True)
-        return list(itertools.takewhile(lambda view: view is not None, views))
+        whole = list(itertools.takewhile(lambda view: view is not None, views))
+        self._meter.count_lookup(len(chain), len(whole))
+        return whole
 
     async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._reads) as call:
             borrowed = borrow_buffers(buffers, len(chain))
             return list(map(bool, await self._reader.read(call, chain, borrowed, waiter)))
 
     def put_nowait(self, put: PutArguments) -> list[PutStatus]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._writes) as call:
             return self._writer.put_nowait(call, put)
 
     async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._writes) as call:
             return await self._writer.put(call, put, waiter)
 
     async def delete(self, chain: Chain, waiter: Waiter) -> None:
@@ -195,7 +206,7 @@ class SharedStore:
         return [Quota(unpack_labels(selector), *counts) for selector, counts in rows]
 
     async def flush(self, waiter: Waiter) -> None:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._meter.flushes) as call:
             await self._flush(call, waiter)
 
     def begin_close(self) -> None:

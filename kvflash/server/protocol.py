@@ -14,7 +14,7 @@ from typing import Any
 
 from kvflash.core import errors
 
-VERSION = 2
+VERSION = 3
 HEADER = struct.Struct("<IIQ")
 MOST_BODY_BYTES = 16 << 20
 MOST_SLOW_REQUESTS = 64
@@ -23,7 +23,7 @@ MOST_PINS, MOST_PINNED_KEYS = 200_000, 2_000_000
 """Of one client."""
 WRITE_RESULT_BYTES = 8
 TRAFFIC_FIELDS = (
-    *("flash_hits", "misses", "read_bytes"),
+    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
     *("stored_blocks", "duplicate_blocks", "dropped_blocks", "put_bytes"),
 )
 """What each client counts for itself."""
@@ -58,7 +58,7 @@ class Op(enum.IntEnum):
     QUOTAS = 20  # -> JSON
     USAGE = 21  # where to go on -> JSON
     STATS = 22  # keys -> JSON, their sizes
-    TRAFFIC = 23  # JSON of what to add to the client's counters
+    TRAFFIC = 23  # JSON of what to add to the client's counters, and to its packed meter
     EVENTS = 24  # stream -> whether it has begun anew, events
     UNWATCH = 25  # stream
     STATUS = 26  # -> JSON

@@ -78,7 +78,7 @@ class Reader:
                 io = call.hold(link.channel.read(chain, buffers, places, staged))
                 io.submit()
                 await waiter.settle([io], borrowed=buffers is not None)
-                failed, hit_bytes = io.collect(results)
+                failed, hit_bytes = io.collect(results, self._traffic.meter)
                 self._traffic.add(read_bytes=hit_bytes)
                 if not failed:
                     break

@@ -1,7 +1,6 @@
 """The server: it claims a store's sockets, opens the store, and serves it until it has to end."""
 
 import asyncio
-import collections
 import contextlib
 import dataclasses
 import json
@@ -25,8 +24,9 @@ from kvflash.server.daemon import log_to
 from kvflash.server.greeting import Hello, read_hello, send_welcome
 from kvflash.server.link import ask_to_end
 from kvflash.server.loop import AnsweringSelector
+from kvflash.server.monitor import Monitor
 from kvflash.server.placement import ClientFiles
-from kvflash.server.protocol import TRAFFIC_FIELDS, Status, message, pack, pack_error, pack_json
+from kvflash.server.protocol import Status, message, pack, pack_error, pack_json
 from kvflash.server.served import ServedStore
 from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
@@ -47,6 +47,7 @@ def serve(
     group: int | None = None,
     starter: socket.socket | None = None,
     log: str | None = None,
+    monitor: Monitor | None = None,
 ) -> None:
     """Runs a server in this process, until SIGTERM or SIGINT.
 
@@ -58,7 +59,7 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def run() -> None:
-        await Server(options, group, starter, log, selector).run()
+        await Server(options, group, starter, log, selector, monitor or Monitor()).run()
 
     selector = AnsweringSelector()
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
@@ -87,11 +88,13 @@ class Server:
         starter: socket.socket | None,
         log: str | None,
         selector: AnsweringSelector,
+        monitor: Monitor,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.waiter: Waiter = LoopWaiter(self._loop)
         self.keys_in_flight: dict[bytes, asyncio.Future[None]] = {}
         self.options = options
+        self.monitor = monitor
         self.store: ServedStore | None = None
         """None while it is being opened or closed."""
         self._group = group
@@ -101,7 +104,6 @@ class Server:
         self._listeners = sockets.Listeners(group)
         self._sessions: set[Session] = set()
         self._greetings: set[asyncio.Task[None]] = set()
-        self._past_traffic = collections.Counter(dict.fromkeys(TRAFFIC_FIELDS, 0))
         self._warnings: list[str] = []
         self._opened = asyncio.Event()
         # What the main task is to do next. None ends the server.
@@ -141,16 +143,13 @@ class Server:
     def status(self, asker: Session | None) -> dict[str, Any]:
         assert self.store
         others = sorted(self._sessions - {asker}, key=lambda session: session.since)
-        traffic = self._past_traffic.copy()
-        for session in self._sessions:
-            traffic.update(session.traffic)
         return describe_drives(self.store.drives, self.options.paths) | {
             "open_id": self.store.id,
             "pid": os.getpid(),
             "log": self._log,
             "uptime_s": time.time() - self._since,
             "settings": self._settings(),
-            "stats": vars(self.store.stats()) | traffic,
+            "stats": vars(self.monitor.stats()) | self.monitor.traffic,
             "clients": [
                 each.client
                 | {"connected_s": time.time() - each.since, "pinned_keys": each.pinned_keys}
@@ -168,9 +167,7 @@ class Server:
             session.end()
 
     def note_end(self, session: Session) -> None:
-        if session in self._sessions:
-            self._sessions.remove(session)
-            self._past_traffic.update(session.traffic)
+        self._sessions.discard(session)
 
     def change(self, session: Session, request_id: int, request: dict[str, Any]) -> None:
         """Closes the store, changes it and opens it again. The clients come back by themselves.
@@ -231,6 +228,7 @@ class Server:
         self._warnings = [each.getMessage() for each in said.buffer if each.levelno > logging.INFO]
         self.options = dataclasses.replace(self.options, capacity_bytes=None, resize=False)
         self._selector.responder = self.store.responder
+        self.monitor.store = self.store
         self._idle_s = 0
         self._opened.set()
 
@@ -239,7 +237,7 @@ class Server:
         if store is None:
             return
         self._opened.clear()
-        self._selector.responder = None
+        self._selector.responder = self.monitor.store = None
         for session in self._sessions:
             session.stop_serving()
         await asyncio.gather(*(t for s in self._sessions for t in s.tasks), return_exceptions=True)
@@ -268,6 +266,7 @@ class Server:
 
     def _tick(self) -> None:
         self._loop.call_later(_TICK_S, self._tick)
+        self.monitor.tick()
         for session in list(self._sessions):
             session.tick(_TICK_S, self._client_timeout_s())
         is_idle = self.store and not (self._sessions or self._greetings)

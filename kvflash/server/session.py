@@ -19,6 +19,7 @@ from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.greeting import Hello
 from kvflash.server.loop import EagerCall
+from kvflash.server.monitor import Monitor
 from kvflash.server.placement import ClientFiles, Placement
 from kvflash.server.protocol import (
     MOST_PINNED_KEYS,
@@ -56,6 +57,7 @@ class Host(Protocol):
     """What a session needs of its server."""
 
     waiter: Waiter
+    monitor: Monitor
     keys_in_flight: dict[bytes, asyncio.Future[None]]
 
     def status(self, asker: "Session") -> dict[str, Any]: ...
@@ -327,9 +329,13 @@ class Session:
     def _stats(self, keys: bytes) -> Fields:
         return pack_json(vars(self._store.stats())), *self._sizes(keys)
 
-    def _add_traffic(self, counts: bytes) -> Fields:
-        added = json.loads(counts)
-        self.traffic.update({name: int(added[name]) for name in TRAFFIC_FIELDS})
+    def _add_traffic(self, counts: bytes, meter: bytes) -> Fields:
+        given = json.loads(counts)
+        added = {name: int(given[name]) for name in TRAFFIC_FIELDS}
+        if not all(0 <= count < 2**63 for count in added.values()):
+            raise ProtocolError("counts that are not possible")
+        self._host.monitor.add_traffic(added, meter)
+        self.traffic.update(added)
         return ()
 
     def _events(self, stream: bytes) -> Fields:

@@ -34,12 +34,13 @@ class Writer:
     def __init__(
         self,
         connector: Connector,
+        staged: _native.Index,
         copier: _native.Queue,
         durability: Durability,
         traffic: Traffic,
         options: Options,
     ) -> None:
-        self.staged = _native.Index()
+        self.staged = staged
         self.encoding_memory = EncodingMemory()
         self._connector = connector
         self._copier = copier

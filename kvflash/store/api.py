@@ -25,7 +25,7 @@ from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.io.futures import FutureWaiter
 from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
-from kvflash.store.interface import EventStream, Keys, Lease
+from kvflash.store.interface import Candidates, EventStream, Keys, Lease
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import parse_flag
 from kvflash.store.puts import PutArguments
@@ -92,7 +92,7 @@ class _CommonCalls:
 
     def sizes(self, keys: Keys) -> list[int | None]:
         """The bytes of each block, or None if it is absent."""
-        return run_blocking(self._core.sizes(Chain(keys), BLOCKING))
+        return run_blocking(self._core.sizes(_to_look_up(keys), BLOCKING))
 
     def touch(self, keys: Keys) -> None:
         """Marks the blocks as used."""
@@ -251,7 +251,7 @@ class SyncStore(_CommonCalls):
         return run_blocking(self._core.match(Chain(keys), BLOCKING))
 
     def submit_lease(self, keys: Keys) -> Future[Lease]:
-        return self._futures.submit(self._core.lease(Chain(keys), self._futures))
+        return self._futures.submit(self._core.lease(_to_look_up(keys), self._futures))
 
     def get(self, keys: Keys) -> list[memoryview | None]:
         return run_blocking(self._core.get(Chain(keys), BLOCKING))
@@ -293,6 +293,13 @@ class SyncStore(_CommonCalls):
             run_blocking(self._core.lifetime.close(BLOCKING))
         finally:
             self._futures.close()
+
+
+def _to_look_up(keys: Keys) -> Chain:
+    chain = Chain(keys)
+    if type(keys) is Candidates:
+        chain.set_blocks(keys.blocks)
+    return chain
 
 
 def _parse_limit(limit: int | str | None) -> int | None:

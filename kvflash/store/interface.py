@@ -13,6 +13,18 @@ Keys: TypeAlias = Iterable[bytes]
 """A chain, or a part of one, in order."""
 
 
+class Candidates(list[bytes]):
+    """Keys for `sizes` or a lease that must not skew the hit ratio.
+
+    `blocks[i]` numbers the block that key `i` may be. A block counts once, and as found if any of
+    its keys is. Without `blocks`, the lookup is the adapter's own business, and counts nothing.
+    """
+
+    def __init__(self, keys: Keys, blocks: Iterable[int] = ()) -> None:
+        super().__init__(keys)
+        self.blocks = list(blocks)
+
+
 class Lease:
     """The result of a lookup. Its blocks are not evicted until `release`, or the end of `with`."""
 

@@ -43,9 +43,9 @@ class Lifetime:
         if self._calls.closed:
             self._refuse()
 
-    def call(self) -> _native.Scope:
+    def call(self, latencies: _native.Latencies | None = None) -> _native.Scope:
         """For a `with` block that closing waits for, and whose end releases what it holds."""
-        return self._calls.begin() or self._refuse()
+        return self._calls.begin(latencies) or self._refuse()
 
     def begin_close(self) -> None:
         """Refuses new calls at once. The rest happens on the store's own thread."""

@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from time import monotonic_ns
 from typing import Any, TypeVar
 
 from kvflash import _native
@@ -56,6 +57,8 @@ class LocalStore:
             ram = RamTier(ram_tier, volume, staging, self._expiry) if ram_tier else None
             self._ram = ram
             self._index, self._upper = volume.index, ram.index if ram else None
+            self._meter = meter = volume.index.meter
+            self._reads, self._writes = meter.reads, meter.writes
             metadata, indexes = Metadata(volume), [tier.index for tier in self._tiers]
             self._administering = threading.Lock()
             self._purger = Purger(volume, metadata, indexes, self._note_removed)
@@ -78,17 +81,21 @@ class LocalStore:
         return self._stats.blocks()
 
     async def match(self, chain: _native.Chain, waiter: Waiter) -> int:
+        began_ns = monotonic_ns()
         self._enter(chain)
-        return self._index.match(chain, self._upper)
+        return self._meter.note_match(began_ns, chain, self._index.match(chain, self._upper))
 
     async def sizes(self, chain: _native.Chain, waiter: Waiter) -> list[int | None]:
+        began_ns = monotonic_ns()
         self._enter(chain)
-        return self._index.sizes(chain, self._upper)
+        return self._meter.note_sizes(began_ns, chain, self._index.sizes(chain, self._upper))
 
     async def lease(self, chain: _native.Chain, waiter: Waiter) -> Lease:
+        began_ns = monotonic_ns()
         pin = self.pin(chain)
         pin.acquire()
-        return Lease(self._index.sizes(chain, self._upper), pin.release)
+        sizes = self._meter.note_sizes(began_ns, chain, self._index.sizes(chain, self._upper))
+        return Lease(sizes, pin.release)
 
     def touch(self, chain: _native.Chain) -> None:
         self._enter(chain)
@@ -136,7 +143,7 @@ class LocalStore:
             await waiter.settle([each.worker.commit() for each in self._volume.writers])
 
     async def flush(self, waiter: Waiter) -> None:
-        with self.lifetime.call():
+        with self.lifetime.call(self._meter.flushes):
             await self._flush(waiter)
 
     def begin_close(self) -> None:
@@ -144,12 +151,12 @@ class LocalStore:
         self.lifetime.begin_close()
 
     def put_nowait(self, put: PutArguments) -> list[PutStatus]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._writes) as call:
             self._expiry.step(put.chain)
             return self._puts.put_nowait(call, put)
 
     async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._writes) as call:
             self._expiry.step(put.chain)
             return await self._puts.put(call, put, waiter)
 
@@ -157,7 +164,9 @@ class LocalStore:
         return (await self._read(chain, None, waiter)).views()
 
     async def get_prefix(self, chain: _native.Chain, waiter: Waiter) -> list[memoryview]:
-        matched = await self.match(chain, waiter)
+        self._enter(chain)
+        matched = self._index.match(chain, self._upper)
+        self._meter.count_lookup(len(chain), matched)
         self._stats.unmatched += len(chain) - matched
         views = await self.get(chain.head(matched), waiter)
         whole = itertools.takewhile(lambda view: view is not None, views)
@@ -192,7 +201,7 @@ class LocalStore:
     async def _read(
         self, chain: _native.Chain, buffers: _native.Blocks | None, waiter: Waiter
     ) -> _native.Read:
-        with self.lifetime.call() as call:
+        with self.lifetime.call(self._reads) as call:
             self._expiry.step(chain)
             ram, keep = self._ram, list[int]()
             if ram:

@@ -1,10 +1,13 @@
 """Reporting on an open store: its stats, and the log line for lost blocks."""
 
+import errno
 import logging
 import operator
+from typing import Any
 
 from kvflash import _native
-from kvflash.core.stats import Stats
+from kvflash.core.stats import DriveStats, Stats
+from kvflash.log.drive import Drive
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
 
@@ -60,6 +63,8 @@ class StatsCollector:
             ram_hits=self._ram.counters.memory_hits,
             flash_hits=counters.flash_hits + counters.memory_hits,
             misses=counters.misses + self.unmatched,
+            looked_up_blocks=index.meter.looked_up_blocks,
+            found_blocks=index.meter.found_blocks,
             stored_blocks=self._puts[STORED],
             duplicate_blocks=self._puts[DUPLICATE],
             dropped_blocks=self._puts[DROPPED],
@@ -70,6 +75,8 @@ class StatsCollector:
             written_bytes=written,
             moved_bytes=counters.bytes_moved,
             write_amplification=1 + self._volume.overhead_bytes() / written if written else 1.0,
+            write_budget_bytes=self._volume.budget.bytes_per_day,
+            write_budget_left_bytes=self._volume.budget.left_bytes(),
             corrupt_blocks=self._corrupt_blocks(),
             read_errors=counters.read_errors,
             write_errors=counters.write_errors,
@@ -77,7 +84,15 @@ class StatsCollector:
             failed_drives=self._volume.failed_count(),
             ioengine=drives[0].device.ioengine,
             direct_io=all(drive.device.direct for drive in drives),
+            histograms=index.meter.histograms(),
+            drive_stats=self._drive_stats(),
         )
+
+    def _drive_stats(self) -> list[DriveStats]:
+        opened = {drive.name: _stats_of(drive) for drive in self._volume.drives}
+        unopened = [path for path in map(str, self._volume.paths) if path not in opened]
+        blank: Any = dict.fromkeys(DriveStats.__annotations__, 0) | {"failed": True}
+        return [*opened.values(), *(blank | {"path": path} for path in unopened)]
 
     def _corrupt_blocks(self) -> int:
         return self._volume.index.counters.corrupt_blocks + self._ram.counters.corrupt_blocks
@@ -88,3 +103,19 @@ class StatsCollector:
         before, self._evictions = self._evictions, now
         if now[0] > before[0]:
             self._eviction_age_s = (now[1] - before[1]) / (now[0] - before[0])
+
+
+def _stats_of(drive: Drive) -> DriveStats:
+    queue, geometry = drive.device.queue, drive.geometry
+    read_bytes, written_bytes, reads, read_ns, errors = queue.totals
+    return DriveStats(
+        path=drive.name,
+        failed=queue.failure not in (0, errno.ESHUTDOWN),
+        capacity_bytes=drive.superblock.capacity_bytes,
+        used_bytes=(geometry.segment_count - drive.allocator.free_count) * geometry.segment_bytes,
+        read_bytes=read_bytes,
+        written_bytes=written_bytes,
+        reads=reads,
+        read_s=read_ns / 1e9,
+        errors=errors,
+    )

@@ -25,6 +25,7 @@ class WriteBudget:
         """`overhead_bytes` is a running total of what compaction and commits have written, less
         what compression has saved.
         """
+        self.bytes_per_day = bytes_per_day
         self.limited = bytes_per_day is not None
         self._bytes_per_day = bytes_per_day or 0
         self._clock = clock
@@ -36,6 +37,14 @@ class WriteBudget:
 
     def allows(self, nbytes: int) -> bool:
         return not self.limited or self.state()[0] + nbytes <= self._bytes_per_day
+
+    def left_bytes(self) -> int | None:
+        """It takes no lock, which a forked child could find held."""
+        if not self.limited:
+            return None
+        return max(
+            0, self._bytes_per_day - int(self._debt_at(self._clock(), self._overhead_bytes()))
+        )
 
     def spend(self, nbytes: int) -> bool:
         """Takes all of `nbytes` from the budget, or none."""
@@ -60,6 +69,9 @@ class WriteBudget:
 
     def _catch_up(self) -> None:
         now_s, overhead = self._clock(), self._overhead_bytes()
-        paid = max(0, now_s - self._since_s) * self._bytes_per_day / _DAY_S
-        self._debt_bytes = max(0, self._debt_bytes + overhead - self._charged_bytes - paid)
+        self._debt_bytes = self._debt_at(now_s, overhead)
         self._since_s, self._charged_bytes = now_s, overhead
+
+    def _debt_at(self, now_s: float, overhead: int) -> float:
+        paid = max(0, now_s - self._since_s) * self._bytes_per_day / _DAY_S
+        return max(0, self._debt_bytes + overhead - self._charged_bytes - paid)

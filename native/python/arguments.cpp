@@ -156,6 +156,7 @@ void bind_arguments(nb::module_& module) {
   nb::class_<OwnedBuffer>(module, "Buffer", nb::type_slots(slots));
 
   nb::class_<Chain>(module, "Chain")
+      .def("set_blocks", [](Chain& self, std::vector<uint32_t> blocks) { self.blocks = blocks; })
       .def(nb::init<nb::handle>(), "keys"_a.none())
       .def_static(
           "of",

@@ -45,6 +45,8 @@ struct Chain {
   Chain() = default;
   explicit Chain(nb::handle sequence);
   Keys keys;
+  // For a lookup whose keys are not one for each block: the block that each is a candidate for.
+  std::optional<std::vector<uint32_t>> blocks;
 };
 
 // A contiguous buffer, held for as long as this lives.
@@ -91,6 +93,7 @@ void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_index(nb::module_& module);
+void bind_meter(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_labels(nb::module_& module, nb::class_<Index>& index);
 

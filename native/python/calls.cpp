@@ -76,7 +76,14 @@ struct Scope {
   Scope(const Scope&) = delete;
   ~Scope() { call->end(); }
 
+  void exit() {
+    call->end();
+    if (latencies) std::exchange(latencies, nullptr)->add(monotonic_ns() - began_ns);
+  }
+
   const std::shared_ptr<Call> call;
+  Latencies* latencies = nullptr;  // The store's, which outlives its calls.
+  uint64_t began_ns = 0;
 };
 
 // Calls a function of Python's when it is released.
@@ -121,12 +128,18 @@ void bind_calls(nb::module_& module) {
   nb::class_<Scope>(module, "Scope")
       .def(nb::init<std::shared_ptr<Calls>>())
       .def("__enter__", [](Scope& self) { return self.call; })
-      .def("__exit__", [](Scope& self, nb::args) { self.call->end(); });
+      .def("__exit__", [](Scope& self, nb::args) { self.exit(); });
 
   nb::class_<Calls>(module, "Calls")
       .def(nb::init<>())
-      .def("begin",
-           [](std::shared_ptr<Calls> self) { return self->closed ? nullptr : new Scope(self); })
+      .def(
+          "begin",
+          [](std::shared_ptr<Calls> self, Latencies* latencies) {
+            Scope* scope = self->closed ? nullptr : new Scope(self);
+            if (scope && latencies) scope->latencies = latencies, scope->began_ns = monotonic_ns();
+            return scope;
+          },
+          nb::arg("latencies").none())
       .def_rw("closed", &Calls::closed)
       .def("__len__", [](const Calls& self) { return self.running.size(); })
       .def("poll", [](Calls& self) {

@@ -144,6 +144,7 @@ void bind_lookups(nb::class_<Index>& type) {
       .def_prop_ro("pinned_above_bytes",
                    [](const Index& index) { return index.pinned_above_pages * kPage; })
       .def_ro("counters", &Index::counters)
+      .def_ro("meter", &Index::meter)
       .def_ro("stored_bytes", &Index::stored_bytes)
       .def_prop_ro("compression_ratio",
                    [](const Index& index) {

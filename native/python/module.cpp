@@ -124,6 +124,7 @@ void bind_io(nb::module_& module) {
       .def("share_activity", &Queue::share_activity)
       .def("take_down", &Queue::take_down)
       .def_prop_ro("failure", &Queue::failure)
+      .def_prop_ro("totals", &Queue::totals)
       .def_prop_ro("read_lately", &Queue::read_lately)
       .def_prop_ro("unsynced_bytes", &Queue::unsynced_bytes)
       .def("read",
@@ -174,6 +175,7 @@ NB_MODULE(_native, module) {
   });
   module.def("trim_heap", trim_heap, WithoutGil());
   bind_arguments(module);
+  bind_meter(module);
   bind_calls(module);
   bind_checksums(module);
   bind_codec(module);

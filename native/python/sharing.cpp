@@ -57,12 +57,13 @@ nb::bytes locate(Index& index, const Chain& chain, const std::optional<Positions
     uint32_t position = positions ? (*positions)[i] : i;
     const Record* record = index.find(chain.keys.at(position));
     if (record && !record->busy)
-      append_place(places, index, *record, position, index.raw_size(*record));
+      append_place(places, index, *record, position, index.raw_size(*record),
+                   index.take_age_s(record->key));
   }
   return bytes_of(places);
 }
 
-std::pair<Positions, size_t> collect(const PlacedIo& read, nb::list results) {
+std::pair<Positions, size_t> collect(const PlacedIo& read, nb::list results, Meter& meter) {
   if (!read.batch->settled()) throw std::logic_error("a read is collected after it has settled");
   Positions failed;
   size_t hit_bytes = 0;
@@ -73,6 +74,7 @@ std::pair<Positions, size_t> collect(const PlacedIo& read, nb::list results) {
     }
     results[place.position] = transfer->memory ? to_memoryview(transfer->memory) : nb::cast(true);
     hit_bytes += place.size;
+    meter.hit_ages.add(place.age_s);
   }
   return {failed, hit_bytes};
 }

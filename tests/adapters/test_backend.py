@@ -223,6 +223,7 @@ def test_metrics_follow_the_store_and_add_up_across_a_reopening(path):
 
 def test_every_number_in_the_stats_has_a_metric():
     fields = set(kvflash.Stats.__annotations__) - {"ioengine", "direct_io"}
+    fields -= {"histograms", "drive_stats"}
     assert {metric.field for metric in METRICS} == fields
 
 

@@ -18,7 +18,7 @@ from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import Error
 from kvflash.core.stats import PutStatus
-from kvflash.store.interface import BlockStore, Lease
+from kvflash.store.interface import BlockStore, Candidates, Lease
 from kvflash.volume.folders import add_adoption_marker, adoption_markers, holds_store
 
 logger = logging.getLogger("kvflash")
@@ -70,23 +70,25 @@ class Adoption:
         candidates = self._candidates(names, keys)
         if len(candidates) == len(names):
             return candidates
-        return [candidates[i] for i in self._choose(self._store.sizes(candidates), len(names))]
+        sizes = self._store.sizes(Candidates(candidates))
+        return [candidates[i] for i in self._choose(sizes, len(names))]
 
     async def resolve(self, names: Iterable[bytes], keys: list[bytes] | None = None) -> list[bytes]:
         """`find` for a job. If there is only one scope, it does not ask the store."""
         if not (self.narrow or self.adopted):
             return self._candidates(names, keys)
-        keys, lease = await self.lease(names, keys)
+        keys, lease = await self.lease(names, keys, counted=False)
         lease.release()
         return keys
 
     async def lease(
-        self, names: Iterable[bytes], keys: list[bytes] | None = None
+        self, names: Iterable[bytes], keys: list[bytes] | None = None, counted: bool = True
     ) -> tuple[list[bytes], Lease]:
         """For a job: the keys that `find` gives, and a lease with one size for each."""
         names = list(names)
         candidates = self._candidates(names, keys)
-        lease = await result_of(self._store.submit_lease(candidates))
+        blocks = [i % len(names) for i in range(len(candidates))] if counted else []
+        lease = await result_of(self._store.submit_lease(Candidates(candidates, blocks)))
         if len(candidates) == len(names):
             return candidates, lease
         chosen = self._choose(lease.sizes, len(names))
@@ -163,11 +165,11 @@ class Adoption:
         others = [key for key, is_own in digits.items() if not is_own]
         self._record = list(digits)  # Another adopter's keys must stay too.
         self._pin.enter_context(self._store.pin(self._record))
-        if any(self._store.sizes(others)):
+        if any(self._store.sizes(Candidates(others))):
             return False
         self._put_record(own)
         # A server that has gone reports every key as absent, so the own ones are looked up too.
-        return list(map(bool, self._store.sizes(digits))) == list(digits.values())
+        return list(map(bool, self._store.sizes(Candidates(digits)))) == list(digits.values())
 
     def _put_record(self, keys: list[bytes]) -> None:
         if PutStatus.DROPPED in self._store.put(keys, [b"\0"] * len(keys)):

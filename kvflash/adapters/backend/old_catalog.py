@@ -13,7 +13,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 
 from kvflash.adapters.backend.scope import Scope
-from kvflash.store.interface import BlockStore
+from kvflash.store.interface import BlockStore, Candidates
 
 _SLOTS = 4096
 
@@ -43,11 +43,13 @@ class OldCatalog:
         """`find` gives the keys of names, and `convert` a name as a block would carry it."""
         prefix = b"kvflash/catalog/1" + scope.root
         slots = [hashlib.sha256(prefix + n.to_bytes(4, "little")).digest() for n in range(_SLOTS)]
-        for page, size in zip(slots, self._store.sizes(slots), strict=True):
+        for page, size in zip(slots, self._store.sizes(Candidates(slots)), strict=True):
             if not size or (content := self._store.get([page])[0]) is None:
                 continue
             keys = find(names := list(_unpack(bytes(content))))
-            for key, name, present in zip(keys, names, self._store.sizes(keys), strict=True):
+            for key, name, present in zip(
+                keys, names, self._store.sizes(Candidates(keys)), strict=True
+            ):
                 if present and key not in self.names:
                     self.names[key], self._pages[key] = convert(name), page
                     self._counts[page] = self._counts.get(page, 0) + 1

@@ -4,10 +4,12 @@ In its multiprocess mode, `prometheus_client` adds up the counters of all proces
 folder. That is right for a client's own traffic, but every client sees the same evictions.
 """
 
+import collections
 import dataclasses
 import fcntl
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ _WHOLE_STORE_COUNTERS = (
     *("evicted_blocks", "expired_blocks", "written_bytes", "moved_bytes"),
     *("corrupt_blocks", "read_errors", "write_errors"),
 )
+_DRIVE_COUNTERS = ("read_bytes", "written_bytes", "reads", "read_s", "errors")
 
 
 class StoreCounters:
@@ -32,6 +35,9 @@ class StoreCounters:
         """As the store gave them."""
         self._store = store
         self._counts: dict[str, Any] = dict.fromkeys(_WHOLE_STORE_COUNTERS, 0)
+        self._drive_counts = collections.defaultdict[str, Any](
+            lambda: dict.fromkeys(_DRIVE_COUNTERS, 0)
+        )
         digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
         self._lock_file = (folder / f"kvflash-{digest}.lock").open("ab")
         self._has_lock = self._try_lock()
@@ -41,10 +47,12 @@ class StoreCounters:
         if not self._has_lock:  # What came before this moment, the last holder may have counted.
             self._has_lock = self._try_lock()
         else:
-            for field in self._counts:
-                earlier, now = getattr(before, field), getattr(self.latest, field)
-                self._counts[field] += now - earlier if now >= earlier else now  # A new server's.
-        return dataclasses.replace(self.latest, **self._counts)
+            _add_rise(self._counts, vars(before), vars(self.latest))
+            earlier = {drive["path"]: drive for drive in before.drive_stats}
+            for drive in self.latest.drive_stats:
+                _add_rise(self._drive_counts[drive["path"]], earlier.get(drive["path"], {}), drive)
+        drives = [drive | self._drive_counts[drive["path"]] for drive in self.latest.drive_stats]
+        return dataclasses.replace(self.latest, **self._counts, drive_stats=drives)
 
     def usage(self) -> list[LabelUsage]:
         return self._store.usage()
@@ -58,3 +66,9 @@ class StoreCounters:
         except BlockingIOError:
             return False
         return True
+
+
+def _add_rise(counts: dict[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    for field in counts:
+        earlier, now = before.get(field, 0), after[field]
+        counts[field] += now - earlier if now >= earlier else now  # A new server's.

@@ -22,6 +22,7 @@ from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of, record_of
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.tasks import Tasks
+from kvflash.store.interface import Candidates
 
 _SUBSCRIBER_POLL_S = 0.2
 _KEYS_PER_EVENT = 4096
@@ -253,7 +254,7 @@ class KVFlashAdapter(L2AdapterInterface):
 
         async def announce() -> None:
             # Leased, or an object might be announced after its eviction was.
-            asked = self._backend.store.submit_lease(self._scope.keys(candidates))
+            asked = self._backend.store.submit_lease(Candidates(self._scope.keys(candidates)))
             with await result_of(asked) as lease:
                 found = zip(positions, lease.sizes, strict=True)
                 if left := {deleted[i]: size for i, size in found if size}:

@@ -9,7 +9,7 @@ from lmcache.v1.distributed.api import ObjectKey
 
 from kvflash.adapters.backend import result_of
 from kvflash.adapters.lmcache.names import Fields, fields_of
-from kvflash.store.interface import BlockStore, Lease
+from kvflash.store.interface import BlockStore, Candidates, Lease
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Locks:
                 self._lookups.setdefault(key, []).append(lookup)
             deleted = {i for each in self._deletions for i, key in enumerate(asked) if key in each}
         try:
-            lookup.lease = lease = await result_of(self._store.submit_lease(chain))
+            leased = self._store.submit_lease(Candidates(chain, positions))
+            lookup.lease = lease = await result_of(leased)
             found = {i for i, size in zip(positions, lease.sizes, strict=True) if size} - deleted
         finally:
             self.unlock(key for i, key in enumerate(keys) if i not in found)

@@ -13,6 +13,7 @@ from kvflash.adapters.lmcache.memory import bytes_of
 from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of, record_of
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus
+from kvflash.store.interface import Candidates
 
 
 class Objects:
@@ -69,7 +70,7 @@ class Objects:
         """Gives the positions of the objects that were read whole."""
         names, store_keys = self._names_and_keys(keys, memory)
         if any(map(is_flat, names)):  # A serde may have used only a part of its buffer.
-            with await result_of(self._store.submit_lease(store_keys)) as lease:
+            with await result_of(self._store.submit_lease(Candidates(store_keys))) as lease:
                 for each, size in zip(memory, lease.sizes, strict=True):
                     if size and size < each.get_size():
                         each.set_used_size(size)

@@ -19,6 +19,10 @@ _EMPTY_STATS: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(St
     "drives": 1,
     "ioengine": "",
     "direct_io": False,
+    "write_budget_bytes": None,
+    "write_budget_left_bytes": None,
+    "histograms": {},
+    "drive_stats": [],
 }
 
 

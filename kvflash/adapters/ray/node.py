@@ -38,7 +38,7 @@ _SWEEP_S = 0.5
 _LEAVING_TIMEOUT_S = 3.0
 # Each process of a shared store counts these for itself.
 COUNTERS = (
-    *("flash_hits", "misses", "read_bytes"),
+    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks", "histograms"),
     *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
 )
 

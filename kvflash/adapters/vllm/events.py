@@ -16,6 +16,7 @@ from vllm.v1.kv_offload.base import (
 )
 
 from kvflash.adapters.backend import Adoption, Backend, result_of
+from kvflash.store.interface import Candidates
 
 # A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
 _MAX_NAMES_PER_STEP = 2048
@@ -84,7 +85,7 @@ class KvEventPublisher:
         if not old and (not self._describes or self._with_tokens.issuperset(chunks)):
             return
         # Leased, or a chunk might be announced after its eviction was.
-        with await result_of(self._store.submit_lease(chunks.values())) as lease:
+        with await result_of(self._store.submit_lease(Candidates(chunks.values()))) as lease:
             sizes = {name: size for name, size in zip(chunks, lease.sizes, strict=True) if size}
             self._feed.name_old_blocks({chunks[n]: (n, s) for n, s in sizes.items() if n in old})
             with self._lock:

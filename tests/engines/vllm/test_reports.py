@@ -2,14 +2,16 @@
 
 import functools
 import time
+from itertools import accumulate
 
 import msgspec
 import prometheus_client
+import pytest
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_events import BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from kvflash.adapters.prometheus import METRICS
+from kvflash.adapters.prometheus import HISTOGRAM_METRICS, METRICS
 from tests.engines.vllm.rig import CHUNK_BYTES, CHUNK_TOKENS, prompt
 from tests.engines.vllm.test_tier import SMALL, damage, fill, flood
 
@@ -136,6 +138,15 @@ def test_metrics_reach_vllms_prometheus_front_end(start, path):
     for metric in METRICS:
         if metric.field != "write_amplification":  # It moves when a directory is written.
             assert value(f"vllm:{metric.name}", store=str(path)) == getattr(stats, metric.field)
+    for metric in HISTOGRAM_METRICS[:3]:
+        histogram, name = stats.histograms[metric.field], f"vllm:{metric.name}"
+        assert value(f"{name}_sum", store=str(path)) == pytest.approx(histogram["sum_s"])
+        for bound, count in zip(
+            histogram["bounds_s"], accumulate(histogram["counts"]), strict=False
+        ):
+            assert value(f"{name}_bucket", store=str(path), le=str(bound)) == count
+    assert value("vllm:kvflash_hit_age_seconds_count", store=str(path)) == 3
+    assert value("vllm:kvflash_drive_failed", store=str(path), drive=str(path)) == 0
     for direction in ("read", "write"):
         name = f"vllm:kv_offload_tiering_{direction}_bytes_total"
         assert value(name, tier="1:KVFlashTier") == 3 * CHUNK_BYTES

@@ -1,0 +1,89 @@
+// Bindings of the meter. `kvflash/_native.pyi` documents them.
+#include "meter.h"
+
+#include <unordered_set>
+
+#include "arguments.h"
+
+namespace kvflash {
+namespace {
+
+using Words = std::array<uint64_t, sizeof(Meter) / sizeof(uint64_t)>;
+
+template <const auto& kBounds>
+nb::dict describe(const Histogram<kBounds>& histogram, double units_per_s) {
+  nb::list bounds, counts;
+  for (uint64_t bound : kBounds) bounds.append(bound / units_per_s);
+  for (uint64_t count : histogram.counts) counts.append(count);
+  nb::dict fields;
+  fields["bounds_s"] = bounds;
+  fields["counts"] = counts;
+  fields["sum_s"] = histogram.sum / units_per_s;
+  return fields;
+}
+
+nb::dict histograms(const Meter& meter) {
+  nb::dict all;
+  all["lookup"] = describe(meter.lookups, 1e9);
+  all["read"] = describe(meter.reads, 1e9);
+  all["write"] = describe(meter.writes, 1e9);
+  all["flush"] = describe(meter.flushes, 1e9);
+  all["hit_age"] = describe(meter.hit_ages, 1);
+  return all;
+}
+
+void add(Meter& meter, nb::bytes packed, int sign) {
+  if (packed.size() != sizeof(Meter)) throw std::invalid_argument("not a packed meter");
+  Words own, other;
+  memcpy(&own, &meter, sizeof own);
+  memcpy(&other, packed.data(), sizeof other);
+  for (size_t i = 0; i < own.size(); ++i) own[i] += sign * other[i];
+  memcpy(static_cast<void*>(&meter), &own, sizeof own);
+}
+
+void count_lookup(Meter& meter, size_t asked, size_t found) {
+  meter.looked_up_blocks += asked;
+  meter.found_blocks += found;
+}
+
+void count_sizes(Meter& meter, const Chain& chain, nb::list sizes) {
+  if (!chain.blocks) {
+    for (nb::handle size : sizes) count_lookup(meter, 1, !size.is_none());
+    return;
+  }
+  std::unordered_set<uint32_t> asked(chain.blocks->begin(), chain.blocks->end()), found;
+  for (size_t i = 0; i < std::min(chain.blocks->size(), sizes.size()); ++i)
+    if (!sizes[i].is_none()) found.insert((*chain.blocks)[i]);
+  count_lookup(meter, asked.size(), found.size());
+}
+
+}  // namespace
+
+void bind_meter(nb::module_& module) {
+  nb::class_<Latencies>(module, "Latencies");
+  nb::class_<Meter>(module, "Meter")
+      .def(nb::init<>())
+      .def_ro("looked_up_blocks", &Meter::looked_up_blocks)
+      .def_ro("found_blocks", &Meter::found_blocks)
+      .def_ro("reads", &Meter::reads)
+      .def_ro("writes", &Meter::writes)
+      .def_ro("flushes", &Meter::flushes)
+      .def("count_lookup", &count_lookup)
+      .def("note_match",
+           [](Meter& self, uint64_t began_ns, const Chain& chain, size_t found) {
+             self.lookups.add(monotonic_ns() - began_ns);
+             count_lookup(self, chain.keys.size(), found);
+             return found;
+           })
+      .def("note_sizes",
+           [](Meter& self, uint64_t began_ns, const Chain& chain, nb::list sizes) {
+             self.lookups.add(monotonic_ns() - began_ns);
+             count_sizes(self, chain, sizes);
+             return sizes;
+           })
+      .def("histograms", &histograms)
+      .def("pack", [](const Meter& self) { return nb::bytes(&self, sizeof self); })
+      .def("add", &add);
+}
+
+}  // namespace kvflash
