@@ -19,7 +19,7 @@ SHAPES = [(1, 4 << 10), (1, 64 << 10), (16, 64 << 10), (16, 1 << 20)]
 
 
 def best_s(call, number=20_000):
-    return min(timeit.repeat(call, number=number, repeat=5)) / number
+    return min(timeit.repeat(call, timer=time.thread_time, number=number, repeat=15)) / number
 
 
 def recording_s():
