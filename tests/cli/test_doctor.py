@@ -2,6 +2,7 @@ import ctypes
 import errno
 import json
 import os
+import resource
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -138,6 +139,24 @@ def test_memlock_is_a_warning_exactly_where_it_costs_rings(path):
     checks = doctor_after(under_memlock(0), path)
     assert checks["memlock"].startswith("warning") == ("ulimit -l" in checks["io_uring"])
     assert doctor_after(under_memlock(4 * MIB), path)["memlock"].startswith("ok")
+
+
+@needs_liburing
+def test_low_memlock_says_how_many_processes_fit_on_a_kernel_that_counts_rings(
+    doctor, path, monkeypatch
+):
+    def refusal():
+        return errno.ENOMEM * (resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == 0)
+
+    monkeypatch.setattr(diagnosis, "ring_refusal", refusal)
+    monkeypatch.setattr(diagnosis, "rings_per_drive", lambda: 2)
+    before, low = resource.getrlimit(resource.RLIMIT_MEMLOCK), 16 * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (low, before[1]))
+    try:
+        assert "at most 4 get io_uring" in doctor(path)["memlock"]
+        assert resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == low
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
 
 
 @needs_huge_pages

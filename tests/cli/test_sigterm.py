@@ -101,7 +101,9 @@ def test_command_closes_its_store(path, call, line):
     assert survivors(path) == [0, 1, 2, 3]
 
 
-def test_generate_closes_its_store_in_the_middle_of_an_answer(path, tmp_path):
+def test_generate_closes_its_store_in_the_middle_of_an_answer(path, tmp_path, request):
+    if not request.config.getoption("--long"):
+        pytest.skip("loads a model in a new process; runs with --long")
     (tmp_path / "prompt").write_text("1 2 3 4 5 6 7 8 9 " * 8)
     options = [f"--store={path}", f"--prompt-file={tmp_path}/prompt", "--max-new-tokens=4000"]
     model = "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
