@@ -7,7 +7,7 @@ from typing import Any
 
 from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.links import Request
-from kvflash.adapters.ray.node import COUNTERS
+from kvflash.adapters.ray.node import SUMMED_FIELDS
 from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import BLOCKING, run_blocking
@@ -47,7 +47,7 @@ class ClientStats:
         request = self._send()
         stats: Stats | None = run_blocking(request.answer(BLOCKING)) if request else None
         if joined:
-            totals = {name: getattr(stats or self.last, name) for name in COUNTERS}
+            totals = {name: getattr(stats or self.last, name) for name in SUMMED_FIELDS}
             stats = dataclasses.replace(joined, **totals)
         if stats:
             self.last = stats

@@ -38,9 +38,10 @@ _SWEEP_S = 0.5
 _LEAVING_TIMEOUT_S = 3.0
 # Each process of a shared store counts these for itself.
 COUNTERS = (
-    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks", "histograms"),
+    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
     *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
 )
+SUMMED_FIELDS = (*COUNTERS, "histograms")
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class NodeStore:
         self._counts.update(counts)
         stats = self._store.stats()
         if whole := self._status().get("stats"):
-            stats = dataclasses.replace(stats, **{name: whole[name] for name in COUNTERS})
+            stats = dataclasses.replace(stats, **{name: whole[name] for name in SUMMED_FIELDS})
         totals: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
         return dataclasses.replace(stats, **totals)
 
