@@ -6,11 +6,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 option(KVFLASH_URING "Use io_uring if liburing is installed" ON)
 set(KVFLASH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE STABLE_ABI
   codec.cpp python/codec.cpp
   batch.cpp channel.cpp crc32c.cpp directory.cpp heap.cpp index.cpp index_directory.cpp
   index_labels.cpp labels.cpp payload.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp

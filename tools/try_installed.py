@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +23,9 @@ files = {file.name for file in metadata.files("kvflash")}
 assert {"py.typed", "_native.pyi", "LICENSE", "NOTICE"} <= files
 assert Path(kvflash.__file__).is_relative_to(sys.prefix)
 assert (sys.argv[1] == "io_uring") == _native.HAS_URING
-assert "liburing" not in Path("/proc/self/maps").read_text(), "liburing is not linked statically"
+assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++"])), "a compiler is on PATH"
+for mapping in Path("/proc/self/maps").read_text().splitlines():
+    assert "liburing" not in mapping or sys.prefix in mapping, f"not in the wheel: {mapping}"
 
 with tempfile.TemporaryDirectory(dir=".") as folder:
     path, keys = Path(folder) / "kv", kvflash.Namespace("m", "float16", 4).keys(range(32))
@@ -34,4 +38,4 @@ with tempfile.TemporaryDirectory(dir=".") as folder:
     assert command("kvflash-fsck", path, "--json")["blocks"] == len(keys)
     bench = command("kvflash-bench", "--size=8m", f"--directory={folder}", "--output-format=json")
     assert bench["jobs"][0]["read"]["io_bytes"] == 8 << 20
-print(f"works, on {store.stats().ioengine}")
+print(f"works on Python {platform.python_version()}, with {store.stats().ioengine}")

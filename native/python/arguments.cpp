@@ -7,7 +7,7 @@
 namespace kvflash {
 namespace {
 
-std::string type_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+std::string type_of(nb::handle object) { return nb::str(object.type().attr("__name__")).c_str(); }
 
 // A snapshot, so that nothing changes it while its items are looked at.
 nb::tuple items_of(nb::handle sequence, const std::string& name, const char* of) {
@@ -55,8 +55,8 @@ void set_stored_sizes(BorrowedBlocks& blocks, const std::vector<uint32_t>& posit
 
 Key parse_key(nb::handle object, ptrdiff_t position) {
   Key key;
-  if (PyBytes_Check(object.ptr()) && PyBytes_GET_SIZE(object.ptr()) == sizeof key) {
-    memcpy(key.data(), PyBytes_AS_STRING(object.ptr()), key.size());
+  if (PyBytes_Check(object.ptr()) && PyBytes_Size(object.ptr()) == sizeof key) {
+    memcpy(key.data(), PyBytes_AsString(object.ptr()), key.size());
     return key;
   }
   std::string name = position < 0 ? "a key" : "keys[" + std::to_string(position) + "]";

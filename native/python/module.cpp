@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <cstring>
 #include <system_error>
 
 #include "arguments.h"
@@ -49,13 +50,14 @@ void bind_files(nb::module_& module) {
     if ((status.stx_mask & fields) != fields) return std::nullopt;
     return status.stx_nlink ? status.stx_size : 0;
   });
-  module.def("direct_io_alignment", []([[maybe_unused]] int fd) -> std::optional<uint32_t> {
-#ifdef STATX_DIOALIGN
-    struct statx status = cached_status(fd, STATX_DIOALIGN);
-    if (status.stx_mask & STATX_DIOALIGN)
-      return std::max(status.stx_dio_mem_align, status.stx_dio_offset_align);
-#endif
-    return std::nullopt;
+  module.def("direct_io_alignment", [](int fd) -> std::optional<uint32_t> {
+    // STATX_DIOALIGN and its two fields, by number: wheels are built on headers before Linux 6.1.
+    constexpr unsigned field = 0x2000, offset = 0x98;
+    struct statx status = cached_status(fd, field);
+    if (!(status.stx_mask & field)) return std::nullopt;
+    uint32_t alignments[2];
+    memcpy(alignments, reinterpret_cast<char*>(&status) + offset, sizeof alignments);
+    return std::max(alignments[0], alignments[1]);
   });
 }
 
