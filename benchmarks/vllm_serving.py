@@ -7,6 +7,7 @@ gave the same tokens. Arguments after `--` go to `vllm serve`. Prints one JSON o
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -14,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -29,6 +31,13 @@ TAIL_TOKENS = 16
 NEW_TOKENS = 16
 START_PATIENCE_S = 600
 SETTLE_S = 2  # For the writes to become durable, in case vLLM kills its engine.
+CPU_OPTIONS = {
+    "--dtype": "float32",
+    "--max-model-len": "4096",
+    "--kv-cache-memory-bytes": str(512 << 20),
+    "--kernel-config": '{"enable_jit_warmup": false}',
+    "--compilation-config": '{"custom_ops": ["none"]}',
+}
 
 
 def transfer_config(tier, folder, arguments):
@@ -41,6 +50,7 @@ def transfer_config(tier, folder, arguments):
             "capacity": arguments.capacity,
         },
     }
+    tiers["shared"] = tiers["kvflash"] | {"shared": True}
     spec = {"spec_name": "TieringOffloadingSpec"}
     if arguments.cpu:
         spec = {"spec_name": "CopyingSpec", "spec_module_path": "vllm_cpu_worker"}
@@ -56,8 +66,9 @@ def transfer_config(tier, folder, arguments):
 class Server:
     def __init__(self, process, url):
         self._process, self._url = process, url
+        self.stopping = threading.Event()
 
-    def complete(self, prompt):
+    def complete(self, prompt, on_first_token=lambda: None):
         """Gives the seconds to the first token, and the tokens."""
         body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
         request = urllib.request.Request(
@@ -70,6 +81,8 @@ class Server:
             for line in stream:
                 if line.startswith(b"data: {"):
                     times_s.append(time.perf_counter() - started)
+                    if len(times_s) == 1:
+                        on_first_token()
                     tokens += json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
         assert len(tokens) == NEW_TOKENS
         return times_s[0], tokens
@@ -78,6 +91,20 @@ class Server:
         with urllib.request.urlopen(f"{self._url}/metrics") as page:
             families = text_string_to_metric_families(page.read().decode())
         return sum(s.value for family in families for s in family.samples if s.name == name)
+
+    def hit_tokens(self):
+        return int(self.metric("vllm:external_prefix_cache_hits_total"))
+
+    def wait_for_stores(self):
+        while self.metric("vllm:kv_offload_tiering_active_cascade_jobs"):
+            time.sleep(0.1)
+
+    def stop(self):
+        self._process.terminate()
+        self.stopping.set()
+
+    def wait_until_stopped(self):
+        self._process.wait()
 
     def drive_bytes(self):
         family = psutil.Process(self._process.pid).children(recursive=True)
@@ -96,7 +123,10 @@ class Server:
 def serving(tier, folder, arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", arguments.model]
+    module = "vllm_cpu_server" if arguments.cpu else "vllm.entrypoints.cli.main"
+    command = [sys.executable, "-m", module, "serve", arguments.model]
+    if arguments.cpu:
+        command += ["--enforce-eager", *itertools.chain(*CPU_OPTIONS.items())]
     command += ["--host", "127.0.0.1", "--port", str(port), "--shutdown-timeout", "20"]
     # In bfloat16 the tokens depend on where a prompt is split, so both servers split it alike.
     command += ["--max-num-batched-tokens", str(CHUNK_TOKENS), *arguments.serve]
@@ -107,6 +137,7 @@ def serving(tier, folder, arguments):
         "DO_NOT_TRACK": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
     }
     with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
         try:
@@ -118,34 +149,33 @@ def serving(tier, folder, arguments):
 
 
 def make_prompts(arguments):
-    """They share no chunk. The first only warms the server up, and is short."""
+    """Yields prompts that share no chunk, without end."""
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     tail = tokenizer(f"\n\n{QUESTION}\n\nThe logbook records")["input_ids"][-TAIL_TOKENS:]
-    lengths = [CHUNK_TOKENS] + [arguments.chunks * CHUNK_TOKENS] * arguments.prompts
-    return [
-        tokenizer(f"Volume {seed}. {logbook(length // 30, seed)}")["input_ids"][:length] + tail
-        for seed, length in enumerate(lengths)
-    ]
+    length = arguments.chunks * CHUNK_TOKENS
+    for seed in itertools.count():
+        text = f"Volume {seed}. {logbook(length // 30, seed)}"
+        yield tokenizer(text)["input_ids"][:length] + tail
 
 
 def measure(tier, folder, prompts, arguments):
     with serving(tier, folder, arguments) as server:
         computed = [server.complete(prompt) for prompt in prompts]
-        while server.metric("vllm:kv_offload_tiering_active_cascade_jobs"):
-            time.sleep(0.1)
+        server.wait_for_stores()
         written_bytes = server.metric("vllm:kv_offload_tiering_write_bytes_total")
         time.sleep(SETTLE_S)
     with serving(tier, folder, arguments) as server:
         before = server.drive_bytes()
         loaded = [server.complete(prompt) for prompt in prompts]
         drive_bytes = server.drive_bytes() - before
-        hit_tokens = server.metric("vllm:external_prefix_cache_hits_total")
+        hit_tokens = server.hit_tokens()
         read_s = server.metric("vllm:kv_offload_tiering_read_time_total")
     assert hit_tokens == sum(len(prompt) - TAIL_TOKENS for prompt in prompts), hit_tokens
     assert drive_bytes >= written_bytes > 0, (drive_bytes, written_bytes)
     assert [tokens for _, tokens in loaded] == [tokens for _, tokens in computed]
     times_s = [ttft_s for ttft_s, _ in loaded[1:]]
     return {
+        "hit_tokens": hit_tokens,
         "recompute_ttft_s": statistics.median(ttft_s for ttft_s, _ in computed[1:]),
         "ttft_s": statistics.median(times_s),
         "each_ttft_s": times_s,
@@ -153,19 +183,25 @@ def measure(tier, folder, prompts, arguments):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--dir", required=True, help="a folder on the drive to measure")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tiers", nargs="+", choices=["fs", "kvflash"], default=["fs", "kvflash"])
     parser.add_argument("--chunks", type=int, default=4, help="of 256 tokens, in each prompt")
     parser.add_argument("--prompts", type=int, default=3)
     parser.add_argument("--capacity", default="2GiB")
     parser.add_argument("--cpu-bytes", type=int, default=1 << 30, help="of vLLM's buffer")
-    parser.add_argument("--cpu", action="store_true", help="no GPU: use vllm_cpu_worker.py")
+    parser.add_argument("--cpu", action="store_true", help="no GPU: use vllm_cpu_*.py")
     parser.add_argument("serve", nargs="*", help="arguments for vllm serve")
+    return parser
+
+
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("--tiers", nargs="+", choices=["fs", "kvflash"], default=["fs", "kvflash"])
     arguments = parser.parse_args()
-    prompts = make_prompts(arguments)
+    warm_up, *prompts = itertools.islice(make_prompts(arguments), 1 + arguments.prompts)
+    prompts.insert(0, warm_up[:CHUNK_TOKENS] + warm_up[-TAIL_TOKENS:])
     results = {"prompt_tokens": len(prompts[-1])}
     for tier in arguments.tiers:
         with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:

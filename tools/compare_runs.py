@@ -1,4 +1,4 @@
-"""Shows two results of `kvflash generate --json`, a miss and a hit, side by side."""
+"""Shows results of `kvflash generate --json`, a miss and then hits, side by side."""
 
 import json
 import sys
@@ -13,15 +13,17 @@ ROWS = (
 
 
 def main() -> None:
-    miss, hit = (json.loads(Path(path).read_text()) for path in sys.argv[1:])
-    print(f"\n{'':18}{'recompute':>12}{'read-back':>12}")
+    runs = {Path(path).stem: json.loads(Path(path).read_text()) for path in sys.argv[1:]}
+    print("\n" + " " * 18 + "".join(f"{name:>12}" for name in runs))
     for label, cell in ROWS:
-        print(f"{label:18}{cell.format(**miss):>12}{cell.format(**hit):>12}")
-    print(f"\nrecompute: {miss['text']!r}\nread-back: {hit['text']!r}\n")
-    if not hit["cached_tokens"]:
-        sys.exit("demo: the second process found nothing in the store")
-    if miss["token_ids"] != hit["token_ids"]:
-        sys.exit("demo: the two answers differ")
+        print(f"{label:18}" + "".join(f"{cell.format(**run):>12}" for run in runs.values()))
+    print("", *(f"{name}: {run['text']!r}" for name, run in runs.items()), "", sep="\n")
+    miss, *hits = runs.values()
+    if not all(hit["cached_tokens"] for hit in hits):
+        sys.exit("demo: a later process found nothing in the store")
+    if any(miss["token_ids"] != hit["token_ids"] for hit in hits):
+        sys.exit("demo: the answers differ")
+    hit = max(hits, key=lambda hit: hit["ttft_s"])
     where = "a CPU; a GPU narrows the gap" if hit["device"] == "cpu" else hit["device"]
     print(
         f"The same answer, with its first token {miss['ttft_s'] / hit['ttft_s']:.0f} times sooner."
