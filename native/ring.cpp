@@ -13,6 +13,8 @@ int kvflash::Queue::start_rings(int) { return ENOSYS; }
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <system_error>
+
 namespace kvflash {
 
 const bool Queue::kHasRings = true;
