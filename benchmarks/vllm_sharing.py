@@ -1,7 +1,8 @@
 """Two `vllm serve` on one shared store, of which one is restarted under load.
 
 The script fails unless each server loads every chunk that the other computed, before, during and
-after the restart, and gives the same tokens. Arguments after `--` go to `vllm serve`. Prints one
+after the restart, and gives the same tokens. `--capacity` must hold all that one server computes
+while the other restarts, so raise it on a GPU. Arguments after `--` go to `vllm serve`. Prints one
 JSON object.
 """
 
