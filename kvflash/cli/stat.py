@@ -84,10 +84,10 @@ def _print_server(store: dict[str, Any]) -> None:
         * options["compress"]
     )
     if store["hit_ratio"] is None:
-        print("hit ratio none yet: nothing was read, and a lookup alone is no read")
+        print("hit ratio none yet: nothing was looked up")
     else:
-        asked = stats["flash_hits"] + stats["misses"]
-        print(f"hit ratio {store['hit_ratio']:.1%} of the {asked} blocks that reads asked for")
+        asked = stats["looked_up_blocks"]
+        print(f"hit ratio {store['hit_ratio']:.1%} of the {asked} blocks that were looked up")
     print(f"traffic   {_traffic(stats)}")
     for client in store["clients"]:
         who = f"process {client['pid']}" if client["pid"] else "in another container"

@@ -29,7 +29,7 @@ from kvflash.paged.allocator import PoolFullError
 from kvflash.paged.layout import Layout
 from kvflash.paged.owners import OWNER_LABEL, new_owner, purge_dead_owners
 from kvflash.paged.tenants import with_labels
-from kvflash.store.interface import BlockStore
+from kvflash.store.interface import BlockStore, Candidates
 
 logger = logging.getLogger("kvflash")
 
@@ -140,7 +140,7 @@ class ExtentStore:
             keys = [key for layer, key in enumerate(extent.keys) if layer not in extent.in_ram]
             if self._store is not None and keys:
                 try:
-                    extent.is_lost |= None in self._store.sizes(keys)
+                    extent.is_lost |= None in self._store.sizes(Candidates(keys))
                 except Error:
                     extent.is_lost = True
 

@@ -12,7 +12,7 @@ from kvflash.core.stats import PutStatus
 from kvflash.paged.allocator import Block
 from kvflash.paged.layout import Layout
 from kvflash.paged.stager import HostStager
-from kvflash.store.interface import BlockStore
+from kvflash.store.interface import BlockStore, Candidates
 
 logger = logging.getLogger("kvflash")
 
@@ -33,7 +33,7 @@ class PageOffloader:
 
     def offload(self, blocks: Sequence[Block], wait: bool = False) -> None:
         """Puts those that the store lacks. Without `wait`, it drops what it cannot stage."""
-        stored = self.has(block.key for block in blocks)
+        stored = self.has(Candidates(block.key for block in blocks))
         for run in _runs([block for block, has in zip(blocks, stored, strict=True) if not has]):
             chain, first, labels = run[0].chain, run[0].number, run[0].labels
             for batch in self._stager.batches(range(first, first + len(run))):

@@ -49,7 +49,7 @@ class LiveStore(SyncStore):
         """The JSON of `kvflash stat`."""
         usage, status = self.usage(), self.status()
         stats = status["stats"]
-        asked = stats["flash_hits"] + stats["misses"]
+        asked = stats["looked_up_blocks"]
         del status["open_id"]
         server = {name: status.pop(name) for name in ("pid", "log", "uptime_s")}
         server["options"] = status.pop("settings")
@@ -60,7 +60,7 @@ class LiveStore(SyncStore):
             "usage": describe_usage(usage),
             "owner_pid": server["pid"],
             "server": server,
-            "hit_ratio": stats["flash_hits"] / asked if asked else None,
+            "hit_ratio": stats["found_blocks"] / asked if asked else None,
         }
 
     def scrub(self, open_id: str, drive: int, segment: int) -> tuple[int, int, list[bytes]] | None:

@@ -17,7 +17,7 @@ class Candidates(list[bytes]):
     """Keys for `sizes` or a lease that must not skew the hit ratio.
 
     `blocks[i]` numbers the block that key `i` may be. A block counts once, and as found if any of
-    its keys is. Without `blocks`, the lookup is the adapter's own business, and counts nothing.
+    its keys is. Keys past the end of `blocks` are the adapter's own business, and count nothing.
     """
 
     def __init__(self, keys: Keys, blocks: Iterable[int] = ()) -> None:

@@ -121,6 +121,14 @@ def test_beams_and_samples_hit_on_the_prompt_and_store_no_answer(kv, kind, optio
     assert hit(cached, joined(rows[0], tokens(2))) == 24
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_block_of_a_prompt_is_looked_up_once_whatever_the_layers(kv, kind):
+    cached = CachedModel(small(kind), kv, block_tokens=8)
+    for _ in range(2):
+        run(cached, tokens(43), 1)
+    assert (kv.stats().looked_up_blocks, kv.stats().found_blocks) == (10, 5)
+
+
 def test_cold_prompt_lowers_the_hit_ratios(kv):
     cached, registry = CachedModel(tiny(), kv), prometheus_client.CollectorRegistry()
     with Exporter(kv, registry=registry, model=cached):

@@ -121,6 +121,7 @@ def test_evicted_blocks_are_offloaded_and_come_back_bit_for_bit(kv, device):
     assert not any(pooled(pool, A))
     assert_holds(pool.open(A), exact(A[:16]))
     assert pool.stats().store_hits == 4
+    assert (kv.stats().looked_up_blocks, kv.stats().found_blocks) == (12, 4)  # Only by `open`.
 
 
 def test_blocks_are_offloaded_only_once_the_pool_is_nearly_full_and_stay_findable(kv):

@@ -118,8 +118,10 @@ def test_stat_purge_and_quota_ask_the_server(drives, run):
     closed = run("stat", a, b, "--json")
     with in_use(a, b) as store:
         assert len(readable(store, range(COUNT - 30, COUNT + 10))) == 30
+        assert store.match(list(map(key, range(COUNT - 1, COUNT + 3)))) == 1
         store.flush()
         eventually(lambda: all(client["flash_hits"] for client in status(a)["clients"]))
+        eventually(lambda: status(a)["stats"]["looked_up_blocks"])
         live = run("stat", b, "--json")
         assert live.keys() == closed.keys()
         assert (live["store_id"], live["missing_drives"]) == (closed["store_id"], 0)
@@ -127,9 +129,9 @@ def test_stat_purge_and_quota_ask_the_server(drives, run):
         assert live["server"]["pid"] == server_pid(store)
         ours, engine = live["clients"]
         assert (ours["flash_hits"], ours["misses"], ours["read_bytes"]) == (30, 10, 30 * SIZE)
-        found = 30 + engine["flash_hits"]
-        assert live["hit_ratio"] == found / (found + 10 + engine["misses"])
-        text = run("stat", a)
+        assert live["stats"]["flash_hits"] == 30 + engine["flash_hits"]
+        assert live["hit_ratio"] == 0.25
+        assert "hit ratio 25.0% of the 4 blocks" in (text := run("stat", a))
         assert ('"\\u001b[2Jengine"' in text, "\x1b" in text) == (True, False)
 
         store.keep([key(0), key(1)], "1h")

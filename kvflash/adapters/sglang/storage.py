@@ -26,6 +26,7 @@ from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.errors import CapacityError, Error
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
+from kvflash.store.interface import Candidates
 
 logger = logging.getLogger("kvflash")
 
@@ -110,7 +111,7 @@ class KVFlashStorage(HiCacheStorage):
         longest, lengths = {_KV: count}, set(range(1, count + 1))
         for transfer in pool_transfers or ():
             sizes = self._backend.store.sizes(
-                self._pools[transfer.name].pool_keys.keys(keys[:count])
+                Candidates(self._pools[transfer.name].pool_keys.keys(keys[:count]))
             )
             own = restorable_lengths(transfer, [size is not None for size in sizes])
             longest[transfer.name] = max(own, default=0)

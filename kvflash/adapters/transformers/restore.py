@@ -13,7 +13,7 @@ from kvflash.adapters.transformers.schema import Schema
 from kvflash.core.buffers import allocate
 from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager, count_leading
-from kvflash.store.interface import BlockStore
+from kvflash.store.interface import BlockStore, Candidates
 
 # A failing drive may take its whole deadline over each attempt.
 _ATTEMPTS = 6
@@ -71,12 +71,14 @@ class Reader:
         sizes = [group.layout.block_bytes for group in self._schema.groups] or [len(MARKER)]
         places = list(filter(self._schema.needs_checkpoint, places))
         pairs = [(chains.part(tokens, 0), chains.shared(tokens)) for tokens in places]
-        answers = iter(self._store.sizes(list(chain(*keys, *pairs))))
+        # Few places have a checkpoint even in a full hit, so only the blocks count as looked up.
+        numbers = [number for some in keys for number in range(len(some))]
+        answers = iter(self._store.sizes(Candidates(chain(*keys, *pairs), numbers)))
         stored = [list(islice(answers, blocks)) for _ in keys]
         for tokens, part, shared in zip(places, answers, answers, strict=True):
             if part is not None:
                 found.checkpoints[tokens] = shared is not None
-        # A lookup counts no misses, so the store's hit ratio would read 100% on cold prompts.
+        # A lookup counts no misses, so `misses` would stay at 0 on cold prompts.
         absent = [
             key
             for some, answered in zip(keys, stored, strict=True)

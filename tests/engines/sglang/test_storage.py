@@ -105,6 +105,8 @@ def test_hybrid_prefix_ends_only_where_its_state_was_stored(start, model):
     rank.write(rank.prompt(3))
     rank.write(rank.prompt(8), start=3)
     assert rank.look_up(rank.prompt(9)).pool_storage_result.restorable_prefix_pages == [3, 8]
+    stats = rank.storage._backend.store.stats()
+    assert (stats.looked_up_blocks, stats.found_blocks) == (9, 8)
     assert [rank.read(rank.prompt(pages)) for pages in (2, 3, 7, 9)] == [0, 3, 3, 8]
 
 
