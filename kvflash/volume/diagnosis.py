@@ -52,7 +52,10 @@ def diagnose(paths: Sequence[Path]) -> list[Check]:
     """Raises as `open` would for a path that cannot hold a store."""
     checks = [_io_uring(), _memlock(len(paths)), _huge_pages()]
     for path in paths:
-        log = find_log(path)
+        try:
+            log = find_log(path)
+        except PermissionError:  # An engine's user may only pass through a served store's folder.
+            log = None
         checks += [_file_system(path, log), _direct_io(path, log)]
     return checks
 

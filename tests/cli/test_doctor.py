@@ -22,6 +22,11 @@ DOCTOR = """
         from kvflash.cli.main import main
         sys.exit(main(["doctor", sys.argv[1], "--json"]))
 """
+WITHOUT_CAPABILITIES = """
+        import ctypes, struct
+        header, sets = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24)
+        assert ctypes.CDLL(None).capset(header, sets) == 0
+"""
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 needs_huge_pages = pytest.mark.skipif(not HUGE_PAGES.exists(), reason="not in this kernel")
 
@@ -57,10 +62,9 @@ def doctor_after(source, path, wrapper=()):
 
 def under_memlock(limit):
     return f"""
-        import ctypes, resource, struct
+        import resource
         resource.setrlimit(resource.RLIMIT_MEMLOCK, ({limit}, {limit}))
-        header, sets = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24)
-        assert ctypes.CDLL(None).capset(header, sets) == 0  # Gives up CAP_IPC_LOCK.
+        {WITHOUT_CAPABILITIES}
     """
 
 
@@ -80,6 +84,18 @@ def test_store_in_use_goes_on_and_stays_locked(doctor, path, shared):
         with pytest.raises(kvflash.StoreInUseError):
             kvflash.open_sync(path)
         assert readable(store, range(4)) == [0, 1, 2, 3]
+
+
+def test_engine_that_may_not_list_the_folder_still_gets_the_other_checks(doctor, path):
+    kvflash.open_sync(path, "8MiB").close()
+    as_owner = doctor(path)
+    path.chmod(0o100)
+    try:
+        checks = doctor_after(WITHOUT_CAPABILITIES, path)
+    finally:
+        path.chmod(0o700)
+    assert checks["file_system"] == as_owner["file_system"]
+    assert "run this as the store's user" in checks["direct_io"]
 
 
 def test_raw_device_is_not_written_even_if_it_is_not_a_store(doctor, rig):
