@@ -231,10 +231,9 @@ Job Queue::retire(IoRequest& request) {
   if (is_hit(request.job)) activity_->last_read = now;
   if (operation.action == Action::kSync) activity_->last_sync = now;
   if (request.job.batch.get() == own_sync_) {
-    int error = std::exchange(own_sync_, nullptr)->error();
-    // A sync that was given up says nothing of the writes, and this process may alone be slow.
-    if (error && error != ETIMEDOUT) activity_->sync_error = error;
-    if (error) fail_waiting(error);
+    // The others learn the kernel's answer, however late. The deadline may be this process's fault.
+    if (request.error()) activity_->sync_error = request.error();
+    if (int error = std::exchange(own_sync_, nullptr)->error()) fail_waiting(error);
     for (Job& job : std::exchange(held_syncs_, {})) urgent_.push_back(std::move(job));
   } else if (operation.action == Action::kWrite) {
     activity_->unsynced_bytes += operation.size;

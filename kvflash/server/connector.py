@@ -133,6 +133,11 @@ class Connector:
     def _note_end(self, link: Link) -> None:
         if farewell := link.channel.farewell:
             self.closed_stores[link.server["id"]] = json.loads(unpack(farewell)[0])
+        elif failed := next((each for each in link.devices if each.queue.failure), None):
+            logger.warning(
+                "kvflash: I/O to %s has failed in this process: %s; joining the server again",
+                *(failed.path, os.strerror(failed.queue.failure)),
+            )
         else:
             logger.warning(
                 "kvflash: lost the server of %s (process %d): %s; calls miss until one is back",
@@ -144,12 +149,13 @@ class Connector:
         if set(map(str, self.paths)) & set(last["paths"]):  # Else they are another container's.
             self.paths = tuple(map(Path, last["paths"]))
         settings = last | {"paths": list(map(str, self.paths)), "capacity": None}
+        may_start = self._may_start and self.link.server["is_owner"]  # No other can open the log.
         pause_s, said = 0.05, ""
         while not self._closing:
             try:
                 # A store that somebody has removed is not made again.
                 exists = any(holds_store(path) or path.is_block_device() for path in self.paths)
-                return self._connect(settings if exists and self._may_start else None)
+                return self._connect(settings if exists and may_start else None)
             except UnavailableError:
                 pass
             except Exception as error:

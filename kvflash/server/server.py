@@ -346,6 +346,7 @@ class Server:
             "settings": self._settings(),
             "identities": list(filter(None, map(sockets.identity, self.options.paths))),
             "group": self._group,
+            "is_owner": hello.is_owner,
             "client_timeout_s": self._client_timeout_s(),
             "drives": [
                 str(drive.device.path) if number in files.fds else None

@@ -2,7 +2,7 @@
 
 It passes all through to BACKING. While SWITCHES holds a file such as `read.eio` or `sync.hang`,
 each call of that kind fails or waits. A call that waits leaves the file `holding`. With a number
-after `.eio`, only the calls of that process fail.
+after that name, only the calls of that process do.
 """
 
 import errno
@@ -21,15 +21,19 @@ class FaultyFs(mfusepy.Operations):
         self._backing = backing
         self._switches = Path(switches)
 
+    def _is_on(self, fault):
+        caller = mfusepy.fuse_get_context()[2]
+        return (self._switches / fault).exists() or any(
+            Path(f"/proc/{switch.suffix[1:]}/task/{caller}").exists()
+            for switch in self._switches.glob(f"{fault}.*")
+        )
+
     def _obey(self, call):
-        while (self._switches / f"{call}.hang").exists():
+        while self._is_on(f"{call}.hang"):
             (self._switches / "holding").touch()
             time.sleep(0.02)
-        if (self._switches / f"{call}.eio").exists():
+        if self._is_on(f"{call}.eio"):
             raise mfusepy.FuseOSError(errno.EIO)
-        for switch in self._switches.glob(f"{call}.eio.*"):
-            if Path(f"/proc/{switch.suffix[1:]}/task/{mfusepy.fuse_get_context()[2]}").exists():
-                raise mfusepy.FuseOSError(errno.EIO)
 
     def read(self, path, size, offset, fh):
         self._obey("read")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import os
 import subprocess
@@ -14,6 +15,7 @@ import kvflash
 from kvflash import PutStatus
 from kvflash.log.worker import DriveWorker
 from tests.faults.rig import DEADLINE_S, SIZE, deadline_for
+from tests.server.rig import serving
 from tests.support import (
     MIB,
     PATIENCE_S,
@@ -116,24 +118,50 @@ def test_failure_of_a_sync_between_commits_is_not_forgotten(flaky, open_drives, 
         store.close()
 
 
-def test_failure_of_a_sync_by_a_client_reaches_the_server(pair, path):
-    flaky, _ = pair
-    store = kvflash.open_sync([path, flaky.path], shared=True, deadline_s=PATIENCE_S)
+def write_beside_reads_until_the_link_fails(store):
+    """Such writes are synced by the client itself."""
     link, starts = store._core.connector.link, itertools.count(100, 16)
 
-    def write_beside_a_read():
+    def step():
         readable(store, ALL)
         put(store, start := next(starts), start + 16)
         return link.channel.failure
 
+    eventually(step)
+    return link
+
+
+def test_failure_of_a_sync_by_a_client_reaches_the_server(pair, path, caplog):
+    flaky, _ = pair
+    store = kvflash.open_sync([path, flaky.path], shared=True, deadline_s=PATIENCE_S)
     with contextlib.suppress(kvflash.DriveError), store:
         with flaky.failing(f"sync.eio.{os.getpid()}"):
-            eventually(write_beside_a_read)
+            link = write_beside_reads_until_the_link_fails(store)
         eventually(lambda: store._core.connector.link is not link)
         with pytest.raises(kvflash.DriveError, match="out of service"):
             put(store, 0, 99)
             store.flush()
         assert store.stats().failed_drives == 1
+    assert f"I/O to {flaky.path}" in caplog.text
+    assert "lost the server" not in caplog.text
+
+
+def test_failure_of_a_sync_after_the_deadline_of_its_client_reaches_the_server(pair, path):
+    flaky, _ = pair
+    with (
+        serving(path, flaky.path, "--deadline", str(PATIENCE_S)),
+        flaky.failing(f"sync.eio.{os.getpid()}"),
+    ):
+        store = kvflash.open_sync(path, shared=True, deadline_s=DEADLINE_S)
+        with contextlib.suppress(kvflash.DriveError), store:
+            with flaky.failing(f"sync.hang.{os.getpid()}"):
+                link = write_beside_reads_until_the_link_fails(store)
+            assert link.channel.failure == errno.ETIMEDOUT
+            eventually(lambda: any(device.queue.totals()[-1] for device in link.devices))
+            eventually(lambda: store._core.connector.link is not link)
+            store.delete(keys(len(ALL)))
+            with pytest.raises(kvflash.DriveError, match="out of service"):
+                store.flush()
 
 
 @pytest.mark.parametrize("fault", ["read.hang", "sync.eio"])

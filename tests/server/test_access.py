@@ -54,6 +54,29 @@ def test_member_of_the_group_may_not_change_the_store(path):
         assert store.stats().capacity_bytes == 8 << 20
 
 
+def test_member_of_the_group_starts_no_server_and_joins_the_next(path):
+    source = JOINS_AS.replace(
+        """            print("hits", readable(store, [0]))""",
+        """            started = []
+            sys.addaudithook(lambda event, _: event == "subprocess.Popen" and started.append(1))
+            print("joined", flush=True)
+            eventually(lambda: not readable(store, [0]))
+            print("misses", flush=True)
+            eventually(lambda: readable(store, [0]))
+            print("started", len(started))""",
+    )
+    flags = "--capacity", "8MiB", "--group", str(GROUP)
+    with serving(path, *flags) as server:
+        with shared(path) as store:
+            fill(store, [0])
+        with client_process(source, path, OTHER, GROUP) as client:
+            assert client.stdout.readline() == "joined\n"
+            server.terminate()
+            assert client.stdout.readline() == "misses\n"
+            with serving(path, *flags):
+                assert client.stdout.readline() == "started 0\n"
+
+
 def test_owner_gets_in_when_root_has_started_the_server(path):
     path.mkdir(0o700)
     os.chown(path, OWNER, OWNER)
