@@ -73,9 +73,12 @@ class _Application:
 
     def __call__(self, request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         path, headers = request["PATH_INFO"], [("Content-Type", "text/plain")]
-        if request["REQUEST_METHOD"] != "GET":
+        method, allowed = request["REQUEST_METHOD"], ["GET"]
+        if path in self._checks:
+            allowed.append("HEAD")  # As `wget --spider` asks.
+        if method not in allowed:
             status = "405 Method Not Allowed"
-            headers.append(("Allow", "GET"))
+            headers.append(("Allow", ", ".join(allowed)))
         elif path == "/metrics":
             # The exporter needs an open store, so the first scrape that finds one starts it.
             with self._starting, contextlib.suppress(StoreClosedError):
@@ -87,4 +90,4 @@ class _Application:
         else:
             status = "404 Not Found"
         respond(status, headers)
-        return [f"{status}\n".encode()]
+        return [] if method == "HEAD" else [f"{status}\n".encode()]

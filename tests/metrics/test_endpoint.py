@@ -31,7 +31,8 @@ def test_it_is_healthy_at_once_and_ready_only_after_a_takeover(path):
         store.put([key(0)], [b"bytes"], labels={"tenant": 'a"\n'})
         with stopped(server_pid(store)):  # So the new server cannot open the store yet.
             port, server = stack.enter_context(serving_metrics(path, until="/healthz"))
-            assert fetch(port, "/readyz")[0] == 503
+            assert fetch(port, "/readyz")[0] == fetch(port, "/readyz", "HEAD")[0] == 503
+            assert fetch(port, "/healthz", "HEAD")[0] == 200
             assert (scrape(port, "ready"), scrape(port, "blocks")) == ([0], [])
         eventually(lambda: fetch(port, "/readyz")[0] == 200 and server_pid(store) == server.pid)
         assert tcp_sockets(server.pid)
