@@ -13,7 +13,8 @@ from real_kv import MODELS, real_kv
 from tqdm import tqdm
 
 from kvflash.cli import arguments
-from kvflash.cli.failures import Parser, run_guarded
+from kvflash.cli.failures import run_guarded
+from kvflash.cli.parser import Parser
 from kvflash.sizing.replay import policy_names, replay_through_store, simulate
 from kvflash.sizing.trace import Request, key_of, read_trace
 

@@ -9,7 +9,8 @@ import json
 from pathlib import Path
 
 from kvflash.cli import arguments
-from kvflash.cli.failures import Parser, run_guarded
+from kvflash.cli.failures import run_guarded
+from kvflash.cli.parser import Parser
 from kvflash.sizing.accuracy import compare
 from kvflash.sizing.fleet import Fleet
 from kvflash.sizing.trace import read_trace

@@ -17,7 +17,8 @@ from pathlib import Path
 import kvflash
 from kvflash import _native
 from kvflash.cli import arguments
-from kvflash.cli.failures import Parser, run_guarded
+from kvflash.cli.failures import run_guarded
+from kvflash.cli.parser import Parser
 from kvflash.core.units import PAGE_BYTES
 from kvflash.sizing.trace import Request, read_trace
 

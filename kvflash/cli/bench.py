@@ -22,7 +22,8 @@ from kvflash.bench.compare import OURS, Contenders, all_contenders, fio_contende
 from kvflash.bench.job import PATTERNS, Job
 from kvflash.bench.store import run_store
 from kvflash.cli import arguments, recovery
-from kvflash.cli.failures import INTERRUPTED, CommandError, Parser, run_guarded
+from kvflash.cli.failures import INTERRUPTED, CommandError, run_guarded
+from kvflash.cli.parser import Parser
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size
 from kvflash.volume.paths import parse_path

@@ -1,6 +1,5 @@
 """Runs a command: each failure or warning is one line on stderr, and SIGTERM lets it clean up."""
 
-import argparse
 import atexit
 import contextlib
 import logging
@@ -10,7 +9,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NoReturn
 
 import kvflash
 
@@ -26,15 +24,6 @@ class CommandError(Exception):
 
 class _Terminated(KeyboardInterrupt):
     """So that all that cleans up after Ctrl-C does so after SIGTERM."""
-
-
-class Parser(argparse.ArgumentParser):
-    """Reports bad usage in one line, without the usage text."""
-
-    bad_usage = BAD_USAGE
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(self.bad_usage, f"{self.prog}: {one_line(message)}; see {self.prog} --help\n")
 
 
 def one_line(message: object) -> str:

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths, size
 from kvflash.cli.existing import explaining_in_use, find_server
-from kvflash.cli.failures import CommandError, Parser, run_guarded
+from kvflash.cli.failures import CommandError, run_guarded
+from kvflash.cli.parser import Parser
 from kvflash.cli.scrub import RateLimiter, scrub
 from kvflash.core.units import MIB, PAGE_BYTES
 from kvflash.server.control import LiveStore

@@ -26,7 +26,8 @@ from kvflash.cli import (
     transformers_serve,
     warm,
 )
-from kvflash.cli.failures import BAD_USAGE, Parser, run_guarded
+from kvflash.cli.failures import BAD_USAGE, run_guarded
+from kvflash.cli.parser import Parser
 
 _COMMANDS = {
     "generate": generate,

@@ -69,6 +69,31 @@ def test_flags_stay():
     assert_pinned("command kvflash-bench recovery", flags(bench.main, "recovery"))
 
 
+@pytest.mark.parametrize(
+    ("command", "line", "meaning"),
+    [
+        (main, "cluster start --c", "argument --capacity:"),
+        (main, "generate --co", "argument --codec:"),
+        (main, "generate --s", "argument --store:"),
+        (main, "plan --c", "argument --capacity:"),
+        (main, "plan --drive", "argument --drive-price:"),
+        (main, "plan --h=1", "argument -h/--help:"),
+        (main, "plan --t", "argument --trace:"),
+        (main, "plan --write", "argument --write-bandwidth:"),
+        (main, "replay --block", "argument --blocks:"),
+        (bench.main, "--comp=1", "argument --compare:"),
+        (fsck.main, "--r=1", "argument --repair:"),
+        (main, "plan --drive-s", "argument --drive-size:"),
+        (main, "generate --c", "ambiguous option"),
+    ],
+)
+def test_abbreviated_flags_keep_their_meaning(command, line, meaning, capsys):
+    """Each value is missing or unwanted, so the complaint names the flag that was understood."""
+    with pytest.raises(SystemExit):
+        command(line.split())
+    assert meaning in capsys.readouterr().err
+
+
 def test_json_about_a_store_stays(output, path):
     with kvflash.open_sync(path, "1MiB") as store:
         store.put([key(0)], [block(key(0), 100)])
