@@ -109,8 +109,41 @@ CRC_TARGET uint32_t update_instruction(uint32_t crc, const char* data, size_t si
     return update_instruction(update_instruction(0, folded, kStride), data, size);               \
   }
 
-FOLDING_KERNEL(update_avx512, "sse4.2,avx512f,vpclmulqdq", __m512i, _mm512_clmulepi64_epi128)
+FOLDING_KERNEL(fold_avx512, "sse4.2,avx512f,vpclmulqdq", __m512i, _mm512_clmulepi64_epi128)
 FOLDING_KERNEL(fold_avx2, "sse4.2,avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128)
+
+// Below this size, combining the checksums of stripes would cost what striping gains.
+constexpr size_t kLeastStriped = 128 << 10;
+
+// A core fetches several streams from memory faster than one, so each lane folds its own stripe.
+__attribute__((target("sse4.2,avx512f,vpclmulqdq"))) uint32_t update_avx512(uint32_t crc,
+                                                                            const char* data,
+                                                                            size_t size) {
+  constexpr size_t kLine = 64, kLanes = 6, kAhead = 1024;
+  constexpr uint32_t kLow = times_x_to(kOne, 8 * kLine + 31);
+  constexpr uint32_t kHigh = times_x_to(kOne, 8 * kLine - 33);
+  if (size < kLeastStriped) return fold_avx512(crc, data, size);
+  const size_t stripe = size / (kLanes * kLine) * kLine;
+  const __m512i factors = {kLow, kHigh, kLow, kHigh, kLow, kHigh, kLow, kHigh};
+  __m512i sums[kLanes], next;
+  for (size_t i = 0; i < kLanes; ++i) memcpy(&sums[i], data + i * stripe, kLine);
+  sums[0][0] ^= crc;
+  for (size_t at = kLine; at < stripe; at += kLine) {
+#pragma GCC unroll 6
+    for (size_t i = 0; i < kLanes; ++i) {
+      __builtin_prefetch(data + i * stripe + at + kAhead);
+      memcpy(&next, data + i * stripe + at, kLine);
+      sums[i] = _mm512_clmulepi64_epi128(sums[i], factors, 0x00) ^
+                _mm512_clmulepi64_epi128(sums[i], factors, 0x11) ^ next;
+    }
+  }
+  char folded[kLanes][kLine];
+  memcpy(folded, sums, sizeof folded);
+  uint32_t skip = times_x_to(kOne, 8 * stripe);
+  crc = 0;
+  for (const char* line : folded) crc = multiply(skip, crc) ^ update_instruction(0, line, kLine);
+  return update_instruction(crc, data + kLanes * stripe, size - kLanes * stripe);
+}
 
 // At this width, folding is no faster than the CRC instruction, but the two use different execution
 // units. So the first half of the bytes is folded while three stripes of the second are summed.
@@ -120,7 +153,7 @@ __attribute__((target("sse4.2,avx2,vpclmulqdq"))) uint32_t update_avx2(uint32_t 
   constexpr size_t kLine = 64, kLanes = 6, kStride = 3 * kLine, kAhead = 1024;
   constexpr uint32_t kLow = times_x_to(kOne, 8 * kStride + 31);
   constexpr uint32_t kHigh = times_x_to(kOne, 8 * kStride - 33);
-  if (size < 128 << 10) return fold_avx2(crc, data, size);  // Combining would cost the gain.
+  if (size < kLeastStriped) return fold_avx2(crc, data, size);
   const size_t stripe = (size - kStride) / (2 * kStride) * kLine;
   const __m256i factors = {kLow, kHigh, kLow, kHigh};
   __m256i sums[kLanes], next;
