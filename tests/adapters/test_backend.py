@@ -11,7 +11,6 @@ from prometheus_client.multiprocess import MultiProcessCollector
 import kvflash
 from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
 from kvflash.adapters.prometheus import METRICS, Exporter
-from tests.engines.released import put_as_released
 from tests.faults.conftest import rig  # noqa: F401
 from tests.server.rig import client_process
 from tests.support import (
@@ -128,27 +127,6 @@ def test_scopes_of_one_store_hear_only_of_their_own_blocks_whoever_evicts_them(p
     assert set(heard) == set(names(100, 700))
 
 
-def test_page_of_an_old_catalog_is_pinned_only_while_it_names_a_block(path):
-    with kvflash.open_sync(path, "4MiB") as store:
-        for page in range(2):
-            put_as_released(store, SCOPE, dict.fromkeys(names(3 * page, 3 * page + 3), b"x"), page)
-    with Router(path) as router:
-        store = router.backend.store
-        assert router.sizes == dict.fromkeys(names(6), 1)
-        both_bytes = store.stats().pinned_bytes
-        store.delete(SCOPE.keys(names(1, 6)))
-        router.feed.poll()
-        assert (router.sizes, 2 * store.stats().pinned_bytes) == ({names(1)[0]: 1}, both_bytes)
-        with store.pin(SCOPE.keys(names(1))):
-            fill(store, range(600), 16 * KIB)
-    with Router(path) as router:
-        store = router.backend.store
-        assert (list(router.sizes), 2 * store.stats().pinned_bytes) == (names(1), both_bytes)
-        store.delete(SCOPE.keys(names(1)))
-        router.feed.poll()
-        assert (router.sizes, store.stats().pinned_bytes) == ({}, 0)
-
-
 def test_engine_that_only_stores_costs_a_drive_that_is_away_none_of_its_blocks(tmp_path):
     pair = [tmp_path / "a", tmp_path / "b"]
     with kvflash.open_sync(pair, "8MiB") as store:
@@ -156,11 +134,8 @@ def test_engine_that_only_stores_costs_a_drive_that_is_away_none_of_its_blocks(t
     away = set(range(40))
     with kvflash.open_sync(pair[0]) as store:
         away -= set(readable(store, away))
-        put_as_released(store, SCOPE, dict.fromkeys(names(3), b"x"))
     with Router(pair[0], capacity="8MiB") as router:
-        router.put(names(3, 600))
-        router.backend.store.discard(SCOPE.keys(names(3)))
-        eventually(lambda: router.backend.store.stats().pinned_bytes == 0)  # The old catalog's.
+        router.put(names(600))
     with kvflash.open_sync(pair) as store:
         assert set(readable(store, away)) == away != set()
 
@@ -266,18 +241,6 @@ def test_load_that_a_drive_holds_stops_neither_close_nor_exit(rig, ioengine, clo
         finally:
             (drive.switches / "read.hang").unlink(missing_ok=True)
     assert child.returncode == 0
-
-
-def test_clients_of_a_shared_store_each_hear_of_an_old_catalogs_blocks(path):
-    with kvflash.open_sync(path, "4MiB") as store:
-        put_as_released(store, SCOPE, dict.fromkeys(names(3), b"x"))
-    with Router(path, shared=True) as first:
-        with Router(path, shared=True) as second:
-            second.backend.store.delete(SCOPE.keys(names(1)))
-            eventually(lambda: first.sizes == second.sizes == dict.fromkeys(names(1, 3), 1))
-        assert first.backend.store.stats().pinned_bytes > 0
-        first.backend.store.delete(SCOPE.keys(names(3)))
-        eventually(lambda: first.backend.store.stats().pinned_bytes == 0)
 
 
 def test_processes_whose_metrics_add_up_count_a_shared_stores_writes_once(path, tmp_path):

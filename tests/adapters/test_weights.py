@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from kvflash.adapters.backend import weights
-from kvflash.adapters.backend.weights import identify
+from kvflash.adapters.backend.weights import UnknownWeightsError, identify
 from tests.support import KIB, block, flip_bit, key
 
 WEIGHTS = "model.safetensors"
@@ -35,9 +35,8 @@ def model(tmp_path):
 
 def test_digest_is_fixed(model):
     (model / WEIGHTS).write_bytes(b"weights")
-    assert identify(str(model)) == [
-        "075c36599c46c2b2620a12d85b38cb3dc48be687d235e1acfea38c1eb8bf7002"
-    ]
+    digest = "075c36599c46c2b2620a12d85b38cb3dc48be687d235e1acfea38c1eb8bf7002"
+    assert identify(str(model)) == digest
 
 
 def test_copy_with_another_path_time_and_tokenizer_is_the_same(model, tmp_path):
@@ -64,7 +63,7 @@ def test_copy_with_other_weight_formats_and_results_is_the_same(model, tmp_path,
         ("auto", {WEIGHTS}),
         ("npcache", {"model.bin"}),
         ("pt", {"model.pt"}),
-        ("a_plugins_loader", {WEIGHTS, "model.bin", "model.pt"}),
+        ("sharded_state", {WEIGHTS, "model.bin", "model.pt"}),
     ],
 )
 def test_load_format_picks_the_weights_that_count(model, reads, load_format, counted):
@@ -129,8 +128,10 @@ def test_hub_model_is_its_snapshot_and_its_blobs_are_read_only_if_edited(model, 
     (repository / "refs/main").write_text("abc")
     os.utime((snapshot / WEIGHTS).rename(blob), (1, 1))
     (snapshot / WEIGHTS).symlink_to(blob)
-    found = [identify("org/name", each, str(tmp_path / "hub")) for each in (None, "abc", "def")]
-    assert found[0] == found[1] == identify(str(model)) != found[2]
+    found = [identify("org/name", each, str(tmp_path / "hub")) for each in (None, "abc")]
+    assert found[0] == found[1] == identify(str(model))
+    with pytest.raises(UnknownWeightsError):
+        identify("org/name", "def", str(tmp_path / "hub"))
     assert blob.name not in reads
     flip_bit(blob, 0)
     assert identify("org/name", None, str(tmp_path / "hub")) != found[0]
@@ -144,12 +145,14 @@ def test_later_part_of_a_gguf_counts(tmp_path):
     assert identify(first) != before
 
 
-def test_weights_that_are_elsewhere_go_by_name_with_a_warning(caplog):
-    assert identify("s3://bucket/a") == identify("s3://bucket/a") != identify("s3://bucket/b")
-    assert 'change "namespace"' in caplog.text
+def test_weights_that_are_elsewhere_are_unknown(model):
+    with pytest.raises(UnknownWeightsError, match="s3://bucket/a are not on this host"):
+        identify("s3://bucket/a")
+    with pytest.raises(UnknownWeightsError, match="the load format tensorizer"):
+        identify(str(model), load_format="tensorizer")
 
 
-def test_weights_that_cannot_be_read_match_nothing(model, monkeypatch, caplog):
+def test_weights_that_cannot_be_read_are_unknown(model, monkeypatch):
     monkeypatch.setattr(weights, "_hash", lambda path: os.read(-1, 1))
-    assert identify(str(model)) != identify(str(model))
-    assert f"cannot read {model}" in caplog.text
+    with pytest.raises(UnknownWeightsError, match=f"{model} cannot be read"):
+        identify(str(model))

@@ -1,24 +1,19 @@
 """The store behind an engine's adapter, with its jobs, metrics and events."""
 
 import contextlib
-import dataclasses
 import importlib
 import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from kvflash.adapters.backend.adoption import Adoption
 from kvflash.adapters.backend.feed import EventFeed, Listener
 from kvflash.adapters.backend.jobs import Jobs
-from kvflash.adapters.backend.old_catalog import OldCatalog
 from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings
 from kvflash.adapters.backend.store_counters import StoreCounters
 from kvflash.adapters.prometheus import Exporter
-from kvflash.core.errors import CapacityError, DriveError, NotAStoreError
+from kvflash.core.errors import DriveError, NotAStoreError
 from kvflash.core.stats import Stats
-from kvflash.core.units import format_size
 from kvflash.opening import open_parsed
 from kvflash.store.interface import BlockStore
 from kvflash.store.options import Options
@@ -36,10 +31,8 @@ class Backend:
     `jobs` use its `submit_` calls. The engine's own buffers bound their number.
     """
 
-    def __init__(self, settings: Settings, smaller_bytes: int | None = None) -> None:
-        """An existing store whose capacity is `smaller_bytes` also opens, with a warning."""
+    def __init__(self, settings: Settings) -> None:
         self.store: BlockStore
-        self._paths = settings.options.paths if settings.options else ()
         self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_TIMEOUT_S
         if settings.options is None:
             # Each process reports its node's totals, so a shared label would count them twice.
@@ -47,12 +40,11 @@ class Backend:
             cluster = importlib.import_module("kvflash.adapters.ray")
             self.store = cluster.connect_sync(settings.cluster)
         else:
-            self.store, name = _open(settings.options, smaller_bytes), str(self._paths[0])
+            self.store, name = _open(settings.options), str(settings.options.paths[0])
         self.jobs = Jobs()
-        self._shared = settings.shared
         self._is_local = not (settings.shared or settings.cluster)
         self._counters = None
-        if self._shared and (folder := os.getenv("PROMETHEUS_MULTIPROC_DIR")):
+        if settings.shared and (folder := os.getenv("PROMETHEUS_MULTIPROC_DIR")):
             self._counters = StoreCounters(self.store, name, Path(folder))
         self.exporter = Exporter(self._counters or self.store, name)
         self._opened = contextlib.ExitStack()
@@ -63,35 +55,14 @@ class Backend:
             return self.store.stats()
         return self._counters.latest if self._counters else self.exporter.stats
 
-    def adopt(self, scope: Scope, earlier: Scope, narrow: Scope | None = None) -> Adoption:
-        """Gives `scope` the blocks of `narrow`, and of `earlier` unless another scope has them.
-
-        It blocks.
-        """
-        adoption = Adoption(self.store, self._paths, scope, earlier, narrow, self._shared)
-        self._opened.callback(adoption.close)
-        return adoption
-
-    def follow(
-        self,
-        scope: Scope,
-        listener: Listener,
-        adoption: Adoption | None = None,
-        convert: Callable[[bytes], bytes] = bytes,
-    ) -> EventFeed | None:
+    def follow(self, scope: Scope, listener: Listener) -> EventFeed | None:
         """`listener` hears of the scope's blocks before this returns, and then of each change.
 
-        `convert` turns a name from an earlier release's catalog into the one that its block would
-        carry now. A cluster has no events, and gives None.
+        A cluster has no events, and gives None.
         """
         if (events := self.store.watch()) is None:
             return None
-        old = OldCatalog(self.store)
-        old.read(scope, scope.keys, convert)
-        if adoption and adoption.adopted:
-            old.read(adoption.adopted, adoption.find, convert)
-        scopes = [scope, adoption.narrow] if adoption and adoption.narrow else [scope]
-        feed = EventFeed(self.store, events, scopes, old, listener, self._is_local)
+        feed = EventFeed(self.store, events, scope, listener, self._is_local)
         self._opened.callback(feed.close)
         return feed
 
@@ -109,27 +80,11 @@ class Backend:
                 self._counters.close()
 
 
-def _open(options: Options, smaller_bytes: int | None) -> BlockStore:
+def _open(options: Options) -> BlockStore:
     if options.shared:
         for path in options.paths:
             _refuse_divided(path)
-    try:
-        return open_parsed(options)
-    except CapacityError as error:
-        exists = any(map(holds_store, options.paths))
-        if not exists or options.resize or smaller_bytes in (None, options.capacity_bytes):
-            raise
-        try:
-            store = open_parsed(dataclasses.replace(options, capacity_bytes=smaller_bytes))
-        except CapacityError:
-            raise error from None
-    logger.warning(
-        'kvflash: %s keeps its capacity of %s; "resize": true gives it its share on this host, %s',
-        options.paths[0],
-        format_size(smaller_bytes or 0),
-        format_size(options.capacity_bytes or 0),
-    )
-    return store
+    return open_parsed(options)
 
 
 def _refuse_divided(path: Path) -> None:

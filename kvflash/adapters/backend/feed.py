@@ -5,13 +5,11 @@ import itertools
 import logging
 import operator
 import threading
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeAlias
 
 from kvflash.adapters.backend.jobs import result_of
-from kvflash.adapters.backend.old_catalog import OldCatalog
 from kvflash.adapters.backend.scope import Scope
 from kvflash.core.errors import StoreClosedError
 from kvflash.store.interface import BlockEvent, BlockStore, EventStream
@@ -25,7 +23,6 @@ Calls come from any thread, one at a time. It must not wait, and may not call th
 """
 
 _POLL_INTERVAL_S = 0.1
-_TOUCH_INTERVAL_S = 1.0
 
 
 class EventFeed:
@@ -38,17 +35,14 @@ class EventFeed:
         self,
         store: BlockStore,
         events: EventStream,
-        scopes: Sequence[Scope],
-        old: OldCatalog,
+        scope: Scope,
         listener: Listener,
         is_local: bool,
     ) -> None:
-        """A name that has a block in several of the `scopes` is told of once for each."""
         self._store = store
         self._events = events
-        self._prefixes = tuple(scope.name_prefix for scope in scopes)
+        self._prefix = scope.name_prefix
         self._is_local = is_local
-        self._old = old
         self._listener = listener
         self._lock = threading.Lock()
         """Never held while the store is asked, so a job may take it."""
@@ -68,7 +62,7 @@ class EventFeed:
                 if not (batch := self._events.take()):
                     return
                 with self._lock:
-                    self._tell(self._listener, batch, forgets=True)
+                    self._tell(self._listener, batch)
 
     async def catch_up(self) -> None:
         """`poll` for a job. If a server does not answer, it ends without the changes."""
@@ -94,18 +88,7 @@ class EventFeed:
         with contextlib.closing(events):
             while not self._closing.is_set() and (batch := events.take()):
                 with self._lock:
-                    self._tell(listener, batch, forgets=False)
-
-    def name_old_blocks(self, blocks: Mapping[bytes, tuple[bytes, int]]) -> None:
-        """Gives names and sizes, by key, of leased blocks that an earlier release stored.
-
-        The listener hears of those that its catalog left out.
-        """
-        with self._lock:
-            if new := {key: each for key, each in blocks.items() if key not in self._old.names}:
-                self._old.names.update((key, name) for key, (name, _) in new.items())
-                events = (BlockEvent(True, key, size, b"") for key, (_, size) in new.items())
-                self._tell(self._listener, events, forgets=False)
+                    self._tell(listener, batch)
 
     def close(self) -> None:
         self._closing.set()
@@ -113,10 +96,9 @@ class EventFeed:
         self._thread.join()
         with self._lock, contextlib.suppress(StoreClosedError):
             self._events.close()
-            self._old.close()
 
     def _run(self) -> None:
-        touch_due, ending = 0.0, False
+        ending = False
         while not ending:
             self._wake.wait(_POLL_INTERVAL_S)
             self._wake.clear()
@@ -125,10 +107,6 @@ class EventFeed:
                 waiting, self._waiting = self._waiting or [], []
             try:
                 self.poll()
-                if time.monotonic() >= touch_due:
-                    touch_due = time.monotonic() + _TOUCH_INTERVAL_S
-                    with self._lock:
-                        self._old.touch()
             except StoreClosedError:
                 ending = True
             except Exception:
@@ -139,15 +117,12 @@ class EventFeed:
             for polled in waiting:
                 polled.set_result(None)
 
-    def _tell(self, listener: Listener, events: Iterable[BlockEvent], forgets: bool) -> None:
-        prefixes, old, changes = self._prefixes, self._old, []
-        for stored, key, size, name in events:
-            if name.startswith(prefixes):
-                changes.append((stored, name[len(prefixes[0]) :], size))
-            elif not name and key in old.names:
-                changes.append((stored, old.names[key], size))
-            if forgets and old.names and (name or not stored):
-                old.forget(key)
+    def _tell(self, listener: Listener, events: Iterable[BlockEvent]) -> None:
+        changes = [
+            (stored, name[len(self._prefix) :], size)
+            for stored, _, size, name in events
+            if name.startswith(self._prefix)
+        ]
         for stored, run in itertools.groupby(changes, operator.itemgetter(0)):
             _, names, sizes = zip(*run, strict=True)
             listener(stored, list(names), list(sizes))

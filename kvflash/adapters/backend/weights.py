@@ -7,17 +7,13 @@ import contextlib
 import fcntl
 import hashlib
 import json
-import logging
 import os
 import re
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvflash.core.units import MIB
-
-logger = logging.getLogger("kvflash")
 
 # Of the weight formats in a folder, a loader reads only the first that it knows.
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
@@ -32,6 +28,8 @@ _SUFFIXES_OF_LOAD_FORMAT = {
     "npcache": (".bin", ".pt"),
     "pt": (".pt",),
 }
+# These read weights from the model's folder too. Any other loader may take them from anywhere.
+_OTHER_LOCAL_FORMATS = ("bitsandbytes", "gguf", "runai_streamer_sharded", "sharded_state")
 _SETTINGS = {
     "adapter_config.json",
     "config.json",
@@ -53,13 +51,20 @@ _TIMESTAMP_STEP_S = 2.0  # The coarsest timestamp resolution of a file system.
 _THREADS = 16
 
 
+class UnknownWeightsError(Exception):
+    """The files do not show which weights an engine runs. `digest` is of those that were read."""
+
+    def __init__(self, reason: str, digest: str = "") -> None:
+        super().__init__(reason)
+        self.digest = digest
+
+
 def identify(
     model: str, revision: str | None = None, cache: str | None = None, load_format: str = "auto"
-) -> list[str]:
-    """The identity of `model`: a file, a folder, or a name in the Hugging Face `cache`.
+) -> str:
+    """The digest of the files of `model`: a file, a folder, or a name in the Hugging Face `cache`.
 
-    That is a digest of its files, and its name too if its weights are not among them. It uses no
-    network. If reading fails, the result matches no other. `load_format` is the engine's option.
+    It uses no network. `load_format` is the engine's option. Raises `UnknownWeightsError`.
     """
     try:
         path = Path(model) if os.path.exists(model) else _snapshot(model, revision, cache)
@@ -67,15 +72,14 @@ def identify(
         with ThreadPoolExecutor(_THREADS, "kvflash-hash") as pool:
             digests = dict(zip(files, pool.map(_digest, files.values()), strict=True))
     except OSError as error:
-        logger.warning("kvflash: cannot read %s, so no other run's KV is used: %s", model, error)
-        return [uuid.uuid4().hex]
+        raise UnknownWeightsError(f"{model} cannot be read ({error})") from None
     digest = hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
-    if os.path.isfile(model) or any(name.endswith(_SUFFIXES) for name in files):
-        return [digest]
-    logger.warning(
-        'kvflash: the weights of %s are not on this host; change "namespace" if they change', model
-    )
-    return [digest, model, revision or ""]
+    if load_format not in (*_SUFFIXES_OF_LOAD_FORMAT, *_OTHER_LOCAL_FORMATS):
+        reason = f"the load format {load_format} may not take the weights from the files of {model}"
+        raise UnknownWeightsError(reason, digest)
+    if not os.path.isfile(model) and not any(name.endswith(_SUFFIXES) for name in files):
+        raise UnknownWeightsError(f"the weights of {model} are not on this host", digest)
+    return digest
 
 
 def _snapshot(model: str, revision: str | None, cache: str | None) -> Path | None:
