@@ -27,6 +27,11 @@ def encode_frames(data: ReadableBuffer, frames: Any, kernel: int = 0) -> tuple[i
 def decode_frames(frames: ReadableBuffer, data: Any, kernel: int = 0) -> int | None:
     """Gives the frames' checksum, or None unless they are valid and fill `data` exactly."""
 
+def has_bit_pattern(
+    data: Any, width: int, mask: int, pattern: int, to_buffer: Callable[[Any, str], Any], /
+) -> bool:
+    """Whether `word & mask == pattern` for any of the words, of `width` bytes each, in `data`."""
+
 def page_checksums(pages: Any, skip: int, /) -> bytes:
     """A u32 for each page, over all but its first `skip` bytes."""
 

@@ -12,7 +12,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE STABLE_ABI
-  codec.cpp python/codec.cpp
+  codec.cpp python/codec.cpp python/finite.cpp
   batch.cpp channel.cpp crc32c.cpp directory.cpp heap.cpp index.cpp index_directory.cpp
   index_labels.cpp labels.cpp payload.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
   segments.cpp transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp

@@ -92,6 +92,7 @@ void bind_adaptive(nb::module_& module);
 void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);
+void bind_finite(nb::module_& module);
 void bind_index(nb::module_& module);
 void bind_meter(nb::module_& module);
 void bind_sharing(nb::module_& module);

@@ -182,6 +182,7 @@ NB_MODULE(_native, module) {
   bind_checksums(module);
   bind_codec(module);
   bind_files(module);
+  bind_finite(module);
   bind_io(module);
   bind_index(module);
   bind_adaptive(module);
