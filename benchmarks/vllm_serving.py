@@ -40,27 +40,23 @@ CPU_OPTIONS = {
 }
 
 
-def transfer_config(tier, folder, arguments):
-    tiers = {
-        "fs": {"type": "fs", "root_dir": str(folder)},
-        "kvflash": {
-            "type": "KVFlashTier",
-            "module_path": "kvflash.adapters.vllm",
-            "path": str(folder),
-            "capacity": arguments.capacity,
-        },
-    }
-    tiers["shared"] = tiers["kvflash"] | {"shared": True}
-    spec = {"spec_name": "TieringOffloadingSpec"}
-    if arguments.cpu:
-        spec = {"spec_name": "CopyingSpec", "spec_module_path": "vllm_cpu_worker"}
+def make_command(tier, folder, serve, arguments):
+    """`serve` are the arguments of `vllm serve`."""
     extra = {"cpu_bytes_to_use": arguments.cpu_bytes, "block_size": CHUNK_TOKENS}
-    return {
+    if arguments.cpu:
+        extra |= {"spec_name": "CopyingSpec", "spec_module_path": "vllm_cpu_worker"}
+    if tier == "kvflash":
+        own = [str(folder), "--capacity", arguments.capacity, "--extra-config", json.dumps(extra)]
+        return [sys.executable, "-m", "kvflash", "vllm", *own, "--", *serve]
+    tiers = {"secondary_tiers": [{"type": "fs", "root_dir": str(folder)}]}
+    transfer = {
         "kv_connector": "OffloadingConnector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": spec | extra | {"secondary_tiers": [tiers[tier]]},
+        "kv_connector_extra_config": {"spec_name": "TieringOffloadingSpec"} | extra | tiers,
     }
+    more = ["--shutdown-timeout", "20", "--kv-transfer-config", json.dumps(transfer)]
+    return ["vllm", "serve", *serve, *more]
 
 
 class Server:
@@ -86,6 +82,10 @@ class Server:
                     tokens += json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
         assert len(tokens) == NEW_TOKENS
         return times_s[0], tokens
+
+    def post(self, path, body=None):
+        data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
+        urllib.request.urlopen(urllib.request.Request(self._url + path, data, headers)).close()
 
     def metric(self, name):
         with urllib.request.urlopen(f"{self._url}/metrics") as page:
@@ -120,20 +120,23 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(tier, folder, arguments):
+def serving(tier, folder, arguments, more=()):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    module = "vllm_cpu_server" if arguments.cpu else "vllm.entrypoints.cli.main"
-    command = [sys.executable, "-m", module, "serve", arguments.model]
+    serve = [arguments.model, "--host", "127.0.0.1", "--port", str(port)]
     if arguments.cpu:
-        command += ["--enforce-eager", *itertools.chain(*CPU_OPTIONS.items())]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--shutdown-timeout", "20"]
+        serve += ["--enforce-eager", *itertools.chain(*CPU_OPTIONS.items())]
     # In bfloat16 the tokens depend on where a prompt is split, so both servers split it alike.
-    command += ["--max-num-batched-tokens", str(CHUNK_TOKENS), *arguments.serve]
-    command += ["--kv-transfer-config", json.dumps(transfer_config(tier, folder, arguments))]
+    serve += ["--max-num-batched-tokens", str(CHUNK_TOKENS), *arguments.serve, *more]
+    command = make_command(tier, folder, serve, arguments)
+    programs = [str(Path(sys.executable).parent), os.environ["PATH"]]
+    if arguments.cpu:
+        programs.insert(0, str(Path(__file__).with_name("cpu_bin")))
     search = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(search),
+        "PATH": os.pathsep.join(programs),
+        "VLLM_SERVER_DEV_MODE": "1",
         "DO_NOT_TRACK": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -158,18 +161,35 @@ def make_prompts(arguments):
         yield tokenizer(text)["input_ids"][:length] + tail
 
 
+def check_weight_updates(server, prompt, tokens):
+    """A reset or a reload of the same weights keeps the hits, and other weights get none."""
+
+    def after(method):
+        if method:
+            server.post("/collective_rpc", {"method": method})
+        server.post("/reset_prefix_cache?reset_external=true")
+        before = server.hit_tokens()
+        answer = server.complete(prompt)[1]
+        return answer == tokens, server.hit_tokens() - before
+
+    found = [after(method) for method in (None, "reload_weights", "reset_weights")]
+    assert found == [(True, CHUNK_TOKENS), (True, CHUNK_TOKENS), (False, 0)], found
+
+
 def measure(tier, folder, prompts, arguments):
     with serving(tier, folder, arguments) as server:
         computed = [server.complete(prompt) for prompt in prompts]
         server.wait_for_stores()
         written_bytes = server.metric("vllm:kv_offload_tiering_write_bytes_total")
         time.sleep(SETTLE_S)
-    with serving(tier, folder, arguments) as server:
+    with serving(tier, folder, arguments, ["--max-num-seqs", "7"]) as server:  # A harmless change.
         before = server.drive_bytes()
         loaded = [server.complete(prompt) for prompt in prompts]
         drive_bytes = server.drive_bytes() - before
         hit_tokens = server.hit_tokens()
         read_s = server.metric("vllm:kv_offload_tiering_read_time_total")
+        if tier == "kvflash":
+            check_weight_updates(server, prompts[0], computed[0][1])
     assert hit_tokens == sum(len(prompt) - TAIL_TOKENS for prompt in prompts), hit_tokens
     assert drive_bytes >= written_bytes > 0, (drive_bytes, written_bytes)
     assert [tokens for _, tokens in loaded] == [tokens for _, tokens in computed]

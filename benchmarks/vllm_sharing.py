@@ -42,7 +42,7 @@ def check_cpu_kernels(model, prompt, tokens):
 
 def run(folder, arguments, pool, servers):
     def start():
-        return servers.enter_context(serving("shared", folder, arguments))
+        return servers.enter_context(serving("kvflash", folder, arguments))
 
     def restart(server, prompt):
         drained = server.complete(prompt, on_first_token=server.stop)[1]

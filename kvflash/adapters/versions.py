@@ -11,22 +11,34 @@ TESTED = {
     "ray": ("2.60.1",),
     "sglang": ("1.0.1",),
     "transformers": ("5.17.0", "5.19.0", "5.25.1", "5.27.1"),
-    "vllm": ("0.35.0",),
+    "vllm": ("0.35.0", "0.36.0"),
 }
 
 
 @functools.cache
 def warn_if_untested(distribution: str) -> None:
     """Warns, once in a process, unless the installed release is one of the tested ones."""
-    try:
-        version = metadata.version(distribution)
-    except metadata.PackageNotFoundError:  # It runs from a source tree.
-        version = "of an unknown version"
     # What follows a "+" names a build of the same release, such as "cu130".
-    if version.partition("+")[0] not in TESTED[distribution]:
+    if (version := _installed(distribution)).partition("+")[0] not in TESTED[distribution]:
         logger.warning(
             "kvflash: %s %s has not been tested with kvflash, and may not work. Tested: %s",
             distribution,
             version,
             ", ".join(TESTED[distribution]),
         )
+
+
+def require(distribution: str, missing: list[str]) -> None:
+    """Stops start-up if the installed release lacks anything that an adapter relies on."""
+    if missing:
+        raise RuntimeError(
+            f"kvflash cannot work with {distribution} {_installed(distribution)}, which lacks "
+            f"{', '.join(missing)}. Install a tested release: {', '.join(TESTED[distribution])}"
+        )
+
+
+def _installed(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:  # It runs from a source tree.
+        return "of an unknown version"

@@ -2,7 +2,8 @@
 
 A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`, whose docstring is its
 help. Every one is imported at start, so it must leave heavy imports to `run`. One that sets a
-default for `passed_on` gets the arguments that it does not know there.
+default for `passed_on` gets the arguments that it does not know there, and one that sets a default
+for `after_dashes` gets those after `--`.
 """
 
 import sys
@@ -24,12 +25,14 @@ from kvflash.cli import (
     top,
     trace,
     transformers_serve,
+    vllm,
     warm,
 )
 from kvflash.cli.failures import BAD_USAGE, run_guarded
 from kvflash.cli.parser import Parser
 
 _COMMANDS = {
+    "vllm": vllm,
     "generate": generate,
     "warm": warm,
     "transformers-serve": transformers_serve,
@@ -64,6 +67,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    chosen = commands.choices.get(argv[0]) if argv else None
+    if chosen and chosen.get_default("after_dashes") is not None and "--" in argv:
+        chosen.set_defaults(after_dashes=list(argv[argv.index("--") + 1 :]))
+        argv = argv[: argv.index("--")]
     args, unknown = parser.parse_known_args(argv)
     if "passed_on" in args:
         args.passed_on = unknown

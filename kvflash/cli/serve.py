@@ -11,35 +11,17 @@ import os
 import re
 from typing import Any
 
-from kvflash.cli.arguments import add_drive_paths, drive_paths, duration, size
-from kvflash.policy.names import POLICIES
+from kvflash.cli.arguments import add_drive_paths, drive_paths
+from kvflash.cli.open_options import add_open_options, given_options
 from kvflash.server.monitor import Monitor
 from kvflash.server.server import serve
 from kvflash.store.options import Options
-from kvflash.volume.raw import IOENGINES
-
-_OPTIONS = ("resize", "policy", "retention", "write_budget", "compress", "deadline_s", "ioengine")
-_RAM_OPTIONS = ("ram", "write_back")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_drive_paths(parser)
+    add_open_options(parser)
     add = parser.add_argument
-    add("--capacity", type=size, metavar="SIZE", help="(the store's own; 10GiB for a new one)")
-    add("--resize", action="store_true", help="let --capacity differ from the store's")
-    add("--policy", choices=POLICIES, help="what a full store gives up (lru)")
-    add("--retention", type=duration, metavar="TIME", help="drop blocks unused for this long")
-    add("--write-budget", type=size, metavar="SIZE", help="the most bytes to write in a day")
-    add("--compress", action="store_true", help="have clients compress new blocks, without loss")
-    add(
-        "--deadline",
-        "--deadline-s",
-        dest="deadline_s",
-        type=duration,
-        metavar="TIME",
-        help="how long a drive or a client may keep the server waiting (10s)",
-    )
-    add("--ioengine", choices=IOENGINES, help="for the server's own I/O (auto)")
     add("--group", type=_group, help="also let in the members of this group")
     add(
         "--metrics",
@@ -47,15 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="serve /metrics, /healthz and /readyz there, over HTTP",
     )
-    # So that these get the reason why a shared store has none.
-    add("--ram", type=size, help=argparse.SUPPRESS)
-    add("--write-back", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    given: Any = {name: getattr(args, name) for name in _OPTIONS + _RAM_OPTIONS}
-    given = {name: value for name, value in given.items() if value is not None}
-    options = Options.parse(drive_paths(args), args.capacity, given | {"shared": True})
+    given: Any = {"compress": False} | given_options(args) | {"shared": True}
+    options = Options.parse(drive_paths(args), given.pop("capacity", None), given)
     logging.getLogger("kvflash").setLevel(logging.INFO)
     monitor = Monitor()
     if args.metrics:  # First, so that a busy port leaves a running server alone.

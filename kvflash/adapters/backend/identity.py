@@ -57,7 +57,7 @@ class Identity:
             return weights.identify(model, revision, cache, load_format)
         except weights.UnknownWeightsError as error:
             self.doubt(str(error))
-            return [model, revision, error.digest]
+            return [model, revision and str(revision), error.digest]
 
     def settings(self, values: Any, harmless: Harmless) -> object:
         """All fields of a dataclass, or items of a mapping, that are not `harmless`.
@@ -93,8 +93,7 @@ class Identity:
 
     def _describe(self, value: Any, name: str, harmless: Harmless) -> object:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = dataclasses.fields(value)
-            value = {field.name: getattr(value, field.name, None) for field in fields}
+            value = _attributes(value)
         elif hasattr(value, "to_dict"):  # A configuration of transformers.
             value = value.to_dict()
         if isinstance(value, Mapping):
@@ -117,3 +116,11 @@ class Identity:
             self.doubt(f"the setting {name} is an object whose contents kvflash cannot read")
             return type(value).__qualname__
         return text
+
+
+def _attributes(config: Any) -> dict[str, object]:
+    """A dataclass's fields, and the public attributes that it was given later but did not cache."""
+    added = [name for name in getattr(config, "__dict__", ()) if not hasattr(type(config), name)]
+    names = [field.name for field in dataclasses.fields(config)]
+    names += [name for name in added if not name.startswith("_")]
+    return {name: getattr(config, name, None) for name in names}

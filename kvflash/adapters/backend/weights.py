@@ -82,6 +82,19 @@ def identify(
     return digest
 
 
+def stamp(model: str) -> object:
+    """A value that changes whenever one of the files does. It reads none of the weights."""
+    try:
+        path = Path(model) if os.path.exists(model) else _snapshot(model, None, None)
+        return path and {name: _stamp(file.stat()) for name, file in _list_files(path, "").items()}
+    except OSError:
+        return None
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+
+
 def _snapshot(model: str, revision: str | None, cache: str | None) -> Path | None:
     from huggingface_hub import constants  # The engines have it, and a lone store need not.
 
@@ -134,7 +147,7 @@ def _digest(path: Path) -> str:
         return file.name
     if time.time() - status.st_ctime < _TIMESTAMP_STEP_S:  # A later edit might keep the timestamps.
         return _hash(file)
-    stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+    stamp = _stamp(status)
     folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvflash/sha256")
     digest = None
     with contextlib.suppress(OSError):  # Without a writable cache, the file is hashed anew.

@@ -15,7 +15,8 @@ from vllm.v1.kv_offload.base import (
     ReqContext,
 )
 
-from kvflash.adapters.backend import Adoption, Backend, result_of
+from kvflash.adapters.backend import Backend, EventFeed, Scope, result_of
+from kvflash.adapters.vllm import releases
 from kvflash.store.interface import Candidates
 
 # A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
@@ -41,24 +42,29 @@ class KvEventPublisher:
     def __init__(
         self,
         backend: Backend,
-        adoption: Adoption,
         config: OffloadingKVEventsConfig,
         locality: Locality,
     ) -> None:
         self._store = backend.store
-        self._adoption = adoption
+        self._backend = backend
         self._locality = locality
         self._describes = config.self_describing_kv_events
         self._changes: collections.OrderedDict[bytes, _Change] = collections.OrderedDict()
-        self._copies: collections.Counter[bytes] = collections.Counter()
-        """With a narrow scope, under how many keys each chunk is stored."""
         self._contexts: dict[bytes, ReqContext] = {}
         """The request of each chunk that a job is moving. vLLM takes an event's tokens from it."""
         self._with_tokens: set[bytes] = set()
         """Chunks that were announced with their tokens, which vLLM keeps for them as well."""
         self._lock = threading.Lock()
-        enabled = config.enable_kv_cache_events
-        self._feed = backend.follow(adoption.scope, self._on_change, adoption) if enabled else None
+        self._enabled = config.enable_kv_cache_events
+        self._feed: EventFeed | None = None
+
+    def follow(self, scope: Scope) -> None:
+        """Announces the scope's chunks in place of those of the scope before. It blocks."""
+        if self._feed:
+            self._feed.replay(lambda _, names, sizes: self._on_change(False, names, sizes))
+            self._feed.close()
+        if self._enabled:
+            self._feed = self._backend.follow(scope, self._on_change)
 
     @contextlib.contextmanager
     def moving(self, names: Collection[bytes], context: ReqContext) -> Iterator[None]:
@@ -80,19 +86,15 @@ class KvEventPublisher:
         if self._feed is None:
             return
         await self._feed.catch_up()
-        adopted = self._adoption.adopted
-        old = {name for name, key in chunks.items() if adopted and key == adopted.key(name)}
-        if not old and (not self._describes or self._with_tokens.issuperset(chunks)):
+        if not self._describes or self._with_tokens.issuperset(chunks):
             return
         # Leased, or a chunk might be announced after its eviction was.
         with await result_of(self._store.submit_lease(Candidates(chunks.values()))) as lease:
-            sizes = {name: size for name, size in zip(chunks, lease.sizes, strict=True) if size}
-            self._feed.name_old_blocks({chunks[n]: (n, s) for n, s in sizes.items() if n in old})
+            present = [name for name, size in zip(chunks, lease.sizes, strict=True) if size]
             with self._lock:
-                if self._describes:
-                    names = [name for name in sizes if name not in self._with_tokens]
-                    self._queue(False, names, None)
-                    self._queue(True, names, context)
+                names = [name for name in present if name not in self._with_tokens]
+                self._queue(False, names, None)
+                self._queue(True, names, context)
 
     def has_events(self) -> bool:
         return bool(self._changes)
@@ -112,18 +114,9 @@ class KvEventPublisher:
     def _on_change(self, stored: bool, names: list[bytes], sizes: list[int]) -> None:
         with self._lock:
             for name in names:
-                if self._adoption.narrow and not self._count_copy(stored, name):
-                    continue
                 # A slow server's event can come after `catch_up` has announced the chunk.
                 if not (stored and name in self._with_tokens):
                     self._queue(stored, [name], self._contexts.get(name))
-
-    def _count_copy(self, stored: bool, name: bytes) -> bool:
-        """Whether it is the chunk's first copy that has come, or its last that has gone."""
-        self._copies[name] += 1 if stored else -1
-        if self._copies[name] <= 0:
-            del self._copies[name]
-        return self._copies[name] == int(stored)
 
     def _queue(self, stored: bool, names: list[bytes], context: ReqContext | None) -> None:
         if not stored:
@@ -146,5 +139,5 @@ class KvEventPublisher:
             removed=not stored,
             locality=self._locality,
             removal_expected=stored,
-            req_context=context,
+            **(releases.event_origin(context, names) if context else {}),
         )

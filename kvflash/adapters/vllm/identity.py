@@ -1,104 +1,195 @@
-"""Describes the model that an engine runs. vLLM gives a tier only its name."""
+"""All that an engine's KV depends on: its settings and files, and what its workers run now.
 
-import dataclasses
-import inspect
+vLLM tells a connector neither which attention back end its workers chose, nor that their weights
+or adapters were replaced. But each such change is a call to the workers through the executor, or
+else ends with a reset of the prefix cache. So this module observes those public methods.
+"""
+
+import functools
 import logging
-from collections.abc import Mapping
+import uuid
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import transformers
+import vllm
 from vllm.config import VllmConfig
-from vllm.v1.kv_offload.config import OffloadingConfig
+from vllm.platforms import current_platform
+from vllm.v1.executor import Executor
 
-from kvflash.adapters.backend import weights
+from kvflash.adapters.backend import Harmless, Identity
+from kvflash.adapters.versions import require
+from kvflash.adapters.vllm import harmless, workers
+from kvflash.adapters.vllm.lora import LoraAdapters
 
 logger = logging.getLogger("kvflash")
 
-_FIELDS = {
-    "model_config": (
-        "dtype",
-        "quantization_config",
-        "code_revision",
-        "model_impl",
-        "model_class_overrides",
-        "disable_sliding_window",
-    ),
-    "load_config": ("load_format", "model_loader_extra_config"),
-    "cache_config": (
-        "kv_cache_dtype_skip_layers",
-        "mamba_cache_dtype",
-        "mamba_ssm_cache_dtype",
-        "kv_sharing_fast_prefill",
-    ),
-    "attention_config": ("backend", "backend_per_kind", "indexer_kv_dtype", "use_non_causal"),
-    "speculative_config": ("method",),
-}
-_MEDIA_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
-# Where a configuration came from does not change what it computes.
-_PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
+# vLLM's own ways to replace weights, which leave the LoRA adapters alone.
+_WEIGHT_CALLS = Harmless("reload_weights reset_weights update_weights *_weight_update")
+_engines: "weakref.WeakValueDictionary[str, EngineIdentity]" = weakref.WeakValueDictionary()
 
 
-def find_engine_config() -> Any | None:
-    """Finds the `VllmConfig` on the call stack, since vLLM passes a tier only a part of it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(found := frame.f_locals.get("vllm_config"), VllmConfig):
-            return found
-    return None
+class EngineIdentity:
+    """Get it with `of`, on the scheduler's side, while the scheduler is being made.
+
+    `facts` is a JSON value, which is replaced and never changed in place. It is None from anything
+    that may have changed the weights until the next step with requests, before which the workers
+    are asked. If their weights differ from those that they started with, it gets a random part, and
+    never returns to the first value: the engine's own caches may then hold KV of other weights.
+
+    The engine's thread makes all changes, and any thread may read `facts`.
+    """
+
+    def __init__(self, config: VllmConfig, namespace: str) -> None:
+        self._described = _describe(config, namespace)
+        self.facts: dict[str, object] | None = self._described
+        self.adapters = LoraAdapters(namespace)
+        self.listeners: list[Callable[[], None]] = []
+        """Called when `facts` has become a new value other than None."""
+        self.is_starting = True
+        self._executor: Any = None
+        self._fingerprint: list[str] | None = None
+        """Of the checkpoint's weights. It is None once the workers may have run others."""
+        _engines[config.instance_id] = self
+        scheduler = config.scheduler_config.get_scheduler_cls()
+        _observe(scheduler, "schedule", EngineIdentity._on_schedule)
+        _observe(scheduler, "reset_prefix_cache", EngineIdentity._on_reset)
+        _observe(Executor.get_class(config), "collective_rpc", EngineIdentity._on_call)
+
+    @classmethod
+    def of(cls, config: VllmConfig, namespace: str) -> "EngineIdentity":
+        """The one that the engine's other tiers or connectors use, if it has any."""
+        engine = _engines.get(config.instance_id)
+        # A configuration may be used again, for an engine that is made after this one has run.
+        return engine if engine and engine.is_starting else cls(config, namespace)
+
+    def suspect(self) -> None:
+        """Has the weights checked before KV is next read or written."""
+        self.facts = None
+
+    def _on_reset(self, scheduler: Any, proceed: Callable[[], Any], *_: Any, **__: Any) -> Any:
+        self.suspect()  # A trainer in the engine's process can write to the weights directly.
+        return proceed()
+
+    def _on_schedule(self, scheduler: Any, proceed: Callable[[], Any], *_: Any, **__: Any) -> Any:
+        self.is_starting = False
+        # A paused or sleeping engine counts no requests, and may have no weights to read.
+        if self.facts is None and scheduler.has_unfinished_requests():
+            self._check_weights()
+        return proceed()
+
+    def _on_call(
+        self,
+        executor: Any,
+        proceed: Callable[[], Any],
+        method: Any,
+        timeout: Any = None,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        *_: Any,
+        **__: Any,
+    ) -> Any:
+        if self._executor is None:  # vLLM greets the workers right after it makes the scheduler.
+            self._meet_workers(executor)
+        name = method if isinstance(method, str) else ""
+        if name in harmless.CALLS or method in (workers.fingerprint, workers.attention_backends):
+            return proceed()
+        if name in ("add_lora", "remove_lora"):
+            (given,) = (*args, *(kwargs or {}).values())
+            change = self.adapters.add if name == "add_lora" else self.adapters.remove
+            return change(given, proceed)
+        self.suspect()
+        if name not in _WEIGHT_CALLS:
+            self.adapters.distrust()
+        return proceed()
+
+    def _meet_workers(self, executor: Any) -> None:
+        self._executor, self.is_starting = weakref.proxy(executor), False
+        backends = executor.collective_rpc(workers.attention_backends)
+        if None in backends:
+            require("vllm", ["a way to name the attention back end that its workers chose"])
+        self._fingerprint = self._take_fingerprint()
+        self._add_fact("backends", sorted({*sum(backends, ())}))
+
+    def _check_weights(self) -> None:
+        if self._fingerprint and self._fingerprint == self._take_fingerprint():
+            self.facts = self._described
+            return
+        if "update" not in self._described:
+            logger.warning(
+                "kvflash: the engine's weights may no longer be those of its checkpoint, so from "
+                "now on it shares no KV with other engines or later runs"
+            )
+        self._fingerprint = None
+        self._add_fact("update", uuid.uuid4().hex)
+
+    def _add_fact(self, name: str, value: object) -> None:
+        self.facts = self._described = self._described | {name: value}
+        for listener in self.listeners:
+            listener()
+
+    def _take_fingerprint(self) -> list[str] | None:
+        digests: list[Any] = self._executor.collective_rpc(workers.fingerprint)
+        return None if None in digests else digests
 
 
-def name_model(config: OffloadingConfig, engine: Any | None) -> str:
-    """The name, path or URL that vLLM was started with."""
-    return str((engine and engine.model_config.model_weights) or config.model.name)
+def _observe(owner: type, name: str, observer: Callable[..., Any]) -> None:
+    """Routes a method through `observer`, for the objects of an engine that has an identity."""
+    method = getattr(owner, name)
+    if getattr(method, "kvflash_observer", None):
+        return
+
+    @functools.wraps(method)
+    def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(method, self, *args, **kwargs)
+        engine = _engines.get(self.vllm_config.instance_id)
+        return observer(engine, self, proceed, *args, **kwargs) if engine else proceed()
+
+    vars(observed)["kvflash_observer"] = observer
+    setattr(owner, name, observed)
 
 
-def describe_model(config: OffloadingConfig, engine: Any | None) -> object:
-    """The files and settings that affect the KV of given tokens, as a JSON value."""
-    if engine is None:
-        logger.warning(
-            "kvflash: cannot reach vLLM's configuration, so keys do not cover the revision, "
-            'quantization or --hf-overrides; change "namespace" when one of them changes'
+def _describe(config: VllmConfig, namespace: str) -> dict[str, object]:
+    identity, model, load = Identity(namespace), config.model_config, config.load_config
+    speculative, media = config.speculative_config, model.multimodal_config
+    draft = speculative and speculative.draft_model_config
+    if config.model_share_config and config.model_share_config.peers:
+        identity.doubt("the weights come from another engine")
+    takes_media = media and not media.language_model_only
+    if takes_media and not (
+        media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+    ):
+        # vLLM then names an image by its request's number, which each run repeats.
+        raise ValueError(
+            "kvflash: with neither prefix caching nor the multimodal processor's cache, vLLM does "
+            "not hash images, so one could get another's KV; add --enable-prefix-caching"
         )
-        return {"files": weights.identify(config.model.name)}
-    facts = {part: _pick(getattr(engine, part), fields) for part, fields in _FIELDS.items()}
-    model, load = engine.model_config, engine.load_config
-    draft = engine.speculative_config and engine.speculative_config.draft_model_config
-    return _plain(
-        {
-            **facts,
-            "target": _describe_checkpoint(model, load),
-            "draft": draft and _describe_checkpoint(draft, load),
-            "media": _pick(model.multimodal_config, _MEDIA_FIELDS),
-            "seed": model.seed if load.load_format == "dummy" else None,
-        }
-    )
+    uses_transformers = takes_media or model.using_transformers_backend()
+    return {
+        # The attention kernels decide the byte order within a page, and no field reports it.
+        "release": vllm.__version__.split(".")[:2],
+        "transformers": transformers.__version__.split(".")[:2] if uses_transformers else None,
+        "platform": [type(current_platform).__module__, str(current_platform.fp8_dtype())],
+        "settings": identity.settings(config, harmless.SETTINGS),
+        "variables": identity.variables(("VLLM_",), harmless.VARIABLES),
+        "target": _describe_checkpoint(identity, model, load),
+        "draft": draft
+        and _describe_checkpoint(identity, draft, speculative.draft_load_config or load),
+        "run": identity.seal(),
+    }
 
 
-def _describe_checkpoint(model: Any, load: Any) -> dict[str, object]:
+def _describe_checkpoint(identity: Identity, model: Any, load: Any) -> dict[str, object]:
     # vLLM pins a branch to a commit, and loads that one even if the cache's branch moves on.
     commit = getattr(model.revision, "resolved", model.revision)
     # For weights in an object store, `model_weights` is their URL and `model` a temporary folder.
     source = model.model_weights or model.model
+    # A function's effect is already in the model's configuration.
+    overrides = {} if callable(model.hf_overrides) else model.hf_overrides
     return {
-        "files": weights.identify(source, commit, load.download_dir, load.load_format),
-        "revision": model.revision or "main",
-        "quantization": model.quantization,
-        "config": model.hf_config.to_dict(),
-        # A function's repr differs in each process, and its effect is already in `config`.
-        "overrides": None if callable(model.hf_overrides) else model.hf_overrides,
+        "files": identity.checkpoint(source, commit, load.download_dir, load.load_format),
+        "revision": str(model.revision or "main"),
+        "overrides": identity.settings(overrides, Harmless("")),
+        "seed": model.seed if load.load_format == "dummy" else None,
     }
-
-
-def _pick(owner: object, fields: tuple[str, ...]) -> dict[str, object]:
-    return {field: getattr(owner, field, None) for field in fields}
-
-
-def _plain(value: Any) -> object:
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(k): _plain(v) for k, v in value.items() if k not in _PROVENANCE}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    return value if value is None or isinstance(value, int | float) else str(value)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from vllm.v1.kv_offload.base import LookupResult, get_offload_group_idx
 from vllm.v1.kv_offload.config import OffloadingConfig
 
-from kvflash.adapters.backend import Adoption, Jobs
+from kvflash.adapters.backend import Backend, result_of
 from kvflash.adapters.vllm.request import Request
 from kvflash.store.interface import Lease
 
@@ -25,14 +25,12 @@ class Lookup:
 
     def __init__(
         self,
-        jobs: Jobs,
-        adoption: Adoption,
+        backend: Backend,
         config: OffloadingConfig,
         buffer_chunks: int,
         min_tokens: int,
     ) -> None:
-        self._jobs = jobs
-        self._adoption = adoption
+        self._backend = backend
         self._buffer_chunks = buffer_chunks
         self._min_tokens = min_tokens
         self._full_attention_tokens = {
@@ -40,7 +38,8 @@ class Lookup:
             for group in config.groups
             if group.sliding_window_size_in_chunks is None
         }
-        self._offered: collections.Counter[Request] = collections.Counter()
+        self._offered: dict[Request, set[bytes]] = collections.defaultdict(set)
+        """This step's hits. vLLM may ask about each again before it commits to loading them."""
         self._pending: dict[Request, Future[Answer]] = {}
         self._leased: set[Request] = set()
         self._answered_at_once: set[Request] = set()
@@ -52,7 +51,7 @@ class Lookup:
 
         An answer that came late outlives its lease, so in later steps a hit may have been evicted.
         """
-        if name in request.failed or not self._may_load_more(request):
+        if name in request.failed or not self._may_load(name, request):
             return LookupResult.MISS
         if name not in request.sizes:
             self._ask(name, request)
@@ -60,7 +59,7 @@ class Lookup:
             return LookupResult.RETRY
         if not request.sizes[name] or not self._is_worth_loading(name, request):
             return LookupResult.MISS
-        self._offered[request] += 1
+        self._offered[request].add(name)
         return LookupResult.HIT
 
     def end_step(self) -> None:
@@ -83,7 +82,7 @@ class Lookup:
         """Leases all of the request's chunks in one call."""
         is_new = request not in self._pending
         if is_new:
-            self._pending[request] = self._jobs.start(self._lease(request.chain([name])))
+            self._pending[request] = self._backend.jobs.start(self._lease(request, name))
         if self._collect(request) and is_new:
             self._answered_at_once.add(request)
 
@@ -97,31 +96,36 @@ class Lookup:
         self._leased.add(request)
         return True
 
-    async def _lease(self, chain: dict[bytes, bytes]) -> Answer:
+    async def _lease(self, request: Request, name: bytes) -> Answer:
+        chain = request.chain([name])
+        if not request.has_its_adapter():
+            return list(chain), Lease([None] * len(chain), lambda: None)
         try:
-            _, lease = await self._adoption.lease(chain, list(chain.values()))
+            lease = await result_of(self._backend.store.submit_lease(chain.values()))
         except Exception:
             logger.exception("kvflash: cannot look chunks up; they are recomputed")
             lease = Lease([None] * len(chain), lambda: None)
         return list(chain), lease
 
-    def _may_load_more(self, request: Request) -> bool:
+    def _may_load(self, name: bytes, request: Request) -> bool:
         # vLLM makes room for a hit by evicting any idle chunk from its buffer, even one just
         # loaded for this request, and then asks for that again. Only a miss ends that loop.
-        limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * max(1, len(request.positions)))
-        return request.loaded_chunks + self._offered[request] < limit
+        limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * max(1, request.chunks))
+        offered = self._offered[request]
+        return name in offered or request.loaded_chunks + len(offered) < limit
 
     def _is_worth_loading(self, name: bytes, request: Request) -> bool:
         """Applies `min_tokens`. A sliding window or a recurrent state is always worth loading."""
         group = get_offload_group_idx(name)
-        chunk_tokens, first = self._full_attention_tokens.get(group), request.positions.get(name)
+        position = request.context.get_offload_key_position
+        chunk_tokens, first = self._full_attention_tokens.get(group), position(name)
         if request.worth_loading or chunk_tokens is None or first is None:
             return True
         ends = range(first, first + self._min_tokens, chunk_tokens)
         run = [
             other
-            for other, end in request.positions.items()
-            if end in ends and get_offload_group_idx(other) == group
+            for other in request.sizes
+            if position(other) in ends and get_offload_group_idx(other) == group
         ]
         request.worth_loading = len(run) >= len(ends) and all(map(request.sizes.get, run))
         return request.worth_loading

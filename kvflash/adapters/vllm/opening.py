@@ -1,40 +1,65 @@
 """From vLLM's configuration to an open store, and to the scope of its keys."""
 
+import contextlib
+import contextvars
+import inspect
 import logging
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import vllm
 from vllm import envs
-from vllm.platforms import current_platform
+from vllm.config import VllmConfig
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.core.units import format_size
-from kvflash.store.options import largest_block_bytes
+from kvflash.store.options import largest_block_bytes, parse_capacity
 
 logger = logging.getLogger("kvflash")
 
 _OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
+_ADD_CONNECTOR = 'add "kv_connector_module_path": "kvflash.adapters.vllm" to --kv-transfer-config'
+_connectors_config = contextvars.ContextVar[VllmConfig]("kvflash_vllm_config")
+
+
+@contextlib.contextmanager
+def from_connector(engine: VllmConfig) -> Iterator[None]:
+    """Gives the tiers that are made meanwhile the whole configuration, of which vLLM passes part."""
+    token = _connectors_config.set(engine)
+    try:
+        yield
+    finally:
+        _connectors_config.reset(token)
+
+
+def find_engine_config() -> VllmConfig:
+    """From kvflash's connector, or else from vLLM's own on the call stack, if that will do."""
+    if engine := _connectors_config.get(None):
+        return engine
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(engine := frame.f_locals.get("vllm_config"), VllmConfig):
+            if engine.lora_config:
+                raise ValueError(
+                    f"kvflash: a tier alone cannot tell LoRA adapters apart; {_ADD_CONNECTOR}"
+                )
+            return engine
+    raise ValueError(f"kvflash: a tier alone cannot tell which model this is; {_ADD_CONNECTOR}")
 
 
 def parse_settings(
-    options: Mapping[str, Any], config: OffloadingConfig, engine: Any | None
-) -> tuple[Settings, int | None]:
-    """The settings of this engine's own store, which is one of several if it is not shared.
-
-    The second result is the capacity that the store has if an earlier release made it, which
-    divided the capacity among the replicas of all hosts.
-    """
+    options: Mapping[str, Any], config: OffloadingConfig, engine: VllmConfig
+) -> Settings:
+    """The settings of this engine's own store, which is one of several if it is not shared."""
     settings = Settings.parse(options, _OWN_OPTIONS)
     if settings.options is None or settings.shared:
         parse_count(options, "replicas", 1)
-        return settings, None
+        return settings
     replicas = _count_replicas(options, config)
     if replicas == 1:
-        return settings, None
+        return settings
     paths = settings.options.paths
     if devices := [path for path in paths if path.is_block_device()]:
         raise ValueError(
@@ -42,10 +67,8 @@ def parse_settings(
             'add "shared": true, or give them directories'
         )
     folder = f"replica-{config.parallel.data_parallel_index % replicas}"
-    here = replicas if "replicas" in options or engine is None else _count_local_replicas(engine)
-    whole_bytes = settings.options.capacity_bytes
-    share = settings.share([path / folder for path in paths], here)
-    return share, whole_bytes and whole_bytes // replicas
+    here = replicas if "replicas" in options else _count_local_replicas(engine)
+    return settings.share([path / folder for path in paths], here)
 
 
 def parse_count(options: Mapping[str, Any], name: str, minimum: int) -> int:
@@ -55,10 +78,10 @@ def parse_count(options: Mapping[str, Any], name: str, minimum: int) -> int:
     return count
 
 
-def warn_if_states_are_skipped(config: OffloadingConfig, engine: Any | None) -> None:
+def warn_if_states_are_skipped(config: OffloadingConfig, engine: VllmConfig) -> None:
     """vLLM offloads a prompt's recurrent state only if its last full block also ends a chunk."""
     blocks = config.cache.blocks_per_chunk
-    if blocks > 1 and engine and engine.cache_config.mamba_block_size:
+    if blocks > 1 and engine.cache_config.mamba_block_size:
         logger.warning(
             "kvflash: this model has recurrent layers, so with %d blocks in a chunk, most prompts "
             'will never hit; set "blocks_per_chunk": 1 in kv_connector_extra_config',
@@ -66,11 +89,18 @@ def warn_if_states_are_skipped(config: OffloadingConfig, engine: Any | None) -> 
         )
 
 
-def open_backend(settings: Settings, smaller_bytes: int | None, chunk_bytes: int) -> Backend:
+def max_chunk_bytes(options: Mapping[str, Any]) -> int:
+    """As far as a tier's options show it, before its store is open."""
+    with contextlib.suppress(TypeError, ValueError):  # `Settings` says what is wrong with it.
+        return largest_block_bytes(parse_capacity(options.get("capacity", sys.maxsize)))
+    return sys.maxsize
+
+
+def open_backend(settings: Settings, chunk_bytes: int) -> Backend:
     """Raises if a chunk exceeds the store's largest block, if possible before the store is made."""
     capacity_bytes = settings.options.capacity_bytes if settings.options else None
     _check_fit(chunk_bytes, largest_block_bytes(capacity_bytes or sys.maxsize))
-    backend = Backend(settings, smaller_bytes)
+    backend = Backend(settings)
     try:
         _check_fit(chunk_bytes, backend.store.largest_block_bytes)
     except ValueError:
@@ -79,40 +109,20 @@ def open_backend(settings: Settings, smaller_bytes: int | None, chunk_bytes: int
     return backend
 
 
-def make_scopes(
-    config: OffloadingConfig, chunk_bytes: int, namespace: str, model: object
-) -> tuple[Scope, Scope, Scope | None]:
-    """The arguments of `Backend.adopt`."""
-    own = make_scope(config, chunk_bytes, namespace, model)
-    earlier = make_scope(config, chunk_bytes, namespace)
-    # As vLLM's own tiers decide. Its workers refuse to start if their pages turn out otherwise.
-    if config.parallel.is_parallelism_agnostic or config.replicated_layout:
-        return make_scope(config, chunk_bytes, namespace, model, any_parallelism=True), earlier, own
-    return own, earlier, None
-
-
-def make_scope(
-    config: OffloadingConfig,
-    chunk_bytes: int,
-    namespace: str,
-    model: object = None,
-    any_parallelism: bool = False,
-) -> Scope:
+def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str, engine: object) -> Scope:
     """A name covers tokens, salt, LoRA adapter, images and cache group. This covers the rest.
 
-    Without a description of the `model`, it is the scope of the chunks that can be adopted.
+    `engine` is the `facts` of its identity.
     """
     parallel = config.parallel
     sizes = [parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size]
+    # As vLLM's own tiers decide. Its workers refuse to start if their pages turn out otherwise.
+    any_parallelism = parallel.is_parallelism_agnostic or config.replicated_layout
     return Scope(
         "vllm",
         namespace,
-        # The attention kernels decide the byte order within a page, and no field reports it.
-        release=vllm.__version__.split(".")[:2],
-        platform=type(current_platform).__module__.rpartition(".")[2],
-        model=model or config.model.name,
+        identity=engine,
         dtype=config.model.dtype,
-        max_model_len=config.model.max_model_len,  # It picks LongRoPE's factors.
         groups=[
             [g.group_id, g.tokens_per_block, g.layer_names, g.sliding_window_size_in_chunks]
             for g in config.groups

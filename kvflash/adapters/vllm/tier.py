@@ -1,5 +1,6 @@
-"""The class that vLLM loads."""
+"""The tier that vLLM's tiering manager calls."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,11 +20,12 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
-from kvflash.adapters.backend import Writer
-from kvflash.adapters.versions import warn_if_untested
-from kvflash.adapters.vllm import identity, opening
+from kvflash.adapters.backend import Scope, Writer
+from kvflash.adapters.vllm import opening, releases
 from kvflash.adapters.vllm.events import KvEventPublisher
+from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lookup import Lookup
+from kvflash.adapters.vllm.lora import Adapter
 from kvflash.adapters.vllm.metrics import Metrics, define_metrics
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
@@ -41,55 +43,63 @@ class KVFlashTier(SecondaryTierManager):
     def __init__(
         self,
         offloading_spec: OffloadingSpec,
-        primary_kv_view: memoryview,
         tier_type: str,
         backpressure_detector: BackpressureDetector | None = None,
         **options: Any,
     ) -> None:
-        warn_if_untested("vllm")
+        releases.check()
         config, access_mode = offloading_spec.config, options.get("access_mode")
-        super().__init__(
-            offloading_spec, primary_kv_view, tier_type, backpressure_detector, access_mode
-        )
-        engine = identity.find_engine_config()
-        settings, smaller_bytes = opening.parse_settings(options, config, engine)
+        parent = options.pop(releases.BUFFER_ARGUMENT)
+        super().__init__(offloading_spec, parent, tier_type, backpressure_detector, access_mode)
+        buffer, engine = releases.buffer_of(parent), opening.find_engine_config()
+        settings = opening.parse_settings(options, config, engine)
         min_tokens = opening.parse_count(options, "min_tokens", 0)
         opening.warn_if_states_are_skipped(config, engine)
         store_options = settings.options
         self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
-        chunk_bytes, model = self.block_size_bytes, identity.describe_model(config, engine)
-        self._scope, earlier, narrow = opening.make_scopes(
-            config, chunk_bytes, settings.namespace, model
+        self.identity = EngineIdentity.of(engine, settings.namespace)
+        self._make_scope = functools.partial(
+            opening.make_scope, config, self.block_size_bytes, settings.namespace
         )
-        self._backend = backend = opening.open_backend(settings, smaller_bytes, chunk_bytes)
-        adoption = backend.adopt(self._scope, earlier, narrow)
-        self._lookup = Lookup(backend.jobs, adoption, config, len(primary_kv_view), min_tokens)
-        self._publisher = KvEventPublisher(
-            backend, adoption, offloading_spec.kv_events_config, self.locality
-        )
-        deadline_s = store_options.deadline_s if store_options else None
+        self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
+        self._lookup = Lookup(backend, config, len(buffer), min_tokens)
+        self._publisher = KvEventPublisher(backend, offloading_spec.kv_events_config, self.locality)
         self._transfers = Transfers(
             backend,
-            adoption,
             Writer(backend.store, "vllm", settings.labels),
-            identity.name_model(config, engine),
+            str(engine.model_config.model_weights or config.model.name),
             self._publisher,
-            primary_kv_view,
-            deadline_s,
+            buffer,
+            store_options.deadline_s if store_options else None,
         )
         self._metrics = Metrics(
             backend, str(store_options.paths[0] if store_options else settings.cluster)
         )
         self._requests: dict[str, Request] = {}
+        self._adapters: dict[str, Adapter] = {}
+        self._scope: Scope
+        self._follow_identity()
+        self.identity.listeners.append(self._follow_identity)
+
+    def set_adapter(self, req_id: str, adapter: Adapter | None) -> None:
+        """The connector tells the tier which version of a LoRA adapter a request has."""
+        if adapter:
+            self._adapters[req_id] = adapter
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
+        if self.identity.facts is None:
+            return LookupResult.MISS
         return self._lookup.find(key, self._request(req_context))
 
     def submit_load(self, job_metadata: TransferJob) -> None:
         self._transfers.submit_load(job_metadata, self._request(job_metadata.req_context))
 
     def submit_store(self, job_metadata: TransferJob) -> None:
-        self._transfers.submit_store(job_metadata, self._request(job_metadata.req_context))
+        request = self._request(job_metadata.req_context)
+        if self.identity.facts is None or not request.has_its_adapter():
+            self._transfers.refuse(job_metadata)
+        else:
+            self._transfers.submit_store(job_metadata, request)
 
     def get_finished_jobs(self) -> list[JobResult]:
         return self._transfers.take_results()
@@ -102,8 +112,9 @@ class KVFlashTier(SecondaryTierManager):
     def on_request_finished(self, req_context: ReqContext) -> None:
         request = self._request(req_context)
         del self._requests[req_context.req_id]
+        self._adapters.pop(req_context.req_id, None)
         if not request.has_jobs:  # Or flash would evict the prefixes that the GPU serves first.
-            self._transfers.submit_touch(request)
+            self._backend.store.touch(request.chain().values())
 
     def has_pending_work(self) -> bool:
         return self._publisher.has_events() or self._lookup.has_leases()
@@ -129,10 +140,16 @@ class KVFlashTier(SecondaryTierManager):
     def get_stats(self) -> OffloadingConnectorStats | None:
         return self._metrics.take()
 
+    def _follow_identity(self) -> None:
+        self._scope = self._make_scope(self.identity.facts)
+        self._requests.clear()
+        self._publisher.follow(self._scope)
+
     def _request(self, context: ReqContext) -> Request:
-        request = self._requests.get(context.req_id)
-        if request is None or request.context is not context:
-            request = self._requests[context.req_id] = Request(context, self._scope)
+        if (request := self._requests.get(context.req_id)) is None:
+            request = Request(context, self._scope, self._adapters.get(context.req_id))
+            self._requests[context.req_id] = request
+        request.context = context
         return request
 
 

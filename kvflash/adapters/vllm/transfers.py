@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
-from kvflash.adapters.backend import Adoption, Backend, Writer, result_of
+from kvflash.adapters.backend import Backend, Writer, result_of
+from kvflash.adapters.vllm import releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.request import Request
 from kvflash.core.stats import PutStatus
@@ -38,7 +39,6 @@ class Transfers:
     def __init__(
         self,
         backend: Backend,
-        adoption: Adoption,
         writer: Writer,
         model: str,
         publisher: KvEventPublisher,
@@ -46,7 +46,6 @@ class Transfers:
         deadline_s: float | None,
     ) -> None:
         self._backend = backend
-        self._adoption = adoption
         self._writer = writer
         self._model = model
         self._publisher = publisher
@@ -55,6 +54,7 @@ class Transfers:
         self._deadline_s = deadline_s
         self._transfers: list[_Transfer] = []
         self._abandoned: list[_Transfer] = []
+        self._refused: list[JobResult] = []
 
     def submit_load(self, job: TransferJob, request: Request) -> None:
         transfer = self._begin(job, request)
@@ -67,11 +67,11 @@ class Transfers:
         transfer = self._begin(job, request)
         self._backend.jobs.start(self._run(transfer, self._store(transfer)))
 
-    def submit_touch(self, request: Request) -> None:
-        self._backend.jobs.start(self._touch(request.chain()))
+    def refuse(self, job: TransferJob) -> None:
+        self._refused.append(JobResult(job_id=job.job_id, success=False))
 
     def take_results(self) -> list[JobResult]:
-        results, running = [], []
+        results, running, self._refused = self._refused, [], []
         for transfer in self._transfers:
             if transfer.ended.is_set():
                 results.append(self._finish(transfer))
@@ -97,7 +97,7 @@ class Transfers:
         self._bytes.release()
 
     def _begin(self, job: TransferJob, request: Request) -> _Transfer:
-        rows = dict(zip(job.keys, job.chunk_ids.tolist(), strict=True))
+        rows = releases.claim_rows(job)
         request.has_jobs = True
         chain = request.chain(rows)
         while chain and next(reversed(chain)) not in rows:
@@ -118,7 +118,7 @@ class Transfers:
 
     async def _load(self, transfer: _Transfer, leases: contextlib.ExitStack) -> None:
         with leases:
-            chain, rows = await self._resolve(transfer.chain), transfer.rows
+            chain, rows = transfer.chain, transfer.rows
             buffers = [self._row(rows[name]) if name in rows else None for name in chain]
             hits = await result_of(self._backend.store.submit_get_into(chain.values(), buffers))
         loaded = {n: key for (n, key), hit in zip(chain.items(), hits, strict=True) if hit}
@@ -128,28 +128,18 @@ class Transfers:
         await self._publisher.catch_up(chunks, transfer.request.context)
 
     async def _store(self, transfer: _Transfer) -> None:
-        chain = await self._resolve(transfer.chain)
-        # Nothing is ever written under an adopted chunk's key.
-        rows = {n: row for n, row in transfer.rows.items() if chain[n] == transfer.chain[n]}
+        chain, rows = transfer.chain, transfer.rows
         blocks = [self._row(rows[name]) if name in rows else None for name in chain]
-        keys, names = list(chain.values()), self._adoption.scope.stored_names(chain)
+        keys, names = list(chain.values()), transfer.request.scope.stored_names(chain)
         tenant = transfer.request.tenant
         statuses = await self._writer.put(keys, blocks, self._model, tenant, names=names)
         kept = {
             name: key
             for (name, key), status in zip(chain.items(), statuses, strict=True)
-            if name in transfer.rows and status != PutStatus.DROPPED
+            if name in rows and status != PutStatus.DROPPED
         }
         transfer.done, transfer.transferred_chunks = set(kept), statuses.count(PutStatus.STORED)
         await self._publisher.catch_up(kept, transfer.request.context)
-
-    async def _touch(self, chain: dict[bytes, bytes]) -> None:
-        self._backend.store.touch((await self._resolve(chain)).values())
-
-    async def _resolve(self, chain: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        """The same chain, but each adopted chunk has its adopted key."""
-        keys = await self._adoption.resolve(chain, list(chain.values()))
-        return dict(zip(chain, keys, strict=True))
 
     def _row(self, number: int) -> memoryview:
         return self._bytes[number * self._chunk_bytes : (number + 1) * self._chunk_bytes]

@@ -28,7 +28,7 @@ def start(model, path):
 
         def start(tier=None, **arguments):
             tier = {"path": str(path), "capacity": "32MiB", **(tier or {})}
-            tier = {name: value for name, value in tier.items() if value is not None}
+            tier = {k: v for k, v in tier.items() if v is not None or k == "shared"}
             return running.enter_context(Engine(arguments.pop("model", model), tier, **arguments))
 
         yield start

@@ -10,20 +10,25 @@ import json
 import re
 import time
 import types
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from vllm.config import (
     CacheConfig,
     DeviceConfig,
     KVEventsConfig,
     KVTransferConfig,
+    LoRAConfig,
     ModelConfig,
     SchedulerConfig,
     VllmConfig,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_planning as planning
@@ -34,6 +39,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SlidingWindowManager,
 )
+from vllm.v1.executor import Executor, UniProcExecutor
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheLayerConfig,
@@ -45,6 +51,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kvflash.adapters.vllm.defaults import transfer_config
 from tests.support import KIB, PATIENCE_S, ROOT, block
 
 BLOCK_TOKENS = 16
@@ -54,6 +61,7 @@ KV_HEADS = 4
 
 
 def documented_config():
+    """That of the tier alone, under vLLM's own connector."""
     page = (ROOT / "docs/vllm.md").read_text()
     return json.loads(re.search(r"--kv-transfer-config '(.*?)'", page, re.DOTALL)[1])
 
@@ -86,23 +94,66 @@ def make_model(folder):
         "num_key_value_heads": KV_HEADS,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    save_file({"weight": torch.zeros(4)}, folder / "model.safetensors")
     return str(folder)
 
 
-_MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module), {})
+_MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module, SupportsLoRA), {})
 ModelRegistry.register_model("WeightlessForCausalLM", _MODEL)
 
 
-def configure(
-    model, tier, extra, buffer_chunks, events, step_tokens, max_model_len, block_tokens, **options
-):
-    transfer = documented_config()
-    connector = transfer["kv_connector_extra_config"]
-    (documented,) = connector["secondary_tiers"]
-    connector["secondary_tiers"] = [{k: documented[k] for k in ("type", "module_path")} | tier]
-    connector |= {"cpu_bytes_to_use": buffer_chunks * CHUNK_BYTES, **extra}
-    for name in [name for name, value in connector.items() if value is None]:
-        del connector[name]
+class Attention:
+    def __init__(self, backend):
+        self.get_attn_backend = lambda: backend
+
+
+class Worker:
+    """What vLLM's executor calls. Its weights decide the pages that the array is given."""
+
+    def __init__(self, config, backend):
+        self.vllm_config, self.model = config, torch.nn.Module()
+        config.compilation_config.static_forward_context["layer"] = Attention(backend)
+        self.model.weight = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+        self.reload_weights()
+
+    def reload_weights(self, weights_path=None):
+        folder = weights_path or self.vllm_config.model_config.model
+        if (file := Path(folder, "model.safetensors")).exists():
+            self.model.load_state_dict(load_file(file))
+
+    def train(self, step=1.0):
+        """As a trainer's worker extension would."""
+        self.model.weight += step
+
+    def add_lora(self, request):
+        return Path(request.lora_path, "adapter_config.json").stat()
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self): ...
+    def get_kv_connector_handshake_metadata(self): ...
+    def sleep(self, level): ...
+    def wake_up(self, tags): ...
+
+
+def make_transfer(tier, extra, bare):
+    if bare:
+        transfer = documented_config()
+        connector = transfer["kv_connector_extra_config"]
+        (documented,) = connector["secondary_tiers"]
+        connector["secondary_tiers"] = [{k: documented[k] for k in ("type", "module_path")} | tier]
+    elif "access_mode" in tier:  # Beside `path`, it would be that of vLLM's whole connector.
+        transfer = make_transfer(tier, extra, bare=True)
+        return transfer | {"kv_connector_module_path": "kvflash.adapters.vllm"}
+    else:
+        transfer = transfer_config(({} if "cluster" in tier else {"shared": False}) | tier)
+    merged = transfer["kv_connector_extra_config"] | extra
+    transfer["kv_connector_extra_config"] = {k: v for k, v in merged.items() if v is not None}
+    return transfer
+
+
+def configure(model, transfer, lora, events, step_tokens, max_model_len, block_tokens, **options):
     return VllmConfig(
         model_config=ModelConfig(
             model, skip_tokenizer_init=True, max_model_len=max_model_len, **options
@@ -116,6 +167,7 @@ def configure(
             max_num_seqs=16,
             async_scheduling=False,
         ),
+        lora_config=LoRAConfig(max_loras=4) if lora else None,
         kv_transfer_config=KVTransferConfig(**transfer),
         kv_events_config=KVEventsConfig(enable_kv_cache_events=events, publisher="null"),
     )
@@ -145,7 +197,10 @@ def plan_cache(config, window, recurrent, tp, mla):
         layers["state"] = MambaManager.layer_config(state, enable_prefix_caching=True)
     groups = planning.get_global_kv_cache_groups(config, [layers])
     room = GPU_BLOCKS * spec.page_size_bytes
-    (plan,) = planning.get_kv_cache_configs(config, [layers], [room], groups)
+    if hasattr(planning, "plan_kv_cache"):
+        plan, _ = planning.plan_kv_cache(config, [layers] * tp, [room] * tp, groups)
+    else:
+        (plan,) = planning.get_kv_cache_configs(config, [layers], [room], groups)
     config.cache_config.num_gpu_blocks = plan.num_blocks
     return plan
 
@@ -153,7 +208,8 @@ def plan_cache(config, window, recurrent, tp, mla):
 class Engine:
     """`adjust` may change the configuration as start-up would. `options` are the model's.
 
-    `chunk` is merged into the documented configuration, where `None` removes an entry.
+    `chunk` and `extra` go into the connector's configuration, where `None` removes an entry. With
+    `bare`, the connector is vLLM's own.
     """
 
     def __init__(
@@ -173,14 +229,19 @@ class Engine:
         recurrent=False,
         tp=1,
         mla=False,
+        bare=False,
+        lora=False,
+        backend=Attention,
         adjust=lambda config: None,
         **options,
     ):
         options["dtype"] = dtype
-        extra, sizes = dict(chunk) | dict(extra), (step_tokens, max_model_len, block_tokens)
-        self.config = config = configure(
-            model, tier, extra, buffer_chunks, events, *sizes, **options
+        extra = {"cpu_bytes_to_use": buffer_chunks * CHUNK_BYTES} | dict(chunk) | dict(extra)
+        transfer, sizes = (
+            make_transfer(tier, extra, bare),
+            (step_tokens, max_model_len, block_tokens),
         )
+        self.config = config = configure(model, transfer, lora, events, *sizes, **options)
         self._block_tokens = block_tokens
         self._page_bytes = PAGE_BYTES // BLOCK_TOKENS * block_tokens
         config.cache_config.kv_cache_layout = "LBHNC"
@@ -192,9 +253,15 @@ class Engine:
             if group.manager_cls is MambaManager
         }
         adjust(config)
-        self.scheduler = Scheduler(
-            config, plan, StructuredOutputManager(config), block_tokens, collect_stats=True
-        )
+        self.executor = UniProcExecutor.__new__(UniProcExecutor)
+        with mock.patch.object(UniProcExecutor, "_init_executor"):
+            self.executor.__init__(config)
+        self.worker = self.executor.driver_worker = Worker(config, backend)
+        with mock.patch.object(Executor, "get_class", return_value=UniProcExecutor):
+            self.scheduler = Scheduler(
+                config, plan, StructuredOutputManager(config), block_tokens, collect_stats=True
+            )
+        self.executor.get_kv_connector_handshake_metadata()  # As vLLM's engine core does next.
         self.events, self.reports, self.cached_tokens = [], [], {}
         self.scheduler.kv_event_publisher = types.SimpleNamespace(
             publish=lambda batch: self.events.append(batch.events), shutdown=lambda: None
@@ -262,7 +329,9 @@ class Engine:
         return self.tier._scope.keys(make_offload_key(last, 0) for last in last_hashes)
 
     def page(self, block_hash, group=0):
-        return np.frombuffer(block(bytes([group]) + block_hash, self._page_bytes), np.uint8)
+        weights = self.worker.model.weight.numpy().tobytes()
+        seed = hashlib.sha256(bytes([group]) + block_hash + weights).digest()
+        return np.frombuffer(block(seed, self._page_bytes), np.uint8)
 
     def state(self, tokens):
         return self.page(hashlib.sha256(np.array(tokens)).digest())
@@ -272,10 +341,10 @@ class Engine:
         counts, jobs = scheduled.num_scheduled_tokens, scheduled.kv_connector_metadata
         for new in scheduled.scheduled_new_reqs:
             self.cached_tokens[new.req_id] = new.num_computed_tokens
+        urgent = jobs.store_jobs.keys() & (jobs.jobs_to_flush or ())  # The step reuses their pages.
+        self._copy_out(jobs.store_jobs[number] for number in urgent)
         sampled = [self._compute(self.scheduler.requests[i], n) for i, n in counts.items()]
-        for job in jobs.store_jobs.values():
-            for page, slot in self._pairs(job.src_spec, job.dst_spec):
-                slot[:] = page
+        self._copy_out(job for number, job in jobs.store_jobs.items() if number not in urgent)
         for job in jobs.load_jobs.values():
             for page, slot in self._pairs(job.dst_spec, job.src_spec):
                 page[:] = slot
@@ -292,6 +361,11 @@ class Engine:
         for outputs in self.scheduler.update_from_output(scheduled, output).values():
             if outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:
                 self.reports.append(outputs.scheduler_stats.kv_connector_stats)
+
+    def _copy_out(self, jobs):
+        for job in jobs:
+            for page, slot in self._pairs(job.src_spec, job.dst_spec):
+                slot[:] = page
 
     def _compute(self, request, count):
         end = request.num_computed_tokens

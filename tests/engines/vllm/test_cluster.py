@@ -6,7 +6,6 @@ import pytest
 
 from kvflash.adapters import ray as cluster
 from tests.engines.vllm.rig import CHUNK_TOKENS, prompt
-from tests.engines.vllm.test_identity import fill_as_released
 from tests.engines.vllm.test_reports import flash_events
 from tests.engines.vllm.test_tier import Gate, fill
 
@@ -56,10 +55,3 @@ def test_chunk_that_left_after_the_clusters_answer_is_recomputed(start, tier, mo
         engine.store.delete(engine.keys(tokens)[1:2])
     engine.settle()
     assert engine.cached_chunks(request) == 1
-
-
-def test_first_model_on_a_cluster_adopts_its_earlier_chunks(start, tier):
-    tier = tier | {"namespace": "upgraded"}
-    fill_as_released(start, prompt(5, 2), tier=tier)
-    found = [start(tier, revision=revision).serve(prompt(5, 2)) for revision in "aab"]
-    assert found == [2, 2, 0]

@@ -1,26 +1,25 @@
-"""Which engines may load each other's chunks."""
+"""Which engines may load each other's chunks. The rig fails on a page of other weights."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
-from safetensors.torch import save_file
+from vllm.config import MultiModalConfig
 
-from kvflash.adapters.backend import Adoption
-from kvflash.adapters.vllm import identity
-from tests.engines.vllm.rig import CHUNK_BYTES, make_model, prompt
-from tests.engines.vllm.test_tier import Gate, eviction_order, fill
+from kvflash.adapters.vllm import workers
+from tests.engines.vllm.rig import CHUNK_TOKENS, Worker, make_model, prompt
+from tests.engines.vllm.test_reports import DESCRIBED, routed
+from tests.engines.vllm.test_tier import fill
 from tests.support import flip_bit
+
+either_connector = pytest.mark.parametrize("bare", [False, True], ids=["connector", "tier"])
 
 
 @pytest.fixture
 def model(tmp_path):
-    folder = make_model(tmp_path / "model")
-    save_file({"weight": torch.zeros(4)}, Path(folder, "model.safetensors"))
-    return folder
+    return make_model(tmp_path / "model")
 
 
 def retrain(model):
@@ -34,41 +33,78 @@ def serve(start, **arguments):
         return engine.serve(prompt(1, 2))
 
 
-def fill_as_released(start, *prompts, **arguments):
-    """Under the keys that know only the model's name, which `test_key_derivation_is_fixed` pins."""
-    with (
-        mock.patch.object(identity, "describe_model", return_value=None),
-        mock.patch.object(Adoption, "_claim", return_value=False),
-    ):
-        fill(start, *prompts, **arguments)
-
-
 def changing(part, **values):
     return {"adjust": lambda config: vars(getattr(config, part)).update(values)}
 
 
+def assert_all_differ(start, variants):
+    for expected in (0, 2):
+        assert [serve(start, **variant) for variant in variants] == [expected] * len(variants)
+
+
 def test_settings_of_one_checkpoint_share_a_store_and_no_chunk(start):
+    def lora(**values):
+        return {"lora": True, **changing("lora_config", **values)}
+
+    def media(**values):
+        return changing("model_config", multimodal_config=MultiModalConfig(**values))
+
     variants = [
         {},
         {"revision": "v2"},
         {"hf_overrides": {"rms_norm_eps": 0.1}},
         {"hf_overrides": lambda config: config.update({"rms_norm_eps": 0.2}) or config},
         changing("model_config", quantization="fp8"),
-        changing("load_config", load_format="dummy"),
         changing("attention_config", backend="FLASHINFER"),
+        changing("cache_config", a_setting_of_a_later_release=1),
+        lora(),
+        lora(target_modules=["o_proj"]),
+        media(),
+        media(interleave_mm_strings=True),
+        {"backend": Worker},  # Which no setting shows.
     ]
+    assert_all_differ(start, variants)
+
+
+@pytest.mark.parametrize("name", ["VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_OF_A_LATER_RELEASE"])
+def test_engines_variables_count(start, monkeypatch, name):
     for expected in (0, 2):
-        assert [serve(start, **variant) for variant in variants] == [expected] * len(variants)
+        for value in ("SD", "DS"):
+            monkeypatch.setenv(name, value)
+            assert serve(start) == expected
 
 
-def test_files_that_change_under_one_name_share_a_store_and_no_chunk(start, model):
+def test_releases_share_chunks_only_with_their_patches(start, monkeypatch):
+    found = []
+    for version in ("7.1.0", "7.1.9", "7.2.0"):
+        monkeypatch.setattr("vllm.__version__", version)
+        found.append(serve(start))
+    assert found == [0, 2, 0]
+
+
+def test_harmless_changes_keep_the_hits(start, monkeypatch):
+    assert serve(start) == 0
+    variables = {"VLLM_PORT": "9000", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_API_KEY": "secret"}
+    for name, value in (variables | {"VLLM_SERVICE_HOST": "127.0.0.9"}).items():
+        monkeypatch.setenv(name, value)
+    variants = [
+        {"step_tokens": 512, "buffer_chunks": 8, "events": True},
+        {"seed": 5, "served_model_name": "other", "enforce_eager": True, "max_logprobs": 3},
+        changing("cache_config", gpu_memory_utilization=0.5, num_gpu_blocks_override=500),
+        {"bare": True},
+    ]
+    assert [serve(start, **variant) for variant in variants] == [2] * len(variants)
+
+
+@either_connector
+def test_files_that_change_under_one_name_share_a_store_and_no_chunk(start, model, bare):
     config = Path(model, "config.json")
     original = json.loads(config.read_text())
     for expected in (0, 2):
         for edit in ({}, {"rope_theta": 5.0}):
             config.write_text(json.dumps(original | edit))
             for _ in range(2):
-                assert serve(start) == expected
+                assert serve(start, bare=bare) == expected
                 retrain(model)
 
 
@@ -77,34 +113,110 @@ def test_copies_of_a_checkpoint_share_chunks(start, model, tmp_path):
     assert [serve(start, model=each) for each in (model, str(copy))] == [0, 2]
 
 
-def test_files_count_even_where_vllms_configuration_is_out_of_reach(start, model, caplog):
-    with mock.patch.object(identity, "find_engine_config", return_value=None):
-        assert [serve(start), serve(start)] == [0, 2]
-        retrain(model)
-        assert serve(start) == 0
-    assert "cannot reach vLLM's configuration" in caplog.text
+@pytest.mark.parametrize(
+    "unknown",
+    [
+        changing("model_config", model_weights="s3://bucket/model"),
+        changing("load_config", load_format="tensorizer"),
+        changing("load_config", model_loader_extra_config={"hook": object()}),
+    ],
+)
+def test_unknown_weights_outlive_the_process_only_under_a_namespace(start, caplog, unknown):
+    assert serve(start, **unknown) == 0
+    assert caplog.text.count('add "namespace"') == 1
+    with start(**unknown) as engine:
+        assert engine.serve(prompt(1, 2)) == 0
+        engine.forget()
+        assert engine.serve(prompt(1, 2)) == 2
+    caplog.clear()
+    assert_all_differ(start, [unknown | {"tier": {"namespace": name}} for name in "ab"])
+    assert "namespace" not in caplog.text
 
 
-def test_released_chunks_go_to_the_first_revision_only(start):
-    fill_as_released(start, prompt(1, 2), prompt(2, 2))
-    fill(start, revision="first")
-    assert serve(start, revision="second") == 0
-    with start(revision="first") as engine:
-        assert engine.serve(prompt(2, 4)) == 2
-        assert engine.store.stats().written_bytes == 2 * CHUNK_BYTES
-        assert eviction_order(engine)[-4:-2] == engine.keys(prompt(2, 4))[:1:-1]
-    with start(revision="first") as engine:
-        assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 4))) == (2, 4)
-    assert start(revision="second").serve(prompt(2, 4)) == 0
+def by_extension(engine, tmp_path):
+    engine.executor.collective_rpc("train")
 
 
-def test_adopted_chunk_that_leaves_during_a_store_is_not_written_again(start, monkeypatch):
-    fill_as_released(start, prompt(1, 2))
-    engine = start({"access_mode": "write"})
-    released_keys = eviction_order(engine)
-    with Gate(monkeypatch, engine.store, "submit_put") as gate:
-        engine.add(prompt(1, 3))
-        engine.run_until(gate.reached.is_set)
-        engine.store.delete(released_keys)
-    engine.settle()
-    assert eviction_order(engine) == engine.keys(prompt(1, 3))[2:]
+def from_disk(engine, tmp_path):
+    retrain(other := make_model(tmp_path / "other"))
+    engine.executor.collective_rpc("reload_weights", kwargs={"weights_path": other})
+
+
+def in_process(engine, tmp_path):
+    engine.worker.train()
+    assert engine.scheduler.reset_prefix_cache()
+
+
+@either_connector
+@pytest.mark.parametrize("update", [by_extension, from_disk, in_process])
+def test_updated_weights_neither_read_nor_write_the_checkpoints_chunks(
+    start, tmp_path, caplog, update, bare
+):
+    fill(start, prompt(1, 2))
+    with start(bare=bare) as engine:
+        update(engine, tmp_path)
+        assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 2))) == (0, 0)
+        update(engine, tmp_path)
+        engine.forget()
+        assert engine.serve(prompt(2, 2)) == 0
+    assert caplog.text.count("may no longer be those of its checkpoint") == 1
+    engine = start()
+    assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 2))) == (2, 0)
+
+
+def test_prompt_that_is_computed_across_an_update_leaves_nothing_for_a_restart(start):
+    with start(step_tokens=CHUNK_TOKENS) as engine:
+        engine.add(prompt(1, 4))
+        engine.step()
+        engine.executor.collective_rpc("train")
+        with pytest.raises(AssertionError, match="is wrong"):  # vLLM goes on from the old KV.
+            engine.step()
+        assert "update" in engine.tier.identity.facts
+        engine.executor.collective_rpc("train", args=(-1.0,))
+        engine.scheduler.schedule()
+        assert "update" in engine.tier.identity.facts
+
+
+@either_connector
+def test_sleep_and_a_reload_of_the_same_weights_keep_the_hits(start, bare):
+    engine = start(bare=bare)
+    assert engine.serve(prompt(1, 2)) == 0
+    for level in (1, 2):
+        engine.forget()
+        engine.executor.sleep(level)
+        if level == 2:
+            engine.worker.train(float("nan"))
+        engine.step()  # An engine may step in its sleep, and its weights must then not be read.
+        engine.executor.wake_up()
+        if level == 2:
+            engine.executor.collective_rpc("reload_weights")
+        assert engine.serve(prompt(1, 2)) == 2
+
+
+def test_engine_that_cannot_show_its_weights_loses_its_keys_at_a_reset(start, monkeypatch):
+    monkeypatch.setattr(workers, "compute_tensor_digests", lambda model: 1 / 0)
+    with start() as engine:
+        engine.serve(prompt(1, 2))
+        engine.forget()
+        assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 2))) == (0, 0)
+    engine = start()
+    assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 2))) == (2, 0)
+
+
+def test_router_forgets_the_chunks_of_replaced_weights(start):
+    engine = start(**DESCRIBED)
+    engine.serve(prompt(1, 2))
+    before = routed(engine)
+    engine.executor.collective_rpc("train")
+    engine.serve(prompt(2, 1))
+    assert len(routed(engine)) == 16 and routed(engine).isdisjoint(before)
+
+
+def test_images_that_vllm_would_not_hash_stop_start_up(start):
+    def adjust(config):
+        config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+        config.cache_config = dataclasses.replace(config.cache_config, enable_prefix_caching=False)
+        config.cache_config.kv_cache_layout = "LBHNC"
+
+    with pytest.raises(ValueError, match="add --enable-prefix-caching"):
+        start(adjust=adjust)

@@ -1,13 +1,9 @@
-"""Whose chunks are whose, and the names of an earlier release's."""
+"""Whose chunks are whose."""
 
-import pytest
 from vllm.v1.kv_offload.base import make_offload_key
 
-import kvflash
-from tests.engines.released import put_as_released
-from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_TOKENS, prompt
+from tests.engines.vllm.rig import prompt
 from tests.engines.vllm.test_reports import DESCRIBED, hashes, routed
-from tests.engines.vllm.test_tier import fill
 
 SALT = "a secret of acme"
 
@@ -50,22 +46,3 @@ def test_router_hears_of_chunks_that_another_writer_stores(start):
     scope = engine.tier._scope
     engine.store.submit_put(scope.keys(names), [b"a", b"b"], names=scope.stored_names(names))
     engine.run_until(lambda: routed(engine) == set(hashes(engine, prompt(1, 1))[:2]))
-
-
-@pytest.mark.parametrize("listed", [True, False])
-def test_released_chunks_are_announced_at_once_if_listed_or_else_when_loaded(start, path, listed):
-    fill(start, tokens := prompt(1, 2))
-    with start() as engine:
-        earlier, step = engine.tier._lookup._adoption.adopted, CHUNK_TOKENS // BLOCK_TOKENS
-        names = [make_offload_key(last, 0) for last in engine.hashes(tokens)[step - 1 :: step]]
-        chunks = dict(zip(names, map(bytes, engine.store.get(engine.keys(tokens))), strict=True))
-    with kvflash.open_sync(path) as store:
-        store.purge({"engine": "vllm"})
-        put_as_released(store, earlier, chunks, 0 if listed else None)
-    engine = start(**DESCRIBED)
-    engine.settle()
-    assert routed(engine) == set(hashes(engine, tokens)[step - 1 :: step] if listed else ())
-    assert engine.serve(tokens) == 2
-    assert routed(engine) == set(hashes(engine, tokens))
-    engine.store.purge({"engine": None})
-    engine.run_until(lambda: not routed(engine))

@@ -1,4 +1,4 @@
-"""The documented configuration on models with full attention, windows and recurrent layers."""
+"""Models with full attention, windows and recurrent layers."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from tests.engines.vllm.rig import BLOCK_TOKENS, PAGE_BYTES, prompt
 from tests.support import corrupt_block
 
-AS_DOCUMENTED = {"chunk": {}}
+ONE_BLOCK = {"chunk": {"blocks_per_chunk": 1}}
 EARLIER = {"chunk": {"blocks_per_chunk": None, "block_size": 256}}
 # vLLM enlarges a hybrid's blocks until they hold a state, to a size that rarely divides 256.
 HYBRID = {"recurrent": True, "block_tokens": 80}
@@ -40,7 +40,7 @@ def after_restart(start, prompt, **arguments):
     ids=["full", "windowed", "hybrid", "windowed hybrid"],
 )
 def test_next_turn_hits_after_a_restart(start, kind, blocks_read, step_tokens):
-    arguments = AS_DOCUMENTED | kind | {"step_tokens": step_tokens}
+    arguments = ONE_BLOCK | kind | {"step_tokens": step_tokens}
     assert after_restart(start, tokens(890), **arguments) == 0
     with start(**arguments) as engine:
         assert cached_tokens(engine, tokens(1290)) == 880
@@ -51,13 +51,13 @@ def test_next_turn_hits_after_a_restart(start, kind, blocks_read, step_tokens):
 
 def test_third_user_of_a_hybrids_system_prompt_hits(start):
     chats = [tokens(500) + tokens(300, seed) for seed in (2, 3, 4)]
-    with start(**AS_DOCUMENTED, **HYBRID) as engine:
+    with start(**ONE_BLOCK, **HYBRID) as engine:
         assert [cached_tokens(engine, chat) for chat in chats[:2]] == [0, 0]
-    assert after_restart(start, chats[2], **AS_DOCUMENTED, **HYBRID) == 480
+    assert after_restart(start, chats[2], **ONE_BLOCK, **HYBRID) == 480
 
 
 def test_damaged_state_falls_back_to_an_earlier_one(start, path):
-    arguments = AS_DOCUMENTED | HYBRID
+    arguments = ONE_BLOCK | HYBRID
     with start(**arguments) as engine:
         for length in (410, 890):
             cached_tokens(engine, tokens(length))
@@ -67,7 +67,7 @@ def test_damaged_state_falls_back_to_an_earlier_one(start, path):
 
 
 def test_hybrid_with_larger_chunks_is_warned_that_it_misses(start, caplog):
-    after_restart(start, tokens(890), **AS_DOCUMENTED, **HYBRID)
+    after_restart(start, tokens(890), **ONE_BLOCK, **HYBRID)
     after_restart(start, tokens(890))
     assert "recurrent layers" not in caplog.text
     arguments = {"chunk": {"blocks_per_chunk": 4}, **HYBRID}
@@ -78,6 +78,16 @@ def test_hybrid_with_larger_chunks_is_warned_that_it_misses(start, caplog):
 @pytest.mark.parametrize("kind", [{}, {"window": 256}], ids=["full", "windowed"])
 def test_chunks_hit_as_long_as_their_size_stays(start, kind):
     assert after_restart(start, prompt(1, 3), **EARLIER, **kind) == 0
-    assert after_restart(start, prompt(1, 3), **AS_DOCUMENTED, **kind) == 0
+    assert after_restart(start, prompt(1, 3), **ONE_BLOCK, **kind) == 0
     assert after_restart(start, prompt(1, 3), chunk={"blocks_per_chunk": 16}, **kind) == 768
     assert after_restart(start, prompt(1, 3), **EARLIER, **kind) == 768
+
+
+@pytest.mark.parametrize(
+    ("kind", "tier", "hit"),
+    [({}, {}, 768), ({"window": 64}, {}, 768), (HYBRID, {}, 880), ({}, {"capacity": "1MiB"}, 128)],
+    ids=["full", "windowed", "hybrid", "small store"],
+)
+def test_connector_picks_a_chunk_size_that_hits(start, kind, tier, hit):
+    prompt = tokens(200 if tier else 890)
+    assert [after_restart(start, prompt, chunk={}, tier=tier, **kind) for _ in range(2)] == [0, hit]

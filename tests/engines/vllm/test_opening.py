@@ -16,7 +16,7 @@ from vllm.v1.kv_offload.config import (
 import kvflash
 from kvflash.adapters import versions
 from kvflash.adapters.vllm.opening import make_scope
-from tests.engines.vllm.rig import CHUNK_BYTES, make_model, prompt
+from tests.engines.vllm.rig import CHUNK_BYTES, prompt
 from tests.engines.vllm.test_tier import fill
 from tests.support import MIB, disk_bytes
 
@@ -36,18 +36,18 @@ CONFIG = OffloadingConfig(
 def root(part=None, **changes):
     if part:
         changes = {part: dataclasses.replace(getattr(CONFIG, part), **changes)}
-    return make_scope(dataclasses.replace(CONFIG, **changes), 16384, "").root
+    return make_scope(dataclasses.replace(CONFIG, **changes), 16384, "", {}).root
 
 
 def test_key_derivation_is_fixed():
-    key = make_scope(CONFIG, 16384, "tenant").key(make_offload_key(bytes(range(32)), 0))
-    assert key.hex() == "32b46ab275298860e3ea8972ea70611d6f3fe2b9facde51d7ef099bf8c4bdc9f"
+    key = make_scope(CONFIG, 16384, "tenant", {}).key(make_offload_key(bytes(range(32)), 0))
+    assert key.hex() == "39d178b2eade973b03c0f08469ee523bce0027f82546057e1cd92b5493967519"
 
 
-def test_all_that_changes_a_chunks_bytes_changes_its_key(monkeypatch):
+def test_all_that_changes_a_chunks_bytes_changes_its_key():
     roots = [
         root(),
-        make_scope(CONFIG, 32768, "").root,
+        make_scope(CONFIG, 32768, "", {}).root,
         root(kv_cache_layout="LBNHC"),
         root(canonical_layout=True),
         root(replicated_layout=True),
@@ -59,21 +59,17 @@ def test_all_that_changes_a_chunks_bytes_changes_its_key(monkeypatch):
         root("cache", blocks_per_chunk=2),
         *(root("parallel", **{f"{kind}_size": 2}) for kind in ("tp", "pp", "pcp", "dcp")),
     ]
-    monkeypatch.setattr("vllm.__version__", "0.36.0")
-    assert len({*roots, root()}) == len(roots) + 1
+    assert len(set(roots)) == len(roots)
 
 
-def test_replicas_and_patch_releases_share_keys(monkeypatch):
-    before = root()
-    monkeypatch.setattr("vllm.__version__", "0.35.9")
-    assert root(engine_id="two") == root("parallel", data_parallel_index=3) == before
+def test_replicas_share_keys():
+    assert root(engine_id="two") == root("parallel", data_parallel_index=3) == root()
 
 
-def test_engines_that_differ_share_a_store_and_no_chunk(start, tmp_path):
+def test_engines_that_differ_share_a_store_and_no_chunk(start):
     variants = [
         {},
         {"dtype": "float16"},
-        {"model": make_model(tmp_path / "other")},
         {"max_model_len": 2048},
         {"tier": {"namespace": "revision-2"}},
     ]
@@ -171,15 +167,6 @@ def on_hosts(index, **changes):
 def test_capacity_is_divided_among_the_replicas_of_this_host(start, changes, sharing):
     engine = start(adjust=on_hosts(3, **changes))
     assert engine.store.stats().capacity_bytes == 32 * MIB // sharing
-
-
-def test_store_with_a_share_among_all_hosts_keeps_it_until_it_is_resized(start, caplog):
-    fill(start, prompt(1, 2), adjust=on_hosts(3, data_parallel_size_local=4))
-    for resize, capacity in [(False, 8 * MIB), (True, 16 * MIB)]:
-        with start({"resize": resize}, adjust=on_hosts(3, data_parallel_size_local=2)) as engine:
-            assert engine.store.stats().capacity_bytes == capacity
-            assert engine.serve(prompt(1, 2)) == 2
-    assert caplog.text.count("keeps its capacity of 8 MiB") == 1
 
 
 def test_untested_release_is_warned_of_once(start, monkeypatch, caplog):

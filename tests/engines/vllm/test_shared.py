@@ -1,22 +1,18 @@
 """Replicas that share one store."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 
 import kvflash
-from kvflash.adapters.vllm import opening
 from tests.engines.processes import EngineProcess, kill_server, stopped_server
-from tests.engines.vllm.rig import CHUNK_BYTES, Engine, documented_config, prompt
-from tests.engines.vllm.test_identity import fill_as_released
+from tests.engines.vllm.rig import CHUNK_BYTES, Engine, prompt
 from tests.engines.vllm.test_opening import replica
 from tests.engines.vllm.test_reports import DESCRIBED, hashes, routed
 from tests.engines.vllm.test_tier import SMALL, fill, flood
 from tests.support import MIB, eventually
 
-(DOCUMENTED,) = documented_config()["kv_connector_extra_config"]["secondary_tiers"]
-SHARED = {"shared": DOCUMENTED["shared"]}
+SHARED = {"shared": None}  # The connector's default.
 CANONICAL = {"extra": {"canonical_layout": True}}
 
 
@@ -93,32 +89,6 @@ def test_mla_is_stored_once_for_all_ranks_in_the_default_layout_too(start):
     engines = [start(SHARED, tp=tp, mla=True) for tp in (2, 4)]
     assert [engine.serve(prompt(1, 2)) for engine in engines] == [0, 2]
     assert engines[0].store.stats().stored_bytes == 2 * CHUNK_BYTES
-
-
-def narrow_keys():
-    """Each parallel size has its own, as `test_key_derivation_is_fixed` pins them."""
-
-    def make_scopes(config, chunk_bytes, namespace, model):
-        scopes = (opening.make_scope(config, chunk_bytes, namespace, m) for m in (model, None))
-        return *scopes, None
-
-    return mock.patch.object(opening, "make_scopes", make_scopes)
-
-
-def test_chunks_under_the_keys_of_one_parallel_size_still_hit_and_are_announced_once(start):
-    with narrow_keys():
-        fill_as_released(start, prompt(1, 2), tp=2, **CANONICAL)
-        fill(start, prompt(2, 2), tp=2, **CANONICAL)  # Which records the adoption.
-    with start(tp=2, **CANONICAL) as engine:
-        assert serve_from_flash(engine, [1, 2]) == [2, 2]
-    engine, other = start(SHARED, tp=2, events=True, **CANONICAL), start(SHARED, **CANONICAL)
-    tokens = prompt(2, 2)
-    assert other.serve(tokens) == 0
-    assert engine.serve(tokens) == 2
-    assert routed(engine) == set(hashes(engine, tokens)[15::16])
-    other.store.delete(other.keys(tokens))
-    assert serve_from_flash(engine, [2]) == [2]
-    assert routed(engine) == set(hashes(engine, tokens)[15::16])
 
 
 def test_router_hears_of_another_process_also_across_a_restart_of_the_server(start, spawn, path):

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
-from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from kvflash.adapters.backend import Jobs, result_of
@@ -53,10 +52,11 @@ class Gate:
         self._open.set_result(None)
 
 
+@pytest.mark.parametrize("bare", [False, True])
 @pytest.mark.parametrize("step_tokens", [8192, CHUNK_TOKENS + 32])
-def test_prompt_comes_from_flash_after_a_restart(start, step_tokens):
-    fill(start, prompt(1, 6), step_tokens=step_tokens)
-    engine = start()
+def test_prompt_comes_from_flash_after_a_restart(start, step_tokens, bare):
+    fill(start, prompt(1, 6), step_tokens=step_tokens, bare=bare)
+    engine = start(bare=bare)
     assert engine.serve(prompt(1, 8)) == 6
     stats = engine.store.stats()
     assert (stats.read_bytes, stats.written_bytes) == (6 * CHUNK_BYTES, 2 * CHUNK_BYTES)
@@ -275,8 +275,8 @@ def test_min_tokens_does_not_count_what_the_gpu_has(start):
     assert (engine.serve(prompt(1, 3)), engine.serve(prompt(1, 5))) == (3, 3)
 
 
-def test_salts_and_lora_adapters_share_nothing(start):
-    variants = [{}, {"cache_salt": "a"}, {"lora_request": LoRARequest("a", 1, "/adapters/a")}]
+def test_salts_share_nothing(start):
+    variants = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}]
     for expected in (0, 2):
         with start() as engine:
             assert [engine.serve(prompt(1, 2), **variant) for variant in variants] == [expected] * 3

@@ -1,0 +1,93 @@
+"""All that differs between the supported releases of vLLM, and what kvflash needs of any other."""
+
+import dataclasses
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.executor import Executor
+from vllm.v1.kv_offload.base import OffloadingEvent, ReqContext
+from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
+from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
+from vllm.v1.request import Request
+
+from kvflash.adapters.versions import require, warn_if_untested
+
+_IS_0_35 = "primary_kv_view" in inspect.signature(SecondaryTierManager.__init__).parameters
+
+BUFFER_ARGUMENT = "primary_kv_view" if _IS_0_35 else "parent_ctx"
+"""The name of the argument that gives a tier vLLM's buffer."""
+
+# vLLM's own keys of kv_connector_extra_config. From 0.36, a spec lists most of them itself.
+CONNECTOR_KEYS = {
+    *("spec_name", "spec_module_path", "block_size", "blocks_per_chunk", "canonical_layout"),
+    *("sync_load_budget_bytes", "access_mode", "offload_prompt_only", "store_trigger"),
+    *("self_describing_kv_events", "async_init", "async_init_pin_pace", "cpu_bytes_to_use"),
+    *("eviction_policy", "cache_policy_module_path", "max_tracker_size", "store_threshold"),
+    *("backpressure", "secondary_tiers", "tier_poll_interval_s"),
+    *getattr(TieringOffloadingSpec, "extra_config_keys", ()),
+}
+
+_TIER_HOOKS = "on_schedule_end on_request_finished has_pending_work take_events drain_jobs"
+_NEEDED: dict[type, str] = {
+    SecondaryTierManager: f"lookup submit_load submit_store get_finished_jobs {_TIER_HOOKS}",
+    JobResult: "successful_keys deferred_release transfer_time transfer_bytes",
+    ReqContext: "req_id kv_transfer_params get_offload_key_position "
+    + ("_offload_key_positions" if _IS_0_35 else "get_prefix_keys"),
+    TransferJob: "keys chunk_ids" + ("" if _IS_0_35 else " materialize"),
+    OffloadingEvent: "removal_expected " + ("req_context" if _IS_0_35 else "req_id positions"),
+    Request: "update_block_hashes is_finished",
+    Scheduler: "schedule reset_prefix_cache has_unfinished_requests",
+    Executor: "get_class collective_rpc",
+}
+
+
+def check() -> None:
+    """Stops start-up if the release lacks anything whose absence would show later, or never."""
+    missing = [
+        f"{owner.__name__}.{name}"
+        for owner, names in _NEEDED.items()
+        for name in names.split()
+        if not hasattr(owner, name) and name not in _fields(owner)
+    ]
+    if BUFFER_ARGUMENT not in inspect.signature(SecondaryTierManager.__init__).parameters:
+        missing.append(f"the argument {BUFFER_ARGUMENT} of SecondaryTierManager")
+    require("vllm", missing)
+    warn_if_untested("vllm")
+
+
+def buffer_of(argument: Any) -> memoryview:
+    buffer: memoryview = argument if _IS_0_35 else argument.kv_view
+    return buffer
+
+
+def chunk_names(context: ReqContext) -> Sequence[bytes]:
+    """All of a request's chunks, head first, whichever tier has them. Groups are interleaved."""
+    if _IS_0_35:  # It has no public call for them.
+        positions = context._offload_key_positions
+        return sorted(positions, key=positions.__getitem__)
+    names: Sequence[bytes] = context.get_prefix_keys(None)
+    return names
+
+
+def claim_rows(job: TransferJob) -> dict[bytes, int]:
+    """Where in the buffer each chunk of a job lies. It is empty if a load found no room.
+
+    From 0.36, this call is what allocates a load's rows, and it needs the manager's lock.
+    """
+    if not _IS_0_35 and not job.materialize():
+        return {}
+    return dict(zip(job.keys, job.chunk_ids.tolist(), strict=True))
+
+
+def event_origin(context: ReqContext, names: Collection[bytes]) -> Mapping[str, Any]:
+    """The fields of an `OffloadingEvent` by which vLLM finds the tokens of its chunks."""
+    if _IS_0_35:
+        return {"req_context": context}
+    positions = list(map(context.get_offload_key_position, names))
+    return {"req_id": context.req_id, "positions": positions}
+
+
+def _fields(owner: type) -> list[str]:
+    return [f.name for f in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
