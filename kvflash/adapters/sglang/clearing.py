@@ -4,9 +4,6 @@ import logging
 import threading
 from collections.abc import Sequence
 
-from kvflash.adapters.backend import Adoption
-from kvflash.adapters.model_label import model_label
-from kvflash.adapters.sglang.identity import Model, PoolKeys
 from kvflash.core.errors import Error, StoreClosedError
 from kvflash.store.interface import BlockStore
 
@@ -15,10 +12,6 @@ logger = logging.getLogger("kvflash")
 SCOPE_LABEL = "kvflash_scope"
 _WAIT_S = 1.0
 _RETRY_S = 1.0
-
-
-def scope_label(adoption: Adoption) -> str:
-    return adoption.scope.name_prefix.hex()
 
 
 class Clearing:
@@ -36,10 +29,10 @@ class Clearing:
         """Lookups must miss meanwhile."""
         return bool(self._threads)
 
-    def start(self, pools: Sequence[PoolKeys], model: Model) -> None:
+    def start(self, labels: Sequence[str]) -> None:
         """Waits a moment, so that the pages have usually gone when SGLang reports success."""
         thread = threading.Thread(
-            target=self._run, args=(pools, model), name="kvflash-clear", daemon=True
+            target=self._run, args=[labels], name="kvflash-clear", daemon=True
         )
         self._threads.add(thread)
         thread.start()
@@ -52,10 +45,10 @@ class Clearing:
         for thread in self._threads.copy():
             thread.join()
 
-    def _run(self, pools: Sequence[PoolKeys], model: Model) -> None:
+    def _run(self, labels: Sequence[str]) -> None:
         while True:
             try:
-                self._purge([each.adoption() for each in pools], model.loaded()[0])
+                self._purge(labels)
             except (OSError, Error) as error:
                 logger.error("kvflash: the store is not cleared yet: %s", error)
                 if isinstance(error, StoreClosedError) or self._closing.wait(_RETRY_S):
@@ -64,12 +57,7 @@ class Clearing:
                 self._threads.discard(threading.current_thread())
                 return
 
-    def _purge(self, adoptions: Sequence[Adoption], model: str) -> None:
-        # The first is for pages from before they had that label.
-        selectors: list[dict[str, str | None]] = [{SCOPE_LABEL: None, "model": model_label(model)}]
-        selectors += [{SCOPE_LABEL: scope_label(each)} for each in adoptions]
-        for selector in selectors:
-            if unreached := self._store.purge({"engine": "sglang", **selector}).unreached:
+    def _purge(self, labels: Sequence[str]) -> None:
+        for label in labels:
+            if unreached := self._store.purge({"engine": "sglang", SCOPE_LABEL: label}).unreached:
                 raise Error(f"cannot reach {', '.join(unreached)}")
-        for adoption in adoptions:  # Their pages have no label that tells them from other blocks.
-            adoption.renounce()

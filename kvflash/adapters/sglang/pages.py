@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
-from kvflash.adapters.sglang.identity import describe
-from kvflash.core.buffers import Block
+from kvflash.adapters.backend.finite import is_finite
+
+Page = list[Any]
+"""The pieces of memory that a page is in."""
 
 _POOL_FIELDS = (
     "layout",
@@ -21,25 +23,35 @@ _POOL_FIELDS = (
     "head_num",
     "head_dim",
 )
+# Pools whose pages are plain arrays. The others pack values of several types, or with scales.
+_PLAIN_POOLS = ("MHATokenToKVPoolHost", "AsymmetricMHATokenToKVPoolHost", "MLATokenToKVPoolHost")
 
 
 class Pages:
     """Pages that the store reads and writes in place, by the addresses that the pool gives."""
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: Any, kv_dtype: str) -> None:
+        """`kv_dtype` is the type of the values if the pool declares only bytes, or else ""."""
         self._pool = pool
         self.slots: int = l3_page_span(pool)
         """How many of the pool's slots a page takes."""
         (first,) = self.sources(torch.arange(self.slots))
         self.nbytes = sum(piece.nbytes for piece in first)
         self.facts = {
-            **describe(pool, _POOL_FIELDS),
+            **{field: str(getattr(pool, field, None)) for field in _POOL_FIELDS},
             "slots": self.slots,
             "pieces": [piece.nbytes for piece in first],
         }
+        self._dtypes = self._piece_dtypes(len(first), kv_dtype)
 
-    def sources(self, indices: torch.Tensor) -> list[Block]:
-        """A list of pieces for each page."""
+    def count_finite(self, pages: Sequence[Page]) -> int:
+        """How many of the `sources` come before the first that is known to hold NaN or infinity."""
+        for number, pieces in enumerate(pages):
+            if not all(map(is_finite, pieces, self._dtypes)):
+                return number
+        return len(pages)
+
+    def sources(self, indices: torch.Tensor) -> list[Page]:
         addresses, sizes = map(_flatten, self._pool.get_page_buffer_meta(indices) or ((), ()))
         pieces = [
             memoryview((ctypes.c_char * size).from_address(address)).cast("B")
@@ -52,39 +64,51 @@ class Pages:
         each = len(pieces) // count
         return [pieces[start : start + each] for start in range(0, len(pieces), each)]
 
-    def targets(self, indices: torch.Tensor) -> list[Block]:
+    def targets(self, indices: torch.Tensor) -> list[Page]:
         return self.sources(indices)
 
-    def finish_read(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
+    def finish_read(self, indices: torch.Tensor, targets: list[Page], hits: list[bool]) -> None:
         """Completes a read into `targets`."""
+
+    def _piece_dtypes(self, pieces: int, kv_dtype: str) -> list[str]:
+        """Empty where they are not known."""
+        pool, kind = self._pool, type(self._pool).__name__
+        if kind == "MambaPoolHost" and type(self) is Pages:
+            convolutions = [str(pool.conv_dtype)] * len(pool.conv_buffer)
+            return [str(pool.temporal_dtype), *convolutions][-pieces:]
+        is_packed = getattr(pool, "dsa_kv_cache_store_fp8", False) or "kv_split" in pool.layout
+        if kind not in _PLAIN_POOLS or is_packed:
+            return []
+        is_fp8 = pool.dtype == torch.uint8 and kv_dtype.startswith("float8")
+        return [kv_dtype if is_fp8 else str(pool.dtype)] * pieces
 
 
 class CopiedPages(Pages):
     """Pages of a pool that gives no addresses, which are copied through a buffer."""
 
-    def sources(self, indices: torch.Tensor) -> list[Block]:
+    def sources(self, indices: torch.Tensor) -> list[Page]:
         starts = indices[:: self.slots].tolist()
         return [[self._pool.get_data_page(start, flat=True).contiguous()] for start in starts]
 
-    def targets(self, indices: torch.Tensor) -> list[Block]:
+    def targets(self, indices: torch.Tensor) -> list[Page]:
         return [self._pool.get_dummy_flat_data_page() for _ in range(len(indices) // self.slots)]
 
-    def finish_read(self, indices: torch.Tensor, targets: list[Block], hits: list[bool]) -> None:
+    def finish_read(self, indices: torch.Tensor, targets: list[Page], hits: list[bool]) -> None:
         for start, page, hit in zip(indices[:: self.slots].tolist(), targets, hits, strict=True):
             if hit:
                 self._pool.set_from_flat_data_page(start, page)
 
 
-def pages_of(pool: Any, name: str) -> Pages:
+def pages_of(pool: Any, name: str, kv_dtype: str) -> Pages:
     """Raises `ValueError` for a pool that cannot give whole pages."""
     message = f"kvflash: cannot store SGLang's {name} pool ({type(pool).__name__}, {pool.layout})"
     if type(pool).__name__ == "NPUModelSlimMXFP8KDynamicVPerChannelHost":
         raise ValueError(f"{message}: its pages leave out their scales; use another KV dtype")
     try:
-        return Pages(pool)
+        return Pages(pool, kv_dtype)
     except (NotImplementedError, ValueError) as error:
         try:
-            return CopiedPages(pool)
+            return CopiedPages(pool, kv_dtype)
         except (NotImplementedError, ValueError):
             raise ValueError(f"{message}: {error}; try another --hicache-mem-layout") from None
 

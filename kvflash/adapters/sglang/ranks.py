@@ -54,14 +54,9 @@ class Rank:
             )
         return dataclasses.replace(settings, options=options).share(paths, self.local_count)
 
-    def least_share_bytes(self, settings: Settings) -> int | None:
-        """The capacity split among the ranks of all hosts. A store of that size opens too."""
-        whole_bytes = settings.options.capacity_bytes if settings.options else None
-        return None if settings.shared else whole_bytes and whole_bytes // self.count
-
-    def open(self, share: Settings, smaller_bytes: int | None = None) -> Backend:
+    def open(self, share: Settings) -> Backend:
         try:
-            return Backend(share, smaller_bytes)
+            return Backend(share)
         except Error as error:  # The prefix shows its source in SGLang's log.
             split = isinstance(error, CapacityError) and self.local_count > 1 and not share.shared
             note = f" (these sizes are of one of {self.local_count} ranks; capacity is for all)"

@@ -1,9 +1,10 @@
 """SGLang's storage calls on a store: a page of a host pool is a block."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import (
@@ -17,11 +18,13 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvflash.adapters.backend import Settings, Writer
-from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing, scope_label
-from kvflash.adapters.sglang.identity import Model, PoolKeys
+from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
+from kvflash.adapters.sglang.identity import Server
+from kvflash.adapters.sglang.keys import Keys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.ranks import Rank
+from kvflash.adapters.sglang.updates import Updates, watch
 from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.errors import CapacityError, Error
 from kvflash.core.stats import PutStatus
@@ -46,11 +49,8 @@ _SGLANG_KEYS = (
 )
 _NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-config'
 _KV: str = PoolName.KV.value
-
-
-class _Pool(NamedTuple):
-    pages: Pages
-    pool_keys: PoolKeys
+_DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
+_MAX_SPOILED = 4096
 
 
 class KVFlashStorage(HiCacheStorage):
@@ -67,21 +67,35 @@ class KVFlashStorage(HiCacheStorage):
         settings = Settings.parse(given, _SGLANG_KEYS)
         if not given.get("interface_v1"):
             raise ValueError(_NEEDS_V1)
+        server = Server.of_this_process()
+        watch()
         rank = Rank.of_this_process()
         # Under context parallelism the ranks have different pages.
         self._is_replicated = config.is_rank_replicated and config.attn_cp_size == 1
         # SGLang can let one rank write for all, if they all read its store. On several hosts each
         # writes, and a host's store keeps the first copy.
         one_store = settings.cluster or (settings.shared and rank.local_count == rank.count)
-        self.requires_rank_local_backup = not (one_store and self._is_replicated)
-        self._on_cluster = settings.cluster is not None
-        self._model = Model(config)
-        self._pools: dict[str, _Pool] = {}
+        self._has_one_writer = bool(one_store and self._is_replicated)
+        # SGLang ends the name with the type that it chose for the KV, which a pool may not show.
+        self._kv_dtype = (config.model_name or "").rpartition("dtype_")[2]
+        self._model = server.model
+        self._keys = Keys(server, settings.namespace, Updates.of_this_process())
+        self._pools: dict[str, Pages] = {}
+        self._spoiled: dict[str, None] = {}
+        """The hashes of the latest pages that were not finite, oldest first."""
         self._warned_of_order = False
-        self._namespace = settings.namespace
-        self._backend = rank.open(rank.share(settings), rank.least_share_bytes(settings))
+        self._backend = rank.open(rank.share(settings))
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
         self._clearing = Clearing(self._backend.store) if settings.shared else None
+
+    @property
+    def requires_rank_local_backup(self) -> bool:
+        """SGLang asks before each write. No rank can write under another's private keys."""
+        return self._keys.are_private or not self._has_one_writer
+
+    def cache_was_flushed(self) -> None:
+        """Called when SGLang holds no KV any more, in its caches or on the way to the store."""
+        self._keys.cache_was_flushed()
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -99,7 +113,7 @@ class KVFlashStorage(HiCacheStorage):
     ) -> int:
         if self._clearing and self._clearing.is_under_way():
             return 0
-        return self._backend.store.match(self._pools[_KV].pool_keys.keys(keys))
+        return self._backend.store.match(self._keys.of(_KV, keys))
 
     def batch_exists_v2(
         self,
@@ -110,9 +124,8 @@ class KVFlashStorage(HiCacheStorage):
         count = self.batch_exists(keys)
         longest, lengths = {_KV: count}, set(range(1, count + 1))
         for transfer in pool_transfers or ():
-            sizes = self._backend.store.sizes(
-                Candidates(self._pools[transfer.name].pool_keys.keys(keys[:count]))
-            )
+            chain = self._keys.of(transfer.name, keys[:count])
+            sizes = self._backend.store.sizes(Candidates(chain))
             own = restorable_lengths(transfer, [size is not None for size in sizes])
             longest[transfer.name] = max(own, default=0)
             lengths.intersection_update(own)
@@ -154,14 +167,16 @@ class KVFlashStorage(HiCacheStorage):
     ) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {}
         for each in transfers:
-            kept = self._write(each.name, each.keys or [], each.host_indices, _prefix(extra_info))
+            hashes, prefix = each.keys or [], _prefix(extra_info)
+            with_kv = each.indices_from_pool == PoolName.KV
+            kept = self._write(each.name, hashes, each.host_indices, prefix, with_kv)
             results.setdefault(each.name, []).extend(kept)
         return results
 
     def clear(self) -> None:
         """Durably deletes this rank's pages, and every other block if the store is its own."""
         if self._clearing:
-            self._clearing.start([pool.pool_keys for pool in self._pools.values()], self._model)
+            self._clearing.start([self._keys.label(name) for name in self._pools])
             return
         store = self._backend.store
         if (events := store.watch()) is None:
@@ -183,7 +198,8 @@ class KVFlashStorage(HiCacheStorage):
     get = set = batch_get = batch_set = _require_v1
 
     def _register(self, pool: Any, name: str) -> None:
-        pages, config = pages_of(pool, name), self._config
+        config, is_draft = self._config, name in _DRAFTS
+        pages = pages_of(pool, name, "" if is_draft else self._kv_dtype)
         largest = self._backend.store.largest_block_bytes
         if pages.nbytes > largest:
             raise CapacityError(
@@ -191,45 +207,72 @@ class KVFlashStorage(HiCacheStorage):
                 f"the largest block that this rank's store takes is {format_size(largest)}; "
                 "lower --page-size, or raise capacity"
             )
-        tp = [config.tp_rank, config.tp_size]
-        facts: dict[str, object] = {"pool": name, "page": pages.facts, "tp": tp}
-        narrow = None
-        if self._is_replicated and not _differs_by_rank(pool, name):
-            # A rank that writes for others must not count a page that only it can find as stored.
-            writes_for_itself = self.requires_rank_local_backup or config.tp_size == 1
-            narrow = facts if writes_for_itself and not self._on_cluster else None
-            facts = {**facts, "tp": None}
-        self._pools[name] = _Pool(
-            pages, PoolKeys(self._backend, self._namespace, self._model, facts, narrow)
-        )
+        is_replicated = self._is_replicated and not _differs_by_rank(pool, name)
+        facts = {
+            "page": pages.facts,
+            "kv_dtype": self._kv_dtype,
+            "tp": None if is_replicated else [config.tp_rank, config.tp_size],
+            "pp": [config.pp_rank, config.pp_size],
+            "cp": [config.attn_cp_rank, config.attn_cp_size],
+        }
+        self._keys.add_pool(name, facts)
+        self._pools[name] = pages
 
     def _read(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, pool_keys = self._pools[name]
-        if not _slots_match(name, hashes, indices, pages):
+        pages, chain = self._pools[name], self._keys.of(name, [*prefix, *hashes])
+        if not (chain and _slots_match(name, hashes, indices, pages)):
             return [False] * len(hashes)
         targets = pages.targets(indices)
-        chain, gaps = pool_keys.keys([*prefix, *hashes]), [None] * len(prefix)
-        hits = self._backend.store.get_into(chain, gaps + targets)[len(prefix) :]
+        hits = self._backend.store.get_into(chain, [*[None] * len(prefix), *targets])[len(prefix) :]
         pages.finish_read(indices, targets, hits)
+        if name == _KV:
+            self._forgive(itertools.compress(hashes, hits))
         return hits
 
     def _write(
-        self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
+        self,
+        name: str,
+        hashes: Sequence[str],
+        indices: torch.Tensor,
+        prefix: Sequence[str],
+        with_kv: bool = False,
     ) -> list[bool]:
-        pages, pool_keys = self._pools[name]
-        if not _slots_match(name, hashes, indices, pages):
+        """`with_kv` says that the main pool has the same tokens' KV at these `indices`."""
+        pages, chain = self._pools[name], self._keys.of(name, [*prefix, *hashes])
+        if not (chain and _slots_match(name, hashes, indices, pages)):
             return [False] * len(hashes)
-        adoption = pool_keys.adoption()
-        chain, own = pool_keys.keys_and_own([*prefix, *hashes], adoption)
-        # An adopted page is present already, and its key must never get this model's bytes.
-        sources = enumerate(pages.sources(indices), len(prefix))
-        blocks = [source if chain[n] == own[n] else None for n, source in sources]
-        model, labels = self._model.loaded()[0], {SCOPE_LABEL: scope_label(adoption)}
-        put = self._writer.put(chain, blocks, model, start=len(prefix), more_labels=labels)
-        statuses = self._backend.jobs.start(put).result()
-        return [status is not PutStatus.DROPPED for status in statuses]
+        if self._spoiled and any(each in self._spoiled for each in prefix):
+            return [False] * len(hashes)
+        blocks = pages.sources(indices)
+        count = pages.count_finite(blocks)
+        if with_kv:  # SGLang writes such a pool first, and most of them cannot be scanned.
+            main = self._pools[_KV]
+            count = min(count, main.count_finite(main.sources(indices)))
+        if name == _KV:
+            self._forgive(hashes[:count])
+            if count < len(hashes):
+                self._spoil(hashes[count])
+        start, labels = len(prefix), {SCOPE_LABEL: self._keys.label(name)}
+        put = self._writer.put(
+            chain[: start + count], blocks[:count], self._model, start=start, more_labels=labels
+        )
+        kept = [
+            status is not PutStatus.DROPPED for status in self._backend.jobs.start(put).result()
+        ]
+        return kept + [False] * (len(hashes) - count)
+
+    def _spoil(self, page_hash: str) -> None:
+        """Keeps the pages that follow this one out of the store, also those of later writes."""
+        logger.warning("kvflash: a page has NaN or infinity; it and those after it are not stored")
+        self._spoiled[page_hash] = None
+        if len(self._spoiled) > _MAX_SPOILED:
+            self._forgive(list(self._spoiled)[: _MAX_SPOILED // 2])
+
+    def _forgive(self, page_hashes: Iterable[str]) -> None:
+        for each in page_hashes:
+            self._spoiled.pop(each, None)
 
 
 def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
@@ -249,5 +292,4 @@ def _slots_match(
 
 def _differs_by_rank(pool: Any, name: str) -> bool:
     """The pools that SGLang has every rank write, even where the main KV is the same on all."""
-    is_draft = name in (PoolName.DRAFT, PoolName.DRAFT_SWA)
-    return name == PoolName.MAMBA or (is_draft and isinstance(pool, MHATokenToKVPoolHost))
+    return name == PoolName.MAMBA or (name in _DRAFTS and isinstance(pool, MHATokenToKVPoolHost))

@@ -5,8 +5,10 @@ import hashlib
 import json
 import re
 import shlex
+import tempfile
 import threading
 from array import array
+from pathlib import Path
 
 import torch
 from sglang.srt.arg_groups.lora_hook import check_lora_server_args
@@ -27,15 +29,23 @@ from tests.support import ROOT, block
 PATIENCE_S = 60
 WINDOW_PAGES = {"swa": 2, "mamba": 1}
 """Of the side pools that a prefix needs only the end of. The others share the main pool's slots."""
+_FINITE = bytes(byte & 0xBF for byte in range(256))
+"""It clears the top bit of each exponent, in any floating-point type."""
 
 _PARSER = argparse.ArgumentParser()
 ServerArgs.add_cli_args(_PARSER)
+
+# A Hugging Face cache that has files under the name which the documented command gives.
+_HUB = tempfile.TemporaryDirectory()
+(_SNAPSHOT := Path(_HUB.name, "models--Qwen--Qwen3-8B/snapshots/main")).mkdir(parents=True)
+(_SNAPSHOT / "model.safetensors").write_bytes(b"the documented model")
 
 
 def _documented_arguments(flags, options):
     """The command of the docs page. An option of None is taken out of it."""
     command = re.search(r"```sh\n(.*?)```", (ROOT / "docs/sglang.md").read_text(), re.DOTALL)[1]
-    parsed = _PARSER.parse_args([*shlex.split(command.replace("\\\n", ""))[3:], *flags])
+    documented = shlex.split(command.replace("\\\n", ""))[3:]
+    parsed = _PARSER.parse_args([*documented, "--download-dir", _HUB.name, *flags])
     config = {**json.loads(parsed.hicache_storage_backend_extra_config), **options}
     parsed.hicache_storage_backend_extra_config = json.dumps(
         {name: value for name, value in config.items() if value is not None}
@@ -44,9 +54,14 @@ def _documented_arguments(flags, options):
 
 
 class Scheduler:
-    def __init__(self, flags, options, model=pools.mha, rank=0, replica=None, offload=False):
+    def __init__(
+        self, flags, options, model=pools.mha, rank=0, replica=None, offload=False, resolve=False
+    ):
+        """Only with `resolve` does SGLang read the model's configuration to choose its defaults."""
         parsed = _documented_arguments(flags, options)
-        model_path, parsed.model_path = parsed.model_path, "dummy"  # Which SGLang does not fetch.
+        model_path = parsed.model_path
+        if not resolve:
+            parsed.model_path = "dummy"  # Which SGLang does not fetch.
         reset_context()
         arguments = ServerArgs.from_cli_args(parsed)
         if parsed.lora_paths:
@@ -54,6 +69,8 @@ class Scheduler:
             check_lora_server_args(arguments)
         publish(arguments, role="scheduler", ranks=SpawnRanks(rank, replica))
         get_context().override("test", model_path=model_path)
+        self.spoiled = set()
+        """Pairs of a pool's name and a page's hash, for which the model computes a NaN."""
         self.seed, self.seeds = f"{rank}", {}  # The second is by pool, where one differs.
         self.page = parsed.page_size
         device, self.hosts = model()
@@ -81,12 +98,15 @@ class Scheduler:
         self.storage = self.controller.storage_backend
 
     def stop(self):
-        # Or the thread that waits for this one to end would sleep for a second.
+        self.wake_reader()
+        self.controller.detach_storage_backend()
+
+    def wake_reader(self):
+        """Ends it, or the thread that waits for it to end would sleep for a second."""
         if reader := self.controller.prefetch_io_aux_thread:
             self.controller.storage_stop_event.set()
             self.controller.prefetch_buffer.put(None)
             reader.join()
-        self.controller.detach_storage_backend()
 
     def prompt(self, pages, number=0, **scope):
         first = number * 100_000
@@ -98,12 +118,9 @@ class Scheduler:
     def kv(self, page_hash, name="kv"):
         """What this rank's model would compute for a page."""
         size = self.hosts[name].get_dummy_flat_data_page().nbytes
-        return block(
-            hashlib.sha256(
-                f"{self.seeds.get(name, self.seed)} {name} {page_hash}".encode()
-            ).digest(),
-            size,
-        )
+        seed = hashlib.sha256(f"{self.seeds.get(name, self.seed)} {name} {page_hash}".encode())
+        page = block(seed.digest(), size).translate(_FINITE)
+        return page[:-4] + b"\xff" * 4 if (name, page_hash) in self.spoiled else page
 
     def write(self, prompt, start=0):
         """Backs up the pages from `start` on as one node, and gives how many were acknowledged."""

@@ -1,17 +1,21 @@
 import dataclasses
 import functools
+import json
+import os
 import shutil
 
 import pytest
 import torch
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.mem_cache.storage import StorageBackendFactory
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import attention_backends, override_platform
+from sglang.srt.server_args import ServerArgs
 
-import kvflash
 from kvflash.adapters import versions
 from tests.engines.sglang import pools
 from tests.support import flip_bit
+
+SHARED = {"shared": True}
 
 
 def mha(**changes):
@@ -22,7 +26,13 @@ def mha(**changes):
     ("flags", "keywords"),
     [
         ("--model-path other/model --served-model-name Qwen/Qwen3-8B", {}),
-        ("--served-model-name other", {}),
+        ("--attention-backend triton", {}),
+        ("--decode-attention-backend triton", {}),
+        ("--mamba-ssm-dtype bfloat16", {}),
+        ("--enable-tf32-matmul", {}),
+        ("--enable-quant-communications", {}),
+        ("--lora-target-modules o_proj", {}),
+        ('--mm-process-config {"image":{"max_pixels":9}}', {}),
         ("--revision v2", {}),
         ("--weight-version 7", {}),
         ("--quantization fp8", {}),
@@ -68,20 +78,6 @@ def test_salts_and_adapters_share_no_page(start, field):
     assert found == [3, 0, 0]
 
 
-@pytest.mark.parametrize("field", ["weight_version", "model_path"])
-def test_keys_follow_weights_that_a_running_server_loads(start, field):
-    rank = start()
-    prompt = rank.prompt(3)
-    rank.write(prompt)
-    get_context().override("test", **{field: "updated"})
-    rank.seed = "updated"
-    assert rank.read(prompt) == 0
-    rank.write(prompt)
-    assert rank.read(prompt) == 3
-    rank.stop()
-    assert start().read(prompt) == 3
-
-
 @pytest.mark.parametrize(
     "place", [{"tp_rank": 1}, {"tp_size": 4}, {"pp_rank": 1}, {"attn_cp_rank": 1}, {"dp_rank": 1}]
 )
@@ -107,9 +103,9 @@ def checkpoint(tmp_path):
     return folder
 
 
-def serve(start, *flags, seed="first"):
+def serve(start, *flags, seed="first", **keywords):
     """Gives how many of a prompt's three pages came from the store, and then stores them all."""
-    rank = start(*map(str, flags))
+    rank = start(*map(str, flags), **keywords)
     rank.seed = seed
     found = rank.read(rank.prompt(3))
     assert rank.write(rank.prompt(3)) == 3
@@ -124,6 +120,8 @@ def serve(start, *flags, seed="first"):
         ("--model-path", "model.safetensors"),
         ("--speculative-draft-model-path", "model.safetensors"),
         ("--lora-paths", "model.safetensors"),
+        ("--kt-weight-path", "model.safetensors"),
+        ("--tokenizer-path", "config.json"),
     ],
 )
 def test_files_that_change_under_one_path_share_a_store_and_no_page(start, checkpoint, flag, name):
@@ -138,15 +136,6 @@ def test_copies_of_a_checkpoint_share_pages(start, checkpoint, tmp_path):
     assert [serve(start, "--model-path", each) for each in (checkpoint, copy)] == [0, 3]
 
 
-def test_keys_follow_weights_that_are_loaded_again_from_the_same_path(start, checkpoint):
-    rank = start("--model-path", str(checkpoint))
-    rank.write(rank.prompt(3))
-    for expected in (0, 3):
-        flip_bit(checkpoint / "model.safetensors", 0)
-        get_context().override("test", model_path=str(checkpoint))
-        assert rank.read(rank.prompt(3)) == expected
-
-
 def test_adapter_that_is_loaded_at_run_time_never_gets_another_loads_pages(start):
     rank = start()
     first, second = (LoRARef(lora_name="a", lora_path="/a").lora_id for _ in range(2))
@@ -154,37 +143,89 @@ def test_adapter_that_is_loaded_at_run_time_never_gets_another_loads_pages(start
     assert [rank.read(rank.prompt(3, extra_key=each)) for each in (first, second)] == [3, 0]
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path, checkpoint):
-    """Has the checkpoint under the name that the documented command gives."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    (repository := tmp_path / "models--Qwen--Qwen3-8B/snapshots").mkdir(parents=True)
-    (repository / "main").symlink_to(checkpoint)
+def test_harmless_changes_keep_the_pages(start, monkeypatch):
+    assert serve(start) == 0
+    for name in ("SGLANG_RUN_ID", "SGLANG_HOST_IP", "SGLANG_LOG_MS", "SGLANG_SERVICE_HOST"):
+        monkeypatch.setenv(name, "1")
+    flags = """--port 1 --host ::1 --served-model-name other --random-seed 5 --log-level error
+        --max-running-requests 3 --chunked-prefill-size 512 --mem-fraction-static 0.5
+        --enable-metrics --api-key secret --hicache-ratio 3 --disaggregation-mode prefill
+        --base-gpu-id 2 --dist-init-addr localhost:2 --reasoning-parser qwen3"""
+    assert serve(start, *flags.split(), options={"ram": "1MiB"}) == 3
 
 
-def test_key_derivation_is_fixed(start, path, hub):
-    key = "e2ebf5f4234e6ac76327bf73f16b8be06ed18cacc5a2db844a24e5b6ed8cf2b4"
-    rank = start()
-    rank.write(rank.prompt(1))
-    rank.stop()
-    with kvflash.open_sync(path) as store:
-        (found,) = store.get([bytes.fromhex(key)])
-    assert found == rank.kv(rank.hashes(rank.prompt(1))[0])
+@pytest.mark.parametrize(
+    "name", ["SGLANG_USE_HND_KVCACHE", "SGLANG_OF_A_LATER_RELEASE", "USE_TRITON_W8A8_FP8_KERNEL"]
+)
+def test_variable_that_is_not_listed_as_harmless_counts(start, monkeypatch, name):
+    assert serve(start) == 0
+    monkeypatch.setenv(name, "0")
+    assert [serve(start, seed="other") for _ in range(2)] == [0, 3]
 
 
-def test_released_page_goes_to_the_first_weights_only(start, path, checkpoint, hub):
-    released_key = "3821f75c001a1e4884b922a532bca16f62b88204a9b03519289027a0dcfde33b"
-    rank = start(options={"path": str(path.with_name("other"))})
-    rank.seed = "first"
-    with kvflash.open_sync(path, "16MiB") as store:
-        store.put([bytes.fromhex(released_key)], [rank.kv(rank.hashes(rank.prompt(1))[0])])
-    found = []
-    for seed in ("first", "edited", "first", "edited"):
-        found.append(serve(start, seed=seed))
-        flip_bit(checkpoint / "model.safetensors", 0)
-    assert found == [1, 0, 3, 3]
-    with kvflash.open_sync(path) as store:
-        assert len(store) == 6
+def test_argument_of_a_later_release_counts(start, monkeypatch):
+    known = ServerArgs.resolved_dict
+    for value, expected in [(1, 0), (2, 0), (1, 3)]:
+        monkeypatch.setattr(ServerArgs, "resolved_dict", lambda a, v=value: {**known(a), "new": v})
+        assert serve(start, seed=f"{value}") == expected
+
+
+def test_another_release_or_accelerator_misses(start, monkeypatch):
+    assert serve(start) == 0
+    with override_platform(device_capability=(10, 0)):
+        assert serve(start, seed="accelerator") == 0
+    monkeypatch.setattr("sglang.__version__", "1.0.2")
+    assert serve(start, seed="release") == 0
+
+
+def test_defaults_that_sglang_chooses_count_like_the_same_flags(start, checkpoint, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # SGLang sets some variables.
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **sizes}
+    (checkpoint / "config.json").write_text(json.dumps(config))
+
+    def found(flags, seed="first"):
+        flags = ("--device", "cpu", "--model-path", checkpoint, *flags.split())
+        return serve(start, *flags, seed=seed, resolve=True, model=pools.mla, options=SHARED)
+
+    assert found("") == 0
+    assert found(f"--attention-backend {attention_backends()[0]}") == 3
+    assert found("--tp-size 2 --max-running-requests 7") == 3
+    assert found("--disaggregation-mode prefill") == 3
+    assert found("--attention-backend triton", seed="other") == 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model-path s3://bucket/model",
+        "--load-format remote_instance",
+        "--load-format dummy --random-seed 1",
+        "--lora-paths a=not/here",
+        "--weight-cache-mode client",
+        "--language-only",
+        "--elastic-ep-backend mooncake",
+    ],
+)
+def test_weights_that_are_not_established_outlive_a_server_only_in_a_namespace(
+    start, caplog, flags
+):
+    assert [serve(start, *flags.split(), seed=seed) for seed in "ab"] == [0, 0]
+    assert caplog.text.count('add "namespace"') == 2
+    assert [serve(start, *flags.split(), options={"namespace": "v1"}) for _ in "ab"] == [0, 3]
+    assert caplog.text.count('add "namespace"') == 2
+
+
+def test_seed_of_dummy_weights_counts(start):
+    for seed, expected in [("1", 0), ("2", 0), ("1", 3)]:
+        flags = ("--load-format", "dummy", "--random-seed", seed)
+        assert serve(start, *flags, seed=seed, options={"namespace": "v1"}) == expected
+
+
+def test_release_that_lacks_a_setting_stops_start_up(start, monkeypatch):
+    monkeypatch.delattr("sglang.srt.runtime_context.attention_backends")
+    with pytest.raises(RuntimeError, match=r"attention_backends.*tested release: 1\.0\.1"):
+        start()
 
 
 def test_untested_release_is_warned_of_once(start, monkeypatch, caplog):

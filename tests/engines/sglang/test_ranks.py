@@ -98,16 +98,6 @@ def test_capacity_is_divided_among_the_ranks_of_this_host(start, path):
     assert 15 * MIB < total_bytes(path) <= 16 * MIB
 
 
-def test_store_with_a_share_among_all_hosts_keeps_its_pages_and_its_size(start, path, caplog):
-    rank = start("--tp-size", "4")
-    rank.write(rank.prompt(3))
-    rank.stop()
-    rank = start("--tp-size", "4", "--nnodes", "2")
-    assert rank.read(rank.prompt(3)) == 3
-    assert total_bytes(path) <= 4 * MIB
-    assert "keeps its capacity of 4 MiB" in caplog.text
-
-
 def test_capacity_too_small_for_the_ranks_stops_start_up(start):
     with pytest.raises(ValueError, match="at least 4 MiB for 4 ranks"):
         start("--tp-size", "4", options={"capacity": "2MiB"})

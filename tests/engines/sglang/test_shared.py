@@ -6,7 +6,6 @@ import functools
 import pytest
 
 import kvflash
-from kvflash.adapters.sglang import storage
 from tests.engines.processes import EngineProcess, stopped_server
 from tests.engines.sglang import pools
 from tests.engines.sglang.scheduler import Scheduler
@@ -69,17 +68,14 @@ def test_host_without_the_first_rank_stores_mla_once_too(start, path):
     assert stats(path).blocks == 4
 
 
-def test_mla_pages_under_the_keys_of_one_rank_still_hit(start, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "_differs_by_rank", lambda pool, name: True)
-        write(rank := start(model=pools.mla))
-        rank.stop()
-    for options in (SHARED, None):
-        rank = start(options=options, model=pools.mla)
-        assert rank.read(rank.prompt(6)) == (4 if options else 6)
-        assert rank.write(rank.prompt(6)) == 6
-        assert len(rank.storage._backend.store) == 6
-        rank.stop()
+def test_mla_ranks_whose_weights_are_not_established_each_hit_their_own_pages(start):
+    flags = ("--tp-size", "2", "--load-format", "remote_instance")
+    for _ in range(2):
+        ranks = [start(*flags, options=SHARED, model=pools.mla, rank=n) for n in (0, 1)]
+        assert [read(rank) for rank in ranks] == [0, 0]
+        for rank in ranks:
+            write(rank)
+        assert [read(rank) for rank in ranks] == [4, 4]
 
 
 def test_folders_of_ranks_are_named(start, path):
@@ -96,20 +92,6 @@ def test_clear_removes_only_the_servers_own_pages(start, path):
         assert rank.controller.clear_storage_backend()
         eventually(lambda: len(store) == 4 + 1)
     assert (read(rank), read(other)) == (0, 4)
-
-
-def test_cleared_pages_of_an_earlier_release_never_hit_again(start, path):
-    with kvflash.open_sync(path, "16MiB") as store:
-        store.put([key(0)], [b"so that the store is not empty"])
-    rank = start(options=SHARED)
-    earlier, hashes = rank.storage._pools["kv"].pool_keys.adoption(), rank.hashes(rank.prompt(4))
-    keys = earlier.adopted.keys(each.encode() for each in hashes)
-    rank.storage._backend.store.put(keys, list(map(rank.kv, hashes)))
-    assert read(rank) == 4
-    rank.storage.clear()
-    assert read(rank) == 0
-    rank.stop()
-    assert read(start(options=SHARED)) == 0
 
 
 def test_clear_does_not_wait_for_a_stopped_server_and_ends_when_it_is_back(start, path):

@@ -137,6 +137,42 @@ def test_dropped_pages_are_not_acknowledged(start):
     assert rank.read(rank.prompt(5)) == 0
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        pools.mha,
+        pools.mla,
+        functools.partial(pools.mha, dtype=torch.float16),
+        functools.partial(pools.mha, dtype=torch.float8_e4m3fn),
+        functools.partial(pools.mha, dtype=torch.float8_e5m2),
+    ],
+)
+def test_page_with_nan_is_not_stored_nor_those_after_it_until_it_is_computed_well(start, model):
+    rank = start(model=model)
+    rank.spoiled = {("kv", rank.hashes(rank.prompt(3))[2])}
+    rank.write(rank.prompt(4))
+    rank.write(rank.prompt(6), start=4)
+    assert len(rank.storage._backend.store) == 2
+    rank.spoiled = set()
+    assert rank.read(rank.prompt(6)) == 2
+    assert rank.write(rank.prompt(4), start=2) == rank.write(rank.prompt(6), start=4) == 2
+    assert rank.read(rank.prompt(6)) == 6
+
+
+@pytest.mark.parametrize(
+    ("model", "spoiled"),
+    [("mamba", ["mamba"]), ("sliding_window", ["swa"]), ("sparse_attention", ["kv", "indexer"])],
+)
+def test_side_pool_keeps_nothing_of_a_request_that_turned_to_nan(start, model, spoiled):
+    rank = start(model=MODELS[model])
+    prompt = rank.prompt(3)
+    rank.spoiled = {(pool, rank.hashes(prompt)[2]) for pool in spoiled}
+    rank.write(prompt)
+    rank.spoiled = set()
+    rank.write(prompt)
+    assert rank.read(prompt) == 3
+
+
 @pytest.mark.parametrize("last_use", ["write", "read"])
 def test_tail_is_evicted_before_the_head(start, last_use):
     rank = start(options={"capacity": "4MiB", "staging": "4KiB"})  # Eviction keeps up with writes.
