@@ -14,7 +14,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -42,6 +42,7 @@ class Block:
     labels: Labels
     offered: bool = False
     """Whether it has been chosen for offloading before, which the store may have dropped."""
+    created_ns: int = field(default_factory=time.monotonic_ns)
 
     @property
     def key(self) -> bytes:
@@ -66,6 +67,8 @@ class Allocator:
     ) -> None:
         self.capacity_bytes = pages * page_bytes
         self.blocks: dict[bytes, Block] = {}
+        self.unchecked: dict[bytes, Block] = {}
+        """Those of `blocks` that the pool has yet to check for NaN and infinity."""
         self.references = np.zeros(pages, np.int32)
         self.findable = np.zeros(pages, np.bool_)
         self.free_pages = self.unheld_pages = pages
@@ -145,6 +148,7 @@ class Allocator:
 
     def _remove(self, block: Block) -> None:
         del self.blocks[block.key]
+        self.unchecked.pop(block.key, None)
         self.findable[block.pages] = False
         self._push(self._unheld(block.pages))
 

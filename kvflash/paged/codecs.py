@@ -14,7 +14,10 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+
+from kvflash.core.finite import is_finite
 
 __all__ = ["Codec"]
 
@@ -105,6 +108,11 @@ class Quantizer:
         radius, centre = scales.chunk(2, -1 if self._axis == -2 else -2)
         levels = torch.unflatten(codes.float(), 2, self._shape)
         return levels.sub_(self._middle).mul_(radius / self._middle).add_(centre)
+
+    def is_finite(self, part: memoryview) -> bool:
+        """Whether these heads would decode to finite values, which their scales alone decide."""
+        heads = np.frombuffer(part, np.uint8).reshape(-1, self.head_bytes)
+        return is_finite(heads[:, : self._scale_bytes].tobytes(), str(_SCALE))
 
     def _pack(self, units: torch.Tensor) -> torch.Tensor:
         """The bytes of values from -1 to 1."""

@@ -11,10 +11,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
 
+from kvflash.core.finite import is_finite
 from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec, Quantizer, as_codec, as_subset
 
@@ -179,6 +182,23 @@ class Layout:
                 _as_bytes(stored).copy_(part)
             if self.heads is not None:
                 plane[:, list(self.heads)] = stored
+
+    def is_finite(self, block: memoryview) -> bool:
+        """Whether a stored block, in host memory, is free of NaN and infinity."""
+        return all(
+            kind.is_finite(block[span])
+            if isinstance(kind, Quantizer)
+            else is_finite(block[span], kind)
+            for span, kind in self._spans
+        )
+
+    @cached_property
+    def _spans(self) -> list[tuple[slice, Quantizer | str]]:
+        """A block's bytes by quantizer or dtype. Most blocks have one dtype, and take one scan."""
+        pairs = zip(self._parts, self.planes, strict=True)
+        kinds = [(part, part.quantizer or str(plane.dtype)) for part, plane in pairs if part]
+        runs = [(kind, [part for part, _ in run]) for kind, run in groupby(kinds, itemgetter(1))]
+        return [(slice(parts[0].start, parts[-1].stop), kind) for kind, parts in runs]
 
     def _stored_planes(
         self, planes: Iterable[torch.Tensor], rows: torch.Tensor

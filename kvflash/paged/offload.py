@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from kvflash.core.stats import PutStatus
 from kvflash.paged.allocator import Block
 from kvflash.paged.layout import Layout
-from kvflash.paged.stager import HostStager
+from kvflash.paged.stager import HostStager, drop_non_finite
 from kvflash.store.interface import BlockStore, Candidates
 
 logger = logging.getLogger("kvflash")
@@ -27,12 +27,17 @@ class PageOffloader:
         block_pages = len(layout.planes) // 2 * layout.planes[0].heads
         self._stager = HostStager(store, layout, len(kv[0]) // block_pages)
         self._log_due = 0.0
+        self.is_model_unchanged: Callable[[], bool] = lambda: True
+        """May be slow: it is asked only for blocks that were computed since it last was."""
+        self._unchanged_until_ns = 0
+        self._has_model_changed = False
 
     def has(self, keys: Iterable[bytes]) -> list[bool]:
         return [size == self._layout.block_bytes for size in self.store.sizes(keys)]
 
     def offload(self, blocks: Sequence[Block], wait: bool = False) -> None:
         """Puts those that the store lacks. Without `wait`, it drops what it cannot stage."""
+        blocks = self._of_unchanged_model(blocks)
         stored = self.has(Candidates(block.key for block in blocks))
         for run in _runs([block for block, has in zip(blocks, stored, strict=True) if not has]):
             chain, first, labels = run[0].chain, run[0].number, run[0].labels
@@ -45,7 +50,7 @@ class PageOffloader:
                     # next victims, and so fail every sequence that needs a page.
                     self._log(error)
                     break
-                if PutStatus.DROPPED in statuses:
+                if len(statuses) < len(batch) or PutStatus.DROPPED in statuses:
                     break  # No block after a gap can be restored.
 
     def restore(self, chain: list[bytes], blocks: Sequence[Block]) -> int:
@@ -65,7 +70,22 @@ class PageOffloader:
 
         return self._stager.read(chain, [block.number for block in blocks], scatter)
 
-    def _log(self, error: ValueError) -> None:
+    def drop_non_finite(self, chain: list[bytes]) -> None:
+        """If the last `restore` ended at NaN or infinity, drops all such blocks of the chain."""
+        if self._stager.read_non_finite:
+            drop_non_finite(self.store, self._layout, chain)
+
+    def _of_unchanged_model(self, blocks: Sequence[Block]) -> list[Block]:
+        """Leaves out those that other weights than the namespace's may have computed."""
+        if any(block.created_ns > self._unchanged_until_ns for block in blocks):
+            self._has_model_changed = self._has_model_changed or not self.is_model_unchanged()
+            if self._has_model_changed:
+                self._log("the model's weights or settings have changed; make a new PagedModel")
+            else:
+                self._unchanged_until_ns = time.monotonic_ns()
+        return [block for block in blocks if block.created_ns <= self._unchanged_until_ns]
+
+    def _log(self, error: ValueError | str) -> None:
         if (now := time.monotonic()) >= self._log_due:
             self._log_due = now + _LOG_INTERVAL_S
             logger.warning("kvflash: some of the pool's blocks were not stored: %s", error)

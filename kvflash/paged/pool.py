@@ -22,7 +22,7 @@ from kvflash.paged.allocator import Allocator, Block, Numbers
 from kvflash.paged.extents import Extent, ExtentStore
 from kvflash.paged.layout import Layout
 from kvflash.paged.offload import PageOffloader
-from kvflash.paged.stager import check_store, count_leading
+from kvflash.paged.stager import BATCH_BYTES, check_store, count_leading
 from kvflash.paged.tenants import with_labels, with_salt
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
@@ -103,6 +103,8 @@ class PagePool:
 
     def __contains__(self, key: bytes) -> bool:
         """Whether this block is findable in the pool itself. It does not count as use."""
+        if key in self.allocator.unchecked:
+            self._discard_non_finite()
         return key in self.allocator.blocks
 
     @property
@@ -123,17 +125,18 @@ class PagePool:
         tokens = as_tokens(token_ids)
         chain = namespace.keys(tokens[:-1])
         offloader = self._offloader
-        # The evictions that make room here must not push the prefix out of the store.
-        with offloader.store.pin(chain) if offloader else contextlib.nullcontext():
-            stored = offloader.has(chain) if offloader else [False] * len(chain)
-            found = (has or key in self for key, has in zip(chain, stored, strict=True))
-            del chain[count_leading(found) :]
-            sequence = PagedSequence(self, namespace, labels)
-            try:
-                self._load(sequence, tokens, chain)
-            except BaseException:
-                sequence.close()
-                raise
+        sequence = PagedSequence(self, namespace, labels)
+        try:
+            # The evictions that make room here must not push the prefix out of the store.
+            with offloader.store.pin(chain) if offloader else contextlib.nullcontext():
+                stored = offloader.has(chain) if offloader else [False] * len(chain)
+                found = (key in self or has for key, has in zip(chain, stored, strict=True))
+                self._load(sequence, tokens, chain[: count_leading(found)])
+            if offloader:
+                offloader.drop_non_finite(chain)
+        except BaseException:
+            sequence.close()
+            raise
         return sequence
 
     def flush(self) -> None:
@@ -168,6 +171,11 @@ class PagePool:
             allocator.evicted_blocks,
         )
 
+    def offload_only_while(self, is_model_unchanged: Callable[[], bool]) -> None:
+        """Once this gives False, blocks computed since it last gave True stay out of the store."""
+        if self._offloader:
+            self._offloader.is_model_unchanged = is_model_unchanged
+
     def on_device(self, table: Numbers) -> torch.Tensor:
         """Page numbers to index `kv` with, the page of zeros for each `NO_PAGE`."""
         return torch.from_numpy(table % len(self.kv[0])).to(self.layout.device)
@@ -176,6 +184,21 @@ class PagePool:
         """The keys (0) or values (1) of `[..., page]`, as a copy `[..., token, channel]`."""
         copied = self.kv[half].index_select(0, pages.flatten())
         return copied.view(*pages.shape[:-1], pages.shape[-1] * self.block_tokens, copied.shape[2])
+
+    def _discard_non_finite(self) -> None:
+        """Checks all blocks that steps have filled since the last check.
+
+        This waits for the device, so it is put off until one of them is about to be shared.
+        """
+        blocks, flags = list(self.allocator.unchecked.values()), []
+        pages = self.on_device(np.stack([block.pages.ravel() for block in blocks]))
+        step = max(1, BATCH_BYTES // (self.block_pages * self.page_bytes))
+        for start in range(0, len(blocks), step):
+            keys, values = (self.read(half, pages[start : start + step]) for half in (0, 1))
+            flags.append(_finite_rows(keys) & _finite_rows(values))
+        pairs = zip(blocks, torch.cat(flags).tolist(), strict=True)
+        self.allocator.discard([block for block, is_finite in pairs if not is_finite])
+        self.allocator.unchecked.clear()
 
     def _eviction_offload(self) -> Callable[[list[Block]], None] | None:
         return self._offloader.offload if self._offloader else None
@@ -289,13 +312,15 @@ class PagedSequence:
         chain += self._namespace.keys(self.token_ids)[start:]
         for number in range(start, len(chain)):
             column = number - self.spilled_tokens // pool.block_tokens
-            if first := pool.allocator.blocks.get(chain[number]):
+            if chain[number] in pool:
+                first = pool.allocator.blocks[chain[number]]
                 pool.allocator.hold(first.pages)
                 pool.allocator.release(table[:, :, column])
                 table[:, :, column] = first.pages
             else:
                 new.append(Block(chain, number, table[:, :, column].copy(), self.labels))
         self.table = table
+        pool.allocator.unchecked.update((block.key, block) for block in new)
         pool.allocator.publish(chain, new)
 
 
@@ -346,6 +371,12 @@ def as_tokens(token_ids: Any) -> list[int]:
     if tokens.ndim != 1 and not (tokens.ndim == 2 and len(tokens) == 1):
         raise ValueError(f"token_ids must be a list of tokens, not of shape {list(tokens.shape)}")
     return list(tokens.ravel().tolist())
+
+
+def _finite_rows(kv: torch.Tensor) -> torch.Tensor:
+    """For each row of `[row, token, channel]`. NaN and infinity both show in the extremes."""
+    kv = kv.float() if kv.itemsize == 1 else kv  # torch has no reductions for FP8.
+    return kv.amin((1, 2)).isfinite() & kv.amax((1, 2)).isfinite()
 
 
 def _check(layout: Layout, namespace: Namespace, store: BlockStore | None) -> None:

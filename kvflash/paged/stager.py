@@ -14,7 +14,7 @@ from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB, whole_pages
 from kvflash.paged.layout import Layout
-from kvflash.store.interface import BlockStore
+from kvflash.store.interface import BlockStore, Candidates
 
 BATCH_BYTES = 16 * MIB
 
@@ -32,10 +32,37 @@ def count_leading(flags: Iterable[bool]) -> int:
     return sum(takewhile(bool, flags))
 
 
+def drop(store: BlockStore, keys: list[bytes]) -> None:
+    """Removes these blocks, pinned or not, so that they can be put again."""
+    store.discard(keys)
+    # `delete` is the last resort, since it has a drive that is away wiped on its return.
+    if pinned := _present(store, keys):
+        store.delete(pinned)
+
+
+def drop_non_finite(store: BlockStore, layout: Layout, chain: list[bytes]) -> set[bytes]:
+    """Reads a chain's stored blocks, drops those with NaN or infinity, and gives their keys."""
+    spoiled = []
+    for key in reversed(_present(store, chain)):  # Tail first, so that the head is evicted last.
+        [block] = store.get([key])
+        if block is not None and len(block) == layout.block_bytes and not layout.is_finite(block):
+            spoiled.append(key)
+    drop(store, spoiled)
+    return set(spoiled)
+
+
+def _present(store: BlockStore, keys: list[bytes]) -> list[bytes]:
+    return [key for key, size in zip(keys, store.sizes(Candidates(keys)), strict=True) if size]
+
+
 class HostStager:
     """Host buffers for `depth` batches, each of `BATCH_BYTES` or `max_blocks`, whichever is less.
 
     `batch_bytes` makes them smaller still.
+
+    A block with NaN or infinity passes in neither direction. One such token turns the KV of all
+    tokens in its forward pass to NaN, even of earlier ones, which other prompts share. Blocks are
+    checked in the host buffers, so the check never waits for a device.
 
     For one thread at a time. A call's copies run on the caller's stream, or with `side_stream` on
     a CUDA stream of their own. In that case, make it on the thread that runs the model: copies
@@ -59,6 +86,8 @@ class HostStager:
         self._batch = max(1, min(max_blocks, batch_bytes // max(raw_bytes, layout.block_bytes)))
         self._hosts = [self._allocate() for _ in self.batches(range(max_blocks))[:depth]]
         self._reads: deque[concurrent.futures.Future[list[bool]]] = deque()
+        self.read_non_finite = False
+        """Whether the last `read` ended at a block that is not finite. See `drop_non_finite`."""
         self._side = None
         if side_stream and layout.device.type == "cuda":
             self._compute = torch.cuda.current_stream(layout.device)
@@ -78,6 +107,7 @@ class HostStager:
     ) -> list[PutStatus]:
         """Puts one batch of a chain's blocks, from `planes` as `Layout.encode` takes them.
 
+        It stops before a block that is not finite, and then gives fewer statuses than blocks.
         Without `wait`, the store drops what does not fit its staging.
         """
         self._drain()
@@ -86,9 +116,11 @@ class HostStager:
             rows = host if device.type == "cpu" else torch.zeros_like(host, device=device)
             self._layout.encode(map(self._share_with_side_stream, planes), rows)
             host.copy_(rows, non_blocking=self._side is not None)
+        if not (blocks := list(takewhile(self._layout.is_finite, self._buffers(host)))):
+            return []
         # Not `submit_put`, which bypasses staging: small puts would no longer be merged.
         put = self._store.put if wait else self._store.put_nowait
-        return put(chain[: batch.stop], self._buffers(host), batch.start, labels or None)
+        return put(chain[: batch.start + len(blocks)], blocks, batch.start, labels or None)
 
     def read(
         self,
@@ -102,6 +134,7 @@ class HostStager:
         the store fills the other host buffers.
         """
         self._drain()
+        self.read_non_finite = False
         batches, depth = self.batches(range(len(positions))), len(self._hosts)
         try:
             for number, batch in enumerate(batches):
@@ -110,10 +143,15 @@ class HostStager:
                     self._submit_read(chain, wanted, self._hosts[ahead % depth])
                 hits = self._reads[0].result()
                 self._reads.popleft()
-                if valid := batch[: count_leading(hits[positions[index]] for index in batch)]:
+                read = count_leading(hits[positions[index]] for index in batch)
+                host = self._hosts[number % depth][:read]
+                if valid := batch[
+                    : count_leading(map(self._layout.is_finite, self._buffers(host)))
+                ]:
                     with self._copy_stream():
-                        decode(self._upload(self._hosts[number % depth][: len(valid)]), valid)
+                        decode(self._upload(host[: len(valid)]), valid)
                 if valid != batch:
+                    self.read_non_finite = len(valid) < read
                     return batch.start + len(valid)
         finally:
             self._drain()

@@ -4,8 +4,9 @@ import peft
 import pytest
 import torch
 import transformers
+from peft.utils.hotswap import hotswap_adapter
 
-from kvflash.adapters.transformers import CachedModel
+from kvflash.adapters.transformers import CachedModel, PagedModel, UncachedWarning
 from tests.adapters.models import assert_identical, run, run_from_ram, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::kvflash.adapters.transformers.UncachedWarning")
@@ -98,3 +99,60 @@ def test_each_lora_adapter_has_its_own_blocks(kv):
     assert restored(cached) == 64
     model.merge_adapter()
     assert restored(cached) == 0
+
+
+UNCOUNTED_EDITS = {
+    "first value": lambda table: table[0, 0].add_(1),
+    "middle value": lambda table: table[77, 5].add_(1),
+    "last value": lambda table: table[-1, -1].add_(1),
+    "two signs": lambda table: table[5:7, 1].neg_(),
+    "two rows exchanged": lambda table: table[5:7].copy_(table[5:7].flip(0)),
+}
+
+
+@pytest.mark.parametrize("edit", UNCOUNTED_EDITS)
+def test_edit_of_a_few_values_that_torch_does_not_count_misses(kv, edit):
+    model = tiny(vocab_size=2000)
+    cached = CachedModel(model, kv)
+    assert [restored(cached), restored(cached)] == [0, 64]
+    UNCOUNTED_EDITS[edit](model.get_input_embeddings().weight.data)
+    assert [restored(cached), restored(cached)] == [0, 64]
+
+
+def test_lora_adapter_reloaded_in_place_misses(kv, tmp_path):
+    model = peft.get_peft_model(tiny(), lora()).eval()
+    model.save_pretrained(tmp_path / "old")
+    weight = model.base_model.model.model.layers[0].self_attn.k_proj.lora_A["default"].weight
+    weight.data[1, 3] += 1
+    model.save_pretrained(tmp_path / "new")
+    cached, hits = CachedModel(model, kv), []
+    for name in "old", "new", "old", "new":
+        hotswap_adapter(model, tmp_path / name, "default", torch_device="cpu")
+        hits.append(restored(cached))
+    assert hits == [0, 0, 64, 64]
+
+
+def test_weights_updated_during_a_call_leave_no_blocks(kv):
+    model = tiny()
+
+    def update(input_ids, scores):
+        weight(model).data.mul_(1.1)
+        return scores
+
+    cached = CachedModel(model, kv)
+    with pytest.warns(UncachedWarning, match="changed during the call"):
+        run(cached, tokens(62), logits_processor=[update])
+    assert (len(kv), cached.report.stored_tokens) == (0, 0)
+
+
+def test_pool_stores_no_block_that_updated_weights_computed(kv, caplog):
+    paged = PagedModel(model := tiny(), kv, capacity="1MiB")
+    prompt = tokens(96)[0].tolist()
+    with paged.open() as sequence:
+        paged.step([sequence], [prompt[:32]])
+        paged.pool.flush()
+        weight(model).data.mul_(2)
+        paged.step([sequence], [prompt[32:]])
+    paged.pool.flush()
+    assert [key in kv for key in paged.pool.namespace.keys(prompt)] == [True, False, False]
+    assert "make a new PagedModel" in caplog.text

@@ -24,7 +24,7 @@ _MADE_BY_CALLS = {
 # No doc names these. They have no underscore because their package's other modules call them.
 _INTERNAL = {
     *("PagePool.on_device", "PagePool.read", "PagedSequence.check", "PagedSequence.publish"),
-    *("Layout.describe", "Plane.token_bytes"),
+    *("Layout.describe", "Layout.is_finite", "Plane.token_bytes", "PagePool.offload_only_while"),
 }
 _PROTOCOL = {"__call__", "__len__", "__contains__", "__enter__", "__aenter__"}
 

@@ -11,7 +11,8 @@ from kvflash.paged import Layout, Plane
 from kvflash.paged.stager import HostStager
 from tests.support import blocks, keys
 
-LAYOUT = Layout((Plane(1, 128, torch.float32),) * 2, 4, "cpu")
+# Integers, since random bytes would hold NaN as floats.
+LAYOUT = Layout((Plane(1, 128, torch.int32),) * 2, 4, "cpu")
 SIZE, CHAIN = LAYOUT.block_bytes, keys(10)
 
 

@@ -1,7 +1,9 @@
 """One call of `generate` or `warm`: restores and prefills each row, and has the new KV written."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -35,7 +37,9 @@ class Call:
         namespaces: list[Namespace],
         prompts: list[Prompt],
         labels: Labels,
+        is_unchanged: Callable[[Namespace], bool],
     ) -> None:
+        self._is_model_unchanged = partial(is_unchanged, namespaces[0])
         self._model = model
         self._schema = schema
         self._prompts = prompts
@@ -60,6 +64,7 @@ class Call:
     def __exit__(self, *exception: object) -> None:
         if self._writer is not None:
             self._writer.close()
+            self._writer.undo_unless(self._is_model_unchanged)
 
     @property
     def failure(self) -> str | None:

@@ -10,7 +10,8 @@ import transformers
 
 from kvflash.core.units import MIB
 
-_SAMPLES = 64
+# A prime, so that the rows of a weight matrix start in different columns of the checksum.
+_CHECKSUM_WORDS = 1021
 _CHUNK_BYTES = 32 * MIB
 _HASH_THREADS = 8
 _SCALARS = (bool, int, float, str)
@@ -48,20 +49,19 @@ class Snapshot:
         """A digest of the config, the modules' classes and their plain attributes."""
 
     def change_marker(self) -> object:
-        """Differs after the tensors were replaced, moved or edited, without reading them all.
+        """Differs after the tensors were replaced, moved or edited. Far faster than `weights`.
 
-        torch does not count writes through `.data`, so some values of each are compared too.
+        torch counts no writes through `.data` or NumPy, nor in inference mode, so this has a
+        checksum of each tensor too. That reads the weights once, as a step of decoding does.
         """
         marks = [
             (name, t.data_ptr(), t.dtype, t.shape, None if t.is_inference() else t._version)
             for name, t in self.tensors.items()
         ]
-        samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        sums: dict[torch.device, list[torch.Tensor]] = {}
         for tensor in self.tensors.values():
-            # The step is odd, so that the samples do not all fall in one column of a matrix.
-            sample = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]
-            samples.setdefault((tensor.device, tensor.dtype), []).append(sample)
-        return marks, [_as_bytes(torch.cat(s)).cpu().numpy().tobytes() for s in samples.values()]
+            sums.setdefault(tensor.device, []).extend(_checksum(tensor))
+        return marks, [torch.cat(parts).cpu().numpy().tobytes() for parts in sums.values()]
 
     def weights(self) -> str:
         """A digest of every byte of every tensor."""
@@ -78,6 +78,16 @@ def hash_tensor(tensor: torch.Tensor) -> bytes:
     for chunk in _as_bytes(tensor).split(_CHUNK_BYTES):  # type: ignore[no-untyped-call]
         digest.update(chunk.cpu().numpy())
     return digest.digest()
+
+
+def _checksum(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Cuts the bytes into rows of 64-bit words. Gives each column's sum, and what fills no row."""
+    data = _as_bytes(tensor)
+    end = len(data) - len(data) % (8 * _CHECKSUM_WORDS)
+    if not end:
+        return [data]
+    rows = data[:end].clone() if data.storage_offset() % 8 else data[:end]
+    return [rows.view(torch.int64).view(-1, _CHECKSUM_WORDS).sum(0).view(torch.uint8), data[end:]]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

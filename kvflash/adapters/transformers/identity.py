@@ -61,6 +61,14 @@ class Identity:
         with self._lock:
             self._check_once(check_padding, schema)
 
+    def is_unchanged(self, namespace: Namespace) -> bool:
+        """Whether the weights and settings are still those that this namespace was made from."""
+        try:
+            with self._lock:
+                return namespace.model.startswith(self._refresh()[0])
+        except Unsupported:
+            return False
+
     def _refresh(self) -> tuple[str, Schema]:
         snapshot = Snapshot(self._model)
         check_model(self._model, snapshot)

@@ -16,8 +16,11 @@ from kvflash.adapters.transformers.class_name import renamed
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.labels import model_labels
 from kvflash.adapters.transformers.prefill import settle_allocator
+from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.report import Report, RowReport, Totals, summed
+from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.support import Unsupported, as_prompt, check_autocast, check_call
+from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
 from kvflash.core.units import parse_duration
 from kvflash.paged.codecs import Codec
@@ -147,7 +150,7 @@ class CachedModel:
         except Unsupported as unsupported:
             report = summed(_rows(token_ids, kwargs.get("attention_mask")), reason=str(unsupported))
         else:
-            with Call(self._model, self._store, schema, namespaces, prompts, labels) as call:
+            with self._call(schema, namespaces, prompts, labels) as call:
                 output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
             self._count(call.report())
             if call.failure:
@@ -199,15 +202,22 @@ class CachedModel:
 
     def _warming(self, inputs: Any, salt: str | None, labels: Labels) -> Call:
         prompt = as_prompt(self._model, inputs)
-        return Call(self._model, self._store, *self._identity.schema(salt), [prompt], labels)
+        return self._call(*self._identity.schema(salt), [prompt], labels)
+
+    def _call(
+        self, schema: Schema, namespaces: list[Namespace], prompts: list[Prompt], labels: Labels
+    ) -> Call:
+        is_unchanged = self._identity.is_unchanged
+        return Call(self._model, self._store, schema, namespaces, prompts, labels, is_unchanged)
 
     def _warm(self, call: Call, keep_s: float | None) -> Report:
         store, keys = self._store, call.warm_keys()
         if store is None or not keys:
             return Report()
         # Until they are kept, other threads' puts must not evict them.
-        with store.pin(keys), call:
-            call.warm()
+        with store.pin(keys):
+            with call:
+                call.warm()
             # Keeping the head of a prompt that does not fit would leave no room for any other.
             if keep_s == 0 or (keep_s and not call.failure):
                 store.keep(keys, keep_s)

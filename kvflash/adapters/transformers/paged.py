@@ -75,6 +75,7 @@ class PagedModel:
             run = functools.partial(_recompute, model, self._keeps_logits)
             make = functools.partial(SpillingPool, spill_ram=spill_ram, run=run)
         self.pool = make(layout, namespace, store, capacity=capacity, policy=policy, labels=labels)
+        self.pool.offload_only_while(functools.partial(self._identity.is_unchanged, namespace))
 
     def open(
         self, token_ids: Any = (), *, salt: str | None = None, labels: Labels | None = None

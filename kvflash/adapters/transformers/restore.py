@@ -12,7 +12,7 @@ from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.core.buffers import allocate
 from kvflash.core.units import MIB
-from kvflash.paged.stager import HostStager, count_leading
+from kvflash.paged.stager import HostStager, count_leading, drop, drop_non_finite
 from kvflash.store.interface import BlockStore, Candidates
 
 # A failing drive may take its whole deadline over each attempt.
@@ -44,6 +44,7 @@ class Reader:
         self._runs: list[list[tuple[int, list[bytes], list[torch.Tensor]]]]
         self._runs = [[] for _ in schema.groups]
         self._checkpoints: dict[bytes, torch.Tensor] = {}
+        self._read_non_finite = False
 
     def restore(self, prompt: Prompt, chains: Chains, least: int, most: int) -> Found:
         """The longest prefix of `least` to `most` tokens that reads back whole, if there is one."""
@@ -61,7 +62,19 @@ class Reader:
             ]
             if not usable or self._read(chains, usable[-1], present, found):
                 break
+            if self._read_non_finite:
+                self._drop_non_finite(chains, present, found)
         return found
+
+    def _drop_non_finite(self, chains: Chains, present: list[list[bool]], found: Found) -> None:
+        """Checks all that is stored for the prompt, so that one call replaces all that is bad."""
+        for group, keys, flags in zip(self._schema.groups, chains.groups, present, strict=False):
+            dropped = drop_non_finite(self._store, group.layout, keys)
+            flags[:] = [flag and key not in dropped for flag, key in zip(flags, keys, strict=False)]
+        for tokens in list(found.checkpoints):
+            if self._read_checkpoint(chains, tokens, found) is None:
+                del found.checkpoints[tokens]
+        self._read_non_finite = False
 
     def _look_up(
         self, chains: Chains, blocks: int, places: list[int], found: Found
@@ -142,6 +155,7 @@ class Reader:
         else:
             stager = HostStager(self._store, layout, len(wanted), depth=2, side_stream=True)
             read = stager.read(keys, wanted, decode)
+        self._read_non_finite |= stager.read_non_finite
         found.read_bytes += read * layout.block_bytes
         self._runs[number].append((first, keys[: had + read], planes))
         return had + read, planes
@@ -162,6 +176,10 @@ class Reader:
             data = memoryview(allocate(self._schema.checkpoint_bytes(tokens)))
             parts = [data[start : start + step] for start in range(0, len(data), step)]
             if not all(self._store.get_into(keys, parts)):
+                return None
+            if not self._schema.is_finite(tokens, data):
+                drop(self._store, keys)
+                self._read_non_finite = True
                 return None
             found.read_bytes += len(data)
             self._checkpoints[keys[0]] = torch.frombuffer(data, dtype=torch.uint8)

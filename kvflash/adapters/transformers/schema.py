@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kvflash.core.finite import is_finite
 from kvflash.core.keys import Namespace
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
@@ -75,6 +76,15 @@ class Schema:
     def checkpoint_bytes(self, tokens: int) -> int:
         tensors = self.checkpoint_tensors(tokens)
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
+
+    def is_finite(self, tokens: int, checkpoint: memoryview) -> bool:
+        """Whether the checkpoint after this many tokens is free of NaN and infinity."""
+        stop = 0
+        for shape, dtype in self.checkpoint_tensors(tokens):
+            start, stop = stop, stop + math.prod(shape) * dtype.itemsize
+            if not is_finite(checkpoint[start:stop], str(dtype)):
+                return False
+        return True
 
     def with_codec(self, codec: Codec | None) -> "Schema":
         """Packs attention layers only. `codec.layers` are numbers of the model's layers."""

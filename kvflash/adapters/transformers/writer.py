@@ -31,6 +31,8 @@ _DROPPED = (
     "or unable to write"
 )
 _TOO_SLOW = "the store took the blocks of a sliding window more slowly than they were generated"
+_NOT_FINITE = "the model computed NaN or infinity"
+_CHANGED = "the model's weights or settings changed during the call"
 
 
 class _Stopped(Exception):
@@ -67,6 +69,8 @@ class Sequence:
         """The newest checkpoint of the answer. Only the final one is written."""
         self.cache: RecordingCache | None = None
         self.row = self.padding = 0
+        self.is_finite = True
+        """False once any of its KV held NaN or infinity. No more of it is stored then."""
 
     def follow(self, cache: RecordingCache | None, row: int = 0, padding: int = 0) -> None:
         self.cache, self.row, self.padding = cache, row, padding
@@ -131,6 +135,7 @@ class BackgroundWriter:
         self._job: Future[None] | None = None
         self._stopped = False
         self._backlog_bytes = 0
+        self._stored_keys: list[bytes] = []
         self.sequences: list[Sequence] = []
         self.failure: str | None = None
         """Why writing ended early, if it did."""
@@ -171,6 +176,14 @@ class BackgroundWriter:
         self._stopped = True
         self._thread.shutdown()
 
+    def undo_unless(self, is_model_unchanged: Callable[[], bool]) -> None:
+        """After `close`, deletes what was stored if other weights may have computed some of it."""
+        if self._stored_keys and not is_model_unchanged():
+            self._store.delete(self._stored_keys)
+            self.failure = _CHANGED
+            for sequence in self.sequences:
+                sequence.stored_blocks.clear()
+
     @property
     def _busy(self) -> bool:
         return self._job is not None and not self._job.done()
@@ -201,7 +214,9 @@ class BackgroundWriter:
         elif blocks and schema.groups[0].window is None:
             yield partial(self._put_full, sequence, chains, stream, blocks)
         while sequence.unwritten:
-            yield partial(self._put_checkpoint, chains, stream, *sequence.unwritten.popleft())
+            yield partial(
+                self._put_checkpoint, sequence, chains, stream, *sequence.unwritten.popleft()
+            )
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
     @torch.inference_mode()
@@ -218,15 +233,14 @@ class BackgroundWriter:
         with _following(stream):
             stager = HostStager(self._store, group.layout, len(blocks), side_stream=True)
         for batch in stager.batches(blocks):
-            if self._stopped:
+            if self._stopped or not sequence.is_finite:
                 return
             planes = (
                 group.layout.in_plane(plane[rows, :, sequence.padding :], batch)
                 for plane in sequence.cache.planes(group)
             )
-            self._count(
-                sequence, batch, stager.write(chains.groups[0], batch, planes, self._labels)
-            )
+            statuses = stager.write(chains.groups[0], batch, planes, self._labels)
+            self._count(sequence, batch, chains.groups[0], statuses)
 
     def _put_window(
         self,
@@ -241,28 +255,37 @@ class BackgroundWriter:
         with _following(stream):
             stager = HostStager(self._store, layout, len(blocks), side_stream=True)
         for batch in stager.batches(range(len(blocks))):
-            if self._stopped:
+            if self._stopped or not sequence.is_finite:
                 return
             # Not the whole chain: a window's block is of use without those long before it.
             some = blocks[batch.start : batch.stop]
             keys = chains.groups[number][some.start : some.stop]
             planes = (layout.in_plane(plane, batch) for plane in held)
-            self._count(sequence, some, stager.write(keys, range(len(some)), planes, self._labels))
+            statuses = stager.write(keys, range(len(some)), planes, self._labels)
+            self._count(sequence, some, chains.groups[number], statuses)
 
     def _put_markers(self, sequence: Sequence, chains: Chains, blocks: range) -> None:
         keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
-        self._count(sequence, blocks, self._store.put(keys, markers, blocks.start, self._labels))
+        statuses = self._store.put(keys, markers, blocks.start, self._labels)
+        self._count(sequence, blocks, keys, statuses)
 
-    def _put_checkpoint(self, chains: Chains, stream: Any, tokens: int, data: torch.Tensor) -> None:
+    def _put_checkpoint(
+        self, sequence: Sequence, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
+    ) -> None:
         with _following(stream):
             host, step = data.cpu().numpy().data, chains.part_bytes
+        if not (sequence.is_finite and chains.schema.is_finite(tokens, host)):
+            self._note_non_finite(sequence)
+            return
+        keys = chains.checkpoint(tokens)
         parts = [host[start : start + step] for start in range(0, len(host), step)]
-        _check(self._store.put(chains.checkpoint(tokens), parts, 0, self._labels))
+        self._stored_keys += keys
+        _check(self._store.put(keys, parts, 0, self._labels))
 
     def _conclude(self, sequence: Sequence) -> None:
         """Marks and discards checkpoints, and leaves what a later call needs as the last used."""
         chains, schema = sequence.chains, sequence.chains.schema
-        if schema.is_plain and not sequence.checkpoints:
+        if not sequence.is_finite or (schema.is_plain and not sequence.checkpoints):
             return
         recent = {t: shared for t, shared in sequence.checkpoints.items() if t >= sequence.start}
         if marks := [chains.shared(tokens) for tokens, shared in recent.items() if shared]:
@@ -279,10 +302,20 @@ class BackgroundWriter:
         parts = [key for tokens in sorted(recent) for key in chains.checkpoint(tokens)]
         self._store.touch(keys + marks + parts)
 
-    def _count(self, sequence: Sequence, blocks: range, statuses: list[PutStatus]) -> None:
-        pairs = zip(blocks, statuses, strict=True)
-        sequence.stored_blocks.update(n for n, status in pairs if status is PutStatus.STORED)
+    def _count(
+        self, sequence: Sequence, blocks: range, chain: list[bytes], statuses: list[PutStatus]
+    ) -> None:
+        pairs = zip(blocks, statuses, strict=False)
+        stored = [number for number, status in pairs if status is PutStatus.STORED]
+        sequence.stored_blocks.update(stored)
+        self._stored_keys += [chain[number] for number in stored]
         _check(statuses)
+        if len(statuses) < len(blocks):
+            self._note_non_finite(sequence)
+
+    def _note_non_finite(self, sequence: Sequence) -> None:
+        """The other rows of the batch go on."""
+        sequence.is_finite, self.failure = False, self.failure or _NOT_FINITE
 
 
 def _check(statuses: list[PutStatus]) -> None:
