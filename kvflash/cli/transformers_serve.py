@@ -11,7 +11,6 @@ from kvflash.cli.model_options import add_store_options, check_model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # Or a flag of transformers could be taken for one of these.
     parser.add_argument(
         "--model", metavar="NAME_OR_DIR", help="the only model to serve (default: any, on demand)"
     )

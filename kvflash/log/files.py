@@ -25,10 +25,11 @@ _MOST_SHRINKAGE = 64
 _LEAST_BYTES_PER_MAP_BYTE = 255
 # For the directory, and for a partly filled block at each level of the map.
 _SLACK_BYTES = 16 * KIB
-# An empty file whose name records which model has adopted an engine's earlier blocks.
-ADOPTION_PREFIX = "kvflash.adopted-"
 SOCKET_NAME = "kvflash.sock"
-_HARMLESS = (DRAFT_NAME, SOCKET_NAME, ADOPTION_PREFIX, "lost+found")
+# How the names start of files that hold no data and may lie beside a log, or outlast it. Nothing
+# writes the last kind, but a store's folder may have some.
+LEFTOVERS = (DRAFT_NAME, SOCKET_NAME, "kvflash.adopted-")
+_HARMLESS = (*LEFTOVERS, "lost+found")
 
 
 def find_log(path: Path) -> Path | None:

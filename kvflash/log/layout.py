@@ -21,8 +21,7 @@ from kvflash.core.errors import UnsupportedFormatError
 from kvflash.core.units import KIB, MIB, PAGE_BYTES
 
 FORMAT_VERSION = 2
-# A drive stays at version 1, which earlier releases open, until it first uses a feature.
-TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata.
+TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata. Only a drive of version 1 lacks it.
 COMPRESSION_FEATURE = 2
 KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE
 MAGIC = b"KVFLASH\0"
@@ -139,7 +138,7 @@ class Superblock:
     """Counts opens. The drive with the highest knows the store's capacity and shares."""
     debt_bytes: int = 0
     debt_ns: int = 0
-    features: int = 0
+    features: int = TAGS_FEATURE
 
     @property
     def version(self) -> int:

@@ -20,7 +20,7 @@ from kvflash.io.device import Device, Opener
 from kvflash.io.parallel import on_each_drive, results_on_each_drive
 from kvflash.log import files
 from kvflash.log.drive import Drive
-from kvflash.log.layout import UNCLAIMED, Geometry, Member, Superblock
+from kvflash.log.layout import TAGS_FEATURE, UNCLAIMED, Geometry, Member, Superblock
 from kvflash.log.superblock import format_segments, read_copies, write_copies
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
@@ -266,7 +266,10 @@ def _ready(found: _Found, stale: bool, shared: dict[str, Any]) -> None:
         logger.warning("kvflash: %s missed deletions while away, so it is wiped", found.path)
         superblock = dataclasses.replace(superblock, drive_id=_new_id(), **shared)
         format_segments(device, superblock)
-    found.superblock = write_copies(device, dataclasses.replace(superblock, clean=False))
+    # This takes a drive of format 1 to format 2, in which its directories are valid as they are.
+    features = superblock.features | TAGS_FEATURE
+    superblock = dataclasses.replace(superblock, clean=False, features=features)
+    found.superblock = write_copies(device, superblock)
 
 
 def _new_id() -> int:

@@ -23,7 +23,6 @@ from kvflash.log.reclaimer import Headroom, Reclaimer
 from kvflash.log.superblock import read_copies, write_copies
 from kvflash.policy.tier import Tier
 from kvflash.volume import members
-from kvflash.volume.folders import add_adoption_marker, adoption_markers
 from kvflash.volume.mount import mount
 from kvflash.volume.options import VolumeOptions
 from kvflash.volume.resize import wait_for_writers
@@ -55,19 +54,16 @@ def move_blocks(options: VolumeOptions, leaving: Sequence[Path]) -> None:
                 target.drive.commit()
 
 
-def destroy_drive(opener: Opener, path: Path, heirs: Sequence[Path]) -> None:
+def destroy_drive(opener: Opener, path: Path, heirs: Sequence[Path] = ()) -> None:
     """Removes a folder's files, or formats a raw device anew. A dead drive may keep them."""
     with contextlib.suppress(NotAStoreError), _unless_dead():
         if (log := files.find_log(path)) is not None:
             with contextlib.closing(opener.open(log)) as device:
                 _destroy(device)
     with _unless_dead():
-        for name in adoption_markers(path):
-            for heir in filter(Path.is_dir, heirs):
-                add_adoption_marker(heir, name)
-            (path / (files.ADOPTION_PREFIX + name)).unlink()
-        for name in files.DRAFT_NAME, files.SOCKET_NAME:
-            (path / name).unlink(missing_ok=True)
+        for file in path.iterdir():
+            if file.name.startswith(files.LEFTOVERS):
+                file.unlink(missing_ok=True)
         files.sync_directory(path)
 
 

@@ -118,7 +118,7 @@ def test_several_drives_are_checked_together(tmp_path, check):
 
 
 @pytest.mark.parametrize(
-    ("at", "value", "name"), [(4, 2, "format version 2"), (16, 8, "feature bit 3")]
+    ("at", "value", "name"), [(4, 3, "format version 3"), (16, 8, "feature bit 3")]
 )
 def test_unknown_format_is_refused_by_name_and_left_untouched(filled, capsys, at, value, name):
     with open(log_file(filled), "r+b") as file:  # Only the first copy, as in a broken-off upgrade.

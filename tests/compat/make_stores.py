@@ -14,13 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import kvflash
-from kvflash.adapters.backend import Scope
 from kvflash.log.layout import FORMAT_VERSION
 from tests.support import KIB, MIB, key
 
-# Of the store with a catalog, in the archive of format 1.
-SCOPE = Scope("engine", "tenant", dtype="bfloat16")
-NAMES = [b"first", b"second"]
 QUOTA = {"tenant": "acme", "model": None}, 8 * MIB
 KEPT_NUMBER = 1003
 COMPRESSED_SIZES = [100_001, 128 * KIB, 128 * KIB, 128 * KIB, 300 * KIB, 2 * MIB + 5]

@@ -7,16 +7,13 @@ from pathlib import Path
 import pytest
 
 import kvflash
-from kvflash.adapters.backend import Backend, Settings
 from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.log.layout import FORMAT_VERSION
 from tests.compat.make_stores import (
     COMPRESSED_SIZES,
     KEPT_NUMBER,
-    NAMES,
     QUOTA,
-    SCOPE,
     coded_payload,
     labels_of,
     name_of,
@@ -109,8 +106,27 @@ def test_compressed_blocks_read_back(released):
 
 
 @pytest.mark.parametrize("released", [1], indirect=True)
-def test_engine_finds_the_names_of_its_blocks(released):
-    backend, events = Backend(Settings.parse({"path": released / "catalog"})), []
-    backend.follow(SCOPE, lambda *event: events.append(event))
-    backend.close()
-    assert events == [(True, NAMES, [10, 20])]
+@pytest.mark.parametrize("name", STORES)
+def test_opening_takes_format_1_to_2_and_looking_changes_nothing(released, name, capsys):
+    paths, _, _ = described(released, name)
+    logs = [log_file(Path(path)) for path in paths]
+    before = [log.read_bytes() for log in logs]
+    assert main(["stat", *paths, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["format_version"] == 1
+    assert fsck.main(paths) == 0
+    assert [log.read_bytes() for log in logs] == before
+    kvflash.open_sync(paths).close()
+    assert {log.read_bytes()[at] for log in logs for at in (4, 4 - 4096)} == {2}
+
+
+def test_adoption_markers_in_its_folders_hinder_no_change_to_a_store(released):
+    (left, right), present, _ = described(released, "two drives")
+    for path in left, right:
+        Path(path, f"kvflash.adopted-{'a' * 32}-by-{'b' * 32}").touch()
+    assert main(["resize", left, right, "16MiB"]) == 0
+    assert main(["drive", "remove", left, right]) == 0
+    assert list(Path(right).iterdir()) == []
+    Path(right, "kvflash.adopted-c-by-d").touch()
+    assert main(["drive", "add", left, right]) == 0
+    with kvflash.open_sync([left, right]) as store:
+        assert store.get(map(key, present)) == [payload(*each) for each in present.items()]

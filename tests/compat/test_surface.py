@@ -70,28 +70,19 @@ def test_flags_stay():
 
 
 @pytest.mark.parametrize(
-    ("command", "line", "meaning"),
+    ("command", "line"),
     [
-        (main, "cluster start --c", "argument --capacity:"),
-        (main, "generate --co", "argument --codec:"),
-        (main, "generate --s", "argument --store:"),
-        (main, "plan --c", "argument --capacity:"),
-        (main, "plan --drive", "argument --drive-price:"),
-        (main, "plan --h=1", "argument -h/--help:"),
-        (main, "plan --t", "argument --trace:"),
-        (main, "plan --write", "argument --write-bandwidth:"),
-        (main, "replay --block", "argument --blocks:"),
-        (bench.main, "--comp=1", "argument --compare:"),
-        (fsck.main, "--r=1", "argument --repair:"),
-        (main, "plan --drive-s", "argument --drive-size:"),
-        (main, "generate --c", "ambiguous option"),
+        (main, "stat kv --js"),
+        (main, "drive add kv more --js"),
+        (bench.main, "--comp"),
+        (bench.main, "recovery --hel"),
+        (fsck.main, "kv --rep"),
     ],
 )
-def test_abbreviated_flags_keep_their_meaning(command, line, meaning, capsys):
-    """Each value is missing or unwanted, so the complaint names the flag that was understood."""
+def test_abbreviated_flag_is_refused(command, line, capsys):
     with pytest.raises(SystemExit):
         command(line.split())
-    assert meaning in capsys.readouterr().err
+    assert f"unrecognized arguments: {line.split()[-1]};" in capsys.readouterr().err
 
 
 def test_json_about_a_store_stays(output, path):

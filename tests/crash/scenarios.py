@@ -1,9 +1,10 @@
 """What the store is doing when the power goes. Each takes a new `Simulation`."""
 
+from dataclasses import replace
 from unittest import mock
 
 from kvflash.log.layout import COMPRESSION_FEATURE, Geometry, Superblock, first_pages
-from tests.crash.disk import PAGE, synced
+from tests.crash.disk import PAGE, Folder, settled, synced
 from tests.crash.tenants import TenantWorkload
 from tests.crash.workload import check_fsck, payload, run_fsck
 from tests.support import KIB, MIB, flip_bit, log_file
@@ -180,17 +181,19 @@ def resizing_with_tenants(sim):
 
 
 def upgrading(sim):
-    """A store of format 1 first uses something new, which moves none of its payload."""
+    """A store of format 1 is opened and labelled, which moves none of its payload."""
     with sim.running("formatting", odds=0) as load:
         sim.work(load, 12)
     ledger, log = sim.ledger, log_file(sim.paths()[0])
-    before = log.read_bytes()
+    before = as_format_1(log.read_bytes())
+    files = {log.name: settled(before)}
+    sim.image = {"a": Folder(files, files)}
     blocks = [payload(n, s, ledger.sizes[s]) for n, s in ledger.flushed.items()]
     places = {head: before.index(head) for head in (b[:PAGE] for b in blocks) if len(head) > 8}
     assert places and _versions(before) == {1}
     _with_tenants(sim, "a")
-    with sim.running("opening", odds=0) as load:
-        sim.phase, sim.odds = "upgrading", 1
+    with sim.running("upgrading") as load:
+        sim.phase = "upgrading"
         (load.put_labelled, load.set_quota, load.keep, load.purge)[sim.seed % 4]()
         load.keep()
         sim.mark()
@@ -203,10 +206,16 @@ def upgrading(sim):
         data = log_file(paths[0]).read_bytes()
         pages = (data[at : at + PAGE] for at in range(0, len(data), PAGE))
         if any(page[4:8] == b"KVFD" and page[40] for page in pages):
-            assert _versions(data) == {2}, "an earlier release would misread the directories"
+            assert _versions(data) == {2}, "format 1 has no tags, so these pages would be lost"
         sim.check(point, paths)
 
     sim.check_points(check)
+
+
+def as_format_1(data):
+    """Of a log whose blocks have no tags. Only its superblocks differ between the formats."""
+    page = replace(Superblock.unpack(data[:PAGE]), features=0).pack()
+    return page + data[PAGE:-PAGE] + page
 
 
 def _with_tenants(sim, drives):

@@ -9,6 +9,7 @@ import pytest
 import kvflash
 from kvflash import _native
 from kvflash.cli import fsck
+from tests.crash.scenarios import as_format_1
 from tests.support import KIB, MIB, block, key, log_file
 
 SIZES = [1, 4096, 9000, 250 * KIB]
@@ -44,7 +45,8 @@ def image(tmp_path_factory, request):
                 store.submit_put([each], [payload], labels=labels, names=[name]).result()
             store.keep(list(PAYLOADS)[::7], "1d")
             store.set_quota({"tenant": "0"}, 2 * MIB)
-    return log_file(path).read_bytes()
+    data = log_file(path).read_bytes()
+    return as_format_1(data) if request.param == 1 else data
 
 
 def hostile_tags(page, rng):

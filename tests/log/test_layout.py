@@ -32,7 +32,7 @@ def test_file_can_be_read_with_only_the_documented_layout(path, open_sync):
         store.put([key(0)], [payload])
     data = log_file(path).read_bytes()
     assert data[:4096] == data[-4096:]
-    assert struct.unpack_from("<II8s", data) == (google_crc32c.value(data[4:4096]), 1, b"KVFLASH\0")
+    assert struct.unpack_from("<II8s", data) == (google_crc32c.value(data[4:4096]), 2, b"KVFLASH\0")
     (segment_pages,) = struct.unpack_from("<I", data, 64)
     page = data[(segment_pages - 1) * 4096 :][:4096]
     assert page == data[segment_pages * 4096 :][:4096]

@@ -90,7 +90,7 @@ def test_events_have_the_size_as_put(path):
         assert [event.size for event in store.watch().take()] == [MIB]
 
 
-def test_store_keeps_its_format_until_a_block_is_compressed(opener, path):
+def test_compression_feature_is_set_by_the_first_compressed_block(opener, path):
     sizes = [4096, 5000, 64 * KIB, 2 * MIB]
     with opener("32MiB", compress=True) as store:
         store.put(keys(5), [*(block(key(n), n) for n in sizes), kv_block(key(0), 8192)])
@@ -99,7 +99,7 @@ def test_store_keeps_its_format_until_a_block_is_compressed(opener, path):
             sum(sizes) + 8192,
             1,
         )
-    assert (superblock(path).version, superblock(path).features) == (1, 0)
+    assert (superblock(path).version, superblock(path).features) == (2, layout.TAGS_FEATURE)
     with opener(compress=True) as store:
         fill(store, [9])
     assert superblock(path).features == layout.TAGS_FEATURE | layout.COMPRESSION_FEATURE
