@@ -46,6 +46,9 @@ class CopyingWorker(OffloadingWorker):
     def wait(self, job_ids):
         pass
 
+    def make_compute_wait(self, job_ids):
+        pass
+
     def shutdown(self):
         self._region.cleanup()
 

@@ -47,7 +47,6 @@ class Engine:
         self.slots = words.reshape(2, 2 * DEPTH, -1).swapaxes(0, 1)
 
     def open(self, name: str, folder: Path) -> "Tier":
-        self.slots &= np.uint64(0xBFFF_BFFF_BFFF_BFFF)  # Random bits have NaN, which is not stored.
         if name in OURS:
             flags, options = [], harness.our_options(name, folder)
         else:

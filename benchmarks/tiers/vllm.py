@@ -6,6 +6,7 @@ import itertools
 import mmap
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,11 +14,14 @@ from typing import Any
 import numpy as np
 import torch  # noqa: F401  vLLM's C helper links to its libraries.
 from vllm.v1.kv_offload import base, config
-from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
+from vllm.v1.kv_offload.tiering.base import JobResult, ParentContext
 from vllm.v1.kv_offload.tiering.factory import SecondaryTierFactory
+from vllm.v1.kv_offload.tiering.manager import TieringTransferJob
 
 from benchmarks.tiers import harness
 from benchmarks.tiers.harness import DEPTH, MEMORY_BYTES, OURS, PROMPT_BYTES, Job, require
+from kvflash.adapters.vllm.opening import from_connector
+from tests.engines.vllm import rig
 
 _CHUNK_TOKENS = 16
 _CUDA_LIBRARIES = ("libnvrtc.so.13", "libc10_cuda.so", "libtorch_cuda.so")
@@ -45,6 +49,9 @@ class Engine:
         self._chunk_bytes = chunk_bytes
         self._memory = mmap.mmap(-1, MEMORY_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.slots = np.frombuffer(self._memory, np.uint64).reshape(2 * DEPTH, -1)
+        self._folder = tempfile.TemporaryDirectory()
+        model, transfer = rig.make_model(Path(self._folder.name)), rig.documented_config()
+        self._config = rig.configure(model, transfer, False, False, 512, 512, _CHUNK_TOKENS)
 
     def open(self, name: str, folder: Path) -> "Tier":
         options: dict[str, Any] = {"type": "fs", "root_dir": str(folder)}
@@ -52,7 +59,11 @@ class Engine:
             options = {"type": "KVFlashTier", "module_path": "kvflash.adapters.vllm"}
             options |= harness.our_options(name, folder)
         rows = memoryview(self.slots.view(np.uint8).reshape(-1, self._chunk_bytes))
-        tier = SecondaryTierFactory.create_secondary_tier(options, rows, self._spec())
+        parent = ParentContext(threading.Lock(), rows)
+        with from_connector(self._config):
+            tier = SecondaryTierFactory.create_secondary_tier(options, parent, self._spec())
+        if name in OURS:
+            tier.identity.is_starting = False  # No scheduler runs here.
         require(name in OURS or tier._use_o_direct, "fs does not use O_DIRECT here")
         return Tier(tier, PROMPT_BYTES // self._chunk_bytes, name in OURS)
 
@@ -87,7 +98,7 @@ class Tier(harness.Tier):
         request = self._request(prompt)
         keys = request._offload_key_positions
         while base.LookupResult.RETRY in (found := {self._tier.lookup(k, request) for k in keys}):
-            self._tier.on_schedule_end(base.ScheduleEndContext((), ()))
+            self._tier.on_schedule_end(base.ScheduleEndContext((), (), ()))
             yield
         require(found == {base.LookupResult.HIT}, "a chunk missed")
         yield from self._transfer(request, slot, is_load=True)
@@ -108,9 +119,10 @@ class Tier(harness.Tier):
     def _transfer(self, request: base.ReqContext, slot: int, is_load: bool) -> Job:
         rows = np.arange(self._chunks) + slot * self._chunks
         keys = list(request._offload_key_positions)
-        job = TransferJob(next(self._ids), keys, rows, is_load, request)
+        place = {"alloc_fn": lambda *_: (keys, rows)} if is_load else {"chunk_ids": rows}
+        job = TieringTransferJob(next(self._ids), request, keys, is_load, **place)
         (self._tier.submit_load if is_load else self._tier.submit_store)(job)
-        self._tier.on_schedule_end(base.ScheduleEndContext((), ()))
+        self._tier.on_schedule_end(base.ScheduleEndContext((), (), ()))
         while job.job_id not in self._results:
             yield
         require(self._results.pop(job.job_id).success, "a job failed")

@@ -19,26 +19,8 @@ spec:
   containers:
     - name: vllm
       image: vllm-kvflash:0.1.0
-      command: [vllm, serve, HuggingFaceTB/SmolLM2-135M-Instruct]
-      args:
-        - --kv-transfer-config
-        - |
-          {
-            "kv_connector": "OffloadingConnector",
-            "kv_role": "kv_both",
-            "kv_load_failure_policy": "recompute",
-            "kv_connector_extra_config": {
-              "spec_name": "TieringOffloadingSpec",
-              "cpu_bytes_to_use": 17179869184,
-              "blocks_per_chunk": 1,
-              "secondary_tiers": [{
-                "type": "KVFlashTier",
-                "module_path": "kvflash.adapters.vllm",
-                "path": "/kv",
-                "shared": true
-              }]
-            }
-          }
+      command: [kvflash, vllm, /kv, --]
+      args: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The arguments of `vllm serve`.
       ports:
         - {name: http, containerPort: 8000}
       resources:
@@ -50,4 +32,4 @@ spec:
     - name: kv
       hostPath: {path: /mnt/nvme/kv, type: Directory}
     - name: shm
-      emptyDir: {medium: Memory, sizeLimit: 20Gi}  # More than cpu_bytes_to_use.
+      emptyDir: {medium: Memory, sizeLimit: 24Gi}  # vLLM's buffer takes up to three quarters.

@@ -20,7 +20,7 @@ from kvflash.core.units import MIB, format_size
 from kvflash.store.options import Options
 
 _MIN_BUFFER_BYTES = 256 * MIB
-# Without a timeout, vLLM kills its engine when it is stopped, and the last second's chunks are lost.
+# Without a timeout, vLLM kills its engine at a stop, and the last second's chunks are lost.
 _SHUTDOWN_TIMEOUT_S = 20
 
 
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         added += ["--shutdown-timeout", str(_SHUTDOWN_TIMEOUT_S)]
     if engine.enable_prompt_tokens_details is None:
         added += ["--enable-prompt-tokens-details"]
-    os.execv(program, [program, "serve", *args.after_dashes, *added])
+    return os.execv(program, [program, "serve", *args.after_dashes, *added])
 
 
 def _read_engine_arguments(arguments: list[str]) -> argparse.Namespace:
@@ -112,8 +112,10 @@ def _fit_buffer(extra: dict[str, Any], engine: argparse.Namespace) -> None:
     """Makes the connector's buffer smaller if other programs have taken the room for it."""
     engines = engine.data_parallel_size_local or engine.data_parallel_size
     free_bytes = shutil.disk_usage(defaults.SHARED_MEMORY).free
-    given_bytes = int(extra.get("cpu_bytes_to_use", 0))
-    needed_bytes = engines * (given_bytes or _MIN_BUFFER_BYTES)
+    wanted_bytes = extra.get("cpu_bytes_to_use", _MIN_BUFFER_BYTES)
+    if not isinstance(wanted_bytes, int | float):
+        raise CommandError(f"cpu_bytes_to_use must be a number of bytes, not {wanted_bytes!r}")
+    needed_bytes = engines * int(wanted_bytes)
     if free_bytes < needed_bytes:
         raise CommandError(
             f"vLLM's buffer needs {format_size(needed_bytes)} of {defaults.SHARED_MEMORY}, which "

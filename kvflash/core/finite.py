@@ -1,5 +1,7 @@
 """Finds NaN and infinity in raw KV, at the speed of memory."""
 
+import numpy as np
+
 from kvflash import _native
 from kvflash.core.buffers import Block, to_buffer
 
@@ -14,6 +16,8 @@ _NOT_FINITE = {
     "float8_e4m3fnuz": (1, 0xFF, 0x80),
     "float8_e5m2fnuz": (1, 0xFF, 0x80),
 }
+_MIN_VECTOR_VALUES = 64
+_RUN_VALUES = 16  # Other data has so many NaN patterns in a row less than once in 2^80 places.
 
 
 def is_finite(buffer: Block, dtype: str) -> bool:
@@ -26,3 +30,25 @@ def is_finite(buffer: Block, dtype: str) -> bool:
         return all(is_finite(piece, dtype) for piece in buffer)
     bits = _NOT_FINITE.get(dtype.removeprefix("torch."))
     return bits is None or not _native.has_bit_pattern(buffer, *bits, to_buffer)
+
+
+def has_nan_vector(buffer: Block, dtype: str) -> bool:
+    """Whether a whole key or value vector is NaN or infinite, as those are that a NaN has reached.
+
+    Unlike `is_finite`, it suits an engine's pages, which may also hold padding, scales or states of
+    another type. It reads one value in each vector's length.
+    """
+    if isinstance(buffer, list | tuple):
+        return any(has_nan_vector(piece, dtype) for piece in buffer)
+    if (bits := _NOT_FINITE.get(dtype.removeprefix("torch."))) is None:
+        return False
+    width, mask, pattern = bits
+    words = np.frombuffer(buffer, f"u{width}", memoryview(buffer).nbytes // width)
+    found = np.flatnonzero(words[::_MIN_VECTOR_VALUES] & mask == pattern) * _MIN_VECTOR_VALUES
+    if not len(found):
+        return False
+    # A vector goes on for a run after the value that was read, or else before it.
+    starts = np.concatenate([found, found - _RUN_VALUES])
+    starts = starts[(starts >= 0) & (starts + _RUN_VALUES <= len(words))]
+    runs = words[starts[:, None] + np.arange(_RUN_VALUES)]
+    return bool((runs & mask == pattern).all(axis=1).any())

@@ -101,9 +101,10 @@ def test_engines_in_pods_share_a_store_through_a_restart_of_its_pod(path, tmp_pa
     server_pod, engine_pod = manifest("daemonset")["spec"]["template"]["spec"], manifest("engine")
     assert server_pod["volumes"][0] == engine_pod["spec"]["volumes"][0]
     (server,), (engine,) = server_pod["containers"], engine_pod["spec"]["containers"]
-    (tier,) = json.loads(engine["args"][1])["kv_connector_extra_config"]["secondary_tiers"]
+    *command, dashes = engine["command"]
+    printed = subprocess.check_output([sys.executable, "-m", *command, "--print-config", dashes])
+    tier = json.loads(printed)["kv_connector_extra_config"] | {"shared": True}
     assert tier.pop("path") == engine["volumeMounts"][0]["mountPath"]
-    del tier["type"], tier["module_path"]
     path.mkdir(0o710)
     os.chown(path, user := server_pod["securityContext"]["runAsUser"], user)
     (volume := tmp_path / "volume").mkdir()  # Empty, but for those in a pod.

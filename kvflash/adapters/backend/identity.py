@@ -77,7 +77,7 @@ class Identity:
         return self.settings(own, harmless)
 
     def doubt(self, reason: str) -> None:
-        """Notes that something which affects the KV is unknown. `reason` is a clause for the log."""
+        """Notes that something that affects KV is unknown. `reason` is a clause for the log."""
         self._doubts.append(reason)
 
     def seal(self) -> str:

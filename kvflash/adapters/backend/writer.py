@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.model_label import model_label
 from kvflash.core.buffers import Block
+from kvflash.core.finite import has_nan_vector
 from kvflash.core.labels import MOST_LABELS, MOST_SET_BYTES, MOST_VALUE_BYTES, Labels, pack_labels
 from kvflash.core.stats import PutStatus
 from kvflash.store.interface import BlockStore
@@ -44,6 +46,7 @@ class Writer:
         self._labels = {**labels, "engine": engine}
         self._log_due = 0.0
         self._refused_blocks = 0
+        self._scanner = ThreadPoolExecutor(1, "kvflash-scan")  # A job may start on a scheduler.
 
     async def put(
         self,
@@ -55,29 +58,43 @@ class Writer:
         start: int = 0,
         names: Sequence[bytes] | None = None,
         more_labels: Labels | None = None,
+        dtype: str | None = None,
     ) -> list[PutStatus]:
         """`submit_put` for a job. `tenant` is as a request gave it, or None.
 
         There is room for one of `more_labels`, in place of a request's tenant.
 
         If the store refuses the labels, the blocks are dropped: without them, a purge of their
-        tenant would miss them.
+        tenant would miss them. With a `dtype`, so are all from the first that NaN has reached.
         """
+        refused: list[PutStatus] = []
+        count = len(blocks)
+        if dtype:
+            count = await result_of(self._scanner.submit(_count_healthy, blocks, dtype))
+        if count < len(blocks):
+            refused = self._drop(blocks[count:], "their KV is NaN or infinite")
+            keys, blocks, names = keys[: start + count], blocks[:count], names and names[:count]
         labels: dict[str, Any] = {**self._labels, "model": model_label(model)}
         labels.update(more_labels or {})
         if tenant is not None:
             labels["tenant"] = tenant
         try:
-            return await result_of(self._store.submit_put(keys, blocks, start, labels, names))
+            statuses = await result_of(self._store.submit_put(keys, blocks, start, labels, names))
         except (TypeError, ValueError) as error:
-            statuses = [PutStatus.DUPLICATE if b is None else PutStatus.DROPPED for b in blocks]
-            self._log(statuses.count(PutStatus.DROPPED), error)
-            return statuses
+            statuses = self._drop(blocks, error)
+        return statuses + refused
 
-    def _log(self, blocks: int, error: Exception) -> None:
-        self._refused_blocks += blocks
+    def _drop(self, blocks: Sequence[Block | None], reason: object) -> list[PutStatus]:
+        statuses = [PutStatus.DUPLICATE if b is None else PutStatus.DROPPED for b in blocks]
+        self._refused_blocks += statuses.count(PutStatus.DROPPED)
         if (now := time.monotonic()) >= self._log_due:
             self._log_due = now + _LOG_INTERVAL_S
             logger.warning(
-                "kvflash: blocks were not stored (%d so far): %s", self._refused_blocks, error
+                "kvflash: blocks were not stored (%d so far): %s", self._refused_blocks, reason
             )
+        return statuses
+
+
+def _count_healthy(blocks: Sequence[Block | None], dtype: str) -> int:
+    spoiled = (block is not None and has_nan_vector(block, dtype) for block in blocks)
+    return next((number for number, found in enumerate(spoiled) if found), len(blocks))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
-from kvflash.adapters.backend.finite import is_finite
+from kvflash.core.finite import has_nan_vector
 
 Page = list[Any]
 """The pieces of memory that a page is in."""
@@ -45,9 +45,9 @@ class Pages:
         self._dtypes = self._piece_dtypes(len(first), kv_dtype)
 
     def count_finite(self, pages: Sequence[Page]) -> int:
-        """How many of the `sources` come before the first that is known to hold NaN or infinity."""
+        """How many of the `sources` come before the first that is known to hold a vector of NaN."""
         for number, pieces in enumerate(pages):
-            if not all(map(is_finite, pieces, self._dtypes)):
+            if any(map(has_nan_vector, pieces, self._dtypes)):
                 return number
         return len(pages)
 

@@ -20,14 +20,16 @@ from vllm.v1.executor import Executor
 
 from kvflash.adapters.backend import Harmless, Identity
 from kvflash.adapters.versions import require
-from kvflash.adapters.vllm import harmless, workers
+from kvflash.adapters.vllm import harmless, releases, workers
 from kvflash.adapters.vllm.lora import LoraAdapters
 
 logger = logging.getLogger("kvflash")
 
 # vLLM's own ways to replace weights, which leave the LoRA adapters alone.
 _WEIGHT_CALLS = Harmless("reload_weights reset_weights update_weights *_weight_update")
-_engines: "weakref.WeakValueDictionary[str, EngineIdentity]" = weakref.WeakValueDictionary()
+# By the `id` of the scheduler's part of the configuration, which copies of the whole share. vLLM's
+# own `instance_id` changes during start-up.
+_engines: "weakref.WeakValueDictionary[int, EngineIdentity]" = weakref.WeakValueDictionary()
 
 
 class EngineIdentity:
@@ -51,7 +53,8 @@ class EngineIdentity:
         self._executor: Any = None
         self._fingerprint: list[str] | None = None
         """Of the checkpoint's weights. It is None once the workers may have run others."""
-        _engines[config.instance_id] = self
+        self._config = config  # So that no other object gets that id.
+        _engines[id(config.scheduler_config)] = self
         scheduler = config.scheduler_config.get_scheduler_cls()
         _observe(scheduler, "schedule", EngineIdentity._on_schedule)
         _observe(scheduler, "reset_prefix_cache", EngineIdentity._on_reset)
@@ -60,9 +63,14 @@ class EngineIdentity:
     @classmethod
     def of(cls, config: VllmConfig, namespace: str) -> "EngineIdentity":
         """The one that the engine's other tiers or connectors use, if it has any."""
-        engine = _engines.get(config.instance_id)
+        engine = _engines.get(id(config.scheduler_config))
         # A configuration may be used again, for an engine that is made after this one has run.
         return engine if engine and engine.is_starting else cls(config, namespace)
+
+    def check_observed(self) -> None:
+        """Call it within a step. It raises if that went unnoticed, as changes then would too."""
+        if self.is_starting:
+            require("vllm", ["a scheduler whose steps kvflash can observe"])
 
     def suspect(self) -> None:
         """Has the weights checked before KV is next read or written."""
@@ -143,7 +151,7 @@ def _observe(owner: type, name: str, observer: Callable[..., Any]) -> None:
     @functools.wraps(method)
     def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
         proceed = functools.partial(method, self, *args, **kwargs)
-        engine = _engines.get(self.vllm_config.instance_id)
+        engine = _engines.get(id(self.vllm_config.scheduler_config))
         return observer(engine, self, proceed, *args, **kwargs) if engine else proceed()
 
     vars(observed)["kvflash_observer"] = observer
@@ -154,7 +162,7 @@ def _describe(config: VllmConfig, namespace: str) -> dict[str, object]:
     identity, model, load = Identity(namespace), config.model_config, config.load_config
     speculative, media = config.speculative_config, model.multimodal_config
     draft = speculative and speculative.draft_model_config
-    if config.model_share_config and config.model_share_config.peers:
+    if releases.takes_weights_from_peers(config):
         identity.doubt("the weights come from another engine")
     takes_media = media and not media.language_model_only
     if takes_media and not (

@@ -110,7 +110,7 @@ class Lookup:
     def _may_load(self, name: bytes, request: Request) -> bool:
         # vLLM makes room for a hit by evicting any idle chunk from its buffer, even one just
         # loaded for this request, and then asks for that again. Only a miss ends that loop.
-        limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * max(1, request.chunks))
+        limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * (request.chunks + 1))
         offered = self._offered[request]
         return name in offered or request.loaded_chunks + len(offered) < limit
 

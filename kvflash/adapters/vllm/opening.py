@@ -26,7 +26,7 @@ _connectors_config = contextvars.ContextVar[VllmConfig]("kvflash_vllm_config")
 
 @contextlib.contextmanager
 def from_connector(engine: VllmConfig) -> Iterator[None]:
-    """Gives the tiers that are made meanwhile the whole configuration, of which vLLM passes part."""
+    """Gives tiers that are made meanwhile the whole configuration. vLLM passes only a part."""
     token = _connectors_config.set(engine)
     try:
         yield

@@ -57,6 +57,10 @@ def check() -> None:
     warn_if_untested("vllm")
 
 
+def takes_weights_from_peers(config: Any) -> bool:
+    return bool(not _IS_0_35 and config.model_share_config and config.model_share_config.peers)
+
+
 def buffer_of(argument: Any) -> memoryview:
     buffer: memoryview = argument if _IS_0_35 else argument.kv_view
     return buffer

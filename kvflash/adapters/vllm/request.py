@@ -31,9 +31,12 @@ class Request:
         self._keys: dict[bytes, bytes] = {}
 
     def chain(self, including: Iterable[bytes] = ()) -> dict[bytes, bytes]:
-        """Each chunk's name and key, head first. Cache groups are interleaved."""
+        """Each chunk's name and key, head first. Cache groups are interleaved.
+
+        Chunks that vLLM has named but does not list, as in a peer's request, come last.
+        """
         known, key = self._keys, self.scope.key
-        names = (*releases.chunk_names(self.context), *including)
+        names = (*releases.chunk_names(self.context), *known, *including)
         self._keys = {name: known.get(name) or key(name) for name in names}
         return self._keys.copy()
 

@@ -68,6 +68,7 @@ class KVFlashTier(SecondaryTierManager):
             backend,
             Writer(backend.store, "vllm", settings.labels),
             str(engine.model_config.model_weights or config.model.name),
+            config.model.dtype,
             self._publisher,
             buffer,
             store_options.deadline_s if store_options else None,
@@ -105,6 +106,7 @@ class KVFlashTier(SecondaryTierManager):
         return self._transfers.take_results()
 
     def on_schedule_end(self, context: ScheduleEndContext) -> None:
+        self.identity.check_observed()
         self._lookup.end_step()
         for req_id in context.preempted_req_ids:  # It has to load its prefix again.
             self._requests.pop(req_id, None)

@@ -17,6 +17,8 @@ from kvflash.core.stats import PutStatus
 
 logger = logging.getLogger("kvflash")
 
+_FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+
 
 @dataclass
 class _Transfer:
@@ -41,6 +43,7 @@ class Transfers:
         backend: Backend,
         writer: Writer,
         model: str,
+        dtype: str,
         publisher: KvEventPublisher,
         buffer: memoryview,
         deadline_s: float | None,
@@ -48,6 +51,7 @@ class Transfers:
         self._backend = backend
         self._writer = writer
         self._model = model
+        self._dtype = _FP8_DTYPES.get(dtype, dtype)
         self._publisher = publisher
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
@@ -132,7 +136,9 @@ class Transfers:
         blocks = [self._row(rows[name]) if name in rows else None for name in chain]
         keys, names = list(chain.values()), transfer.request.scope.stored_names(chain)
         tenant = transfer.request.tenant
-        statuses = await self._writer.put(keys, blocks, self._model, tenant, names=names)
+        statuses = await self._writer.put(
+            keys, blocks, self._model, tenant, names=names, dtype=self._dtype
+        )
         kept = {
             name: key
             for (name, key), status in zip(chain.items(), statuses, strict=True)

@@ -120,7 +120,7 @@ class Scheduler:
         size = self.hosts[name].get_dummy_flat_data_page().nbytes
         seed = hashlib.sha256(f"{self.seeds.get(name, self.seed)} {name} {page_hash}".encode())
         page = block(seed.digest(), size).translate(_FINITE)
-        return page[:-4] + b"\xff" * 4 if (name, page_hash) in self.spoiled else page
+        return page[:-256] + b"\xff" * len(page[-256:]) if (name, page_hash) in self.spoiled else page
 
     def write(self, prompt, start=0):
         """Backs up the pages from `start` on as one node, and gives how many were acknowledged."""

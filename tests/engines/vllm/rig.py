@@ -262,12 +262,13 @@ class Engine:
                 config, plan, StructuredOutputManager(config), block_tokens, collect_stats=True
             )
         self.executor.get_kv_connector_handshake_metadata()  # As vLLM's engine core does next.
+        config.instance_id += "0"  # Its start-up ends by making a new one.
         self.events, self.reports, self.cached_tokens = [], [], {}
         self.scheduler.kv_event_publisher = types.SimpleNamespace(
             publish=lambda batch: self.events.append(batch.events), shutdown=lambda: None
         )
         self.manager = self.scheduler.connector.scheduler.manager
-        (self.tier,) = self.manager.secondary_tiers
+        self.tier = self.manager.secondary_tiers[0]
         self.store = self.tier._backend.store
         self._gpu = np.zeros((GPU_BLOCKS, self._page_bytes), np.uint8)
         hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)

@@ -107,6 +107,6 @@ def test_routers_see_only_the_clients_salt(start, lora):
 
 
 def test_tier_alone_refuses_lora_and_says_what_to_add(start, path):
-    with pytest.raises(ValueError, match='LoRA.*"kv_connector_module_path": "kvflash.adapters'):
+    with pytest.raises(ValueError, match=r'LoRA.*"kv_connector_module_path": "kvflash.adapters'):
         start(lora=True, bare=True)
     assert not path.exists()

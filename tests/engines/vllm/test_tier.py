@@ -3,11 +3,12 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+import numpy as np
 import pytest
 from vllm.v1.request import RequestStatus
 
 from kvflash.adapters.backend import Jobs, result_of
-from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, prompt
+from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BLOCKS, CHUNK_BYTES, CHUNK_TOKENS, prompt
 from tests.faults.conftest import rig  # noqa: F401
 from tests.faults.rig import deadline_for
 from tests.support import PATIENCE_S, corrupt_block, eventually
@@ -344,3 +345,20 @@ def test_shutdown_lets_vllm_unmap_its_buffer(start):
     with start() as engine:
         engine.serve(prompt(1, 3))
     assert engine.manager.primary_tier._mmap_region.mmap_obj is None
+
+
+def test_chunk_that_a_nan_has_reached_is_left_for_a_healthy_request_to_store(start, caplog):
+    with start() as engine:
+        spoiled, page = engine.hashes(prompt(1, 4))[2 * CHUNK_BLOCKS + 5], engine.page
+
+        def with_nan(block_hash, group):
+            values = page(block_hash, group).view(np.uint16).copy()
+            values[300 : 300 + 64 * (block_hash == spoiled)] = 0x7FC0
+            return values.view(np.uint8)
+
+        engine.page = with_nan
+        engine.serve(prompt(1, 4))
+    assert "(2 so far): their KV is NaN or infinite" in caplog.text
+    for expected in (2, 4):
+        with start() as engine:
+            assert engine.serve(prompt(1, 4)) == expected
