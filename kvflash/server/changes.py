@@ -156,7 +156,7 @@ class Change:
         for path in self._paths:  # An open gives a new id to a drive that it wipes.
             self._claimed[path] = read_superblock(path) or self._claimed[path]
         for path in self._removed:
-            destroy_drive(self._opener, path, self._paths)
+            destroy_drive(self._opener, path)
         self.options = dataclasses.replace(self.options, paths=self._paths)
         edit_members(self._opener, self._paths, self._retire)
         capacity_bytes, held_bytes = self._open(self._paths, self._capacity_bytes)

@@ -54,7 +54,7 @@ def move_blocks(options: VolumeOptions, leaving: Sequence[Path]) -> None:
                 target.drive.commit()
 
 
-def destroy_drive(opener: Opener, path: Path, heirs: Sequence[Path] = ()) -> None:
+def destroy_drive(opener: Opener, path: Path) -> None:
     """Removes a folder's files, or formats a raw device anew. A dead drive may keep them."""
     with contextlib.suppress(NotAStoreError), _unless_dead():
         if (log := files.find_log(path)) is not None:
