@@ -47,7 +47,8 @@ class Engine:
     def _spec(self, name: str, folder: Path) -> dict[str, Any]:
         if name in OURS:
             plugin = {"module_path": "kvflash.adapters.lmcache", "class_name": "KVFlashAdapter"}
-            return {"type": "plugin", **plugin, "adapter_params": harness.our_options(name, folder)}
+            params = {**harness.our_options(name, folder), "namespace": "bench"}
+            return {"type": "plugin", **plugin, "adapter_params": params}
         spec = {**_PEERS[name], "use_odirect": True}
         if spec["type"] == "fs_native":
             return {**spec, "base_path": str(folder)}

@@ -1,10 +1,35 @@
-"""kvflash as an L2 adapter of LMCache. docs/lmcache.md has the configuration."""
+"""kvflash under LMCache: an L2 adapter for its server, and a connector for vLLM.
 
-from kvflash.adapters.versions import warn_if_untested
+They run in different processes, so each is imported at first use. docs/lmcache.md has the set-up.
+"""
 
-# Warn first: with an untested release, the import below may fail.
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kvflash.adapters.versions import require, warn_if_untested
+
+if TYPE_CHECKING:
+    from kvflash.adapters.lmcache.adapter import KVFlashAdapter
+    from kvflash.adapters.lmcache.connector import LMCacheMPConnector
+
+__all__ = ["KVFlashAdapter", "LMCacheMPConnector"]
+_MODULES = {"KVFlashAdapter": "adapter", "LMCacheMPConnector": "connector"}
+
 warn_if_untested("lmcache")
 
-from kvflash.adapters.lmcache.adapter import KVFlashAdapter  # noqa: E402
 
-__all__ = ["KVFlashAdapter"]
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    except ImportError as error:
+        if (error.name or "").startswith("vllm."):
+            raise RuntimeError(
+                f"kvflash: the connector for LMCache cannot work with this vLLM ({error}). "
+                "It is tested with LMCache 0.5.7.post1 and vLLM 0.33.0, the newest that this "
+                "LMCache works with"
+            ) from error
+        if (error.name or "").startswith("lmcache."):
+            require("lmcache", [f"an interface that kvflash imports ({error})"])
+        raise

@@ -17,9 +17,10 @@ from lmcache.v1.memory_management import MemoryObj
 from lmcache.v1.mp_observability.event import Event, EventType
 from lmcache.v1.mp_observability.event_bus import get_event_bus
 
-from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
+from kvflash.adapters.backend import Backend, Settings, Writer, result_of
+from kvflash.adapters.lmcache.keys import Key, KeyReader, for_lmcache
 from kvflash.adapters.lmcache.memory import ask_for_huge_pages
-from kvflash.adapters.lmcache.names import Layouts, key_of, record_of
+from kvflash.adapters.lmcache.names import Layouts, key_of, make_scope
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.tasks import Tasks
 from kvflash.store.interface import Candidates
@@ -47,7 +48,8 @@ class KVFlashAdapter(L2AdapterInterface):
         settings = Settings.parse(params)
         if l1_memory_desc is not None:
             ask_for_huge_pages(l1_memory_desc)
-        self._scope = scope = Scope("lmcache", settings.namespace)
+        self._scope = scope = make_scope(settings.namespace)
+        self._read = KeyReader(settings).read
         self._layouts = Layouts()
         self._on_cluster = settings.cluster is not None
         self._bus = get_event_bus()
@@ -56,7 +58,7 @@ class KVFlashAdapter(L2AdapterInterface):
         self._closing = threading.Event()
         self._backend = backend = Backend(settings)
         try:
-            self._feed = backend.follow(scope, self._on_change, convert=record_of)
+            self._feed = backend.follow(scope, self._on_change)
         except BaseException:
             backend.close()
             raise
@@ -78,7 +80,9 @@ class KVFlashAdapter(L2AdapterInterface):
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         async def store() -> L2StoreResult:
-            nbytes = await self._objects.save(keys, objects)
+            nbytes = await self._objects.save(
+                self._read(keys), objects, list(map(_tenant_of, keys))
+            )
             return _FAILED if nbytes is None else L2StoreResult(True, nbytes)
 
         return self._stores.submit(store(), _FAILED)
@@ -90,7 +94,8 @@ class KVFlashAdapter(L2AdapterInterface):
         self, keys: list[ObjectKey], group_layout_descs: dict[int, MemoryLayoutDesc]
     ) -> int:
         async def look_up() -> Bitmap:
-            return _bitmap(len(keys), await self._objects.look_up(keys, group_layout_descs))
+            found = await self._objects.look_up(self._read(keys), group_layout_descs)
+            return _bitmap(len(keys), found)
 
         return self._lookups.submit(look_up(), Bitmap(len(keys)))
 
@@ -98,18 +103,18 @@ class KVFlashAdapter(L2AdapterInterface):
         return self._lookups.take(task_id)
 
     def submit_unlock(self, keys: list[ObjectKey]) -> None:
-        self._objects.locks.unlock(keys)
+        self._objects.locks.unlock(self._read(keys))
 
     def submit_touch(self, keys: list[ObjectKey]) -> None:
-        self._objects.touch(keys)
+        self._objects.touch(own := self._read(keys))
         if self._feed:
-            self._notify_keys_accessed(keys)
+            self._notify_keys_accessed(for_lmcache(own))
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         async def load() -> Bitmap:
-            loaded = await self._objects.load(keys, objects)
+            loaded = await self._objects.load(own := self._read(keys), objects)
             if loaded and self._feed:
-                self._notify_keys_accessed([keys[i] for i in loaded])
+                self._notify_keys_accessed(for_lmcache(own[i] for i in loaded))
             return _bitmap(len(keys), loaded)
 
         return self._loads.submit(load(), Bitmap(len(keys)))
@@ -118,7 +123,7 @@ class KVFlashAdapter(L2AdapterInterface):
         return self._loads.take(task_id)
 
     def delete(self, keys: list[ObjectKey]) -> None:
-        self._objects.delete(keys)
+        self._objects.delete(self._read(keys))
 
     def register_listener(self, listener: L2AdapterListener) -> None:
         """The listener is first called with the objects that are already stored."""
@@ -169,8 +174,8 @@ class KVFlashAdapter(L2AdapterInterface):
         page: list[KeyEntry] = []
         while rest and len(page) < page_size:
             last, size = heapq.heappop(rest)
-            if model_name in (None, (key := key_of(last)).model_name):
-                page.append(KeyEntry(key.to_encoded_object_key(), size))
+            if model_name in (None, (key := key_of(last)).model):
+                page.append(KeyEntry(ObjectKey(*key).to_encoded_object_key(), size))
         return KeyListPage(tuple(page), last.hex() if rest else None)
 
     def report_status(self) -> dict[str, Any]:
@@ -195,9 +200,9 @@ class KVFlashAdapter(L2AdapterInterface):
         keys = list(map(key_of, records))
         if stored:
             self._layouts.learn(keys, records)
-            self._notify_keys_stored(keys, sizes)
+            self._notify_keys_stored(for_lmcache(keys), sizes)
         else:
-            self._notify_keys_deleted(keys, sizes)
+            self._notify_keys_deleted(for_lmcache(keys), sizes)
             self._announce_other_layouts(self._listeners, True, keys)
 
     def _publish_existing(self) -> None:
@@ -229,10 +234,11 @@ class KVFlashAdapter(L2AdapterInterface):
         listeners: list[L2AdapterListener],
         publish: bool,
         stored: bool,
-        keys: list[ObjectKey],
+        own: list[Key],
         sizes: list[int],
     ) -> None:
         """Unlike the base class's notifications, it leaves usage alone."""
+        keys = for_lmcache(own)
         for listener in listeners:
             if stored:
                 listener.on_l2_keys_stored(keys, sizes)
@@ -247,7 +253,7 @@ class KVFlashAdapter(L2AdapterInterface):
             self._event_bus.publish(Event(event_type=kind, metadata=metadata))
 
     def _announce_other_layouts(
-        self, listeners: list[L2AdapterListener], publish: bool, deleted: list[ObjectKey]
+        self, listeners: list[L2AdapterListener], publish: bool, deleted: list[Key]
     ) -> None:
         """LMCache's key has no layout, so it is stored while it has an object in any."""
         positions, candidates = self._layouts.candidates(deleted, {})
@@ -262,6 +268,11 @@ class KVFlashAdapter(L2AdapterInterface):
 
         if len(candidates) > len(deleted):
             self._backend.jobs.start(announce())
+
+
+def _tenant_of(key: ObjectKey) -> object:
+    """From the `lmcache.` entries of a request's `kv_transfer_params`, where a key has them."""
+    return getattr(key, "extra_attributes", {}).get("lmcache.tenant")
 
 
 def _bitmap(length: int, positions: Collection[int]) -> Bitmap:

@@ -5,17 +5,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from lmcache.v1.distributed.api import ObjectKey
-
-from kvflash.adapters.lmcache.names import fields_of
+from kvflash.adapters.lmcache.keys import Key
 
 _GENERATION_KEYS = 1 << 16
 
 
-def depths(keys: Sequence[ObjectKey]) -> list[int]:
+def depths(keys: Sequence[Key]) -> list[int]:
     """Each key's chunk number. LMCache lists all chunks of one rank and group, then the next."""
     rows: defaultdict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
-    return [next(rows[fields[1:3]]) for fields in map(fields_of, keys)]
+    return [next(rows[key.group, key.rank]) for key in keys]
 
 
 class RecentChains:

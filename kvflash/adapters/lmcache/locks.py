@@ -5,10 +5,8 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lmcache.v1.distributed.api import ObjectKey
-
 from kvflash.adapters.backend import result_of
-from kvflash.adapters.lmcache.names import Fields, fields_of
+from kvflash.adapters.lmcache.keys import Key
 from kvflash.store.interface import BlockStore, Candidates, Lease
 
 
@@ -27,23 +25,22 @@ class Locks:
 
     def __init__(self, store: BlockStore) -> None:
         self._store = store
-        self._lookups: dict[Fields, list[_Lookup]] = {}
-        self._deletions: list[set[Fields]] = []
+        self._lookups: dict[Key, list[_Lookup]] = {}
+        self._deletions: list[set[Key]] = []
         self._mutex = threading.Lock()
 
     async def lock(
-        self, keys: Sequence[ObjectKey], chain: Sequence[bytes], positions: Sequence[int]
+        self, keys: Sequence[Key], chain: Sequence[bytes], positions: Sequence[int]
     ) -> set[int]:
         """Locks those of the keys that are present, and gives their positions.
 
         `chain[n]` is a store key that the object of `keys[positions[n]]` may have.
         """
         lookup, found = _Lookup(len(keys)), set[int]()
-        asked = list(map(fields_of, keys))
         with self._mutex:  # Before the lease, or a deletion could remove an object that it found.
-            for key in asked:
+            for key in keys:
                 self._lookups.setdefault(key, []).append(lookup)
-            deleted = {i for each in self._deletions for i, key in enumerate(asked) if key in each}
+            deleted = {i for each in self._deletions for i, key in enumerate(keys) if key in each}
         try:
             leased = self._store.submit_lease(Candidates(chain, positions))
             lookup.lease = lease = await result_of(leased)
@@ -53,11 +50,11 @@ class Locks:
             lookup.release_if_unlocked()  # Other unlocks may have come before the lease did.
         return found
 
-    def unlock(self, keys: Iterable[ObjectKey]) -> None:
+    def unlock(self, keys: Iterable[Key]) -> None:
         """Takes one lock from each key that has any."""
         finished = []
         with self._mutex:
-            for key in map(fields_of, keys):
+            for key in keys:
                 if lookups := self._lookups.get(key):
                     # An unlock does not name its lookup. Taking the oldest ends every lease soon.
                     lookup = lookups.pop(0)
@@ -70,13 +67,13 @@ class Locks:
             lookup.release_if_unlocked()
 
     @contextlib.contextmanager
-    def deleting(self, keys: Iterable[ObjectKey]) -> Iterator[list[ObjectKey]]:
+    def deleting(self, keys: Iterable[Key]) -> Iterator[list[Key]]:
         """Gives those of the keys that have no lock. Meanwhile, lookups miss them."""
         with self._mutex:
-            unlocked = {key for key in keys if fields_of(key) not in self._lookups}
-            self._deletions.append(deletion := set(map(fields_of, unlocked)))
+            unlocked = {key for key in keys if key not in self._lookups}
+            self._deletions.append(unlocked)
         try:
             yield list(unlocked)
         finally:
             with self._mutex:
-                self._deletions.remove(deletion)
+                self._deletions.remove(unlocked)

@@ -1,4 +1,4 @@
-"""An object's name in the store: LMCache's key, and the layout that the key leaves out.
+"""An object's name in the store: its `Key`, and the layout that the key leaves out.
 
 Stored objects are found by these names, so they are part of the on-disk format:
 
@@ -16,29 +16,29 @@ Integers are little-endian. LMCache allows no "@" in a model's name.
 
 import functools
 import hashlib
-import operator
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
+from lmcache.v1.distributed.api import MemoryLayoutDesc
 from lmcache.v1.memory_management import MemoryObj
+
+from kvflash.adapters.backend import Scope
+from kvflash.adapters.lmcache.keys import Key
 
 _LAYOUT_BYTES = 9
 _HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sqIH")
 _RECORD_HEAD = struct.Struct(f"<{_LAYOUT_BYTES}sIH")
 _RANK = struct.Struct("<q")
 
-_FIELDS = ("model_name", "object_group_id", "kv_rank", "cache_salt", "chunk_hash")
-_OWNER = "identity." if "identity" in ObjectKey.__dataclass_fields__ else ""
 
-Fields = tuple[str, int, int, str, bytes]
-fields_of: Callable[[ObjectKey], Fields] = operator.attrgetter(*(_OWNER + f for f in _FIELDS))
-"""All that tells keys apart. From LMCache 0.5.7, a key runs Python for each field and its hash."""
+def make_scope(namespace: str) -> Scope:
+    """Its fact sets it apart from any objects that a store holds without a known identity."""
+    return Scope("lmcache", namespace, identified=True)
 
 
-def name_of(key: ObjectKey, layout: bytes) -> bytes:
-    model, group, rank, salt, digest = fields_of(key)
+def name_of(key: Key, layout: bytes) -> bytes:
+    digest, model, rank, group, salt = key
     return _HEAD.pack(layout, rank, group, len(digest)) + digest + f"{model}@{salt}".encode()
 
 
@@ -49,12 +49,12 @@ def record_of(name: bytes) -> bytes:
     return b"".join([head, name[end:], _RANK.pack(rank), name[_HEAD.size : end]])
 
 
-def key_of(record: bytes) -> ObjectKey:
+def key_of(record: bytes) -> Key:
     _, group, length = _RECORD_HEAD.unpack_from(record)
     end = len(record) - length - _RANK.size
     model, _, salt = record[_RECORD_HEAD.size : end].decode().partition("@")
     (rank,) = _RANK.unpack_from(record, end)
-    return ObjectKey(record[end + _RANK.size :], model, rank, group, salt)
+    return Key(record[end + _RANK.size :], model, rank, group, salt)
 
 
 def layout_of(memory: MemoryObj) -> bytes:
@@ -86,17 +86,17 @@ class Layouts:
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], set[bytes]] = {}
 
-    def learn(self, keys: Iterable[ObjectKey], records: Iterable[bytes]) -> None:
+    def learn(self, keys: Iterable[Key], records: Iterable[bytes]) -> None:
         pairs = zip(keys, records, strict=True)
-        seen = {(key.model_name, key.object_group_id, each[:_LAYOUT_BYTES]) for key, each in pairs}
+        seen = {(key.model, key.group, each[:_LAYOUT_BYTES]) for key, each in pairs}
         for model, group, layout in seen:
             self._known.setdefault((model, group), set()).add(layout)
 
     def candidates(
-        self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
+        self, keys: Sequence[Key], hints: Mapping[int, MemoryLayoutDesc]
     ) -> tuple[list[int], list[bytes]]:
         """The names that the keys' objects may have, and for each the position of its key."""
-        kinds = [fields[:2] for fields in map(fields_of, keys)]
+        kinds = [(key.model, key.group) for key in keys]
         layouts = {kind: self._layouts_for(kind, hints.get(kind[1])) for kind in set(kinds)}
         pairs = [(i, layout) for i, kind in enumerate(kinds) for layout in layouts[kind]]
         return [i for i, _ in pairs], [name_of(keys[i], layout) for i, layout in pairs]

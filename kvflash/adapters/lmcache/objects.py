@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
+from lmcache.v1.distributed.api import MemoryLayoutDesc
 from lmcache.v1.memory_management import MemoryObj
 
 from kvflash.adapters.backend import Backend, EventFeed, Scope, Writer, result_of
 from kvflash.adapters.lmcache.chains import RecentChains, depths
+from kvflash.adapters.lmcache.keys import Key
 from kvflash.adapters.lmcache.locks import Locks
 from kvflash.adapters.lmcache.memory import bytes_of
 from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of, record_of
@@ -36,27 +37,29 @@ class Objects:
         self._feed = feed
         self._chains = RecentChains()
 
-    async def look_up(
-        self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
-    ) -> set[int]:
+    async def look_up(self, keys: Sequence[Key], hints: Mapping[int, MemoryLayoutDesc]) -> set[int]:
         """Locks the objects that are present, and gives their positions."""
         positions, chain = self._candidate_chain(keys, hints)
         self._chains.remember(chain)
         self._store.touch(chain)  # An object that L1 has too is in use, but will not be loaded.
         return await self.locks.lock(keys, chain, positions)
 
-    def touch(self, keys: Sequence[ObjectKey]) -> None:
+    def touch(self, keys: Sequence[Key]) -> None:
         """Marks the objects as used, in any layout."""
         self._store.touch(self._candidate_chain(keys, {})[1])
 
-    async def save(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
+    async def save(
+        self, keys: Sequence[Key], memory: Sequence[MemoryObj], tenants: Sequence[object]
+    ) -> int | None:
         """Gives the bytes written, or None if an object was dropped."""
         # LMCache puts the objects of several requests in one task, and a put has one set of labels.
         owners: dict[tuple[str, str], list[int]] = {}
         for i, key in enumerate(keys):
-            owners.setdefault((key.model_name, repr(_tenant_of(key))), []).append(i)
+            owners.setdefault((key.model, repr(tenants[i])), []).append(i)
         puts = [
-            self._jobs.start(self._put([keys[i] for i in part], [memory[i] for i in part]))
+            self._jobs.start(
+                self._put([keys[i] for i in part], [memory[i] for i in part], tenants[part[0]])
+            )
             for part in owners.values()
         ]
         for put in puts:  # Each uses LMCache's memory until it ends, even if another has failed.
@@ -66,7 +69,7 @@ class Objects:
         written = [put.result() for put in puts]
         return None if None in written else sum(filter(None, written))
 
-    async def load(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> list[int]:
+    async def load(self, keys: Sequence[Key], memory: Sequence[MemoryObj]) -> list[int]:
         """Gives the positions of the objects that were read whole."""
         names, store_keys = self._names_and_keys(keys, memory)
         if any(map(is_flat, names)):  # A serde may have used only a part of its buffer.
@@ -81,14 +84,16 @@ class Objects:
             await self._catch_up()
         return loaded
 
-    def delete(self, keys: Sequence[ObjectKey]) -> None:
+    def delete(self, keys: Sequence[Key]) -> None:
         """Removes the objects that are not locked, in any layout. It waits for the store."""
         with self.locks.deleting(keys) as unlocked:
             self._store.delete(self._scope.keys(self._layouts.candidates(unlocked, {})[1]))
         if self._feed:
             self._feed.poll()
 
-    async def _put(self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]) -> int | None:
+    async def _put(
+        self, keys: Sequence[Key], memory: Sequence[MemoryObj], tenant: object
+    ) -> int | None:
         """`save` for objects of one model and tenant."""
         names, store_keys = self._names_and_keys(keys, memory)
         records = list(map(record_of, names))
@@ -96,8 +101,7 @@ class Objects:
         chain, blocks, indices = self._chain_with_gaps(store_keys, memory)
         by_index = dict(zip(indices, self._scope.stored_names(records), strict=True))
         records = [by_index.get(index, b"") for index in range(len(chain))]
-        model, tenant = keys[0].model_name, _tenant_of(keys[0])
-        results = await self._writer.put(chain, blocks, model, tenant, names=records)
+        results = await self._writer.put(chain, blocks, keys[0].model, tenant, names=records)
         statuses = [results[index] for index in indices]
         if PutStatus.DROPPED in statuses:
             return None
@@ -110,7 +114,7 @@ class Objects:
             await self._feed.catch_up()
 
     def _candidate_chain(
-        self, keys: Sequence[ObjectKey], hints: Mapping[int, MemoryLayoutDesc]
+        self, keys: Sequence[Key], hints: Mapping[int, MemoryLayoutDesc]
     ) -> tuple[list[int], list[bytes]]:
         """The store's keys that the objects may have, head first, and the position of each."""
         positions, names = self._layouts.candidates(keys, hints)
@@ -127,12 +131,7 @@ class Objects:
         return chain, [blocks.get(index) for index in range(len(chain))], indices
 
     def _names_and_keys(
-        self, keys: Sequence[ObjectKey], memory: Sequence[MemoryObj]
+        self, keys: Sequence[Key], memory: Sequence[MemoryObj]
     ) -> tuple[list[bytes], list[bytes]]:
         names = [name_of(key, layout_of(each)) for key, each in zip(keys, memory, strict=True)]
         return names, self._scope.keys(names)
-
-
-def _tenant_of(key: ObjectKey) -> object:
-    """From the `lmcache.` entries of a request's `kv_transfer_params`, where a key has them."""
-    return getattr(key, "extra_attributes", {}).get("lmcache.tenant")

@@ -31,6 +31,10 @@ def layout(*shape, dtype=torch.bfloat16):
 LAYOUT, OBJECT_BYTES = layout(2, 4, 32, 128), 65536
 
 
+NAMESPACE = {"namespace": "v1"}
+"""It vouches for the keys of `chain`, which have no identity."""
+
+
 def chain(prompt, length, model="org/model", rank=0, group=0, salt=""):
     hashes = [hashlib.sha256(f"{prompt} {i}".encode()).digest() for i in range(length)]
     return [ObjectKey(digest, model, rank, group, salt) for digest in hashes]
@@ -71,7 +75,9 @@ class Listener(L2AdapterListener):
 class Server:
     def __init__(self, params, spec):
         arguments = documented_arguments()
-        arguments.update({"--l2-adapter": adapter_json(params, spec), "--l1-size-gb": "0.0625"})
+        arguments.update(
+            {"--l2-adapter": adapter_json(NAMESPACE | params, spec), "--l1-size-gb": "0.0625"}
+        )
         words = [word for pair in arguments.items() for word in pair]
         self.manager = storage_manager.StorageManager(parse_args([*words, "--no-l1-use-lazy"]))
         ((_, self.adapter),) = self.manager.l2_adapters()

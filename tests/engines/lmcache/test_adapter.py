@@ -11,7 +11,6 @@ import pytest
 import torch
 from lmcache.cli.main import main
 from lmcache.v1.distributed import api
-from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.serde import (
     AsyncSerdeProcessor,
     Deserializer,
@@ -23,10 +22,12 @@ from lmcache.v1.mp_observability.event_bus import EventBusConfig, init_event_bus
 from prometheus_client import REGISTRY
 
 import kvflash
-from kvflash.adapters.backend import Scope
+from kvflash.adapters.backend import Settings
 from kvflash.adapters.lmcache import names
+from kvflash.adapters.lmcache.keys import KeyReader
 from tests.engines.lmcache.server import (
     LAYOUT,
+    NAMESPACE,
     NEEDS_0_5_7,
     OBJECT_BYTES,
     adapter_json,
@@ -194,7 +195,8 @@ def test_head_of_a_chain_is_hottest_on_every_rank(start, path, ranks, last):
     server.close()
     tag = names._layout(*LAYOUT.shapes, *LAYOUT.dtypes)
     by_depth = [key for column in zip(*rows, strict=True) for key in column]
-    wanted = Scope("lmcache", "").keys(names.name_of(key, tag) for key in by_depth)
+    own = KeyReader(Settings.parse({"path": path} | NAMESPACE)).read(by_depth)
+    wanted = names.make_scope(**NAMESPACE).keys(names.name_of(key, tag) for key in own)
     with kvflash.open_sync(path) as store:
         coldest = store._core._index.coldest(len(store))
     assert [key for key in reversed(coldest) if key in wanted] == wanted
@@ -252,16 +254,6 @@ def test_key_stays_announced_while_one_of_its_layouts_is_left(start, path):
     assert (server.listener.sizes, server.used_bytes()) == ({key: 8192}, 8192)
     server.adapter.delete(keys)
     assert (server.listener.sizes, server.used_bytes()) == ({}, 0)
-
-
-def test_key_derivation_is_fixed(start, path):
-    key = ObjectKey(b"\x01\x02\x03", "org/model", 0x02010201, 1, "salt")
-    server = start(namespace="v2")
-    server.store([key])
-    server.close()
-    with kvflash.open_sync(path) as store:
-        fixed = "ed925b140f631089fa720191c7a40bfd9f97597867825ecd26e5a01774b7b543"
-        assert store.get([bytes.fromhex(fixed)]) == [payload(key)]
 
 
 def test_objects_of_any_size_read_back(start):

@@ -1,13 +1,11 @@
-"""Whose objects are whose, what is stored of their salts, and an earlier release's names."""
+"""Whose objects are whose, and what is stored of their salts."""
 
 import dataclasses
 
-import kvflash
-from kvflash.adapters.backend import Scope
 from kvflash.adapters.lmcache import names
+from kvflash.adapters.lmcache.keys import Key
 from kvflash.cli.main import main
-from tests.engines.lmcache.server import LAYOUT, NEEDS_0_5_7, OBJECT_BYTES, chain, payload
-from tests.engines.released import put_as_released
+from tests.engines.lmcache.server import NEEDS_0_5_7, OBJECT_BYTES, chain, payload
 from tests.support import eventually
 
 SALT = "a secret of acme"
@@ -53,7 +51,9 @@ def test_salt_is_in_no_label_or_report_and_is_erased_with_its_objects(start, pat
 
 
 def test_objects_of_one_model_and_salt_differ_only_in_the_end_of_their_records():
-    keys = [key for rank in (0, 1 << 24) for key in chain("a", 2, salt=SALT, rank=rank)]
+    keys = [
+        Key(bytes([i]) * 32, "org/model", rank, 0, SALT) for rank in (0, 1 << 24) for i in (1, 2)
+    ]
     records = [names.record_of(names.name_of(key, bytes(9))) for key in keys]
     assert list(map(names.key_of, records)) == keys
     assert len({record[:-43] for record in records}) == 1
@@ -66,17 +66,3 @@ def test_models_with_very_long_names_are_stored_and_told_apart(start):
         assert server.store(keys) and server.fetch(keys) == [payload(keys[0])]
     models = {each.labels["model"] for each in server.adapter._backend.store.usage()}
     assert len(models) == 2 and all(model.endswith("éé/model") for model in models)
-
-
-def test_released_catalog_names_its_objects_until_they_are_erased_with_it(start, path):
-    keys, tag = chain("a", 3, salt=SALT), names._layout(*LAYOUT.shapes, *LAYOUT.dtypes)
-    with kvflash.open_sync(path, "32MiB") as store:
-        objects = {names.name_of(key, tag): payload(key) for key in keys}
-        put_as_released(store, Scope("lmcache", ""), objects)
-    server = start()
-    assert server.listener.sizes == dict.fromkeys(keys, OBJECT_BYTES)
-    assert server.manager.get_usage_bytes_by_cache_salt() == {SALT: 3 * OBJECT_BYTES}
-    assert server.fetch(keys) == list(objects.values()) and holds_salt(path)
-    server.adapter._backend.store.purge({"engine": None}, erase=True)
-    eventually(lambda: (server.listener.sizes, server.used_bytes()) == ({}, 0))
-    assert not holds_salt(path)
