@@ -101,7 +101,9 @@ class Objects:
         chain, blocks, indices = self._chain_with_gaps(store_keys, memory)
         by_index = dict(zip(indices, self._scope.stored_names(records), strict=True))
         records = [by_index.get(index, b"") for index in range(len(chain))]
-        results = await self._writer.put(chain, blocks, keys[0].model, tenant, names=records)
+        results = await self._writer.put(
+            chain, blocks, keys[0].model, tenant, names=records, dtype=_dtype_of(memory)
+        )
         statuses = [results[index] for index in indices]
         if PutStatus.DROPPED in statuses:
             return None
@@ -135,3 +137,9 @@ class Objects:
     ) -> tuple[list[bytes], list[bytes]]:
         names = [name_of(key, layout_of(each)) for key, each in zip(keys, memory, strict=True)]
         return names, self._scope.keys(names)
+
+
+def _dtype_of(memory: Sequence[MemoryObj]) -> str | None:
+    """The type of the objects' values, if they all have the same."""
+    dtypes = {dtype for each in memory for dtype in each.meta.dtypes or (each.meta.dtype,)}
+    return str(dtypes.pop()) if len(dtypes) == 1 else None

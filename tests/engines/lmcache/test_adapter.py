@@ -363,3 +363,15 @@ def test_lmcache_bench_succeeds_and_verifies(path, tmp_path, capsys):
     assert "All 64 keys data verified OK" in capsys.readouterr().out
     metrics = json.loads((tmp_path / "out").read_text())["metrics"]
     assert [metrics[f"op_{i}"]["total_success"] for i in range(3)] == [64] * 3
+
+
+def test_object_that_a_nan_has_reached_is_left_for_a_healthy_request_to_store(start):
+    def with_nan(key, size):
+        healthy = payloads([key])[0]
+        return healthy[:-128] + b"\xc0\x7f" * 64 if key == keys[2] else healthy
+
+    keys, server = chain("a", 4), start()
+    assert not server.store(keys, content=with_nan)
+    assert server.fetch(keys) == payloads(keys[:2])
+    assert server.store(keys)
+    assert server.fetch(keys) == payloads(keys)
