@@ -1,7 +1,7 @@
 """The options of `open` that concern the drives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -17,3 +17,7 @@ class VolumeOptions:
     compress: bool | None
     """None if it was not given, so that a shared store follows its server."""
     clock: Callable[[], float]
+    add: tuple[Path, ...] = field(default=(), kw_only=True)
+    """The ones of `paths` that may join the store, or replace a drive, in this open."""
+    pinned: tuple[bytes, ...] = field(default=(), kw_only=True)
+    """The keys that must survive this open's resize, or `move_blocks`."""
