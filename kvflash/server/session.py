@@ -86,7 +86,7 @@ class Session:
         self._host = host
         self._store = store
         self._files = files
-        self._pins: dict[bytes, tuple[_native.Pin, int]] = {}
+        self._pins: dict[bytes, tuple[_native.Pin, Chain]] = {}
         self._puts: dict[bytes, tuple[Placement, EagerCall]] = {}
         self._streams: dict[bytes, _native.Watcher] = {}
         self._silent_s = 0.0
@@ -137,6 +137,10 @@ class Session:
         holds_any = self._pins or self._puts or self.tasks or self.transport.holds_bytes
         if self._silent_s >= timeout_s and holds_any:
             self.end(f"it has not answered for {timeout_s:g} s")
+
+    def pinned(self) -> list[bytes]:
+        """The keys that the client pins or leases. A key is repeated for each of its pins."""
+        return [key for _, chain in self._pins.values() for key in chain.to_list()]
 
     def stop_serving(self) -> None:
         """Releases all that the client holds. From now on only its heartbeats are answered."""
@@ -240,7 +244,7 @@ class Session:
             chain = Chain.unpack(keys)
             if self.pinned_keys + len(chain) > MOST_PINNED_KEYS or len(self._pins) >= MOST_PINS:
                 raise ProtocolError("too many pins")
-            self._pins[pin] = self._store.pin(chain), len(chain)
+            self._pins[pin] = self._store.pin(chain), chain
             self._pins[pin][0].acquire()
             self.pinned_keys += len(chain)
         return ()
@@ -248,7 +252,7 @@ class Session:
     def _unpin(self, pin: bytes) -> Fields:
         if held := self._pins.pop(pin, None):
             held[0].release()
-            self.pinned_keys -= held[1]
+            self.pinned_keys -= len(held[1])
         return ()
 
     def _preview(self, keys: bytes, start: bytes, sizes: bytes, labels: bytes) -> Fields:
