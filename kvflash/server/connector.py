@@ -71,6 +71,11 @@ class Connector:
         link = self.link
         return None if link.channel.failure else link
 
+    def is_away(self) -> bool:
+        """Whether the server is known to be gone or stopped. It does not wait."""
+        link = self.live()
+        return link is None or link.is_silent()
+
     def expects_link(self) -> bool:
         """There is one, or it has only just ended."""
         return self._lost_at is None or time.monotonic() < self._lost_at + _GRACE_S
@@ -88,13 +93,25 @@ class Connector:
             await waiter.wait(following, until - now)
 
     async def ask(
-        self, op: Op, body: bytes, waiter: Waiter, *, quick: bool = True, patient: bool = False
+        self,
+        op: Op,
+        body: bytes,
+        waiter: Waiter,
+        *,
+        quick: bool = True,
+        patient: bool = False,
+        timeout_s: float | None = None,
     ) -> tuple[Link, list[bytes]]:
-        """A request that is repeated if its connection ends, until the deadline."""
-        link, give_up = self.link, time.monotonic() + self.deadline_s
+        """A request that is repeated if its connection ends, until the deadline.
+
+        `timeout_s` limits the whole call, also the wait for a reply on a connection that lasts.
+        """
+        link = self.link
+        give_up = time.monotonic() + (self.deadline_s if timeout_s is None else timeout_s)
         while True:
+            left_s = None if timeout_s is None else give_up - time.monotonic()
             with contextlib.suppress(UnavailableError):
-                return link, await link.ask(op, body, waiter, quick)
+                return link, await link.ask(op, body, waiter, quick, left_s)
             if time.monotonic() >= give_up:
                 raise UnavailableError
             link = await self.wait_for_link(waiter, give_up, patient)

@@ -6,14 +6,16 @@ import errno
 import json
 import os
 import socket
+import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from kvflash import _native
 from kvflash.core.errors import StoreInUseError
 from kvflash.io.device import Opener, closed_at_fork
-from kvflash.io.waiting import Waiter
+from kvflash.io.waiting import BLOCKING, Waiter
 from kvflash.server.protocol import (
     HEADER,
     MOST_BODY_BYTES,
@@ -32,6 +34,13 @@ _MOST_FDS = 1 + 64
 _HEARTBEATS_PER_DEADLINE = 8
 _LEAST_DEADLINE_S = 0.25
 _TAKE_OVER_TIMEOUT_S = 30
+_SILENT_AFTER_S = 1.0
+_POLL_S = 0.005
+# A working server answers these without waiting for a drive or for room.
+_ANSWERED_AT_ONCE = frozenset(
+    {Op.MATCH, Op.SIZES, Op.LOCATE, Op.PREVIEW, Op.DELETE}
+    | {Op.QUOTAS, Op.USAGE, Op.STATS, Op.EVENTS, Op.STATUS}
+)
 
 
 class UnavailableError(Exception):
@@ -45,6 +54,8 @@ class Link:
         """Takes over the socket. Raises the server's refusal, or `OSError` without a reply."""
         self.pins: set[bytes] = set()
         """Those that the server has been told of."""
+        # The oldest unanswered request of those, and the time from which it is overdue.
+        self._unanswered: tuple[_native.Reply, float] | None = None
         with peer, contextlib.ExitStack() as undo, _received_fds() as fds:
             self.server: dict[str, Any] = json.loads(_greet(peer, {}, timeout_s, fds))
             deadline_s = max(opener.deadline_s, _LEAST_DEADLINE_S)
@@ -70,14 +81,49 @@ class Link:
     def post(self, op: Op, *fields: bytes) -> None:
         self.channel.post(op, body_of(*fields))
 
-    async def ask(self, op: Op, body: bytes, waiter: Waiter, quick: bool = True) -> list[bytes]:
+    def request(self, op: Op, body: bytes, quick: bool = True) -> _native.Reply:
+        """As `Channel.request`, but `is_silent` notices if the reply does not come."""
         reply = self.channel.request(op, body, quick)
+        if not reply.settled and op in _ANSWERED_AT_ONCE:
+            oldest = self._unanswered
+            if oldest is None or oldest[0].settled:
+                self._unanswered = reply, time.monotonic() + _SILENT_AFTER_S
+        return reply
+
+    def is_silent(self) -> bool:
+        """Whether a request that needs no I/O has waited a second for its reply, and still does."""
+        oldest = self._unanswered
+        return oldest is not None and not oldest[0].settled and time.monotonic() >= oldest[1]
+
+    async def ask(
+        self,
+        op: Op,
+        body: bytes,
+        waiter: Waiter,
+        quick: bool = True,
+        timeout_s: float | None = None,
+    ) -> list[bytes]:
+        """Raises `UnavailableError` after `timeout_s`. The server may still act on the request."""
+        reply = self.request(op, body, quick)
         if not reply.settled:
-            await waiter.settle([reply], borrowed=False)
+            if timeout_s is None:
+                await waiter.settle([reply], borrowed=False)
+            elif not await _settles_within(reply, timeout_s, waiter):
+                raise UnavailableError
         return fields_of(reply)
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+async def _settles_within(reply: _native.Reply, timeout_s: float, waiter: Waiter) -> bool:
+    give_up = time.monotonic() + timeout_s
+    while not reply.settled and (left_s := give_up - time.monotonic()) > 0:
+        if waiter is BLOCKING:
+            reply.wait(min(left_s, 0.1))  # In steps, so that Ctrl-C gets through.
+        else:  # A waiter has no timeout for a native batch.
+            await waiter.wait(Future(), min(left_s, _POLL_S))
+    return reply.settled
 
 
 def body_of(*fields: bytes) -> bytes:
