@@ -47,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     paths = [os.path.abspath(path) for path in drive_paths(args)]
     options: Any = given_options(args, "staging")
+    if misplaced := sorted(args.extra_config.keys() & {"path", "capacity", "cluster"}):
+        raise CommandError(
+            f"--extra-config cannot set {misplaced[0]}: PATH and --capacity describe the store. "
+            "For a cluster, edit what --print-config prints and run vllm serve yourself"
+        )
     for_engine = {"namespace": args.namespace, "labels": args.labels, "min_tokens": args.min_tokens}
     extra = {"path": paths[0] if len(paths) == 1 else paths, **options}
     extra |= {name: value for name, value in for_engine.items() if value} | args.extra_config
@@ -62,9 +67,10 @@ def run(args: argparse.Namespace) -> int:
     _check_allocator(engine)
     _fit_buffer(extra, engine)
     # vLLM would find a fault of the store only after it has loaded the model.
-    with kvflash.open_sync(paths, capacity, shared=True, **options) as store:
-        capacity_bytes = store.stats().capacity_bytes
-    print(f"kvflash: {', '.join(paths)} holds up to {format_size(capacity_bytes)}", file=sys.stderr)
+    if extra.get("shared", True):  # Or else each replica makes a store of its own under the path.
+        with kvflash.open_sync(paths, capacity, shared=True, **options) as store:
+            room = format_size(store.stats().capacity_bytes)
+        print(f"kvflash: {', '.join(paths)} holds up to {room}", file=sys.stderr)
     added = ["--kv-transfer-config", json.dumps(defaults.transfer_config(extra))]
     if engine.shutdown_timeout is None:
         added += ["--shutdown-timeout", str(_SHUTDOWN_TIMEOUT_S)]

@@ -47,6 +47,11 @@ def test_it_makes_the_store_and_becomes_vllm_serve(run, tmp_path):
         assert store.stats().capacity_bytes == 8 * MIB
 
 
+def test_replicas_with_stores_of_their_own_get_no_store_above_them(run, tmp_path):
+    done = run("kv", "--capacity", "8MiB", "--extra-config", '{"shared": false}', "--", "m")
+    assert extra_config(done)["shared"] is False and not (tmp_path / "kv").exists()
+
+
 def test_users_own_flags_win(run):
     own = ["m", "--shutdown_timeout=5", "--no-enable-prompt-tokens-details"]
     assert run("kv", "--capacity", "8MiB", "--", *own).stdout.splitlines()[1:-2] == own
@@ -71,6 +76,7 @@ def test_printed_configuration_needs_no_model_and_touches_nothing(run, tmp_path)
         ([], "name the model after --"),
         (["--", "m", "--kv_transfer_config={}"], "would replace kvflash's connector"),
         (["--extra-config", "[]", "--", "m"], "must be a JSON object"),
+        (["--extra-config", '{"capacity": "1TiB"}', "--", "m"], "cannot set capacity"),
         (["--capacity", "1KiB", "--", "m"], "capacity must be at least"),
         (["--extra-config", '{"cpu_bytes_to_use": 1e18}', "--", "m"], "--shm-size"),
         (["--extra-config", '{"cpu_bytes_to_use": "4GiB"}', "--", "m"], "a number of bytes"),

@@ -92,8 +92,12 @@ class Identity:
         return uuid.uuid4().hex
 
     def _describe(self, value: Any, name: str, harmless: Harmless) -> object:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if isinstance(value, type):
+            return repr(value)
+        if dataclasses.is_dataclass(value):
             value = _attributes(value)
+        elif hasattr(value, "tolist"):  # The text of an array or a tensor is rounded and cut short.
+            value = value.tolist()
         elif hasattr(value, "to_dict"):  # A configuration of transformers.
             value = value.to_dict()
         if isinstance(value, Mapping):

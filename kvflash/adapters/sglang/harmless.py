@@ -9,10 +9,12 @@ from kvflash.adapters.backend import Harmless
 
 # These do change the KV. The keys have what they lead to in their place: the files' contents, the
 # attention back ends that were chosen, the seed of dummy weights, and the rank's part of the model.
+# The last three matter only at certain values, which `Server` looks for.
 _COVERED_OTHERWISE = """
     model_path revision download_dir tokenizer_path lora_paths uno_lora_path kt_weight_path
     speculative_draft_model_path speculative_draft_model_revision modelopt_checkpoint_restore_path
     attention_backend prefill_attention_backend decode_attention_backend random_seed tp_size
+    ep_dispatch_algorithm disaggregation_transfer_backend disaggregation_mode
 """
 # They act before there are tokens, which a page's hash covers, or after the logits.
 _REQUESTS = """
@@ -77,8 +79,8 @@ _PLACEMENT = """
     enable_mscclpp disable_custom_all_reduce pre_warm_nccl boundary_reduction
     speculative_boundary_reduction flashinfer_allreduce_fusion_backend
     enforce_disable_flashinfer_allreduce_fusion deepep_mode deepep_config mooncake_ib_device
-    ep_num_redundant_experts ep_dispatch_algorithm init_expert_location enable_eplb eplb_*
-    ep_join_mode ep_join_rank_offset disaggregation_mode disaggregation_transfer_backend
+    ep_num_redundant_experts init_expert_location enable_eplb eplb_*
+    ep_join_mode ep_join_rank_offset
     disaggregation_bootstrap_port disaggregation_ib_device disaggregation_enable_kv_checksum
     disaggregation_max_top_logprobs_num disaggregation_decode_allocation_policy
     disaggregation_decode_first_token_stream disaggregation_decode_enable_radix_cache

@@ -23,7 +23,10 @@ _DOUBTFUL = {
     "forward_hooks": "--forward-hooks runs code that may change the KV",
     "language_only": "the weights that encode media are on other servers",
     "elastic_ep_backend": "ranks with other weights may join under --elastic-ep-backend",
+    "enable_pd_role_switch": "it may become a decode server, whose KV other servers compute",
 }
+# For benchmarks, their value "fake" picks experts at random, or transfers no KV.
+_MAY_BE_FAKE = ("ep_dispatch_algorithm", "disaggregation_transfer_backend")
 
 
 class Server:
@@ -43,9 +46,12 @@ class Server:
             "attention": runtime_context.attention_backends(),
             "platform": _platform(),
             "attached_late": is_late,
+            "fake": [name for name in _MAY_BE_FAKE if arguments[name] == "fake"],
         }
         if is_late:
             identity.doubt("the weights may have been updated before kvflash was attached")
+        if arguments["disaggregation_mode"] == "decode":
+            identity.doubt("its KV comes from prefill servers, whose weights kvflash cannot see")
         if arguments["weight_cache_mode"] != "off":
             identity.doubt("the weights come from a weight cache daemon")
         if os.getenv("SGLANG_EXTERNAL_MODEL_PACKAGE"):

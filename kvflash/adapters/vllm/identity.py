@@ -7,13 +7,16 @@ else ends with a reset of the prefix cache. So this module observes those public
 
 import functools
 import logging
+import os
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from importlib import metadata
 from typing import Any
 
 import transformers
 import vllm
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.executor import Executor
@@ -44,12 +47,16 @@ class EngineIdentity:
     """
 
     def __init__(self, config: VllmConfig, namespace: str) -> None:
+        self._namespace = namespace
         self._described = _describe(config, namespace)
         self.facts: dict[str, object] | None = self._described
         self.adapters = LoraAdapters(namespace)
         self.listeners: list[Callable[[], None]] = []
         """Called when `facts` has become a new value other than None."""
+        self.has_buffer = False
+        """Whether vLLM keeps chunks in host memory for kvflash, under names without the `facts`."""
         self.is_starting = True
+        self._was_reset = False
         self._executor: Any = None
         self._fingerprint: list[str] | None = None
         """Of the checkpoint's weights. It is None once the workers may have run others."""
@@ -78,13 +85,15 @@ class EngineIdentity:
 
     def _on_reset(self, scheduler: Any, proceed: Callable[[], Any], *_: Any, **__: Any) -> Any:
         self.suspect()  # A trainer in the engine's process can write to the weights directly.
-        return proceed()
+        succeeded = proceed()
+        self._was_reset |= bool(succeeded)
+        return succeeded
 
     def _on_schedule(self, scheduler: Any, proceed: Callable[[], Any], *_: Any, **__: Any) -> Any:
         self.is_starting = False
         # A paused or sleeping engine counts no requests, and may have no weights to read.
         if self.facts is None and scheduler.has_unfinished_requests():
-            self._check_weights()
+            self._check_weights(scheduler)
         return proceed()
 
     def _on_call(
@@ -118,9 +127,16 @@ class EngineIdentity:
         if None in backends:
             require("vllm", ["a way to name the attention back end that its workers chose"])
         self._fingerprint = self._take_fingerprint()
+        # A MultiConnector shows each of its connectors only its own entry. The executor has all.
+        transfer = executor.vllm_config.kv_transfer_config
+        if not self._described["run"] and _count_connectors(vars(transfer)) > 1:
+            identity = Identity(self._namespace)
+            identity.doubt("another connector may load KV of weights that kvflash cannot see")
+            self._described = self._described | {"run": identity.seal()}
         self._add_fact("backends", sorted({*sum(backends, ())}))
 
-    def _check_weights(self) -> None:
+    def _check_weights(self, scheduler: Any) -> None:
+        was_reset, self._was_reset = self._was_reset, False
         if self._fingerprint and self._fingerprint == self._take_fingerprint():
             self.facts = self._described
             return
@@ -129,6 +145,8 @@ class EngineIdentity:
                 "kvflash: the engine's weights may no longer be those of its checkpoint, so from "
                 "now on it shares no KV with other engines or later runs"
             )
+        if was_reset and self.has_buffer:  # By default, a reset empties only the GPU's cache.
+            scheduler.reset_connector_cache()
         self._fingerprint = None
         self._add_fact("update", uuid.uuid4().hex)
 
@@ -158,12 +176,23 @@ def _observe(owner: type, name: str, observer: Callable[..., Any]) -> None:
     setattr(owner, name, observed)
 
 
+def _count_connectors(transfer: Mapping[str, Any]) -> int:
+    children = transfer.get("kv_connector_extra_config", {}).get("connectors", ())
+    return sum(map(_count_connectors, children)) or 1
+
+
 def _describe(config: VllmConfig, namespace: str) -> dict[str, object]:
     identity, model, load = Identity(namespace), config.model_config, config.load_config
     speculative, media = config.speculative_config, model.multimodal_config
     draft = speculative and speculative.draft_model_config
     if releases.takes_weights_from_peers(config):
         identity.doubt("the weights come from another engine")
+    if config.engram_config and config.engram_config.peer_group_size:
+        identity.doubt("other engines hold parts of the Engram tables")
+    if config.ec_transfer_config and config.ec_transfer_config.is_ec_consumer:
+        identity.doubt("the weights that encode media are on other servers")
+    if envs.VLLM_USE_MODELSCOPE and not os.path.exists(model.model):
+        identity.doubt("the weights come from ModelScope's cache")
     takes_media = media and not media.language_model_only
     if takes_media and not (
         media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
@@ -174,11 +203,16 @@ def _describe(config: VllmConfig, namespace: str) -> dict[str, object]:
             "not hash images, so one could get another's KV; add --enable-prefix-caching"
         )
     uses_transformers = takes_media or model.using_transformers_backend()
+    plugins = metadata.entry_points(group="vllm.general_plugins")  # They may replace any model.
+    packages = {f"{each.dist.name} {each.dist.version}" for each in plugins if each.dist}
     return {
         # The attention kernels decide the byte order within a page, and no field reports it.
         "release": vllm.__version__.split(".")[:2],
         "transformers": transformers.__version__.split(".")[:2] if uses_transformers else None,
         "platform": [type(current_platform).__module__, str(current_platform.fp8_dtype())],
+        "plugins": sorted(each for each in packages if not each.startswith("vllm ")),
+        # A Mistral tokenizer also scales the images, and a chunk's name covers only the original.
+        "media_tokenizer": model.tokenizer_mode if takes_media else None,
         "settings": identity.settings(config, harmless.SETTINGS),
         "variables": identity.variables(("VLLM_",), harmless.VARIABLES),
         "target": _describe_checkpoint(identity, model, load),

@@ -38,7 +38,7 @@ _NEEDED: dict[type, str] = {
     TransferJob: "keys chunk_ids" + ("" if _IS_0_35 else " materialize"),
     OffloadingEvent: "removal_expected " + ("req_context" if _IS_0_35 else "req_id positions"),
     Request: "update_block_hashes is_finished",
-    Scheduler: "schedule reset_prefix_cache has_unfinished_requests",
+    Scheduler: "schedule reset_prefix_cache reset_connector_cache has_unfinished_requests",
     Executor: "get_class collective_rpc",
 }
 

@@ -58,6 +58,7 @@ class KVFlashTier(SecondaryTierManager):
         store_options = settings.options
         self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
         self.identity = EngineIdentity.of(engine, settings.namespace)
+        self.identity.has_buffer = True
         self._make_scope = functools.partial(
             opening.make_scope, config, self.block_size_bytes, settings.namespace
         )

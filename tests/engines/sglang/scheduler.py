@@ -29,8 +29,6 @@ from tests.support import ROOT, block
 PATIENCE_S = 60
 WINDOW_PAGES = {"swa": 2, "mamba": 1}
 """Of the side pools that a prefix needs only the end of. The others share the main pool's slots."""
-_FINITE = bytes(byte & 0xBF for byte in range(256))
-"""It clears the top bit of each exponent, in any floating-point type."""
 
 _PARSER = argparse.ArgumentParser()
 ServerArgs.add_cli_args(_PARSER)
@@ -119,8 +117,10 @@ class Scheduler:
         """What this rank's model would compute for a page."""
         size = self.hosts[name].get_dummy_flat_data_page().nbytes
         seed = hashlib.sha256(f"{self.seeds.get(name, self.seed)} {name} {page_hash}".encode())
-        page = block(seed.digest(), size).translate(_FINITE)
-        return page[:-256] + b"\xff" * len(page[-256:]) if (name, page_hash) in self.spoiled else page
+        page = block(seed.digest(), size)
+        if (name, page_hash) in self.spoiled:
+            return page[:-256] + b"\xff" * len(page[-256:])
+        return page
 
     def write(self, prompt, start=0):
         """Backs up the pages from `start` on as one node, and gives how many were acknowledged."""

@@ -33,6 +33,8 @@ def mha(**changes):
         ("--enable-quant-communications", {}),
         ("--lora-target-modules o_proj", {}),
         ('--mm-process-config {"image":{"max_pixels":9}}', {}),
+        ("--ep-dispatch-algorithm fake", {}),
+        ("--disaggregation-transfer-backend fake", {}),
         ("--revision v2", {}),
         ("--weight-version 7", {}),
         ("--quantization fp8", {}),
@@ -150,6 +152,7 @@ def test_harmless_changes_keep_the_pages(start, monkeypatch):
     flags = """--port 1 --host ::1 --served-model-name other --random-seed 5 --log-level error
         --max-running-requests 3 --chunked-prefill-size 512 --mem-fraction-static 0.5
         --enable-metrics --api-key secret --hicache-ratio 3 --disaggregation-mode prefill
+        --ep-dispatch-algorithm static --disaggregation-transfer-backend nixl
         --base-gpu-id 2 --dist-init-addr localhost:2 --reasoning-parser qwen3"""
     assert serve(start, *flags.split(), options={"ram": "1MiB"}) == 3
 
@@ -204,6 +207,8 @@ def test_defaults_that_sglang_chooses_count_like_the_same_flags(start, checkpoin
         "--lora-paths a=not/here",
         "--weight-cache-mode client",
         "--language-only",
+        "--disaggregation-mode decode",
+        "--enable-pd-role-switch",
         "--elastic-ep-backend mooncake",
     ],
 )

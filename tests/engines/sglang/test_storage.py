@@ -199,7 +199,8 @@ def test_missing_prefixes_are_warned_of_once(start, caplog):
 
 def test_decode_offloading_writes_what_a_prefill_server_reads(start):
     tuning = {"prefetch_threshold": 64, "prefetch_timeout_base": 2, "tp_lcm_size": 8}
-    decode = start(options=tuning, offload=True)
+    tuning |= {"namespace": "v1"}
+    decode = start("--disaggregation-mode", "decode", options=tuning, offload=True)
     assert decode.write(decode.prompt(4)) == 4
     decode.stop()
     assert start(options=tuning).read(decode.prompt(4)) == 4

@@ -26,6 +26,9 @@ from vllm.config import (
     SchedulerConfig,
     VllmConfig,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import (
+    MultiKVConnectorWorkerMetadata,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.interfaces import SupportsLoRA
@@ -267,7 +270,10 @@ class Engine:
         self.scheduler.kv_event_publisher = types.SimpleNamespace(
             publish=lambda batch: self.events.append(batch.events), shutdown=lambda: None
         )
-        self.manager = self.scheduler.connector.scheduler.manager
+        connector = self.scheduler.connector
+        self._all_connectors = getattr(connector, "_connectors", None)  # Of a MultiConnector.
+        self._connector = self._all_connectors[0] if self._all_connectors else connector
+        self.manager = self._connector.scheduler.manager
         self.tier = self.manager.secondary_tiers[0]
         self.store = self.tier._backend.store
         self._gpu = np.zeros((GPU_BLOCKS, self._page_bytes), np.uint8)
@@ -340,6 +346,7 @@ class Engine:
     def step(self):
         scheduled = self.scheduler.schedule()
         counts, jobs = scheduled.num_scheduled_tokens, scheduled.kv_connector_metadata
+        jobs = jobs.metadata[0] if self._all_connectors else jobs
         for new in scheduled.scheduled_new_reqs:
             self.cached_tokens[new.req_id] = new.num_computed_tokens
         urgent = jobs.store_jobs.keys() & (jobs.jobs_to_flush or ())  # The step reuses their pages.
@@ -351,12 +358,17 @@ class Engine:
                 page[:] = slot
         workers = self.config.parallel_config.world_size
         done = dict.fromkeys([*jobs.store_jobs, *jobs.load_jobs], workers)
+        report = OffloadingWorkerMetadata(done)
+        if self._all_connectors:
+            report = MultiKVConnectorWorkerMetadata(
+                (report, *[None] * len(self._all_connectors[1:]))
+            )
         output = ModelRunnerOutput(
             req_ids=list(counts),
             sampled_token_ids=sampled,
             kv_connector_output=KVConnectorOutput(
                 finished_recving={job.req_id for job in jobs.load_jobs.values()},
-                kv_connector_worker_meta=OffloadingWorkerMetadata(done),
+                kv_connector_worker_meta=report,
             ),
         )
         for outputs in self.scheduler.update_from_output(scheduled, output).values():
@@ -398,7 +410,7 @@ class Engine:
 
     def _pairs(self, gpu, cpu):
         buffer = np.asarray(self.manager.primary_tier.get_kv_memoryview()).view(np.uint8)
-        per_chunk = self.scheduler.connector.scheduler.config.blocks_per_chunk
+        per_chunk = self._connector.scheduler.config.blocks_per_chunk
         block_ids, chunk_ids = iter(gpu.block_ids), iter(cpu.chunk_ids)
         for size, first in zip(gpu.group_sizes, gpu.block_indices, strict=True):
             for number in range(first, first + size):

@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from vllm.config import MultiModalConfig
+from vllm.config import ECTransferConfig, EngramConfig, KVTransferConfig, MultiModalConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, SupportsHMA
 
 from kvflash.adapters.vllm import workers
 from tests.engines.vllm.rig import CHUNK_TOKENS, Worker, make_model, prompt
@@ -37,6 +38,10 @@ def changing(part, **values):
     return {"adjust": lambda config: vars(getattr(config, part)).update(values)}
 
 
+def having(**parts):
+    return {"adjust": lambda config: vars(config).update(parts)}
+
+
 def assert_all_differ(start, variants):
     for expected in (0, 2):
         assert [serve(start, **variant) for variant in variants] == [expected] * len(variants)
@@ -61,6 +66,7 @@ def test_settings_of_one_checkpoint_share_a_store_and_no_chunk(start):
         lora(target_modules=["o_proj"]),
         media(),
         media(interleave_mm_strings=True),
+        changing("model_config", multimodal_config=MultiModalConfig(), tokenizer_mode="mistral"),
         {"backend": Worker},  # Which no setting shows.
     ]
     assert_all_differ(start, variants)
@@ -119,6 +125,8 @@ def test_copies_of_a_checkpoint_share_chunks(start, model, tmp_path):
         changing("model_config", model_weights="s3://bucket/model"),
         changing("load_config", load_format="tensorizer"),
         changing("load_config", model_loader_extra_config={"hook": object()}),
+        having(ec_transfer_config=ECTransferConfig("ECExampleConnector", ec_role="ec_consumer")),
+        having(engram_config=EngramConfig(peer_group_size=2, peer_group_store="meeting")),
     ],
 )
 def test_unknown_weights_outlive_the_process_only_under_a_namespace(start, caplog, unknown):
@@ -131,6 +139,69 @@ def test_unknown_weights_outlive_the_process_only_under_a_namespace(start, caplo
     caplog.clear()
     assert_all_differ(start, [unknown | {"tier": {"namespace": name}} for name in "ab"])
     assert "namespace" not in caplog.text
+
+
+def test_version_of_a_plugin_counts(start, tmp_path, monkeypatch):
+    (package := tmp_path / "site/models.dist-info").mkdir(parents=True)
+    (package / "entry_points.txt").write_text("[vllm.general_plugins]\nmodels = os:getpid\n")
+    monkeypatch.syspath_prepend(package.parent)
+    for version, expected in [(1, 0), (2, 0), (1, 2)]:
+        (package / "METADATA").write_text(f"Name: models\nVersion: {version}\n")
+        assert serve(start) == expected
+
+
+def test_name_on_modelscope_is_not_taken_for_the_same_name_on_hugging_face(
+    start, model, tmp_path, monkeypatch
+):
+    shutil.copytree(model, tmp_path / "hub/models--org--name/snapshots/main")
+
+    def named(modelscope):
+        def adjust(config):
+            config.model_config.model = "org/name"
+            config.load_config.download_dir = str(tmp_path / "hub")
+            monkeypatch.setenv("VLLM_USE_MODELSCOPE", modelscope)
+
+        monkeypatch.delenv("VLLM_USE_MODELSCOPE", raising=False)
+        return serve(start, adjust=adjust)
+
+    assert [named(each) for each in ("false", "false", "true", "true")] == [0, 2, 0, 0]
+
+
+def test_engine_that_other_connectors_feed_keeps_its_kv_only_under_a_namespace(start, caplog):
+    def served(others, **tier):
+        def adjust(config):
+            names = ("kv_connector", "kv_connector_module_path", "kv_connector_extra_config")
+            own = {name: getattr(config.kv_transfer_config, name) for name in names}
+            connectors = [each | {"kv_role": "kv_both"} for each in (own, *others)]
+            config.kv_transfer_config = KVTransferConfig(
+                kv_connector="MultiConnector",
+                kv_role="kv_both",
+                kv_connector_extra_config={"connectors": connectors},
+            )
+
+        return [serve(start, tier=tier, adjust=adjust) for _ in range(2)]
+
+    other = {"kv_connector": "Idle", "kv_connector_module_path": __name__}
+    assert served([]) == [0, 2]
+    assert served([other]) == [0, 0]
+    assert served([other], namespace="v1") == [0, 2]
+    assert caplog.text.count('add "namespace"') == 2
+
+
+class Idle(KVConnectorBase_V1, SupportsHMA):
+    """Another maker's connector, which happens to have no KV."""
+
+    def get_num_new_matched_tokens(self, *_):
+        return 0, False
+
+    def request_finished_all_groups(self, *_):
+        return False, None
+
+    def build_connector_meta(self, *_): ...
+    def update_state_after_alloc(self, *_, **__): ...
+
+
+Idle.__abstractmethods__ = frozenset()  # The others are the workers'.
 
 
 def by_extension(engine, tmp_path):
@@ -162,6 +233,19 @@ def test_updated_weights_neither_read_nor_write_the_checkpoints_chunks(
     assert caplog.text.count("may no longer be those of its checkpoint") == 1
     engine = start()
     assert (engine.serve(prompt(1, 2)), engine.serve(prompt(2, 2))) == (2, 0)
+
+
+@either_connector
+def test_reset_of_the_gpu_alone_empties_the_buffer_only_if_the_weights_changed(start, bare):
+    engine = start(bare=bare)
+    assert engine.serve(prompt(1, 2)) == 0
+    engine.store.delete(engine.keys(prompt(1, 2)))
+    assert engine.scheduler.reset_prefix_cache()
+    assert engine.serve(prompt(1, 2)) == 2
+    for _ in range(2):
+        engine.executor.collective_rpc("train")
+        assert engine.scheduler.reset_prefix_cache()
+        assert engine.serve(prompt(1, 2)) == 0
 
 
 def test_prompt_that_is_computed_across_an_update_leaves_nothing_for_a_restart(start):
