@@ -38,11 +38,11 @@ def has_nan_vector(buffer: Block, dtype: str) -> bool:
     Unlike `is_finite`, it suits an engine's pages, which may also hold padding, scales or states of
     another type. It reads one value in each vector's length.
     """
-    if isinstance(buffer, list | tuple):
-        return any(has_nan_vector(piece, dtype) for piece in buffer)
     if (bits := _NOT_FINITE.get(dtype.removeprefix("torch."))) is None:
         return False
     width, mask, pattern = bits
+    if isinstance(buffer, list | tuple):  # Its pieces need not end where values do.
+        buffer = b"".join(buffer)
     words = np.frombuffer(buffer, f"u{width}", memoryview(buffer).nbytes // width)
     found = np.flatnonzero(words[::_MIN_VECTOR_VALUES] & mask == pattern) * _MIN_VECTOR_VALUES
     if not len(found):
