@@ -9,8 +9,11 @@ durable, so neither a torn write nor damage to one copy loses anything.
 """
 
 import math
+import os
 import struct
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,10 +23,11 @@ from kvflash import _native
 from kvflash.core.errors import UnsupportedFormatError
 from kvflash.core.units import KIB, MIB, PAGE_BYTES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata. Only a drive of version 1 lacks it.
 COMPRESSION_FEATURE = 2
-KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE
+MEMBERS_FEATURE = 4  # Members' paths and revisions, and the log of deletions. It makes version 3.
+KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE | MEMBERS_FEATURE
 MAGIC = b"KVFLASH\0"
 LEAST_CAPACITY_BYTES = MIB
 MOST_MEMBERS = 192
@@ -32,6 +36,8 @@ NO_SEGMENT = 0xFFFFFFFF
 
 _MOST_SEGMENT_BYTES = 64 * MIB
 _LEAST_SEGMENT_PAGES = 3
+_MAP_BYTES_PER_SEGMENT = 192
+_MOST_DETAIL_BYTES = MIB
 
 Array: TypeAlias = NDArray[Any]
 
@@ -66,6 +72,9 @@ _DIRECTORY_MAGIC = b"KVFD"
 # capacity, epoch, the write budget's debt and its time.
 _SUPERBLOCK = struct.Struct("<I8sQ16sQQQIIIIQQQQ")
 _MEMBER = struct.Struct("<QQI")  # Drive id, capacity, fenced.
+# After the members: the drive's revision and folder id, and the size of the members' details.
+_EXTENSION = struct.Struct("<QQH")
+_DETAIL = struct.Struct("<QH")  # A member's revision, and the length of the path that follows.
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,10 @@ class Geometry:
             # empty. Below 85 MiB, fewer than 256 segments make the sum of both costs smallest.
             balanced = max(usable // 256, math.isqrt(usable * 1365))
             segment_pages = min(balanced, _MOST_SEGMENT_BYTES) // PAGE_BYTES
+        else:
+            # A drive that grows keeps its small segments, and so gets many. Each is partly written,
+            # which costs it several extents in the tree.
+            usable -= max(0, usable // (segment_pages * PAGE_BYTES) - 256) * _MAP_BYTES_PER_SEGMENT
         return cls(segment_pages, usable // (segment_pages * PAGE_BYTES))
 
     def within(self, file_bytes: int) -> "Geometry":
@@ -120,7 +133,11 @@ class Member:
     drive_id: int
     capacity_bytes: int
     fenced: bool = False
-    """It missed a deletion, so its blocks must never be served again."""
+    """It missed deletions that no log holds, so its blocks must never be served again."""
+    revision: int = 0
+    """It is known to have reached this revision, so a drive with a lower one is an old copy."""
+    path: Path | None = None
+    """Where it was last opened."""
 
 
 @dataclass(frozen=True)
@@ -138,11 +155,15 @@ class Superblock:
     """Counts opens. The drive with the highest knows the store's capacity and shares."""
     debt_bytes: int = 0
     debt_ns: int = 0
-    features: int = TAGS_FEATURE
+    features: int = TAGS_FEATURE | MEMBERS_FEATURE
+    revision: int = 0
+    """Goes up after blocks were deleted or purged, if another drive is there to record that."""
+    folder_id: int = 0
+    """Tells the folder in which the drive was last opened from a copy of it."""
 
     @property
     def version(self) -> int:
-        return FORMAT_VERSION if self.features else 1
+        return _version_of(self.features)
 
     def pack(self) -> bytes:
         body = _SUPERBLOCK.pack(
@@ -152,6 +173,11 @@ class Superblock:
             *(self.debt_bytes, self.debt_ns),
         )
         body += b"".join(_MEMBER.pack(m.drive_id, m.capacity_bytes, m.fenced) for m in self.members)
+        if self.features & MEMBERS_FEATURE:
+            details = _pack_details(self.members)
+            if 4 + len(body) + _EXTENSION.size + len(details) > PAGE_BYTES:
+                details = _pack_details(tuple(replace(m, path=None) for m in self.members))
+            body += _EXTENSION.pack(self.revision, self.folder_id, len(details)) + details
         body = body.ljust(PAGE_BYTES - 4, b"\0")
         return struct.pack("<I", _native.crc32c(body)) + body
 
@@ -168,7 +194,7 @@ class Superblock:
         if unknown := features & ~KNOWN_FEATURES:
             bits = ", ".join(str(bit) for bit in range(64) if unknown >> bit & 1)
             raise UnsupportedFormatError(f"feature bit {bits}")
-        if (version > 1) != bool(features):
+        if version != _version_of(features):
             raise UnsupportedFormatError(f"format version {version} with the features {features}")
         segment_pages, segment_count, clean, member_count, *later = rest
         geometry = Geometry(segment_pages, segment_count)
@@ -183,7 +209,39 @@ class Superblock:
         table = page[4 + _SUPERBLOCK.size :][: member_count * _MEMBER.size]
         members = tuple(Member(i, size, bool(b)) for i, size, b in _MEMBER.iter_unpack(table))
         fields = (store_id, drive_id, capacity, geometry, members, bool(clean), sequence)
-        return cls(*fields, *later, features)  # type: ignore[call-arg]
+        superblock = cls(*fields, *later, features)  # type: ignore[call-arg]
+        if not features & MEMBERS_FEATURE:
+            return superblock
+        try:
+            return _extended(superblock, page[4 + _SUPERBLOCK.size + len(table) :])
+        except (struct.error, zlib.error, ValueError):
+            return None
+
+
+def _version_of(features: int) -> int:
+    return 3 if features & MEMBERS_FEATURE else 2 if features else 1
+
+
+def _pack_details(members: tuple[Member, ...]) -> bytes:
+    paths = [os.fsencode(member.path or "") for member in members]
+    pairs = zip(members, paths, strict=True)
+    return zlib.compress(b"".join(_DETAIL.pack(m.revision, len(path)) + path for m, path in pairs))
+
+
+def _extended(superblock: Superblock, data: bytes) -> Superblock:
+    revision, folder_id, size = _EXTENSION.unpack_from(data)
+    details = zlib.decompressobj().decompress(data[_EXTENSION.size :][:size], _MOST_DETAIL_BYTES)
+    members, at = [], 0
+    for member in superblock.members:
+        known, length = _DETAIL.unpack_from(details, at)
+        at += _DETAIL.size + length
+        path = os.fsdecode(details[at - length : at])
+        if path and (not path.startswith("/") or "\0" in path):
+            raise ValueError("a member's path is not valid")
+        members.append(replace(member, revision=known, path=Path(path) if path else None))
+    if revision >= 1 << 63:
+        raise ValueError("the revision is not valid")
+    return replace(superblock, members=tuple(members), revision=revision, folder_id=folder_id)
 
 
 def superblock_offsets(device_bytes: int) -> tuple[int, int]:

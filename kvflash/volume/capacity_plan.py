@@ -36,14 +36,24 @@ def plan_shares(
     new: Sequence[Path],
     failed_count: int,
 ) -> Shares:
-    """Drives keep their shares, unless the capacity changes or one that joins needs room."""
+    """Drives keep their shares, unless the capacity changes or one that joins needs room.
+
+    Only a drive in `options.add` takes the share of one that is absent. `failed_count` counts the
+    ones of `options.paths` that are neither found nor new.
+    """
     found = {**directories, **raw}
     claimed = {path: drive for path, drive in found.items() if drive.store_id != UNCLAIMED}
     absent = members.absent_members(list(found.values()))
     # A path that failed is still its drive's, so no other drive takes that share.
     vacant = sum(member.capacity_bytes > 0 for member in absent) - failed_count
-    joining = len(new) + members.count_joining(list(found.values()))
-    absent = members.replace_members(absent, max(0, min(joining, vacant)))
+    replacing = [path for path in new if path in options.add]
+    replacing += [path for path in found if _may_replace(path, found, options.add)]
+    # First the drive that was at the same path, and last those whose paths are still given.
+    dead = sorted(
+        (member for member in absent if member.capacity_bytes),
+        key=lambda member: (member.path not in replacing, member.path in options.paths),
+    )
+    absent = members.replace_members(absent, dead[: max(0, min(len(replacing), vacant))])
     asked, raw_bytes = options.capacity_bytes, sum(drive.capacity_bytes for drive in raw.values())
     if not directories and not new:
         return _plan_raw(options, raw_bytes, absent)
@@ -57,7 +67,7 @@ def plan_shares(
                 f"{next(iter(claimed))} has a capacity of {format_size(total)} ({total} bytes); "
                 "leave capacity out, or pass resize=True to change it"
             )
-        total, absent = asked or 0, members.replace_members(absent, len(absent))
+        total, absent = asked or 0, members.take_shares(absent)
     held = {path: drive.capacity_bytes for path, drive in directories.items()}
     spare = total - raw_bytes - _kept_by(absent)
     left, fair = spare - sum(held.values()), len(new) * spare // (len(held) + len(new))
@@ -78,10 +88,17 @@ def plan_shares(
     return Shares(total, absent, _split(spare, held | dict.fromkeys(new, 0)))
 
 
+def _may_replace(path: Path, found: Mapping[Path, Superblock], add: Sequence[Path]) -> bool:
+    drive, present = found[path], list(found.values())
+    # An open that was interrupted may have wiped or made it, and not yet have given it its share.
+    is_unfinished = drive.store_id != UNCLAIMED and drive.epoch == members.latest(present).epoch
+    return not members.has_share(drive, present) and (path in add or is_unfinished)
+
+
 def _plan_raw(options: VolumeOptions, raw_bytes: int, absent: list[Member]) -> Shares:
     """Raw devices have the size that they were formatted with."""
     if options.resize and options.capacity_bytes == raw_bytes:
-        absent = members.replace_members(absent, len(absent))
+        absent = members.take_shares(absent)
     total = raw_bytes + _kept_by(absent)
     if options.capacity_bytes not in (None, total):
         raise CapacityError(

@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvflash.core.errors import NotAStoreError
-from kvflash.log.layout import MOST_MEMBERS, UNCLAIMED, Member, Superblock
+from kvflash.log.layout import UNCLAIMED, Member, Superblock
+
+_MOST_REMEMBERED = 96  # Half of what a superblock could list, which leaves it room for the paths.
 
 
 def check_one_store(drives: Mapping[str, Superblock]) -> None:
@@ -24,10 +26,22 @@ def latest(present: Sequence[Superblock]) -> Superblock:
     return max(present, key=lambda drive: drive.epoch)
 
 
+def is_old_copy(drive: Superblock, present: Sequence[Superblock]) -> bool:
+    """Whether the others have seen this drive take deletions that it no longer shows."""
+    return drive.revision < known_revision(drive.drive_id, present)
+
+
+def known_revision(drive_id: int, present: Sequence[Superblock]) -> int:
+    records = (member for drive in present for member in drive.members)
+    return max((member.revision for member in records if member.drive_id == drive_id), default=0)
+
+
 def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
-    """Whether it may hold blocks that were deleted while it was away."""
+    """Whether it may hold blocks that were deleted, and no log says which."""
     if drive.store_id == UNCLAIMED:
         return False
+    if is_old_copy(drive, present):
+        return True
     for other in present:
         if drive.drive_id in _fenced(other):
             return True
@@ -44,7 +58,7 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
             drive.drive_id in _known(witness) for witness in witnesses
         ):
             return True
-        if len(other.members) == MOST_MEMBERS and drive.epoch < other.epoch:
+        if len(other.members) >= _MOST_REMEMBERED and drive.epoch < other.epoch:
             return True  # A full member table may have dropped its fence.
     return False
 
@@ -53,7 +67,7 @@ def absent_members(present: Sequence[Superblock]) -> list[Member]:
     """All other drives that these know of, fenced if they may have missed a deletion."""
     if not present:
         return []
-    shares = {member.drive_id: member.capacity_bytes for member in latest(present).members}
+    current = {member.drive_id: member for member in latest(present).members}
     fenced = set[int]().union(*map(_fenced, present))
     for drive in present:
         if is_stale(drive, present):  # So are those that joined it while it was away.
@@ -61,7 +75,15 @@ def absent_members(present: Sequence[Superblock]) -> list[Member]:
                 fenced |= _known(drive) - _known(other)
     here = {drive.drive_id for drive in present}
     known = dict.fromkeys(member.drive_id for drive in present for member in drive.members)
-    return [Member(each, shares.get(each, 0), each in fenced) for each in known if each not in here]
+    return [
+        dataclasses.replace(
+            current.get(each, Member(each, 0)),
+            fenced=each in fenced,
+            revision=known_revision(each, present),
+        )
+        for each in known
+        if each not in here
+    ]
 
 
 def has_share(drive: Superblock, present: Sequence[Superblock]) -> bool:
@@ -69,25 +91,22 @@ def has_share(drive: Superblock, present: Sequence[Superblock]) -> bool:
     return any(member.drive_id == drive.drive_id and member.capacity_bytes for member in table)
 
 
-def count_joining(present: Sequence[Superblock]) -> int:
-    """How many have no share: they are new to the store, or were replaced and have returned."""
-    return sum(not has_share(drive, present) for drive in present)
-
-
-def replace_members(absent: Sequence[Member], count: int) -> list[Member]:
-    """The first `count` that have a share lose it. They are remembered in case they return."""
-    replaced = [member.drive_id for member in absent if member.capacity_bytes][:count]
+def replace_members(absent: Sequence[Member], replaced: Sequence[Member]) -> list[Member]:
+    """These lose their shares and their paths. They are remembered in case they return."""
     return [
-        dataclasses.replace(member, capacity_bytes=0) if member.drive_id in replaced else member
+        dataclasses.replace(member, capacity_bytes=0, path=None) if member in replaced else member
         for member in absent
     ]
 
 
-def member_table(present: Sequence[Superblock], absent: Sequence[Member]) -> tuple[Member, ...]:
+def take_shares(absent: Sequence[Member]) -> list[Member]:
+    """No drive takes their place, so they are still looked for at their paths."""
+    return [dataclasses.replace(member, capacity_bytes=0) for member in absent]
+
+
+def member_table(table: Sequence[Member]) -> tuple[Member, ...]:
     """If the table is full, it drops the drives that were replaced longest ago."""
-    here = [Member(drive.drive_id, drive.capacity_bytes) for drive in present]
-    others = sorted(absent, key=lambda member: member.capacity_bytes > 0)
-    return tuple([*others, *here][-MOST_MEMBERS:])
+    return tuple(sorted(table, key=lambda member: member.capacity_bytes > 0)[-_MOST_REMEMBERED:])
 
 
 def retire_all_but(table: Sequence[Member], staying: set[int]) -> list[Member]:
@@ -97,21 +116,23 @@ def retire_all_but(table: Sequence[Member], staying: set[int]) -> list[Member]:
 
 def mark_removed(table: Sequence[Member], paths: Sequence[Path]) -> list[Member]:
     """Or an engine that still lists such a path would make a new drive there."""
-    return [*unmark_removed(table, paths), *map(_removal_mark, paths)]
+    return [*unmark_removed(table, paths), *map(_removal_mark, map(os.path.realpath, paths))]
 
 
 def unmark_removed(table: Sequence[Member], paths: Sequence[Path]) -> list[Member]:
-    marks = set(map(_removal_mark, paths))
+    marks = set(map(_removal_mark, map(os.path.realpath, paths)))
     return [member for member in table if member not in marks]
 
 
-def was_removed(path: Path, present: Sequence[Superblock]) -> bool:
-    return bool(present) and _removal_mark(path) in latest(present).members
+def was_removed(path: Path | str, present: Sequence[Superblock], is_real: bool = False) -> bool:
+    """With `is_real`, the path is not resolved again, which could hang on a dead drive."""
+    mark = _removal_mark(str(path) if is_real else os.path.realpath(path))
+    return bool(present) and mark in latest(present).members
 
 
-def _removal_mark(path: Path) -> Member:
-    """To a release that knows nothing of marks, it is a replaced drive that never returns."""
-    digest = hashlib.sha256(b"kvflash/removed/" + os.fsencode(os.path.realpath(path))).digest()
+def _removal_mark(real_path: str) -> Member:
+    """It has the form of a replaced drive that never returns."""
+    digest = hashlib.sha256(b"kvflash/removed/" + os.fsencode(real_path)).digest()
     return Member(int.from_bytes(digest[:8], "little"), 0, fenced=True)
 
 

@@ -1,6 +1,6 @@
 """From paths to recovered drives. All is checked before anything is written.
 
-Each step runs on all drives at once, but for two. Locks are taken in the order of the paths, or two
+Each step runs on all drives at once, but for two. Locks are taken in the store's order, or two
 processes could each get some and both fail. Resizing goes drive by drive, so that the cap holds.
 """
 
@@ -15,19 +15,29 @@ from pathlib import Path
 from typing import Any
 
 from kvflash import _native
-from kvflash.core.errors import Error, NotAStoreError
+from kvflash.core.errors import Error, NotAStoreError, StoreInUseError
 from kvflash.io.device import Device, Opener
 from kvflash.io.parallel import on_each_drive, results_on_each_drive
 from kvflash.log import files
 from kvflash.log.drive import Drive
-from kvflash.log.layout import TAGS_FEATURE, UNCLAIMED, Geometry, Member, Superblock
+from kvflash.log.layout import (
+    MEMBERS_FEATURE,
+    TAGS_FEATURE,
+    UNCLAIMED,
+    Geometry,
+    Member,
+    Superblock,
+)
 from kvflash.log.superblock import format_segments, read_copies, write_copies
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
+from kvflash.volume.discovery import discover, folder_id
 from kvflash.volume.options import VolumeOptions
 from kvflash.volume.resize import resize
 
 logger = logging.getLogger("kvflash")
+
+_SEARCH_GRACE_S = 2.0  # So that a busy host does not make a drive look as if it hung.
 
 
 @dataclass
@@ -41,9 +51,15 @@ class _Found(_Locked):
     superblock: Superblock
 
 
-def mount(options: VolumeOptions, index: _native.Index, undo: contextlib.ExitStack) -> list[Drive]:
-    """Opens or makes the drives and fills `index` from them. Blocks."""
-    return _Mount(options, undo).run(index)
+def mount(
+    options: VolumeOptions, index: _native.Index, undo: contextlib.ExitStack
+) -> tuple[list[Drive], tuple[Path, ...]]:
+    """Opens or makes the drives and fills `index` from them. Blocks.
+
+    Also gives all of the store's paths, with those of the drives that are absent.
+    """
+    mounting = _Mount(options, undo)
+    return mounting.run(index), tuple(mounting.paths)
 
 
 class _Mount:
@@ -54,6 +70,11 @@ class _Mount:
         self._found: list[_Found] = []
         self._new: list[Path] = []
         self._failures: list[Error] = []
+        discovery = discover(options.paths, options.deadline_s, _SEARCH_GRACE_S)
+        self._is_original = discovery.is_original
+        self._probes = {probe.path: probe for probe in discovery.drives.values()}
+        self._spelling = {probe.path: own for own, probe in discovery.drives.items()}
+        self.paths = list(dict.fromkeys([*options.paths, *self._probes]))
 
     def run(self, index: _native.Index) -> list[Drive]:
         self._find()
@@ -61,30 +82,29 @@ class _Mount:
             raise self._failures[0]
         store_id = self._store_id()
         self._refuse_removed()
+        self._leave_out_impostors()
         shares = self._plan()
         claimed = [found.superblock for found in self._claimed()]
         stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
-        # A drive that fails from here on stays a member, so that a deletion can still fence it.
-        before = [Member(d.drive_id, d.capacity_bytes, d.drive_id in stale) for d in claimed]
+        absent = self._absent(shares.absent)
+        # A drive that fails from here on stays a member, so that it still learns of deletions.
+        before = [self._member(found, claimed, stale) for found in self._claimed()]
         shared: dict[str, Any] = {
             "store_id": store_id,
             "store_capacity_bytes": shares.total_bytes,
             "epoch": max((drive.epoch for drive in claimed), default=0) + 1,
-            "members": members.member_table([], shares.absent + before),
+            "members": self._table(absent + before),
             "clean": False,
         }
         wiped = self._prepare(shares.directories, stale, shared)
-        present = [found.superblock for found in self._found]
-        here = {drive.drive_id for drive in present}
-        gone = [
-            dataclasses.replace(member, capacity_bytes=0) if member.drive_id in wiped else member
-            for member in before
-            if member.drive_id not in here
-        ]
-        shared["members"] = members.member_table(present, shares.absent + gone)
-        if (missing := sum(m.capacity_bytes > 0 for m in shares.absent + gone)) > len(
-            self._failures
-        ):
+        present = [self._member(found, claimed, set()) for found in self._found]
+        here = {member.drive_id for member in present}
+        absent += members.replace_members(
+            [member for member in before if member.drive_id not in here],
+            [member for member in before if member.drive_id in wiped],
+        )
+        shared["members"] = self._table(absent + present)
+        if (missing := sum(m.capacity_bytes > 0 for m in absent)) > len(self._failures):
             logger.warning(
                 "kvflash: the store opens without %d of its drives; list all of its paths, or "
                 "take a dead one out with `kvflash drive remove`",
@@ -92,6 +112,27 @@ class _Mount:
             )
         self._warn_of_replaced(claimed, shares.absent)
         return self._recover(index, shared)
+
+    def _member(self, found: _Found, claimed: list[Superblock], stale: set[int]) -> Member:
+        drive_id, share = found.superblock.drive_id, found.superblock.capacity_bytes
+        revision = members.known_revision(drive_id, claimed)
+        path = self._spelling.get(found.path, found.path)
+        return Member(drive_id, share, drive_id in stale, revision, path)
+
+    def _absent(self, absent: list[Member]) -> list[Member]:
+        """Also takes the paths of the drives that this open replaces out of `paths`."""
+        expected = {member.path for member in absent if member.capacity_bytes}
+        opened = {*self._options.paths, *(found.path for found in self._found)}
+        self.paths = [path for path in self.paths if path in opened or path in expected]
+        absent = members.unmark_removed(absent, self._options.add)
+        if self._is_original:
+            return absent
+        # A copy forgets where the original's other drives are, or its next open would take them.
+        return [dataclasses.replace(member, path=None) for member in absent]
+
+    def _table(self, table: list[Member]) -> tuple[Member, ...]:
+        ranks: dict[Path | None, int] = {p: i for i, p in enumerate(self._spelling.values())}
+        return members.member_table(sorted(table, key=lambda m: ranks.get(m.path, len(ranks))))
 
     def _warn_of_replaced(self, claimed: list[Superblock], absent: list[Member]) -> None:
         before = {m.drive_id for m in members.absent_members(claimed) if m.capacity_bytes}
@@ -105,24 +146,85 @@ class _Mount:
             )
 
     def _find(self) -> None:
-        locked = []
-        for path in self._options.paths:
-            with self._tolerating(path):
-                if (log := files.find_log(path)) is None:
-                    self._new.append(path)
-                else:
-                    locked.append(_Locked(path, self._opener.open(log)))
-                    self._undo.callback(locked[-1].device.close)
+        locked: list[_Locked] = []
+        busy = []
+        for path in dict.fromkeys([*self._probes, *self.paths]):
+            try:
+                self._lock(path, locked)
+            except StoreInUseError:
+                if not self._may_linger(path):
+                    raise
+                busy.append(path)
+        for path in busy:
+            try:
+                self._lock(path, locked)  # Its owner may have been closing the store.
+            except StoreInUseError:
+                self._failures.append(Error(f"{path} is still held by an earlier open"))
         for each, outcome in zip(locked, on_each_drive(_identify, locked), strict=True):
             try:
                 with self._tolerating(each.path, each.device):
                     self._found.append(outcome.result())
             except NotAStoreError as error:
-                if each.device.raw:
+                if each.device.raw and not self._is_recorded(each.path):
                     advice = "`kvflash format` prepares a raw device"
                     raise NotAStoreError(f"{error}; {advice}") from None
-                self._failures.append(error)  # Our file, but there is too little left of it.
+                self._failures.append(error)  # Our drive, but there is too little left of it.
                 each.device.close()
+
+    def _lock(self, path: Path, locked: list[_Locked]) -> None:
+        with self._tolerating(path):
+            if (probe := self._probes.get(path)) and probe.error:
+                if probe.hangs:
+                    raise probe.error
+                if isinstance(probe.error, NotAStoreError) and self._is_recorded(path):
+                    self._failures.append(probe.error)
+                    return
+            if (log := files.find_log(path)) is None:
+                self._new.append(path)
+            else:
+                locked.append(_Locked(path, self._opener.open(log)))
+                self._undo.callback(locked[-1].device.close)
+
+    def _may_linger(self, path: Path) -> bool:
+        """A drive whose writes hang stays locked after its store was closed. Left out of the
+        given paths, it must not keep the store shut, unless it has been opened since the others.
+        """
+        epochs = {p: each.superblock.epoch for p, each in self._probes.items() if each.superblock}
+        given = [epochs[each] for each in self._options.paths if each in epochs]
+        return path not in self._options.paths and epochs.get(path, 0) <= max(given, default=-1)
+
+    def _is_recorded(self, path: Path) -> bool:
+        """Whether the store has a member at this path, which this open may not replace."""
+        drives = [probe.superblock for probe in self._probes.values() if probe.superblock]
+        table = members.latest(drives).members if drives else ()
+        own = self._spelling.get(path, path)
+        return path not in self._options.add and any(member.path == own for member in table)
+
+    def _leave_out_impostors(self) -> None:
+        """An old copy of a drive is left as it is, and so is what may be a bare mount point."""
+        claimed = [found.superblock for found in self._claimed()]
+        for found in self._claimed():
+            if members.is_old_copy(found.superblock, claimed):
+                cause = "is an old copy of a drive, from before blocks were deleted"
+                self._leave_out(found.path, cause)
+        claimed = [found.superblock for found in self._claimed()]
+        is_whole = not any(member.capacity_bytes for member in members.absent_members(claimed))
+        blank = [found.path for found in self._found if found.superblock.store_id == UNCLAIMED]
+        for path in [*self._new, *blank]:
+            if self._is_recorded(path):
+                self._leave_out(path, "no longer holds its drive, which may not be mounted")
+            elif not is_whole:
+                self._leave_out(path, "is empty, and a drive of the store is missing")
+
+    def _leave_out(self, path: Path, cause: str) -> None:
+        if path in self._options.add:
+            return
+        self._failures.append(Error(f"{path} {cause} (`kvflash drive add` makes a new one there)"))
+        for found in self._found:
+            if found.path == path:
+                found.device.close()
+        self._found = [found for found in self._found if found.path != path]
+        self._new = [each for each in self._new if each != path]
 
     def _claimed(self) -> list[_Found]:
         return [found for found in self._found if found.superblock.store_id != UNCLAIMED]
@@ -136,7 +238,9 @@ class _Mount:
         claimed = [found.superblock for found in self._claimed()]
         own = {found.path for found in self._found if members.has_share(found.superblock, claimed)}
         for path in self._options.paths:
-            if path not in own and members.was_removed(path, claimed):
+            if path not in {*own, *self._options.add, *self._probes} and members.was_removed(
+                path, claimed
+            ):
                 raise NotAStoreError(
                     f"{path} was taken out of this store; leave it out of the paths, or bring "
                     "it back with `kvflash drive add`"
@@ -145,8 +249,9 @@ class _Mount:
     def _plan(self) -> Shares:
         directories = {f.path: f.superblock for f in self._found if not f.device.raw}
         raw = {f.path: f.superblock for f in self._found if f.device.raw}
+        failed = set(self._options.paths).difference(directories, raw, self._new)
         try:
-            return plan_shares(self._options, directories, raw, self._new, len(self._failures))
+            return plan_shares(self._options, directories, raw, self._new, len(failed))
         except NoRoomToJoinError as error:
             self._failures += [error] * len(self._new)
             self._new.clear()
@@ -210,14 +315,15 @@ class _Mount:
                 removals[draft.path].close()
 
     def _recover(self, index: _native.Index, shared: dict[str, Any]) -> list[Drive]:
-        order = self._options.paths.index
+        order = self.paths.index
         found = sorted(self._found, key=lambda each: order(each.path))
         drives = [Drive(each.device, each.superblock, index) for each in found]
         index_lock = threading.Lock()
 
         def recover(drive: Drive) -> None:
             with drive.failing_on_error():
-                drive.update(**shared)
+                features = drive.superblock.features | MEMBERS_FEATURE
+                drive.update(**shared, features=features, folder_id=folder_id(Path(drive.name)))
                 if lost := len(drive.recover(repair=True, index_lock=index_lock).lost_pages):
                     logger.warning("kvflash: %s has lost %d directory pages", drive.name, lost)
 
@@ -266,7 +372,7 @@ def _ready(found: _Found, stale: bool, shared: dict[str, Any]) -> None:
         logger.warning("kvflash: %s missed deletions while away, so it is wiped", found.path)
         superblock = dataclasses.replace(superblock, drive_id=_new_id(), **shared)
         format_segments(device, superblock)
-    # This takes a drive of format 1 to format 2, in which its directories are valid as they are.
+    # The directories of a drive of format 1 are valid as they are with this feature.
     features = superblock.features | TAGS_FEATURE
     superblock = dataclasses.replace(superblock, clean=False, features=features)
     found.superblock = write_copies(device, superblock)

@@ -39,7 +39,7 @@ def move_blocks(options: VolumeOptions, leaving: Sequence[Path]) -> None:
     """Copies their most recently used blocks to the other drives, as far as those have room."""
     with contextlib.ExitStack() as cleanup:
         index = _native.Index()
-        drives = mount(options, index, cleanup)
+        drives, _ = mount(options, index, cleanup)
         sources = [drive for drive in drives if Path(drive.name) in leaving]
         wanted = {key for drive in sources for key in _keys_on(drive)}
         hottest = [key for key in reversed(index.coldest(len(index))) if key in wanted]
@@ -76,7 +76,7 @@ def edit_members(
         devices = [cleanup.enter_context(contextlib.closing(opener.open(log))) for log in logs]
         for device in devices:
             superblock = read_copies(device).current
-            table = members.member_table([], edit(superblock.members))
+            table = members.member_table(edit(superblock.members))
             if set(table) != set(superblock.members):
                 write_copies(device, dataclasses.replace(superblock, members=table))
 

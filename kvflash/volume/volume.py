@@ -71,8 +71,8 @@ class Volume:
     ) -> None:
         """Opens the drives, which blocks. `undo` gets what releases them if the open fails."""
         self.index = _native.Index()
-        self.drives = drives = mount(options, self.index, undo)
-        self.paths = options.paths
+        drives, self.paths = mount(options, self.index, undo)
+        self.drives = drives
         self.capacity_bytes = members.latest([d.superblock for d in drives]).store_capacity_bytes
         plans = [Headroom.plan(drive.geometry, predicts_lifetimes(policy)) for drive in drives]
         keep_bytes = sum(plan.keep_bytes for plan in plans)
