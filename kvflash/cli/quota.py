@@ -2,13 +2,21 @@
 
 import argparse
 import json
+import warnings
 from typing import Any
 
+import kvflash
 from kvflash.cli.arguments import add_selector_options, size
 from kvflash.cli.existing import add_store_arguments, open_existing
 from kvflash.cli.failures import CommandError
-from kvflash.cli.labels import format_labels
-from kvflash.core.labels import pack_selector
+from kvflash.cli.labels import (
+    check_without,
+    describe_unknown,
+    format_labels,
+    label_names,
+    similar_name,
+)
+from kvflash.core.labels import Selector, pack_selector
 from kvflash.core.units import PAGE_BYTES, format_size
 
 
@@ -38,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
             raise CommandError(f"{absent[0]} holds no drive of the store; leave it out")
         if args.lift and args.labels not in [quota.labels for quota in store.quotas()]:
             raise CommandError(f"there is no quota for {format_labels(args.labels)}")
+        if args.labels and not args.lift:
+            _check_names(store, args.labels)
         if is_change:
             store.set_quota(args.labels, args.limit)
         quotas = [vars(quota) for quota in store.quotas()]
@@ -48,6 +58,17 @@ def run(args: argparse.Namespace) -> int:
     else:
         print("\n".join(map(_line, quotas)) or "no quotas")
     return 0
+
+
+def _check_names(store: kvflash.SyncStore, selector: Selector) -> None:
+    """A quota may come before its first block, so only a name that looks mistyped is refused."""
+    known = label_names(store.usage()) | {name for each in store.quotas() for name in each.labels}
+    check_without(selector, known)
+    for name in selector:
+        if known and name not in known:
+            if similar_name(name, known):
+                raise CommandError(describe_unknown(name, known))
+            warnings.warn(describe_unknown(name, known), stacklevel=1)
 
 
 def _line(quota: dict[str, Any]) -> str:
