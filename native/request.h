@@ -1,7 +1,8 @@
 // One operation on an I/O thread: what happens to its bytes before and after the kernel.
 //
 // O_DIRECT moves aligned pages straight to and from their place. All else goes through a bounce
-// buffer, so any address and any size works.
+// buffer, so any address and any size works. So does memory that the kernel cannot pin, such as an
+// accelerator's host memory: after EFAULT, the whole operation is repeated through a bounce buffer.
 #pragma once
 
 #include <sys/uio.h>
@@ -43,13 +44,16 @@ class IoRequest {
  private:
   enum class Stage { kWorker, kKernel, kAbandoned };
 
+  bool try_lay_out();
   void lay_out();
+  bool repeat_through_copy();
 
   std::atomic<Stage> stage_{Stage::kWorker};
   std::vector<iovec> vectors_;
   size_t first_vector_ = 0, done_ = 0;
   MemoryRef bounce_;
-  bool uses_caller_memory_ = false;
+  bool bounces_all_ = false;
+  std::atomic<bool> uses_caller_memory_{false};
   int error_ = 0;
 };
 
