@@ -11,11 +11,24 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import kvflash
+from kvflash.core.errors import respell
 
 FAILED = 1
 BAD_USAGE = 2
 INTERRUPTED = 128 + signal.SIGINT
 TERMINATED = 128 + signal.SIGTERM
+
+_ONE_WORD = "(capacity|policy|retention|ioengine|staging)"
+_FLAG_SPELLINGS = {
+    "resize=True": "--resize",
+    # This is about the other processes of the store too, which may be commands or engines.
+    "with shared=True": 'with --shared (in an engine, "shared": true)',
+    rf"^{_ONE_WORD} (is|must|cannot)": r"--\1 \2",
+    rf"leave {_ONE_WORD} out": r"leave --\1 out",
+    "neither ram": "neither --ram",
+    "write_(back|budget)": r"--write-\1",
+    "deadline_s": "--deadline",
+}
 
 
 class CommandError(Exception):
@@ -36,7 +49,12 @@ def run_guarded(
     """The command's exit status. `KVFLASH_TRACEBACK=1` lets its exceptions through."""
 
     def say(message: object) -> None:
-        print(f"{program}: {one_line(message)}", file=sys.stderr)
+        print(f"{program}: {respell(one_line(message), _FLAG_SPELLINGS)}", file=sys.stderr)
+
+    # Python has None for a closed stream. Opening these in order gives each its own descriptor.
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
     handler = logging.StreamHandler()  # The library's messages already start with its name.
     logger = logging.getLogger("kvflash")

@@ -1,7 +1,8 @@
 """The store's errors. Bad arguments are a plain `ValueError` or `TypeError` instead."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 
 
 class Error(Exception):
@@ -30,6 +31,28 @@ class CapacityError(Error, ValueError):
 
 class DriveError(Error):
     """A drive failed, so some writes or deletions are not durable."""
+
+
+def respell(message: str, spellings: Mapping[str, str]) -> str:
+    """Rewrites the options that a message names as Python does, such as `resize=True`.
+
+    `spellings` maps patterns to replacements. A pattern matches only whole words, and so no part
+    of a path or of a quoted value. Working on the text covers a server's errors too.
+    """
+    for pattern, replacement in spellings.items():
+        message = re.sub(rf"(?<!\S)(?:{pattern})(?=[,;.]?(?!\S))", replacement, message)
+    return message
+
+
+@contextlib.contextmanager
+def respelling(spellings: Mapping[str, str]) -> Iterator[None]:
+    """Applies `respell` to the message of a refusal that passes through."""
+    try:
+        yield
+    except (Error, TypeError, ValueError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (respell(error.args[0], spellings),)
+        raise
 
 
 @contextlib.contextmanager

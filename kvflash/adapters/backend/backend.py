@@ -9,10 +9,10 @@ from pathlib import Path
 from kvflash.adapters.backend.feed import EventFeed, Listener
 from kvflash.adapters.backend.jobs import Jobs
 from kvflash.adapters.backend.scope import Scope
-from kvflash.adapters.backend.settings import Settings
+from kvflash.adapters.backend.settings import JSON_SPELLINGS, Settings
 from kvflash.adapters.backend.store_counters import StoreCounters
 from kvflash.adapters.prometheus import Exporter
-from kvflash.core.errors import DriveError, NotAStoreError
+from kvflash.core.errors import DriveError, NotAStoreError, respelling
 from kvflash.core.stats import Stats
 from kvflash.opening import open_parsed
 from kvflash.store.interface import BlockStore
@@ -84,7 +84,8 @@ def _open(options: Options) -> BlockStore:
     if options.shared:
         for path in options.paths:
             _refuse_divided(path)
-    return open_parsed(options)
+    with respelling(JSON_SPELLINGS):
+        return open_parsed(options)
 
 
 def _refuse_divided(path: Path) -> None:

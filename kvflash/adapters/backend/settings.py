@@ -7,9 +7,16 @@ from pathlib import Path
 from typing import Any, cast
 
 from kvflash.adapters.backend.writer import parse_labels
+from kvflash.core.errors import respell
 from kvflash.store.options import OpenOptions, Options, parse_capacity, refuse_unknown
 
 _STORE_OPTIONS = ("capacity", *(name for name in OpenOptions.__annotations__ if name != "clock"))
+JSON_SPELLINGS = {
+    r"(resize|shared|compress|write_back)=True": r'"\1": true',
+    r'(ram|ioengine)=("\w+")': r'"\1": \2',
+    "True or False": "true or false",
+}
+"""How an engine's configuration spells what the store's errors name."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Settings:
             refuse_unknown(config, known)
             return cls._parse(config)
         except (TypeError, ValueError) as error:  # The engine's log would not name kvflash.
-            raise type(error)(f"kvflash: {error}") from None
+            raise type(error)(f"kvflash: {respell(str(error), JSON_SPELLINGS)}") from None
 
     @classmethod
     def _parse(cls, config: Mapping[str, Any]) -> "Settings":
