@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from kvflash import _native
 from kvflash.core.errors import Error, StoreInUseError
 from kvflash.core.units import PAGE_BYTES
+from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.io.locks import locked_ranges, owner_of
 from kvflash.io.waiting import wait_for
 
@@ -80,8 +81,12 @@ class Opener:
     locking: bool = True
     _warned: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        reserve_standard_streams()
+
     def open(self, path: Path, *, create: bool = False) -> Device:
         """Opens and locks `path`. Raises `StoreInUseError` if another holds it."""
+        reserve_standard_streams()
         flags = (os.O_RDWR if self.writable else os.O_RDONLY) | (os.O_CREAT if create else 0)
         fd = _open_locked(path, flags) if self.locking else os.open(path, flags)
         return self.adopt(fd, path)

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvflash import _native
+from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.io.waiting import completion_of
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class FutureWaiter:
             return
         with _native.Locked(self._lock):
             if self._notifier is None:
+                reserve_standard_streams()
                 notifier = _native.Notifier()
                 self._thread = threading.Thread(
                     target=self._run, args=(notifier,), name="kvflash-futures", daemon=True

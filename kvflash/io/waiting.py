@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from kvflash import _native
+from kvflash.io.descriptors import reserve_standard_streams
 
 T = TypeVar("T")
 
@@ -114,6 +115,7 @@ class LoopWaiter:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        reserve_standard_streams()
         self._notifier = _native.Notifier()
         self._tokens = itertools.count()
         self._futures: dict[int, asyncio.Future[None]] = {}

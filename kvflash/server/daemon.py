@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from kvflash.core.errors import Error
+from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.server.settings import Settings
 
 _LOG_BYTES = 1 << 20
@@ -26,6 +27,7 @@ run_started(*sys.argv[2:])"""
 
 def start_server(settings: Settings) -> tuple[socket.socket, Path]:
     """Gives a connection to the new process, and its log. It ends if there is a server already."""
+    reserve_standard_streams()
     ours, theirs = socket.socketpair()
     log = _log_path(settings["paths"][0])
     environment = os.environ | {
@@ -55,7 +57,9 @@ def start_server(settings: Settings) -> tuple[socket.socket, Path]:
 def log_to(log: str) -> None:
     """In the new process."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    handler = logging.handlers.RotatingFileHandler(log, maxBytes=_LOG_BYTES, backupCount=1)
+    handler = logging.handlers.RotatingFileHandler(
+        log, maxBytes=_LOG_BYTES, backupCount=1, delay=True
+    )
     logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[handler])
     logging.getLogger("kvflash").setLevel(logging.INFO)
 
@@ -66,12 +70,15 @@ def _log_name(path: str) -> str:
 
 
 def _log_path(path: str) -> Path:
-    """Not in the store's folder, where it would count against the capacity."""
+    """The first place that can take the log. In the store's folder it would pass the capacity."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     temporary = os.environ.get("TMPDIR") or "/tmp"
     for folder in (Path(state, "kvflash"), Path(temporary, f"kvflash-{os.geteuid()}")):
-        with contextlib.suppress(OSError):  # A container's home is often read-only.
-            folder.absolute().mkdir(0o700, parents=True, exist_ok=True)
-            if folder.lstat().st_uid == os.geteuid() and os.access(folder, os.W_OK):
-                return folder.absolute() / _log_name(path)
+        log = folder.absolute() / _log_name(path)
+        with contextlib.suppress(OSError):  # It may be read-only, or out of inodes or of space.
+            log.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if folder.lstat().st_uid == os.geteuid():
+                with open(log, "ab", buffering=0) as output:
+                    output.write(b"\n")  # It also parts this server's lines from the last one's.
+                return log
     return Path(os.devnull)
