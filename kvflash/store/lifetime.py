@@ -2,8 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import logging
+import multiprocessing.util
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -17,6 +20,7 @@ from kvflash.io.waiting import BLOCKING, Waiter, Wakeup, run_blocking
 logger = logging.getLogger("kvflash")
 
 _TICK_S = 0.25
+_CLOSER = "kvflash-exit"
 
 
 class Lifetime:
@@ -38,6 +42,7 @@ class Lifetime:
     def start(self) -> None:
         threading.Thread(target=self._run, name="kvflash-store", daemon=True).start()
         _open.add(self)
+        _close_all_when_child_ends(os.getpid(), multiprocessing.parent_process())
 
     def check(self) -> None:
         if self._calls.closed:
@@ -120,6 +125,45 @@ _open: set[Lifetime] = set()
 def _close_all() -> None:
     for lifetime in list(_open):
         lifetime.close_at_exit()
+
+
+@functools.cache
+def _close_all_when_child_ends(pid: int, parent: object) -> None:
+    """A forked child of `multiprocessing` ends with `os._exit`, which skips our `atexit` handler.
+
+    The cache makes this run once in each process.
+    """
+    is_spawned = (
+        "--multiprocessing-fork" in sys.orig_argv
+        and multiprocessing.get_start_method(allow_none=True) == "spawn"
+    )
+    if parent is None or is_spawned:
+        return
+    if multiprocessing.util.is_exiting():
+        _close_all_after_threads()
+    else:
+        multiprocessing.util.Finalize(None, _close_all_after_threads, exitpriority=-sys.maxsize)
+
+
+def _close_all_after_threads() -> None:
+    """The child's target has returned, but its threads may still use a store.
+
+    The child waits for each thread that is not a daemon, so one more of those does the closing.
+    """
+
+    def others() -> list[threading.Thread]:
+        waited_for = (each for each in threading.enumerate() if not each.daemon)
+        return [each for each in waited_for if each.is_alive() and each.name != _CLOSER]
+
+    def close() -> None:
+        while threads := others():
+            threads[0].join()
+        _close_all()
+
+    if others():
+        threading.Thread(target=close, name=_CLOSER, daemon=False).start()
+    else:  # Newer Pythons wait for the threads first, and for none that starts now.
+        _close_all()
 
 
 def _disown_all() -> None:
