@@ -63,6 +63,56 @@ def test_purge_names_a_path_whose_drive_is_away_and_does_not_replace_it(tmp_path
     assert (result["unreached"], pair[1].exists()) == ([str(pair[1])], False)
 
 
+def test_dry_run_counts_and_changes_nothing(path, run):
+    fill(path)
+    dry_run = ("purge", path, "--dry-run", "--erase")
+    assert (
+        run(*dry_run, "--label=tenant=acme") == "would purge and erase 4 blocks with tenant=acme\n"
+    )
+    assert run(*dry_run, "--without=tenant", "--json") == {"blocks": 1, "unreached": []}
+    assert run("stat", path, "--json")["blocks"] == 7
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "purge --label tennant=acme --erase",
+        "purge --label Tenant=acme --dry-run",
+        "purge --label tenant=acme --label tenants=a",
+        "purge --without tennant",
+        "quota --label tennant=acme --limit 8KiB",
+        "quota --without tennant --limit 8KiB",
+        "quota --label tennant=acme",
+    ],
+)
+def test_mistyped_name_fails_and_costs_no_block(path, run, line):
+    fill(path)
+    said = run(*line.split(), path, status=1)
+    assert "did you mean tenant?" in said and said.count("\n") == 1
+    with kvflash.open_sync(path) as store:
+        assert (len(store), store.quotas()) == (7, [])
+
+
+def test_value_without_blocks_and_quota_before_its_blocks_succeed(path, run):
+    fill(path)
+    assert "purged 0 blocks" in run("purge", path, "--label", "tenant=other")
+    assert "warning" in run("quota", path, "--label", "team=a", "--limit", "1MiB")
+    assert len(run("quota", path, "--json")["quotas"]) == 1
+
+
+@pytest.mark.parametrize("has_unlabelled_block", [False, True])
+def test_erasure_reaches_old_copies_when_no_block_has_the_name(path, run, has_unlabelled_block):
+    with kvflash.open_sync(path, "16MiB") as store:
+        store.put([key(0)], [block(key(0), 8 * KIB)], labels={"tenant": "acme"})
+        if has_unlabelled_block:
+            store.put([key(1)], [b"whose?"])
+        store.flush()
+        store.delete([key(0)])
+    assert block(key(0), 64) in log_file(path).read_bytes()
+    run("purge", path, "--label", "tenant=acme", "--erase", status=int(has_unlabelled_block))
+    assert block(key(0), 64) not in log_file(path).read_bytes()
+
+
 def test_quota_is_set_listed_and_lifted(path, run):
     fill(path)
     quota = {"labels": {"tenant": "acme"}, "limit_bytes": 16 * KIB, "used_bytes": 16 * KIB}
