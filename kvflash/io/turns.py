@@ -1,6 +1,7 @@
 """A limit on what the calls that are running hold together, with a queue for the others."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import weakref
@@ -28,7 +29,7 @@ class Turns:
         call.hold(_native.Deferred(functools.partial(self._pass_on, queue)))
         call.hold(_native.Deferred(functools.partial(queue.pop, turn, None)))
         queue[turn] = min(count, self._limit)
-        if len(queue) > self._limit or sum(list(queue.values())) > self._limit:
+        if len(queue) > self._limit or sum(each for _, each in self._head(queue)) > self._limit:
             self._pass_on(queue)
             await waiter.settle([turn], borrowed=False)
 
@@ -39,7 +40,13 @@ class Turns:
 
     def _pass_on(self, queue: _Queue) -> None:
         left = self._limit
-        for turn, count in list(itertools.islice(queue.items(), left)):
+        for turn, count in self._head(queue):
             if (left := left - count) < 0:
                 return
             turn.resolve(True)
+
+    def _head(self, queue: _Queue) -> list[tuple[_native.Completion, int]]:
+        """There is no lock, since a call that has become garbage may end at any point."""
+        while True:
+            with contextlib.suppress(RuntimeError):  # Another thread has changed the queue.
+                return list(itertools.islice(queue.items(), self._limit))
