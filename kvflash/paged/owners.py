@@ -10,6 +10,7 @@ import secrets
 from collections import Counter
 from pathlib import Path
 
+from kvflash.core.errors import Error, StoreClosedError
 from kvflash.store.interface import BlockStore
 
 OWNER_LABEL = "spill_owner"
@@ -38,7 +39,13 @@ def purge_dead_owners(store: BlockStore) -> None:
 
 def _bytes_by_owner(store: BlockStore) -> Counter[str]:
     stored: Counter[str] = Counter()
-    for usage in store.usage():
+    try:
+        rows = store.usage()
+    except StoreClosedError:
+        raise
+    except Error:  # A server or a node is away. The next pool purges what this one cannot see.
+        rows = []
+    for usage in rows:
         if OWNER_LABEL in usage.labels:
             stored[usage.labels[OWNER_LABEL]] += usage.stored_bytes
     return stored

@@ -22,15 +22,18 @@ from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.server.connector import Connector
 from kvflash.server.durability import Durability
 from kvflash.server.events import SharedEvents
-from kvflash.server.link import UnavailableError, body_of, fields_of
+from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.pins import PinContext, Pins
 from kvflash.server.protocol import Op, pack_int, pack_json, unpack_ints
 from kvflash.server.reader import Reader
+from kvflash.server.requests import Requests
+from kvflash.server.staged import Staged
 from kvflash.server.traffic import Traffic
 from kvflash.server.writer import Writer
 from kvflash.store.interface import Lease
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.local import HEAP_IDLE_S
+from kvflash.store.loop_limit import time_left_s
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
 
@@ -52,13 +55,14 @@ class SharedStore:
             self._copier = copier = _native.Queue(-1, options.deadline_s)
             undo.callback(copier.close)
             copier.start_threads(min(8, len(os.sched_getaffinity(0))))
-            staged = _native.Index()
-            self._meter = meter = staged.meter  # So it has the hits on staged blocks too.
+            self._durability = durability = Durability(connector)
+            self._requests = requests = Requests(connector)
+            self._staged = staged = Staged(requests, durability.note_lost_blocks)
+            self._meter = meter = staged.index.meter  # So it has the hits on staged blocks too.
             self._reads, self._writes = meter.reads, meter.writes
             self._traffic = traffic = Traffic(meter)
-            self._durability = Durability(connector)
-            self._writer = Writer(connector, staged, copier, self._durability, traffic, options)
-            self._reader = Reader(connector, staged, copier, traffic)
+            self._writer = Writer(connector, requests, staged, copier, durability, traffic, options)
+            self._reader = Reader(connector, requests, staged, copier, traffic)
             self._streams: weakref.WeakValueDictionary[int, SharedEvents]
             self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
             if options.capacity_bytes not in (None, connector.link.server["settings"]["capacity"]):
@@ -68,7 +72,6 @@ class SharedStore:
                 )
                 self.change({"capacity": options.capacity_bytes})
             self._stats = Stats(**connector.link.server["stats"])
-            self._late_stats: _native.Reply | None = None
             undo.callback(self.lifetime.begin_close)
             self.lifetime.start()
             undo.pop_all()
@@ -79,7 +82,7 @@ class SharedStore:
 
     def count(self) -> int:
         self.lifetime.check()
-        return self._ask_for_stats(self.connector.deadline_s).blocks
+        return self._ask_for_stats(None).blocks
 
     def stats(self) -> Stats:
         with contextlib.suppress(StoreClosedError):
@@ -103,8 +106,12 @@ class SharedStore:
         self.lifetime.check()
         began_ns = time.monotonic_ns()
         hold = self._pins.acquire(chain)
-        sizes = self._meter.note_sizes(began_ns, chain, await self._reader.sizes(chain, waiter))
-        return Lease(sizes, hold.release)
+        try:
+            sizes = await self._reader.sizes(chain, waiter)
+        except BaseException:
+            hold.release()
+            raise
+        return Lease(self._meter.note_sizes(began_ns, chain, sizes), hold.release)
 
     def touch(self, chain: Chain) -> None:
         self.lifetime.check()
@@ -121,7 +128,8 @@ class SharedStore:
     def watch(self) -> SharedEvents:
         self.lifetime.check()
         number = next(self._stream_numbers)
-        self._streams[number] = stream = SharedEvents(self.connector, pack_int(number))
+        stream = SharedEvents(self.connector, self._requests, pack_int(number))
+        self._streams[number] = stream
         return stream
 
     async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
@@ -156,7 +164,7 @@ class SharedStore:
         body = body_of(chain.pack())
         with self.lifetime.call():
             self._durability.reports.note_put()
-            if any(self._writer.staged.sizes(chain, None)):
+            if self._staged.has_any(chain):
                 await self._writer.drain(waiter)
             try:
                 link, _ = await self.connector.ask(Op.DELETE, body, waiter, patient=True)
@@ -189,21 +197,28 @@ class SharedStore:
     def usage(self) -> list[LabelUsage]:
         usage: list[LabelUsage] = []
         at: int | None = 0
-        with contextlib.suppress(UnavailableError):
-            while at is not None:
-                head, *sets = self._ask_after_staged(Op.USAGE, pack_int(at))
-                at, rows = json.loads(head)
-                for labels, counts in zip(sets, rows, strict=True):
-                    usage.append(LabelUsage(unpack_labels(labels), *counts))
+        server = None
+        while at is not None:
+            link, (head, *sets) = self._ask_after_staged("usage", Op.USAGE, pack_int(at))
+            if server != (server := link.server["id"]) and at:  # It lists in another order.
+                usage, at = [], 0
+                continue
+            at, rows = json.loads(head)
+            for labels, counts in zip(sets, rows, strict=True):
+                usage.append(LabelUsage(unpack_labels(labels), *counts))
         return usage
 
     def quotas(self) -> list[Quota]:
-        try:
-            amounts, *selectors = self._ask_after_staged(Op.QUOTAS)
-        except UnavailableError:
-            return []
+        _, (amounts, *selectors) = self._ask_after_staged("quotas", Op.QUOTAS)
         rows = zip(selectors, json.loads(amounts), strict=True)
         return [Quota(unpack_labels(selector), *counts) for selector, counts in rows]
+
+    def drain(self) -> bool:
+        """Waits for what is staged. False if a call that holds an event loop has no time for it."""
+        self.lifetime.check()
+        if (timeout_s := time_left_s()) is not None and self._requests.is_away():
+            return not len(self._staged.index)
+        return self._writer.drain_within(timeout_s)
 
     async def flush(self, waiter: Waiter) -> None:
         with self.lifetime.call(self._meter.flushes) as call:
@@ -236,34 +251,36 @@ class SharedStore:
             await self.connector.turns.take(call, waiter)
             return (await self.connector.ask(op, body, waiter, quick=False, patient=True))[1]
 
-    def _ask_after_staged(self, op: Op, *fields: bytes) -> list[bytes]:
-        self.lifetime.check()
-        run_blocking(self._writer.drain(BLOCKING))
-        return run_blocking(self.connector.ask(op, body_of(*fields), BLOCKING))[1]
+    def _ask_after_staged(self, subject: str, op: Op, *fields: bytes) -> tuple[Link, list[bytes]]:
+        with contextlib.suppress(UnavailableError):
+            if self.drain() and time_left_s() != 0:
+                return run_blocking(self._requests.ask(op, body_of(*fields), BLOCKING))
+        advice = "" if time_left_s() is None else "; `asyncio.to_thread` lets the call wait longer"
+        raise Error(
+            f"cannot tell the {subject}: the server of {self.connector.paths[0]} has gone or "
+            f"does not answer in time{advice}"
+        )
 
-    def _ask_for_stats(self, timeout_s: float) -> Stats:
+    def _ask_for_stats(self, timeout_s: float | None) -> Stats:
         """Without an answer they are the last known, and all drives count as failed."""
-        staged = self._writer.staged
-        keys = Chain(staged.coldest(len(staged)))
-        own_sizes = staged.sizes(keys, None)
+        staged = self._staged.index
         stats = dataclasses.replace(self._stats, failed_drives=self._stats.drives)
-        if self._late_stats is None or self._late_stats.settled:
-            self._traffic.report(self.connector.live())
-            channel = self.connector.link.channel
-            reply = channel.request(Op.STATS, body_of(keys.pack()), True)
-            with contextlib.suppress(UnavailableError):
-                if not (reply.settled or reply.wait(timeout_s)):
-                    self._late_stats = reply
-                else:
-                    fields, sizes = fields_of(reply)
-                    pairs = zip(own_sizes, unpack_ints(sizes), strict=True)
-                    unsent = [own for own, size in pairs if own and not size]
-                    stats = Stats(**json.loads(fields))
-                    stats = dataclasses.replace(
-                        stats,
-                        blocks=stats.blocks + len(unsent),
-                        stored_bytes=stats.stored_bytes + sum(unsent),
-                    )
+        self._traffic.report(self.connector.live())
+        with contextlib.suppress(UnavailableError):
+            if not run_blocking(self._staged.refresh(BLOCKING, timeout_s)):
+                raise UnavailableError
+            keys = Chain(staged.coldest(len(staged)))
+            own_sizes = staged.sizes(keys, None)
+            asking = self._requests.ask(Op.STATS, body_of(keys.pack()), BLOCKING, timeout_s)
+            _, (fields, sizes) = run_blocking(asking)
+            pairs = zip(own_sizes, unpack_ints(sizes), strict=True)
+            unsent = [own for own, size in pairs if own and not size]
+            stats = Stats(**json.loads(fields))
+            stats = dataclasses.replace(
+                stats,
+                blocks=stats.blocks + len(unsent),
+                stored_bytes=stats.stored_bytes + sum(unsent),
+            )
         self._stats = dataclasses.replace(stats, staged_bytes=staged.memory_bytes)
         return self._stats
 
@@ -288,6 +305,6 @@ class SharedStore:
             cleanup.callback(self._writer.close)
             cleanup.callback(self.connector.close)
             cleanup.callback(self._ask_for_stats, _REPORT_TIMEOUT_S)
-            for stream in list(self._streams.values()):
+            for stream in filter(None, [each() for each in self._streams.valuerefs()]):
                 cleanup.callback(stream.catch_up, _REPORT_TIMEOUT_S)
             run_blocking(self._flush(call, BLOCKING))

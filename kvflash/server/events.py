@@ -9,7 +9,9 @@ from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, UnavailableError, body_of, fields_of
 from kvflash.server.protocol import Op
+from kvflash.server.requests import Requests
 from kvflash.store.interface import BlockEvent
+from kvflash.store.loop_limit import time_left_s
 
 _REPLY_TIMEOUT_S = 0.25
 # Each listing of the store happens this much later, in the mirror's time, than the one before.
@@ -23,8 +25,9 @@ class SharedEvents:
     that the listing has left out then expire.
     """
 
-    def __init__(self, connector: Connector, number: bytes) -> None:
+    def __init__(self, connector: Connector, requests: Requests, number: bytes) -> None:
         self._connector = connector
+        self._requests = requests
         self._body = body_of(number)
         self._mirror = _native.Index()
         self._watcher = _native.Watcher(self._mirror, None)
@@ -40,7 +43,8 @@ class SharedEvents:
     def take(self) -> list[BlockEvent]:
         with _native.Locked(self._lock):
             while not (events := self._watcher.take(STEP_KEYS)) and self._advance():
-                pass
+                if time_left_s() == 0:
+                    break
         return list(map(BlockEvent._make, events))
 
     def catch_up(self, timeout_s: float) -> None:
@@ -69,9 +73,11 @@ class SharedEvents:
             if link is not self._link:
                 unwatch = functools.partial(link.channel.post, Op.UNWATCH, self._body)
                 self._link, self._unwatch = link, _native.Deferred(unwatch)
-            self._reply = link.channel.request(Op.EVENTS, self._body, True)
+            self._reply = link.request(Op.EVENTS, self._body)
             # An empty answer would pass for the end of the first listing.
-            self._reply.wait(_REPLY_TIMEOUT_S if self._has_listed else self._connector.deadline_s)
+            timeout_s = _REPLY_TIMEOUT_S if self._has_listed else self._connector.deadline_s
+            if time_left_s() is None or not self._requests.is_away():
+                self._reply.wait(time_left_s(timeout_s) or 0)
         if not self._reply.settled:
             return False
         reply, self._reply = self._reply, None

@@ -5,6 +5,7 @@ If the client never does, the place stays in quarantine for as long as the kerne
 """
 
 import asyncio
+import itertools
 import os
 from collections.abc import Callable
 
@@ -12,7 +13,8 @@ from kvflash import _native
 from kvflash.io.locks import lock_ranges
 from kvflash.io.waiting import Waiter
 from kvflash.server.loop import suspend
-from kvflash.server.protocol import WRITE_RESULT_BYTES, ProtocolError, pack_ints
+from kvflash.server.protocol import WRITE_RESULT_BYTES, OvertakenError, ProtocolError, pack_ints
+from kvflash.server.removals import RemovalLog
 from kvflash.server.served import ServedStore
 from kvflash.store.puts import PutArguments
 
@@ -50,19 +52,46 @@ class ClientFiles:
             os.close(self.fds.popitem()[1])
         for number in {write.drive for write in self._locked}:
             self._store.drives[number].update_quarantine()
+            self._store.abandoned_writes += 1
         self._locked.clear()
+
+
+class RemovalCheck:
+    """Tells whether a purge or a deletion has overtaken a put that its client had staged."""
+
+    def __init__(
+        self, log: RemovalLog, checked_ns: int, put: PutArguments, sizes: list[int]
+    ) -> None:
+        self._log = log
+        self._checked_ns = checked_ns
+        self._put = put
+        self._sizes = sizes
+
+    def is_overtaken(self) -> bool:
+        if self._checked_ns < self._log.latest_ns:
+            put = self._put
+            keys = list(itertools.compress(put.chain.to_list()[put.start :], self._sizes))
+            if any(each.select(keys, put.labels) for each in self._log.after(self._checked_ns)):
+                return True
+            self._checked_ns = self._log.latest_ns
+        return False
 
 
 class Placement:
     """One put. Only the event loop's thread may call."""
 
     def __init__(
-        self, files: ClientFiles, request_id: int, reply: Callable[[int, tuple[bytes, ...]], None]
+        self,
+        files: ClientFiles,
+        request_id: int,
+        reply: Callable[[int, tuple[bytes, ...]], None],
+        check: RemovalCheck | None,
     ) -> None:
         self.request_id = request_id
         """Of the request that waits for a reply, or 0 if none does."""
         self._files = files
         self._reply = reply
+        self._check = check
         self._writes: list[_native.Write] = []
         self._encoding_count = 0
         self._stored_sizes: list[int] = []
@@ -103,7 +132,8 @@ class Placement:
             raise ProtocolError("results for a write that was not asked for")
         self._encoding_count, self._stored_sizes = 0, stored_sizes
         self.request_id, at = request_id, 0
-        for write in self._writes:
+        # A write that is not resolved is dropped when `run` ends, so nobody sees its blocks.
+        for write in () if self._is_overtaken() else self._writes:
             write.resolve(results[at : (at := at + WRITE_RESULT_BYTES * len(write))])
         self.unlock()
 
@@ -112,6 +142,8 @@ class Placement:
             self._files.unlock(self._writes.pop())
 
     async def _write(self, writes: list[_native.Write], to_encode: list[int]) -> list[int]:
+        if self._is_overtaken():
+            raise OvertakenError
         for write in writes:
             if len(write):
                 self._files.lock(write)
@@ -123,7 +155,12 @@ class Placement:
             step = [pack_ints(to_encode)] if to_encode else []
             self._send(b"".join(write.places for write in self._writes), b"", *step)
             await suspend()
+            if self._is_overtaken():
+                raise OvertakenError
         return self._stored_sizes
+
+    def _is_overtaken(self) -> bool:
+        return self._check is not None and self._check.is_overtaken()
 
     def _answer(self, outcomes: bytearray) -> None:
         self._send(b"", bytes(outcomes))

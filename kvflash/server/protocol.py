@@ -14,7 +14,7 @@ from typing import Any
 
 from kvflash.core import errors
 
-VERSION = 3
+VERSION = 4
 HEADER = struct.Struct("<IIQ")
 MOST_BODY_BYTES = 16 << 20
 MOST_SLOW_REQUESTS = 64
@@ -47,7 +47,8 @@ class Op(enum.IntEnum):
     PIN = 9  # pin, keys
     UNPIN = 10  # pin
     PREVIEW = 11  # keys, start, sizes, labels -> outcomes
-    PUT = 12  # put, keys, start, sizes, labels, names... -> places or nothing, outcomes
+    # The time is that of `StagedPut.checked_ns`, or empty if the caller still waits for the put.
+    PUT = 12  # put, keys, start, sizes, labels, time, names... -> places or nothing, outcomes
     WRITTEN = 13  # put, results, and the sizes of any blocks that it was to compress -> the same
     ABORT = 14  # put
     DELETE = 15  # keys
@@ -68,6 +69,7 @@ class Op(enum.IntEnum):
     PUT_COMPRESSED = (
         30  # As PUT. A reply may also have the positions of the blocks to compress next.
     )
+    REMOVALS = 31  # time -> each purge and deletion after it
 
 
 class Status(enum.IntEnum):
@@ -81,6 +83,10 @@ class Status(enum.IntEnum):
 
 class ProtocolError(Exception):
     """A message that no client of this version sends."""
+
+
+class OvertakenError(errors.Error):
+    """A staged put has blocks that were purged or deleted since. It never reaches a caller."""
 
 
 def pack(*fields: bytes | bytearray) -> bytes:

@@ -15,6 +15,8 @@ from kvflash.io.waiting import Waiter
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_ints, unpack_int, unpack_ints
+from kvflash.server.requests import Requests
+from kvflash.server.staged import Staged
 from kvflash.server.traffic import Traffic
 
 logger = logging.getLogger("kvflash")
@@ -28,29 +30,33 @@ class Reader:
     def __init__(
         self,
         connector: Connector,
-        staged: _native.Index,
+        requests: Requests,
+        staged: Staged,
         copier: _native.Queue,
         traffic: Traffic,
     ) -> None:
         """A block leaves `staged` only once the server has it, so that is looked at first."""
         self._connector = connector
+        self._requests = requests
         self._staged = staged
         self._copier = copier
         self._traffic = traffic
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
-        if len(self._staged):
+        if len(self._staged.index):
             return [*await self.sizes(chain, waiter), None].index(None)
         try:
-            _, (count,) = await self._connector.ask(Op.MATCH, body_of(chain.pack()), waiter)
+            _, (count,) = await self._requests.ask(Op.MATCH, body_of(chain.pack()), waiter)
         except UnavailableError:
             return 0
         return unpack_int(count)
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
-        staged = self._staged.sizes(chain, None)
+        if self._staged.has_any(chain) and not await self._staged.refresh(waiter):
+            return [None] * len(chain)
+        staged = self._staged.index.sizes(chain, None)
         try:
-            _, (sizes,) = await self._connector.ask(Op.SIZES, body_of(chain.pack()), waiter)
+            _, (sizes,) = await self._requests.ask(Op.SIZES, body_of(chain.pack()), waiter)
         except UnavailableError:
             return staged
         return [own or size or None for own, size in zip(staged, unpack_ints(sizes), strict=True)]
@@ -67,11 +73,13 @@ class Reader:
         asked = len(chain) if buffers is None else len(chain) - buffers.sizes.count(0)
         results: list[Any] = [None] * len(chain)
         staged: list[int] = []
-        if len(self._staged):
-            if only_prefix:
-                chain, only_prefix = chain.head(await self.match(chain, waiter)), False
-            staged = await self._read_staged(call, chain, buffers, results, waiter)
         with contextlib.suppress(UnavailableError):
+            if self._staged.has_any(chain):
+                if not await self._staged.refresh(waiter):
+                    raise UnavailableError
+                if only_prefix:
+                    chain, only_prefix = chain.head(await self.match(chain, waiter)), False
+                staged = await self._read_staged(call, chain, buffers, results, waiter)
             body = body_of(chain.pack(), b"1" * only_prefix)
             link, (places,) = await self._connector.ask(Op.LOCATE, body, waiter)
             for retries_left in range(_RETRIES, -1, -1):
@@ -102,7 +110,7 @@ class Reader:
         results: list[Any],
         waiter: Waiter,
     ) -> list[int]:
-        read = call.hold(_native.Read(self._staged, self._copier, chain, buffers))
+        read = call.hold(_native.Read(self._staged.index, self._copier, chain, buffers))
         read.submit()
         await waiter.settle([read], borrowed=buffers is not None)
         read.finish()

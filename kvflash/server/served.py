@@ -2,17 +2,21 @@
 
 import asyncio
 import fcntl
+import functools
 import itertools
 import os
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from kvflash import _native
+from kvflash.core.labels import PurgeResult
 from kvflash.core.units import MIB, PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.drive import Drive
 from kvflash.policy.tier import to_ns
+from kvflash.server.removals import Kind, ServerRemovalLog
 from kvflash.store.local import LocalStore
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
@@ -20,6 +24,10 @@ from kvflash.volume.volume import WriteRemote
 
 _CHECK_STEP_BYTES = 8 * MIB
 _LEAST_ROOM_TIMEOUT_S = 2.0
+_QUARANTINE_WAIT_S = 2.0  # That of a client that was killed ends well within this.
+_POLL_S = 0.02
+# A log lasts as long as the process, which closes and opens its store for each live change.
+_removal_log_of = functools.cache(ServerRemovalLog)
 
 
 class _RoomWaiter:
@@ -63,6 +71,34 @@ class ServedStore(LocalStore):
         self.drives: list[Drive] = self._volume.drives
         for number, drive in enumerate(self.drives):
             drive.device.queue.share_activity(self.activity_fd, number)
+        self.clients: set[object] = set()
+        """Those that have not left, and so may come to the next server with staged blocks."""
+        self.abandoned_writes = 0
+        """Rises when a client is lost while it has places to write to."""
+        latest = max((drive.superblock for drive in self.drives), key=lambda each: each.epoch)
+        self.removals = _removal_log_of(latest.store_id)
+        self.removals.open(latest.epoch)
+
+    async def delete(self, chain: _native.Chain, waiter: Waiter) -> None:
+        self.removals.add(Kind.DELETE, chain.pack())
+        await super().delete(chain, waiter)
+
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        """An erasure has not reached a drive to which a client that was lost may still write."""
+        self.removals.add(Kind.PURGE, selector)
+        blocks = 0
+        while True:
+            before, abandoned = self._quarantining(), self.abandoned_writes
+            result = await super().purge(selector, erase, waiter)
+            blocks += result.blocks
+            if not erase or (not before and abandoned == self.abandoned_writes):
+                return PurgeResult(blocks, result.unreached)
+            give_up = time.monotonic() + _QUARANTINE_WAIT_S
+            while names := self._quarantining():
+                if time.monotonic() > give_up:
+                    return PurgeResult(blocks, list(dict.fromkeys(result.unreached + names)))
+                await asyncio.sleep(_POLL_S)
+            # The late writes are over, but may have landed after the zeros. So it erases again.
 
     def index_for(self, chain: _native.Chain | None) -> _native.Index:
         """Up to date for these keys."""
@@ -114,8 +150,12 @@ class ServedStore(LocalStore):
     def loss_causes(self) -> list[str]:
         return sorted(self._volume.losses().causes)
 
+    def _quarantining(self) -> list[str]:
+        return [drive.name for drive in self.drives if drive.quarantined and not drive.failure]
+
     def _release(self) -> None:
         try:
+            self.removals.close(has_clients=bool(self.clients))  # While the store is still ours.
             self.causes_at_close = sorted(run_blocking(self._volume.sync(BLOCKING))[0].causes)
             super()._release()
         finally:

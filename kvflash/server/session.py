@@ -20,7 +20,7 @@ from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.greeting import Hello
 from kvflash.server.loop import EagerCall
 from kvflash.server.monitor import Monitor
-from kvflash.server.placement import ClientFiles, Placement
+from kvflash.server.placement import ClientFiles, Placement, RemovalCheck
 from kvflash.server.protocol import (
     MOST_PINNED_KEYS,
     MOST_PINS,
@@ -86,6 +86,7 @@ class Session:
         self._host = host
         self._store = store
         self._files = files
+        store.clients.add(self)
         self._pins: dict[bytes, tuple[_native.Pin, Chain]] = {}
         self._puts: dict[bytes, tuple[Placement, EagerCall]] = {}
         self._streams: dict[bytes, _native.Watcher] = {}
@@ -103,6 +104,7 @@ class Session:
             Op.ABORT: self._abort,
             Op.DELETE: self._delete,
             Op.DISCARD: self._discard,
+            Op.REMOVALS: self._removals,
             Op.QUOTAS: self._quotas,
             Op.USAGE: self._usage,
             Op.STATS: self._stats,
@@ -123,7 +125,7 @@ class Session:
             Op.PUT: functools.partial(self._put, False),
             Op.PUT_COMPRESSED: functools.partial(self._put, True),
             Op.WRITTEN: self._written,
-            Op.BYE: functools.partial(host.note_bye, self),
+            Op.BYE: self._bye,
             Op.CHANGE: lambda number, change: host.change(self, number, json.loads(change)),
         }
 
@@ -161,6 +163,7 @@ class Session:
             logger.warning("kvflash: dropped the client %s: %s", json.dumps(self.client), reason)
         self.stop_serving()
         self.transport.close()
+        self._store.clients.discard(self)
         self._host.note_end(self)
 
     def _handle(self, code: int, request_id: int, body: bytes) -> None:
@@ -218,6 +221,10 @@ class Session:
         else:
             self.transport.send(Status.OK, request_id, pack(*result))
 
+    def _bye(self, request_id: int) -> None:
+        self._store.clients.discard(self)
+        self._host.note_bye(self, request_id)
+
     def _match(self, keys: bytes) -> Fields:
         chain = Chain.unpack(keys)
         return (pack_int(self._store.index_for(chain).match(chain, None)),)
@@ -267,6 +274,7 @@ class Session:
         start: bytes,
         sizes: bytes,
         labels: bytes,
+        time_ns: bytes,
         *names: bytes,
     ) -> None:
         if number in self._puts or not request_id:
@@ -274,7 +282,9 @@ class Session:
         put, host = _put_of(keys, start, labels, names)._replace(compress=compress), self._host
         known = unpack_ints(sizes)
         self._take_room(nbytes := len(number) + len(keys) + len(sizes) + sum(map(len, names)))
-        placement = Placement(self._files, request_id, self._reply)
+        log = self._store.removals
+        check = RemovalCheck(log, unpack_int(time_ns), put, known) if time_ns else None
+        placement = Placement(self._files, request_id, self._reply, check)
 
         def done(error: BaseException | None) -> None:
             del self._puts[number]
@@ -300,6 +310,9 @@ class Session:
     def _delete(self, keys: bytes) -> Fields:
         run_blocking(self._store.delete(Chain.unpack(keys), BLOCKING))
         return ()
+
+    def _removals(self, time_ns: bytes) -> Fields:
+        return tuple(each.pack() for each in self._store.removals.after(unpack_int(time_ns)))
 
     def _discard(self, keys: bytes) -> Fields:
         self._store.discard(Chain.unpack(keys))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import operator
 import time
 from concurrent.futures import Future
@@ -13,11 +14,13 @@ from kvflash.core.buffers import borrow
 from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.io.futures import FutureWaiter
-from kvflash.io.waiting import Waiter, completion_of
+from kvflash.io.waiting import BLOCKING, Waiter, completion_of, run_blocking
 from kvflash.server.connector import Connector
 from kvflash.server.durability import Durability
-from kvflash.server.link import UnavailableError, body_of, fields_of
-from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_ints
+from kvflash.server.link import UnavailableError, body_of
+from kvflash.server.protocol import Op, OvertakenError, pack_int, pack_ints, unpack_ints
+from kvflash.server.requests import Requests
+from kvflash.server.staged import Staged, StagedPut
 from kvflash.server.traffic import Traffic
 from kvflash.store.options import Options, largest_block_bytes
 from kvflash.store.puts import STATUSES, PutArguments, check_put, settle_repeats
@@ -34,13 +37,14 @@ class Writer:
     def __init__(
         self,
         connector: Connector,
-        staged: _native.Index,
+        requests: Requests,
+        staged: Staged,
         copier: _native.Queue,
         durability: Durability,
         traffic: Traffic,
         options: Options,
     ) -> None:
-        self.staged = staged
+        self._staged = staged
         self.encoding_memory = EncodingMemory()
         self._connector = connector
         self._copier = copier
@@ -48,11 +52,11 @@ class Writer:
         self._traffic = traffic
         self._staging_bytes = options.staging_bytes
         self._compress = options.compress
-        self._no_tags = _native.Tags(self.staged, b"", [], False)
+        self._no_tags = _native.Tags(staged.index, b"", [], False)
         self._numbers = itertools.count()
         self._futures = FutureWaiter()
         self._sending: set[Future[None]] = set()
-        self._late_preview: _native.Reply | None = None
+        self._requests = requests
 
     @property
     def largest_block_bytes(self) -> int:
@@ -62,8 +66,8 @@ class Writer:
         blocks, start = self._check(put)
         names = check_names(put.names, len(blocks.sizes))
         sizes = blocks.sizes
-        if len(self.staged):  # The first write wins.
-            staged = self.staged.sizes(put.chain, None)[start:]
+        if self._staged.has_any(put.chain) and await self._staged.refresh(waiter):
+            staged = self._staged.index.sizes(put.chain, None)[start:]  # The first write wins.
             sizes = [0 if own else size for size, own in zip(sizes, staged, strict=True)]
         outcomes, _ = await self._send(
             call, put.chain, start, blocks, sizes, put.labels, names, waiter
@@ -71,34 +75,44 @@ class Writer:
         return self._count(outcomes, blocks.sizes)
 
     def put_nowait(self, call: _native.Call, put: PutArguments) -> list[PutStatus]:
-        (blocks, start), chain = self._check(put), put.chain
-        sizes, (absent, repeats) = blocks.sizes, self.staged.absent(chain, start, None)
-        foreseen = self._preview(chain, start, sizes, put.labels)
+        (blocks, start), chain, index = self._check(put), put.chain, self._staged.index
+        sizes, staged = blocks.sizes, StagedPut(put.labels)
+        foreseen, has_answered = self._preview(chain, start, sizes, put.labels)
+        absent, repeats = index.absent(chain, start, None)
+        if len(absent) + len(repeats) < len(sizes):
+            # Some are staged already, but may have been removed since. In doubt, they go again.
+            refresh = self._staged.refresh
+            is_sure = has_answered and run_blocking(refresh(BLOCKING, _PREVIEW_TIMEOUT_S))
+            absent, repeats = (index if is_sure else _native.Index()).absent(chain, start, None)
         outcomes = bytearray([DUPLICATE]) * len(sizes)
         for position in absent:
             outcomes[position] = DUPLICATE if foreseen[position] == DUPLICATE else DROPPED
         wanted = [position for position in absent if foreseen[position] == STORED]
-        room = call.hold(
-            _native.Reservation(self.staged, [sizes[i] for i in wanted], self._staging_bytes)
-        )
+        room = call.hold(self._reserve([sizes[i] for i in wanted]))
         positions = wanted[: room.count]
         copying = _native.Copying(self._copier, chain, blocks, start, positions)
         copying.run()
         copies = copying.finish()
+        staged.keys = {copy.key for copy in copies}
+        staged.listed = staged.keys.copy()
         # Whatever interrupts this call or the sending, the copies leave staging with it.
-        keys = Chain([copy.key for copy in copies])
-        unstage = _native.Deferred(functools.partial(self.staged.remove, keys))
+        unstage = _native.Deferred(functools.partial(self._staged.remove, staged))
         unsent = call.hold(_native.Deferred(unstage.release))  # A traceback may keep `unstage`.
         views: list[memoryview | None] = [None] * len(sizes)
-        for position, copy in zip(positions, copies, strict=True):
-            is_new = self.staged.hold(copy, 0, self._no_tags)
-            outcomes[position] = STORED if is_new else DUPLICATE
-            views[position] = copy.view() if is_new else None
+        with _native.Locked(self._staged.lock):
+            self._staged.add(staged)
+            for position, copy in zip(positions, copies, strict=True):
+                is_new = index.hold(copy, 0, self._no_tags)
+                outcomes[position], views[position] = STORED if is_new else DUPLICATE, copy.view()
+                if not is_new:
+                    staged.listed.remove(copy.key)
         room.release()
+        if len(staged.listed) < len(copies):
+            staged.room = self._reserve([sizes[i] for i in positions if outcomes[i] == DUPLICATE])
         settle_repeats(outcomes, repeats)
         if copies:
-            staged = PutArguments(chain, views, start, put.labels)
-            self._sending.add(sent := self._futures.submit(self._send_staged(staged, unstage)))
+            sending = self._send_staged(PutArguments(chain, views, start, b""), staged, unstage)
+            self._sending.add(sent := self._futures.submit(sending))
             sent.add_done_callback(self._sending.discard)
             unsent.dismiss()
         else:
@@ -112,6 +126,15 @@ class Writer:
         if self._sending:
             await waiter.settle(list(map(completion_of, self._sending.copy())), borrowed=False)
 
+    def drain_within(self, timeout_s: float | None) -> bool:
+        """`drain`, blocking. False if the time did not suffice."""
+        give_up = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        for done in map(completion_of, self._sending.copy()):
+            while not done.wait(0.01):
+                if time.monotonic() > give_up:
+                    return False
+        return True
+
     def close(self) -> None:
         self._futures.close()
 
@@ -122,32 +145,50 @@ class Writer:
         self._durability.reports.note_put()
         return blocks, start
 
-    def _preview(self, chain: Chain, start: int, sizes: list[int], labels: bytes) -> bytes:
-        """If the server does not say at once, every block counts as new."""
-        body = body_of(chain.pack(), pack_int(start), pack_ints(sizes), labels)
-        if self._late_preview is None or self._late_preview.settled:
-            reply = self._connector.link.channel.request(Op.PREVIEW, body, True)
-            if reply.settled or reply.wait(_PREVIEW_TIMEOUT_S):
-                with contextlib.suppress(UnavailableError):
-                    return fields_of(reply)[0]
-            self._late_preview = reply
-        return bytes([STORED if self._connector.expects_link() else DROPPED]) * len(sizes)
+    def _reserve(self, sizes: list[int]) -> _native.Reservation:
+        return _native.Reservation(self._staged.index, sizes, self._staging_bytes)
 
-    async def _send_staged(self, put: PutArguments, unstage: _native.Deferred) -> None:
-        with _native.Scope(_native.Calls()) as call:
-            call.hold(unstage)
+    def _preview(
+        self, chain: Chain, start: int, sizes: list[int], labels: bytes
+    ) -> tuple[bytes, bool]:
+        """The outcomes, and whether they are the server's. If it is late, every block is new."""
+        body = body_of(chain.pack(), pack_int(start), pack_ints(sizes), labels)
+        with contextlib.suppress(UnavailableError):
+            asking = self._requests.ask(Op.PREVIEW, body, BLOCKING, _PREVIEW_TIMEOUT_S)
+            return run_blocking(asking)[1][0], True
+        return bytes([STORED if self._connector.expects_link() else DROPPED]) * len(sizes), False
+
+    async def _send_staged(
+        self, put: PutArguments, staged: StagedPut, unstage: _native.Deferred
+    ) -> None:
+        with _native.Scope(_native.Calls()) as holding:
+            holding.hold(unstage)
             await self._futures.pause()
             blocks = borrow(put.blocks, writable=False, gaps=True)
-            sizes = blocks.sizes
-            try:
-                outcomes, has_failed = await self._send(
-                    call, put.chain, put.start, blocks, sizes, put.labels, [], self._futures
-                )
-            except ValueError:  # The store has shrunk, or has reached its limit of labels.
-                outcomes, has_failed = bytes([DROPPED]) * (len(sizes) - sizes.count(0)), True
-            # Blocks for which there was no room after all count as evicted, as in a local store.
-            if has_failed and DROPPED in outcomes:
-                self._durability.note_lost_blocks(outcomes.count(DROPPED))
+            while staged.keys:
+                try:
+                    with _native.Scope(_native.Calls()) as call:
+                        await self._send_rest(call, put, blocks, staged)
+                    break
+                except OvertakenError:
+                    await self._staged.refresh(self._futures, only=[staged])
+
+    async def _send_rest(
+        self, call: _native.Call, put: PutArguments, blocks: _native.Blocks, staged: StagedPut
+    ) -> None:
+        """Of a staged put, the blocks that are not known to have been removed."""
+        checked = pack_int(staged.checked_ns)  # First, since `keys` may shrink meanwhile.
+        given = zip(put.chain.to_list()[put.start :], blocks.sizes, strict=True)
+        sizes = [size if key in staged.keys else 0 for key, size in given]
+        try:
+            outcomes, has_failed = await self._send(
+                call, put.chain, put.start, blocks, sizes, staged.labels, [], self._futures, checked
+            )
+        except ValueError:  # The store has shrunk, or has reached its limit of labels.
+            outcomes, has_failed = bytes([DROPPED]) * (len(sizes) - sizes.count(0)), True
+        # Blocks for which there was no room after all count as evicted, as in a local store.
+        if has_failed and DROPPED in outcomes:
+            self._durability.note_lost_blocks(outcomes.count(DROPPED))
 
     async def _send(
         self,
@@ -159,10 +200,12 @@ class Writer:
         labels: bytes,
         names: list[bytes],
         waiter: Waiter,
+        checked: bytes = b"",
     ) -> tuple[bytes, bool]:
         """Gives the outcomes, and whether a drive or the server has failed the put."""
         number = pack_int(next(self._numbers))
-        body = body_of(number, chain.pack(), pack_int(start), pack_ints(sizes), labels, *names)
+        fields = chain.pack(), pack_int(start), pack_ints(sizes), labels, checked, *names
+        body = body_of(number, *fields)
         op = Op.PUT_COMPRESSED if self._should_compress(blocks, sizes) else Op.PUT
         await self._connector.turns.take(call, waiter)
         if op == Op.PUT_COMPRESSED:

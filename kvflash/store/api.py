@@ -5,9 +5,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from kvflash._native import Chain
 from kvflash.core.buffers import Block
@@ -25,10 +25,13 @@ from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.io.futures import FutureWaiter
 from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
-from kvflash.store.interface import Candidates, EventStream, Keys, Lease
+from kvflash.store.interface import BlockEvent, Candidates, EventStream, Keys, Lease
 from kvflash.store.lifetime import Lifetime
+from kvflash.store.loop_limit import call_limited
 from kvflash.store.options import parse_flag
 from kvflash.store.puts import PutArguments
+
+T = TypeVar("T")
 
 
 class StoreCore(Protocol):
@@ -65,6 +68,14 @@ class StoreCore(Protocol):
     async def flush(self, waiter: Waiter) -> None: ...
 
 
+@runtime_checkable
+class WaitingPin(Protocol):
+    """A core's pin that waits for other processes when it begins and ends."""
+
+    async def begin(self, waiter: Waiter) -> None: ...
+    async def end(self, waiter: Waiter) -> None: ...
+
+
 class _CommonCalls:
     """The calls that are never awaited. Any thread may make them."""
 
@@ -72,13 +83,13 @@ class _CommonCalls:
         self._core = core
 
     def __len__(self) -> int:
-        return self._core.count()
+        return self._call(self._core.count)
 
     def __bool__(self) -> bool:
         return True  # Or `if store:` would skip an empty one.
 
     def __contains__(self, key: bytes) -> bool:
-        return bool(run_blocking(self._core.match(Chain.of(key), BLOCKING)))
+        return bool(self._call(run_blocking, self._core.match(Chain.of(key), BLOCKING)))
 
     @property
     def largest_block_bytes(self) -> int:
@@ -88,34 +99,75 @@ class _CommonCalls:
         self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
     ) -> list[PutStatus]:
         """Like `put`, but copies on this thread; what does not fit staging is dropped."""
-        return self._core.put_nowait(PutArguments(Chain(keys), blocks, start, pack_labels(labels)))
+        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels))
+        return self._call(self._core.put_nowait, put)
 
     def sizes(self, keys: Keys) -> list[int | None]:
         """The bytes of each block, or None if it is absent."""
-        return run_blocking(self._core.sizes(_to_look_up(keys), BLOCKING))
+        return self._call(run_blocking, self._core.sizes(_to_look_up(keys), BLOCKING))
 
     def touch(self, keys: Keys) -> None:
         """Marks the blocks as used."""
         self._core.touch(Chain(keys))
 
-    def pin(self, keys: Keys) -> contextlib.AbstractContextManager[None]:
-        """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""
-        return self._core.pin(Chain(keys))
-
-    def watch(self) -> EventStream | None:
-        """The blocks that are present, and then each that is stored or removed."""
-        return self._core.watch()
+    def discard(self, keys: Keys) -> None:
+        """Frees blocks that are of no more use, but for pinned ones. It is not durable."""
+        self._core.discard(Chain(keys))
 
     def usage(self) -> list[LabelUsage]:
         """The blocks and bytes of each set of labels. It reads no drive."""
-        return self._core.usage()
+        return self._call(self._core.usage)
 
     def quotas(self) -> list[Quota]:
-        return self._core.quotas()
+        return self._call(self._core.quotas)
 
     def stats(self) -> Stats:
         """Works on a closed store too."""
-        return self._core.stats()
+        return self._call(self._core.stats)
+
+    def _call(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Makes a call that may wait for another process."""
+        return call(*arguments)
+
+
+class _LoopPin(contextlib.ContextDecorator):
+    """What `Store.pin` gives, for `async with` or `with`."""
+
+    def __init__(
+        self, pin: contextlib.AbstractContextManager[None], waiter: Callable[[], Waiter]
+    ) -> None:
+        self._pin = pin
+        self._waiter = waiter
+
+    def __enter__(self) -> None:
+        call_limited(self._pin.__enter__)
+
+    def __exit__(self, *exception: object) -> None:
+        call_limited(self._pin.__exit__, None, None, None)
+
+    async def __aenter__(self) -> None:
+        if isinstance(self._pin, WaitingPin):
+            await self._pin.begin(self._waiter())
+        else:
+            self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        if isinstance(self._pin, WaitingPin):
+            with contextlib.suppress(StoreClosedError):  # Closing has ended the pin.
+                await self._pin.end(self._waiter())
+        else:
+            self.__exit__()
+
+
+class _LoopEvents:
+    def __init__(self, events: EventStream) -> None:
+        self._events = events
+
+    def take(self) -> list[BlockEvent]:
+        return call_limited(self._events.take)
+
+    def close(self) -> None:
+        self._events.close()
 
 
 class Store(_CommonCalls):
@@ -142,6 +194,18 @@ class Store(_CommonCalls):
     async def match(self, keys: Keys) -> int:
         """How many leading keys are present. It reads no drive and does not count as use."""
         return await self._core.match(Chain(keys), self._waiter())
+
+    async def lease(self, keys: Keys) -> Lease:
+        """`sizes`, which stay true until the lease is released, but for deletions and faults."""
+        return await self._core.lease(_to_look_up(keys), self._waiter())
+
+    def pin(self, keys: Keys) -> _LoopPin:
+        """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""
+        return _LoopPin(self._core.pin(Chain(keys)), self._waiter)
+
+    def watch(self) -> EventStream | None:
+        """The blocks that are present, and then each that is stored or removed."""
+        return (events := self._core.watch()) and _LoopEvents(events)
 
     async def get(self, keys: Keys) -> list[memoryview | None]:
         """Each block, in memory that the caller now owns, or None."""
@@ -201,6 +265,9 @@ class Store(_CommonCalls):
             await self._core.lifetime.close(waiter)
         finally:
             waiter.detach()
+
+    def _call(self, call: Callable[..., T], *arguments: Any) -> T:
+        return call_limited(call, *arguments)
 
     def _waiter(self) -> LoopWaiter:
         self._core.lifetime.check()
@@ -271,8 +338,11 @@ class SyncStore(_CommonCalls):
     def delete(self, keys: Keys) -> Any:
         return run_blocking(self._core.delete(Chain(keys), BLOCKING))
 
-    def discard(self, keys: Keys) -> None:
-        self._core.discard(Chain(keys))
+    def pin(self, keys: Keys) -> contextlib.AbstractContextManager[None]:
+        return self._core.pin(Chain(keys))
+
+    def watch(self) -> EventStream | None:
+        return self._core.watch()
 
     def purge(self, labels: Selector, erase: bool = False) -> PurgeResult:
         selector, erase = pack_selector(labels), parse_flag(erase, "erase")

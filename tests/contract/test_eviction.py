@@ -32,6 +32,30 @@ def test_lease_gives_sizes_and_keeps_its_blocks_until_released(store):
     eventually(lambda: store.stats().pinned_bytes == 0)
 
 
+async def test_async_leases_and_pins_keep_blocks_from_a_discard(async_store):
+    store = async_store
+    await store.put(keys(4), [b"a", b"b", b"c", b"d"])
+    await store.flush()
+    with await store.lease([key(0), key("absent")]) as lease, store.pin([key(1)]):
+        assert lease.sizes == [1, None]
+        async with store.pin([key(2)]):
+            store.discard(keys(4))
+            assert await store.get(keys(4)) == [b"a", b"b", b"c", None]
+        store.discard(keys(4))
+        assert await store.get(keys(4)) == [b"a", b"b", None, None]
+    eventually(lambda: store.stats().pinned_bytes == 0)
+
+
+async def test_async_pin_ends_when_its_block_raises(async_store):
+    await async_store.put(keys(1), [b"a"])
+    await async_store.flush()
+    with pytest.raises(KeyError):
+        async with async_store.pin(keys(1)):
+            assert async_store.stats().pinned_bytes == 4096
+            raise KeyError
+    assert async_store.stats().pinned_bytes == 0
+
+
 def test_lease_does_not_prevent_deletion(store):
     store.put(keys(1), [b"a"])
     with store.submit_lease(keys(1)).result():

@@ -104,7 +104,7 @@ def test_puts_that_are_never_written_take_bounded_memory(path):
     with connected(path) as peer, contextlib.suppress(ConnectionError):
         for number in range(100):
             chain = Chain(keys(5000 + number, 5001 + number)).pack()
-            body = pack(pack_int(number) + filler, chain, pack_int(0), sizes, b"")
+            body = pack(pack_int(number) + filler, chain, pack_int(0), sizes, b"", b"")
             peer.sendall(message(Op.PUT, 1 + number, body))
 
 
@@ -118,7 +118,7 @@ def test_requests_with_bad_fields_harm_nobody(path):
         Op.RECHECK: [KEYS, pack_ints([1])],
         Op.PIN: [numbers[0], KEYS],
         Op.PREVIEW: [KEYS, numbers[0], sizes[0], b""],
-        Op.PUT: [numbers[0], KEYS, numbers[0], sizes[0], b"", b"a", b"b", b"c", b"d"],
+        Op.PUT: [numbers[0], KEYS, numbers[0], sizes[0], b"", b"", b"a", b"b", b"c", b"d"],
         Op.WRITTEN: [numbers[0], bytes(32)],
         Op.KEEP: [KEYS, b"0"],
         Op.SET_QUOTA: [b"", numbers[0]],

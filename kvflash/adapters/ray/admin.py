@@ -48,13 +48,21 @@ class Admin:
             if isinstance(answer, ValueError):
                 raise answer
 
-    def _drain(self) -> None:
-        self._own.call(lambda core: core.quotas())  # It first writes what is staged.
+    def _drain(self) -> bool:
+        return self._own.call(lambda core: core.drain()) is not False
 
     def _rows(self, method: str) -> list[Any]:
-        self._drain()
-        asked = [link.send(method, no_deadline=True) for link in self._cluster.usable().values()]
-        return [row for request in asked for row in run_blocking(request.answer(BLOCKING)) or ()]
+        """Raises `Error` unless every node that has a store in service answers."""
+        links = list(self._cluster.links.values())
+        if not links:
+            raise Error(f"cannot tell the {method}: no node has a store in service")
+        if not self._drain():
+            raise Error(f"cannot tell the {method}: this node's store does not answer in time")
+        asked = {link: link.send(method, no_deadline=True) for link in links if not link.overdue}
+        answers = {link: run_blocking(request.answer(BLOCKING)) for link, request in asked.items()}
+        if silent := [link.label for link in links if answers.get(link) is None]:
+            raise Error(f"cannot tell the {method}: no answer from {', '.join(silent)}")
+        return [row for rows in answers.values() for row in rows]
 
     def _purge(self, change: Change) -> PurgeResult:
         recorded = self._record(change)

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from kvflash.io.waiting import Waiter
+from kvflash.store.loop_limit import time_left_s
 
 logger = logging.getLogger("kvflash")
 
@@ -30,6 +31,12 @@ class Link:
         self._backoff_s = 0.0
         self._retry_at_s = 0.0
         self._warned = False
+        self._probe: Future[Any] | None = None
+
+    @property
+    def is_silent(self) -> bool:
+        """A call that held an event loop gave up on the actor, and it has not answered since."""
+        return self._probe is not None and not self._probe.done()
 
     @property
     def overdue(self) -> bool:
@@ -65,6 +72,10 @@ class Link:
             self._due_s[future] = due_s = time.monotonic() + self._deadline_s
         future.add_done_callback(self._untrack)
         return due_s
+
+    def note_silence(self) -> None:
+        if not self.is_silent:
+            self._probe = self.send("ping").future
 
     def note_answer(self) -> None:
         self._warned = False
@@ -104,12 +115,16 @@ class Request:
 
     async def answer(self, waiter: Waiter) -> Any:
         """The actor's answer, or None if it failed or is late."""
-        if self.due_s is not None:
-            await waiter.wait(self.future, max(0.0, self.due_s - time.monotonic()))
-        else:
+        due_in_s = None if self.due_s is None else max(0.0, self.due_s - time.monotonic())
+        if (timeout_s := time_left_s(due_in_s)) is None:
             await self._wait_while_alive(waiter)
+        elif time_left_s() is None or not self.link.is_silent:
+            await waiter.wait(self.future, timeout_s)
         if not self.future.done():
-            self.link.note_timeout()
+            if timeout_s == due_in_s:
+                self.link.note_timeout()
+            else:  # The event loop had less time than the actor has.
+                self.link.note_silence()
         elif error := self.future.exception():
             self.link.note_error(error)
         else:

@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 
+from kvflash._native import Chain
 from kvflash.adapters.ray import node_dirs
 from kvflash.adapters.ray.changes import Change, ChangeApplier, Outcome
 from kvflash.adapters.ray.membership import find_actor, live_nodes, own_node_id
@@ -24,6 +25,7 @@ from kvflash.core.stats import PutStatus, Stats
 from kvflash.opening import open_parsed
 from kvflash.server.client import SharedStore
 from kvflash.server.control import LiveStore
+from kvflash.server.removals import Kind, RemovalLog
 from kvflash.store.api import SyncStore
 from kvflash.store.interface import BlockStore
 from kvflash.store.options import Options
@@ -75,6 +77,8 @@ class NodeStore:
         # that never puts gets each loss once.
         self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
         self._changes = ChangeApplier()
+        self._removing = threading.Lock()
+        self._removals = RemovalLog()
         self._leasing = threading.Lock()
         self._leases: dict[str, _ExpiringPin] = {}
         self._counts = Counter[str]()
@@ -149,11 +153,17 @@ class NodeStore:
         packed: bytes,
         names: list[bytes] | None,
         nowait: bool,
+        sent_ns: int,
     ) -> tuple[str, list[PutStatus]] | ValueError:
         """A block without pieces is a gap."""
         pieces = [[flat(piece) for piece in block] or None for block in blocks]
         labels = unpack_labels(packed)
         epoch, store = self._epoch, self._store
+        # Its client may have given up and returned, and a purge or a deletion then covers it.
+        with self._removing:
+            later = self._removals.after(sent_ns)
+        if any(removal.select(keys[start:], packed) for removal in later):
+            return epoch, [PutStatus.DROPPED if block else PutStatus.DUPLICATE for block in blocks]
         try:
             if names or not all(blocks):
                 return epoch, store.submit_put(keys, pieces, start, labels, names).result()
@@ -169,11 +179,16 @@ class NodeStore:
     @ray.method(concurrency_group="writes")
     def delete(self, keys: list[bytes]) -> bool:
         """True once the blocks cannot come back, even if the node dies at once."""
+        with self._removing:
+            self._removals.add(Kind.DELETE, Chain(keys).pack())
         self._store.delete(keys)
         return not isinstance(self._flusher.submit(self._flush).result(), DriveError)
 
     @ray.method(concurrency_group="changes")
     def apply(self, change: Change) -> Outcome:
+        if change.kind != "quota":
+            with self._removing:
+                self._removals.add(Kind.PURGE, change.selector)
         return self._changes.apply(self._store, change)
 
     @ray.method(concurrency_group="writes")

@@ -4,7 +4,6 @@ import contextlib
 import secrets
 import weakref
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from kvflash._native import Chain
@@ -25,15 +24,15 @@ class Pins:
         self._dropped: deque[str] = deque()
         self._renewals: dict[Link, Request] = {}
 
-    @contextlib.contextmanager
-    def hold(self, keys: list[bytes]) -> Iterator[None]:
-        token = secrets.token_hex(16)
-        self._held[token] = keys
+    async def acquire(self, keys: list[bytes], waiter: Waiter) -> str:
+        """Gives the pin's token."""
+        self._held[token := secrets.token_hex(16)] = keys
         try:
-            self._broadcast("pin", {token: keys}, LEASE_S)
-            yield
-        finally:
-            self._release(token)
+            await _answers(self._broadcast("pin", {token: keys}, LEASE_S), waiter)
+        except BaseException:
+            self.release(token)
+            raise
+        return token
 
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
         """Pins and looks up at once: in the joined store, then in all others if it lacks one."""
@@ -45,7 +44,7 @@ class Pins:
         def release() -> None:
             if joined:
                 joined.release()
-            self._release(token, wait=False)
+            self.release(token)
 
         lease = Lease(joined.sizes if joined else [None] * len(keys), release)
         # The collector may run inside Ray or under a lock, so this sends nothing. `tick` does.
@@ -65,12 +64,12 @@ class Pins:
 
     def release_all(self) -> None:
         for token in list(self._held):
-            self._release(token)
+            run_blocking(_answers(self.release(token), BLOCKING))
 
     def tick(self) -> None:
         """Renews the leases, and pins again on a node that is new or was restarted."""
         while self._dropped:
-            self._release(self._dropped.popleft(), wait=False)
+            self.release(self._dropped.popleft())
         held, earlier, self._renewals = self._held.copy(), self._renewals, {}
         for link in self._cluster.links.values() if held else ():
             if (last := earlier.get(link)) and not last.future.done():
@@ -81,11 +80,36 @@ class Pins:
                     link.send("pin", pins, LEASE_S)
                 self._renewals[link] = link.send("renew", list(held), LEASE_S)
 
-    def _release(self, token: str, wait: bool = True) -> None:
-        if self._held.pop(token, None) is not None:
-            self._broadcast("unpin", token, wait=wait)
+    def release(self, token: str) -> list[Request]:
+        """It does not wait for the nodes."""
+        return [] if self._held.pop(token, None) is None else self._broadcast("unpin", token)
 
-    def _broadcast(self, method: str, *arguments: Any, wait: bool = True) -> None:
-        for request in [link.send(method, *arguments) for link in self._cluster.usable().values()]:
-            if wait:
-                run_blocking(request.answer(BLOCKING))
+    def _broadcast(self, method: str, *arguments: Any) -> list[Request]:
+        return [link.send(method, *arguments) for link in self._cluster.usable().values()]
+
+
+class PinContext(contextlib.ContextDecorator):
+    """What `client.pin` gives. It may be entered again, and by several threads."""
+
+    def __init__(self, pins: Pins, keys: list[bytes]) -> None:
+        self._pins = pins
+        self._keys = keys
+        self._tokens: list[str] = []
+
+    def __enter__(self) -> None:
+        run_blocking(self.begin(BLOCKING))
+
+    def __exit__(self, *exception: object) -> None:
+        run_blocking(self.end(BLOCKING))
+
+    async def begin(self, waiter: Waiter) -> None:
+        self._tokens.append(await self._pins.acquire(self._keys, waiter))
+
+    async def end(self, waiter: Waiter) -> None:
+        if self._tokens:
+            await _answers(self._pins.release(self._tokens.pop()), waiter)
+
+
+async def _answers(requests: list[Request], waiter: Waiter) -> None:
+    for request in requests:
+        await request.answer(waiter)

@@ -17,7 +17,7 @@ from kvflash.adapters.ray.cluster_view import ClusterView
 from kvflash.adapters.ray.copier import Copier
 from kvflash.adapters.ray.own_store import OwnStore
 from kvflash.adapters.ray.payload import Piece, fill, flat
-from kvflash.adapters.ray.pins import Pins
+from kvflash.adapters.ray.pins import PinContext, Pins
 from kvflash.adapters.ray.reader import Found, Reader, leading
 from kvflash.adapters.ray.writer import Writer
 from kvflash.core.buffers import Block, borrow_buffers
@@ -71,7 +71,7 @@ class Session:
         self._own.call(lambda core: core.discard(chain))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
-        return self._pins.hold(self._keys(chain))
+        return PinContext(self._pins, self._keys(chain))
 
     def watch(self) -> None:
         self.lifetime.check()
@@ -130,7 +130,7 @@ class Session:
     async def delete(self, chain: Chain, waiter: Waiter) -> list[str]:
         if not (keys := self._keys(chain)):
             return []
-        await self._own.ask(lambda core: core.delete(chain, waiter))  # For what it has staged.
+        await self._own.ask(lambda core: core.delete(chain, waiter))  # Even if its actor is away.
         return (await self._cluster.change_all("a delete", "delete", (keys,), waiter))[1]
 
     def usage(self) -> list[LabelUsage]:

@@ -19,6 +19,7 @@ from kvflash.core.errors import DriveError
 from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.server.removals import host_time_ns
 from kvflash.store.options import largest_block_bytes
 from kvflash.store.puts import PutArguments, check_put
 
@@ -108,7 +109,7 @@ class Writer:
             arguments = put.chain.to_list(), blocks, put.start, put.labels, put.names, nowait
 
             def send() -> None:
-                sent.append(link.send("put", *arguments, no_deadline=not nowait))
+                sent.append(link.send("put", *arguments, host_time_ns(), no_deadline=not nowait))
 
             try:
                 await self._copier.run(send, sum(sizes), waiter)

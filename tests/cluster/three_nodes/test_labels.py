@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvflash
-from tests.cluster.rig import fresh
+from kvflash.core.labels import pack_labels
+from kvflash.server.removals import host_time_ns
+from tests.cluster.rig import adapter, fresh
 from tests.cluster.three_nodes.support import (
     NAME,
     SIZE,
@@ -16,6 +18,7 @@ from tests.cluster.three_nodes.support import (
     quota_limits,
     store_patched,
 )
+from tests.server.staging import held_back
 from tests.support import KIB, MIB, blocks, eventually
 
 
@@ -36,6 +39,36 @@ def test_usage_quotas_keep_and_purge_cover_every_node(rig, client, home):
     assert client.get(chain + others) == [None] * 5 + blocks(others, SIZE)
     client.set_quota(labels, None)
     assert client.quotas() == []
+
+
+def test_purge_covers_what_another_client_has_staged(client, hasty_with):
+    other, labels, chain = hasty_with(5), {"tenant": "staged"}, fresh(1)
+    with held_back(other._core._own.core):
+        other.put_nowait(chain, [b"a"], labels=labels)
+        assert client.purge(labels, erase=True).unreached == []
+        assert other.get(chain) == [None]
+    other.flush()
+    assert client.get(chain) == [None]
+
+
+def test_put_that_reaches_its_actor_after_a_purge_is_dropped(rig, client):
+    labels, chain, sent_ns = {"tenant": "late"}, fresh(1), host_time_ns()
+    client.purge(labels)
+    put = chain, [[b"a"]], 0, pack_labels(labels), None, True, sent_ns
+    assert rig.in_store(0, NAME, lambda node: node.put(*put)[1]) == [kvflash.PutStatus.DROPPED]
+
+
+async def test_calls_on_a_loop_do_not_wait_for_a_frozen_node(rig):
+    """One that did would outlast the test's time limit."""
+    async with adapter.connect(NAME, deadline_s=3600) as client:
+        with rig.frozen(2, NAME):
+            chain = fresh(1)
+            assert (client.sizes(chain), chain[0] in client) == ([None], False)
+            with client.pin(chain):
+                assert len(client) >= client.stats().blocks
+            for call in client.usage, client.quotas:
+                with pytest.raises(kvflash.Error, match=f"no answer from .*{rig.id(2)[:8]}"):
+                    call()
 
 
 def test_quota_that_one_node_refuses_is_set_on_none(rig, client):
