@@ -6,13 +6,13 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from kvflash import _native
-from kvflash.core.units import PAGE_BYTES
+from kvflash.core.units import PAGE_BYTES, whole_pages
 from kvflash.io.device import Device
 from kvflash.log import layout
 from kvflash.log.layout import Superblock
@@ -51,6 +51,16 @@ class Drive:
         """Why the drive is out of service, if it is."""
         error = self.device.queue.failure
         return _FAILURES.get(error) or os.strerror(error) if error else None
+
+    def block_keys(self) -> Iterator[bytes]:
+        """Hidden blocks are left out."""
+        hidden = {key for _, key, _ in self.index.internal_records()}
+        for segment in range(self.geometry.segment_count):
+            yield from (k for k in self.allocator.starting_in(segment).to_list() if k not in hidden)
+
+    def padded_bytes(self, keys: Iterable[bytes]) -> int:
+        """The room that these blocks take."""
+        return sum(whole_pages(self.index.size_of(key) or 0) for key in keys)
 
     def check_file(self) -> None:
         """I/O on a file that was removed or truncated can succeed, but no open would find it."""

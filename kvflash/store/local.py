@@ -29,6 +29,7 @@ from kvflash.store.quotas import Quotas
 from kvflash.store.ram import RamTier
 from kvflash.store.staging import Staging
 from kvflash.store.stats import StatsCollector
+from kvflash.volume.deletions import DeletionLog
 from kvflash.volume.metadata import Metadata
 from kvflash.volume.volume import Volume
 
@@ -59,6 +60,8 @@ class LocalStore:
             self._index, self._upper = volume.index, ram.index if ram else None
             self._meter = meter = volume.index.meter
             self._reads, self._writes = meter.reads, meter.writes
+            self._deletions = DeletionLog(volume)
+            volume.before_sync = self._deletions.flush
             metadata, indexes = Metadata(volume), [tier.index for tier in self._tiers]
             self._administering = threading.Lock()
             self._purger = Purger(volume, metadata, indexes, self._note_removed)
@@ -108,8 +111,7 @@ class LocalStore:
     async def delete(self, chain: _native.Chain, waiter: Waiter) -> None:
         with self.lifetime.call():
             self._remove(chain)
-            if len(chain):
-                self._volume.note_deletion()
+            self._deletions.note(chain)
 
     def discard(self, chain: _native.Chain) -> None:
         with self.lifetime.call():
@@ -303,6 +305,7 @@ class LocalStore:
         for tier in self._tiers:
             tier.notify()
         self._volume.tick()
+        self._deletions.tick()
         self._learning.tick()
         self._stats.tick()
         _native.trim_heap(HEAP_IDLE_S)
@@ -313,6 +316,7 @@ class LocalStore:
             cleanup.callback(self._stats.close)
             cleanup.callback(self._volume.close)
             cleanup.callback(self._learning.close)
+            self._deletions.settle()  # On this thread: at Python's exit no other may start.
             run_blocking(self._flush(BLOCKING))
 
 

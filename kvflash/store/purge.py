@@ -13,7 +13,8 @@ from kvflash.core.labels import PurgeResult
 from kvflash.core.units import PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, run_blocking, wait_for
 from kvflash.log.eraser import Eraser
-from kvflash.volume.metadata import Fact, Kind, Metadata
+from kvflash.volume.facts import Fact, Kind
+from kvflash.volume.metadata import Metadata
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 
@@ -45,6 +46,7 @@ class Purger:
         blocks = self._remove(selector, _ALL_DRIVES)
         is_saved = is_saved or self._metadata.add([fact])  # Pins may have left it no room before.
         self._finish(self._volume.serving(), erase, check_open)
+        self._volume.advance_revisions()
         self._strike_out([fact], check_open)
         if not is_saved:
             self._volume.fence_away()
@@ -54,11 +56,15 @@ class Purger:
     def resume(self) -> None:
         """Before the store serves."""
         pending = self._metadata.of_kind(Kind.PURGE)
+        has_applied = False
         for writer, held in self._metadata.held.items():
             if owed := [fact for fact in pending if _applied(fact) not in held]:
                 for selector in {fact.selector for fact in owed}:
                     self._remove(selector, writer.drive.allocator.number)
                 self._finish([writer], any(fact.value for fact in owed), lambda: None)
+                has_applied = True
+        if has_applied:
+            self._volume.advance_revisions()
         self._strike_out(pending, lambda: None)
         if self._volume.away():
             self._metadata.add(pending)  # A drive that has just joined may be the one to meet it.

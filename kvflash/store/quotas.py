@@ -9,11 +9,10 @@ from kvflash.core.errors import DriveError
 from kvflash.core.labels import Quota, unpack_labels
 from kvflash.core.units import PAGE_BYTES
 from kvflash.policy.tier import STEP_KEYS
-from kvflash.volume.metadata import Fact, Kind, Metadata, latest_quotas
+from kvflash.volume.facts import LIFTED, Fact, Kind, latest_quotas
+from kvflash.volume.metadata import Metadata
+from kvflash.volume.promises import most_quotas
 from kvflash.volume.volume import Volume
-
-MOST_QUOTAS = 10_000
-_LIFTED = -1
 
 
 class Quotas:
@@ -43,15 +42,13 @@ class Quotas:
 
     def change(self, selector: bytes, limit_bytes: int | None) -> None:
         before = self._facts.get(selector)
-        is_new = before is None or before.value == _LIFTED
+        is_new = before is None or before.value == LIFTED
         if is_new and limit_bytes is None and not self._volume.away():
             return
-        # Each takes a page of every drive.
-        least_bytes = min(writer.keep_bytes for writer in self._volume.writers)
-        most = min(MOST_QUOTAS, least_bytes // (8 * PAGE_BYTES))
+        most = most_quotas(min(writer.keep_bytes for writer in self._volume.writers))
         if before is None and len(self._facts) >= most:
             raise ValueError(f"this store may have {most} quotas; lift one first")
-        value = _LIFTED if limit_bytes is None else min(limit_bytes, 2**62)
+        value = LIFTED if limit_bytes is None else min(limit_bytes, 2**62)
         fact = self._metadata.new(Kind.QUOTA, value, selector)
         if not self._metadata.add([fact]):
             raise DriveError(
@@ -65,7 +62,7 @@ class Quotas:
         return [
             Quota(unpack_labels(selector), fact.value, self._index.quota_usage(selector))
             for selector, fact in self._facts.copy().items()
-            if fact.value != _LIFTED
+            if fact.value != LIFTED
         ]
 
     def make_room(self, tags: _native.Tags, nbytes: int) -> None:
@@ -75,7 +72,7 @@ class Quotas:
     def _drop_outdated(self, facts: list[Fact], outdated: set[Fact]) -> None:
         self._metadata.remove(outdated)
         if not self._volume.away():  # Or a drive that returns would bring the quota back.
-            lifted = [self._facts.pop(fact.selector) for fact in facts if fact.value == _LIFTED]
+            lifted = [self._facts.pop(fact.selector) for fact in facts if fact.value == LIFTED]
             self._metadata.remove(lifted)
 
     def _apply(self, facts: list[Fact], scan: bool) -> None:

@@ -159,7 +159,7 @@ class _Search:
     def _probe(self, path: Path) -> Probe:
         """Until its thread has answered, a path counts as one that hangs."""
         if path not in self.probes:
-            self.probes[path] = outcome = futures.Future()
+            self.probes[path] = outcome = futures.Future[Probe]()
             arguments = (self._opener, path, outcome)
             threading.Thread(target=_look, args=arguments, name="kvflash-find", daemon=True).start()
         if self.probes[path].done():

@@ -23,7 +23,8 @@ def check_one_store(drives: Mapping[str, Superblock]) -> None:
 
 def latest(present: Sequence[Superblock]) -> Superblock:
     """The last to have been opened, which knows the capacity and the shares."""
-    return max(present, key=lambda drive: drive.epoch)
+    # Where a removal was interrupted, a drive that has already recorded it counts.
+    return max(present, key=lambda drive: (drive.epoch, len(_fenced(drive))))
 
 
 def is_old_copy(drive: Superblock, present: Sequence[Superblock]) -> bool:

@@ -1,57 +1,16 @@
-"""The store's own durable facts: quotas, purges that a drive has yet to apply, and policy state.
+"""Reading and writing the store's facts. Every drive has its own copy of each."""
 
-Each fact is the name of a hidden block, so directories, compaction and resizing keep it as they
-keep any block. Every drive has its own copy. docs/format.md has the layout.
-"""
-
-import enum
 import hashlib
 import itertools
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from kvflash import _native
 from kvflash.core.buffers import borrow
-from kvflash.core.labels import is_selector
 from kvflash.io.waiting import wait_for
+from kvflash.volume.facts import Fact, Kind, read_facts
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import STORED, Volume
-
-_HEAD = struct.Struct("<BQq")
-
-
-class Kind(enum.IntEnum):
-    QUOTA = 1
-    """The value is the limit in bytes, or -1 once lifted. The latest for a selector counts."""
-    PURGE = 2
-    """The value is 1 if it erases."""
-    PURGED = 3
-    """The drive that has this has applied the purge with the same fields."""
-    POLICY = 4
-    """What a policy has learned is the payload, and the value is the version of its layout."""
-
-
-class Fact(NamedTuple):
-    kind: int
-    stamp: int
-    value: int
-    selector: bytes
-
-    def pack(self) -> bytes:
-        return _HEAD.pack(self.kind, self.stamp, self.value) + self.selector
-
-
-def read_facts(index: _native.Index) -> Iterator[tuple[int, bytes, Fact | None]]:
-    """The number of each one's drive, its key, and the fact, or None if that is not valid."""
-    for drive, key, name in index.internal_records():
-        selector = name[_HEAD.size :]
-        is_valid = is_selector(selector) and name[0] in tuple(Kind)
-        yield drive, key, Fact._make((*_HEAD.unpack_from(name), selector)) if is_valid else None
-
-
-def latest_quotas(facts: Iterable[Fact]) -> dict[bytes, Fact]:
-    return {fact.selector: fact for fact in sorted(facts) if fact.kind == Kind.QUOTA}
 
 
 class Metadata:

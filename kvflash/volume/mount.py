@@ -33,6 +33,7 @@ from kvflash.volume import members
 from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
 from kvflash.volume.discovery import discover, folder_id
 from kvflash.volume.options import VolumeOptions
+from kvflash.volume.promises import check_drives
 from kvflash.volume.resize import resize
 
 logger = logging.getLogger("kvflash")
@@ -86,6 +87,12 @@ class _Mount:
         shares = self._plan()
         claimed = [found.superblock for found in self._claimed()]
         stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
+        staying = {
+            f.path: (f.device, f.superblock)
+            for f in self._found
+            if f.superblock.drive_id not in stale
+        }
+        check_drives(self._options, staying, shares.directories)
         absent = self._absent(shares.absent)
         # A drive that fails from here on stays a member, so that it still learns of deletions.
         before = [self._member(found, claimed, stale) for found in self._claimed()]
@@ -287,7 +294,7 @@ class _Mount:
     def _resize(self, found: _Found, share: int | None) -> None:
         if share is not None and share != found.superblock.capacity_bytes:
             found.device, found.superblock = resize(
-                self._opener, found.device, found.superblock, share
+                self._opener, found.device, found.superblock, share, self._options
             )
             self._undo.callback(found.device.close)
 

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kvflash import _native
-from kvflash.core.errors import NotAStoreError
-from kvflash.core.units import whole_pages
+from kvflash.core.errors import CapacityError, DriveError, NotAStoreError
 from kvflash.io.device import Device, Opener
 from kvflash.log import files
 from kvflash.log.drive import Drive
@@ -25,7 +24,8 @@ from kvflash.policy.tier import Tier
 from kvflash.volume import members
 from kvflash.volume.mount import mount
 from kvflash.volume.options import VolumeOptions
-from kvflash.volume.resize import wait_for_writers
+from kvflash.volume.promises import check_drives, fact_bytes, promised_keys, promised_room
+from kvflash.volume.resize import free_room_for, pin_promised, wait_for_writers
 
 
 def check_growable(opener: Opener, paths: Sequence[Path]) -> None:
@@ -36,22 +36,31 @@ def check_growable(opener: Opener, paths: Sequence[Path]) -> None:
 
 
 def move_blocks(options: VolumeOptions, leaving: Sequence[Path]) -> None:
-    """Copies their most recently used blocks to the other drives, as far as those have room."""
+    """Copies their blocks to the other drives.
+
+    Pinned and kept blocks all move, and evict others if need be, or it raises `CapacityError`.
+    The rest follow, the most recently used first, as far as there is free room.
+    """
     with contextlib.ExitStack() as cleanup:
         index = _native.Index()
         drives, _ = mount(options, index, cleanup)
+        check_drives(options, {Path(d.name): (d.device, d.superblock) for d in drives}, {}, leaving)
+        cleanup.enter_context(pin_promised(index, options))
         sources = [drive for drive in drives if Path(drive.name) in leaving]
-        wanted = {key for drive in sources for key in _keys_on(drive)}
-        hottest = [key for key in reversed(index.coldest(len(index))) if key in wanted]
-        sizes = dict(zip(hottest, _padded_sizes(index, hottest), strict=True))
         targets = [_Target(drive) for drive in drives if drive not in sources]
-        for run in _runs(sizes, min(drive.geometry.payload_bytes for drive in drives)):
-            target = max(targets, key=_Target.room_bytes)
-            if (nbytes := sum(map(sizes.__getitem__, run))) <= target.room_bytes():
-                target.take(run, nbytes)
+        wanted = {key for drive in sources for key in drive.block_keys()}
+        promised = [key for drive in sources for key in promised_keys(drive)]
+        wanted.difference_update(promised)
+        hottest = [key for key in reversed(index.coldest(len(index))) if key in wanted]
+        for run in _runs(drives, promised):
+            max(targets, key=lambda target: target.promised_room_bytes).take_promised(run)
+        for run in _runs(drives, hottest):
+            max(targets, key=_Target.room_bytes).offer(run)
         for target in targets:
             with target.drive.failing_on_error():
                 target.drive.commit()
+            if promised and target.drive.failure:
+                raise DriveError(f"{target.drive.name} has failed: {target.drive.failure}")
 
 
 def destroy_drive(opener: Opener, path: Path) -> None:
@@ -85,9 +94,15 @@ class _Target:
     def __init__(self, drive: Drive) -> None:
         self.drive = drive
         self._headroom = Headroom.plan(drive.geometry)
-        self._used_bytes = sum(_padded_sizes(drive.index, list(_keys_on(drive))))
-        tier = Tier(drive.index, self._headroom.keep_bytes, time.time)
-        self._reclaimer = Reclaimer(drive, tier, drive.device.queue, lambda: 0)
+        own = set(drive.block_keys())
+        self._used_bytes = drive.padded_bytes(own) + fact_bytes(drive)
+        promised_bytes = drive.padded_bytes(promised_keys(drive)) + fact_bytes(drive)
+        self.promised_room_bytes = promised_room(drive.geometry) - promised_bytes
+        coldest = drive.index.coldest(len(drive.index))
+        self._victims = (k for k in coldest if k in own and not drive.index.is_pinned(k))
+        self._tier = Tier(drive.index, 1 << 62, time.time)  # `take_promised` marks what must go.
+        unlimited = itertools.count(0, 1 << 40).__next__
+        self._reclaimer = Reclaimer(drive, self._tier, drive.device.queue, unlimited)
 
     def room_bytes(self) -> int:
         """What it can take without evicting a block of its own."""
@@ -97,23 +112,32 @@ class _Target:
         )
         return 0 if self.drive.failure else room
 
-    def take(self, keys: list[bytes], nbytes: int) -> None:
-        self._reclaimer.move(keys)
+    def offer(self, keys: list[bytes]) -> None:
+        if (nbytes := self.drive.padded_bytes(keys)) <= self.room_bytes():
+            self._reclaimer.move(keys)
+            self._used_bytes += nbytes
+
+    def take_promised(self, keys: list[bytes]) -> None:
+        drive, nbytes = self.drive, self.drive.padded_bytes(keys)
         self._used_bytes += nbytes
+        self.promised_room_bytes -= nbytes
+        while self._used_bytes > self._headroom.keep_bytes and (key := next(self._victims, None)):
+            self._used_bytes -= drive.padded_bytes([key])
+            drive.index.mark_evictable(_native.Chain([key]))
+        while free_room_for(keys, drive, self._tier, self._reclaimer, self._headroom):
+            pass
+        # A block that fails its checksum on the way has left the index.
+        if self._reclaimer.move(keys) < len(drive.index.present(_native.Chain(keys))):
+            raise CapacityError(
+                f"{drive.name} cannot take the pinned and kept blocks; release some first"
+            )
 
 
-def _keys_on(drive: Drive) -> Iterator[bytes]:
-    for segment in range(drive.geometry.segment_count):
-        yield from drive.allocator.starting_in(segment).to_list()
-
-
-def _padded_sizes(index: _native.Index, keys: list[bytes]) -> list[int]:
-    return [whole_pages(index.size_of(key) or 0) for key in keys]
-
-
-def _runs(sizes: dict[bytes, int], run_bytes: int) -> Iterator[list[bytes]]:
-    totals = zip(sizes, itertools.accumulate(sizes.values()), strict=True)
-    for _, run in itertools.groupby(totals, lambda pair: pair[1] // run_bytes):
+def _runs(drives: Sequence[Drive], keys: list[bytes]) -> Iterator[list[bytes]]:
+    """Of about one segment each."""
+    run_bytes = min(drive.geometry.payload_bytes for drive in drives)
+    totals = itertools.accumulate([drives[0].padded_bytes([key]) for key in keys])
+    for _, run in itertools.groupby(zip(keys, totals, strict=True), lambda p: p[1] // run_bytes):
         yield [key for key, _ in run]
 
 

@@ -1,4 +1,4 @@
-"""Giving a drive another capacity, and keeping its most recently used blocks.
+"""Giving a drive another capacity, and keeping its promised and most recently used blocks.
 
 Every step leaves a drive that opens, so a crash at most leaves the old capacity in force.
 """
@@ -9,30 +9,33 @@ import itertools
 import time
 
 from kvflash import _native
-from kvflash.core.errors import StoreInUseError
-from kvflash.core.units import whole_pages
+from kvflash.core.errors import CapacityError, StoreInUseError
 from kvflash.io.device import Device, Opener
 from kvflash.log import files
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom, Reclaimer
 from kvflash.log.superblock import format_segments, write_copies
-from kvflash.policy.tier import Tier
+from kvflash.policy.tier import Tier, to_ns
+from kvflash.volume.options import VolumeOptions
 
 
 def resize(
-    opener: Opener, device: Device, superblock: Superblock, capacity_bytes: int
+    opener: Opener,
+    device: Device,
+    superblock: Superblock,
+    capacity_bytes: int,
+    options: VolumeOptions,
 ) -> tuple[Device, Superblock]:
     """May close `device` and return another. Blocks."""
     wait_for_writers(device, opener.deadline_s)
     old_bytes = superblock.capacity_bytes
-    misfit = Geometry.plan(capacity_bytes).segment_pages / superblock.geometry.segment_pages
-    if 1 / 3 < misfit < 4:
-        return device, _resize_in_place(device, superblock, capacity_bytes)
+    if _keeps_segments(superblock, capacity_bytes):
+        return device, _resize_in_place(device, superblock, capacity_bytes, options)
     # The segments are of the wrong size by far, so the blocks go to a new file. The two files
     # together stay within the larger capacity, wherever that loses no block.
     if old_bytes >= 2 * capacity_bytes:
-        superblock = _resize_in_place(device, superblock, old_bytes - capacity_bytes)
+        superblock = _resize_in_place(device, superblock, old_bytes - capacity_bytes, options)
     first_bytes = capacity_bytes - old_bytes if capacity_bytes >= 2 * old_bytes else capacity_bytes
     geometry = Geometry.plan(first_bytes, Geometry.plan(capacity_bytes).segment_pages)
     target = dataclasses.replace(superblock, capacity_bytes=first_bytes, geometry=geometry)
@@ -40,12 +43,35 @@ def resize(
         draft = opener.open(device.path.with_name(files.DRAFT_NAME), create=True)
         undo.callback(draft.close)
         undo.callback(draft.path.unlink, missing_ok=True)
-        target = _copy(device, superblock, draft, files.write_draft(draft, target))
+        target = _copy(device, superblock, draft, files.write_draft(draft, target), options)
         files.publish_draft(draft)
         device.close()
-        target = _resize_in_place(draft, target, capacity_bytes)
+        target = _resize_in_place(draft, target, capacity_bytes, options)
         undo.pop_all()
     return draft, target
+
+
+def geometry_after(superblock: Superblock, capacity_bytes: int) -> Geometry:
+    same = _keeps_segments(superblock, capacity_bytes)
+    return Geometry.plan(capacity_bytes, superblock.geometry.segment_pages if same else None)
+
+
+def pin_promised(index: _native.Index, options: VolumeOptions) -> _native.Pin:
+    """Pins the kept blocks of a restored index. In a `with`, the result pins `options.pinned`."""
+    index.resume(to_ns(options.clock()))
+    return _native.Pin(index, _native.Chain(options.pinned))
+
+
+def free_room_for(
+    keys: list[bytes], drive: Drive, tier: Tier, reclaimer: Reclaimer, headroom: Headroom
+) -> bool:
+    """One step of eviction and compaction. False once the blocks fit, or if it is stuck."""
+    payload_bytes = drive.geometry.payload_bytes
+    needed = drive.padded_bytes(keys) // payload_bytes + 2
+    if (lacking := needed + headroom.reserve - drive.allocator.free_count) <= 0:
+        return False
+    emptied = reclaimer.empty(lacking + headroom.ahead, headroom.reserve)
+    return _free_empty(drive) or emptied or tier.mark_victims(payload_bytes)
 
 
 def wait_for_writers(device: Device, timeout_s: float) -> None:
@@ -60,13 +86,22 @@ def wait_for_writers(device: Device, timeout_s: float) -> None:
         time.sleep(0.02)
 
 
-def _resize_in_place(device: Device, superblock: Superblock, capacity_bytes: int) -> Superblock:
+def _keeps_segments(superblock: Superblock, capacity_bytes: int) -> bool:
+    misfit = Geometry.plan(capacity_bytes).segment_pages / superblock.geometry.segment_pages
+    return 1 / 3 < misfit < 4
+
+
+def _resize_in_place(
+    device: Device, superblock: Superblock, capacity_bytes: int, options: VolumeOptions
+) -> Superblock:
     old_count = superblock.geometry.segment_count
     planned = Geometry.plan(capacity_bytes, superblock.geometry.segment_pages)
     geometry = files.reserve_within(device, planned, capacity_bytes)
     resized = dataclasses.replace(superblock, capacity_bytes=capacity_bytes, geometry=geometry)
     if geometry.segment_count < old_count:
-        _evacuate(device, superblock, geometry)
+        drive = Drive(device, superblock, _native.Index())
+        with _recover(drive, options):
+            _evacuate(drive, geometry)
         resized = write_copies(device, resized)
         device.resize(geometry.file_bytes)
     else:
@@ -74,11 +109,10 @@ def _resize_in_place(device: Device, superblock: Superblock, capacity_bytes: int
     return write_copies(device, resized)
 
 
-def _evacuate(device: Device, superblock: Superblock, geometry: Geometry) -> None:
+def _evacuate(drive: Drive, geometry: Geometry) -> None:
     """Empties the segments past the end of `geometry`."""
-    drive = Drive(device, superblock, _native.Index())
-    headroom = Headroom.plan(geometry)
-    tier, reclaimer = _recover(drive, drive, headroom)
+    superblock, headroom = drive.superblock, Headroom.plan(geometry)
+    tier, reclaimer = _mark_coldest(drive, drive, headroom)
     allocator = drive.allocator
     allocator.confine(geometry.segment_count)
     if allocator.free_count < headroom.reserve:
@@ -91,35 +125,57 @@ def _evacuate(device: Device, superblock: Superblock, geometry: Geometry) -> Non
         allocator.confine(geometry.segment_count)
     for segment in range(geometry.segment_count, superblock.geometry.segment_count):
         while kept := _evict_marked(drive, segment, reclaimer):
-            needed = sum(map(whole_pages, map(tier.size, kept))) // geometry.payload_bytes + 2
-            if (lacking := needed + headroom.reserve - allocator.free_count) <= 0:
-                progress = reclaimer.move(kept) > 0
-            else:
-                progress = reclaimer.empty(lacking + headroom.ahead, headroom.reserve)
-                progress = (
-                    _free_empty(drive) or progress or tier.mark_victims(geometry.payload_bytes)
-                )
-            if not progress:
+            if not (free_room_for(kept, drive, tier, reclaimer, headroom) or reclaimer.move(kept)):
+                _check_unpromised(drive, kept)
                 reclaimer.drop(kept)
     _free_empty(drive)
 
 
-def _copy(device: Device, superblock: Superblock, draft: Device, target: Superblock) -> Superblock:
+def _copy(
+    device: Device,
+    superblock: Superblock,
+    draft: Device,
+    target: Superblock,
+    options: VolumeOptions,
+) -> Superblock:
     index = _native.Index()
     old, new = Drive(device, superblock, index), Drive(draft, target, index)
-    _, reclaimer = _recover(old, new, Headroom.plan(target.geometry))
-    for segment in range(superblock.geometry.segment_count):
-        kept = old.allocator.residents(segment)[0]
-        reclaimer.move(kept)
+    segments = range(superblock.geometry.segment_count)
+    with _recover(old, options):
+        _, reclaimer = _mark_coldest(old, new, Headroom.plan(target.geometry))
+        promised = _promised(old)
+        for segment in segments:  # These go first, in case room runs out.
+            reclaimer.move([key for key in old.allocator.residents(segment)[0] if key in promised])
+        _check_unpromised(old, [k for each in segments for k in old.allocator.residents(each)[0]])
+        for segment in segments:
+            reclaimer.move(old.allocator.residents(segment)[0])
     new.commit()
     return new.superblock
 
 
-def _recover(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Reclaimer]:
-    """Reads `source`, and marks its coldest blocks as evictable until the rest fit."""
-    source.recover(repair=True)
-    source.index.finish_restore()
-    source.commit()
+def _promised(drive: Drive) -> set[bytes]:
+    hidden = {key for _, key, _ in drive.index.internal_records()}
+    return hidden.union(filter(drive.index.is_pinned, drive.block_keys()))
+
+
+def _check_unpromised(drive: Drive, keys: list[bytes]) -> None:
+    """Before these blocks are given up. The drive still has its old size."""
+    if keys and not _promised(drive).isdisjoint(keys):
+        raise CapacityError(
+            f"{drive.name} would have no room for its pinned blocks, kept blocks and quotas; "
+            "release some first, or give the store a larger capacity"
+        )
+
+
+def _recover(drive: Drive, options: VolumeOptions) -> _native.Pin:
+    drive.recover(repair=True)
+    drive.index.finish_restore()
+    drive.commit()
+    return pin_promised(drive.index, options)
+
+
+def _mark_coldest(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Reclaimer]:
+    """Marks the coldest blocks as evictable until the rest fit."""
     tier = Tier(source.index, headroom.keep_bytes, time.time)
     tier.make_room(0)
     unlimited = itertools.count(0, 1 << 40).__next__

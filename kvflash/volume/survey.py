@@ -20,7 +20,8 @@ from kvflash.log.drive import Drive
 from kvflash.log.layout import Superblock
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
-from kvflash.volume.metadata import Kind, read_facts
+from kvflash.volume.discovery import discover
+from kvflash.volume.facts import Kind, read_facts
 
 
 @dataclass
@@ -46,12 +47,16 @@ class Survey:
 
 @contextlib.contextmanager
 def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
-    """Opens the drives and reads their directories. It writes nothing."""
+    """Opens the drives and reads their directories. It writes nothing.
+
+    The store's other drives are included, as far as they are there and answer.
+    """
+    paths = [p.parent if p.name == files.LOG_NAME and p.is_file() else p for p in paths]
+    others = discover(paths, opener.deadline_s).drives.values()
+    paths = list(dict.fromkeys([*paths, *(each.path for each in others if each.superblock)]))
     with contextlib.ExitStack() as cleanup:
         index, drives, copies = _native.Index(), [], {}
         for path in paths:
-            if path.name == files.LOG_NAME and path.is_file():
-                path = path.parent
             if (log := files.find_log(path)) is None:
                 raise NotAStoreError(f"{path} {'is empty' if path.exists() else 'does not exist'}")
             device = opener.open(log)
@@ -64,15 +69,21 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
         index_lock = threading.Lock()
 
         def check(drive: Drive) -> list[Finding]:
-            if members.is_stale(drive.superblock, [each.superblock for each in drives]):
-                message = "it missed deletions while away, and the next open wipes it"
+            present = [each.superblock for each in drives]
+            if members.is_old_copy(drive.superblock, present):
+                message = "it is an old copy of a drive, and the store opens without it"
+                return [Finding(drive.name, "stale", False, message)]
+            if members.is_stale(drive.superblock, present):
+                message = "it missed too many deletions while away, and the next open wipes it"
                 return [Finding(drive.name, "stale", False, message)]
             return check_structure(drive, copies[drive], index_lock)
 
         findings = [each for some in results_on_each_drive(check, drives) for each in some]
         for number, key, fact in read_facts(index):
             if fact is None:
-                message = "it has a record of a quota, a purge or a policy that is not valid"
+                message = (
+                    "it has a record of a quota, a purge, a deletion or a policy that is not valid"
+                )
                 findings.append(Finding(drives[number].name, "metadata", True, message, key))
         if pending := {fact for *_, fact in read_facts(index) if fact and fact.kind == Kind.PURGE}:
             message = f"{len(pending)} purges wait for the next open, or for a drive that is away"

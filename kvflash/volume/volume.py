@@ -22,6 +22,7 @@ from kvflash.volume.compression import EncodingMemory, steps_of
 from kvflash.volume.losses import Losses, LossReports
 from kvflash.volume.mount import mount
 from kvflash.volume.options import VolumeOptions
+from kvflash.volume.paths import same_path_in
 from kvflash.volume.striping import DriveWriter, Striper
 from kvflash.volume.write_budget import WriteBudget
 
@@ -88,7 +89,8 @@ class Volume:
         )
         self._compress, self._encoding_memory = options.compress, EncodingMemory()
         self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
-        self._deletions = self._flushed_deletions = 0
+        self.before_sync: Callable[[Waiter], Awaitable[None]] | None = None
+        """Makes deletions durable for the drives that are away."""
         self.lost_blocks = 0
         """Accepted into RAM, and then taken by no drive."""
         self.loss_reports = LossReports(self.losses)
@@ -116,15 +118,24 @@ class Volume:
         table = members.latest([drive.superblock for drive in self.drives]).members
         return [m for m in table if m.drive_id not in here and (m.capacity_bytes or not m.fenced)]
 
+    def awaited(self) -> list[Member]:
+        """The ones of `away` that would keep their blocks on their return."""
+        return [member for member in self.away() if not member.fenced]
+
     def unreached(self) -> list[str]:
-        """The paths that are out of service, and the ids of drives for which none was given."""
+        """The paths that are out of service, and the ids of drives whose path is not known."""
         serving = {writer.drive.name for writer in self.serving()}
         opened = {drive.superblock.drive_id for drive in self.drives}
-        unopened = [
-            m.drive_id for m in self.away() if m.capacity_bytes and m.drive_id not in opened
+        paths = [path for path in self.paths if str(path) not in serving]
+        others = [m for m in self.away() if m.drive_id not in opened]
+        nameless = [m for m in others if m.capacity_bytes and not m.path]
+        # A path that the caller gave may stand for a drive of which none is recorded.
+        named = sum(bool(m.capacity_bytes and m.path) for m in others)
+        spare = max(0, len(self.paths) - len(self.drives) - named)
+        paths += [
+            m.path for m in others if m.path and same_path_in(self.paths, m.path) not in self.paths
         ]
-        ids = [f"drive {each:016x}" for each in unopened[len(self.paths) - len(self.drives) :]]
-        return [str(path) for path in self.paths if str(path) not in serving] + ids
+        return [*map(str, paths), *(f"drive {m.drive_id:016x}" for m in nameless[spare:])]
 
     def commit(self, writers: Iterable[DriveWriter]) -> None:
         """Blocks. A drive that fails to is out of service afterwards."""
@@ -133,17 +144,27 @@ class Volume:
 
     def fence_away(self) -> None:
         """Has the drives that are away wiped on their return. Blocks."""
-        self.note_deletion()
-        for _, done in self._fence_absent():
-            wait_for(done)
+        present = {writer.drive.superblock.drive_id for writer in self.serving()}
+        self._edit_members(lambda m: replace(m, fenced=m.fenced or m.drive_id not in present))
 
-    def note_deletion(self) -> None:
-        self._deletions += 1
+    def advance_revisions(self) -> None:
+        """Commits, and makes every copy of a drive from before now known as an old one. Blocks.
+
+        Each drive's new revision is durable before the others record it, so a crash between the
+        two steps makes no drive look old.
+        """
+        if len(serving := self.serving()) < 2:
+            self.commit(serving)
+            return
+        self._on_workers(lambda drive: drive.update(revision=drive.superblock.revision + 1))
+        reached = {each.superblock.drive_id: each.superblock.revision for each in self.drives}
+        self._edit_members(
+            lambda m: replace(m, revision=max(m.revision, reached.get(m.drive_id, 0)))
+        )
 
     def tick(self) -> None:
         if serving := self.serving():
             self.tier.capacity_bytes = sum(writer.keep_bytes for writer in serving)
-        self._fence_absent()
         self._encoding_memory.tick()
         if self.budget.limited and time.monotonic() > self._debt_due:
             self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
@@ -177,15 +198,11 @@ class Volume:
 
     async def sync(self, waiter: Waiter) -> tuple[Losses, bool]:
         """Makes all durable. Gives what has been lost, and whether no drive is left."""
-        deletions = self._deletions
         await self.drain(waiter)
+        if self.before_sync:
+            await self.before_sync(waiter)
         commits = [(writer, writer.worker.commit()) for writer in self.writers]
         failed = [writer for writer, commit in commits if not await succeeded(commit, waiter)]
-        # A drive that fails only now needs no fence: the commit above gave it the deletions.
-        failed += [
-            writer for writer, fence in self._fence_absent() if not await succeeded(fence, waiter)
-        ]
-        self._flushed_deletions = max(self._flushed_deletions, deletions)
         causes = frozenset(_out_of_service(writer.drive) for writer in failed)
         return Losses(causes, self.losses().blocks), len(causes) == len(self.writers)
 
@@ -267,34 +284,17 @@ class Volume:
                 put.outcomes[position] = outcome
         in_flight.clear()
 
-    def _fence_absent(self) -> list[tuple[DriveWriter, _native.Completion]]:
-        """After a deletion, fences the drives that are away or have failed.
+    def _edit_members(self, edit: Callable[[Member], Member]) -> None:
+        def update(drive: Drive) -> None:
+            if (table := tuple(map(edit, drive.superblock.members))) != drive.superblock.members:
+                drive.update(members=table)
 
-        Such a drive may still list those blocks. The drives in service record it as fenced, so
-        that it is wiped when it returns.
-        """
-        if self._deletions == self._flushed_deletions:
-            return []
-        serving = self.serving()
-        present = {writer.drive.superblock.drive_id for writer in serving}
+        self._on_workers(update)
 
-        def missed(drive: Drive) -> bool:
-            return any(m.drive_id not in present and not m.fenced for m in drive.superblock.members)
-
-        def fence(drive: Drive) -> None:
-            if missed(drive):
-                drive.update(
-                    members=tuple(
-                        replace(member, fenced=member.fenced or member.drive_id not in present)
-                        for member in drive.superblock.members
-                    )
-                )
-
-        return [
-            (writer, writer.worker.commit(functools.partial(fence, writer.drive)))
-            for writer in serving
-            if missed(writer.drive)
-        ]
+    def _on_workers(self, task: Callable[[Drive], None]) -> None:
+        """Commits each drive in service, and then runs `task` on the thread that did. Blocks."""
+        for done in [w.worker.commit(functools.partial(task, w.drive)) for w in self.serving()]:
+            wait_for(done)
 
     def _debt(self) -> dict[str, int]:
         if not self.budget.limited:  # A command that opens the store must not refill the budget.

@@ -1,0 +1,157 @@
+"""Making deletions hold on a drive that is away, and against an old copy of a drive.
+
+While a drive is away, the others log the keys that are deleted. A drive gets its copy of an entry
+only once it has applied it, so an open applies to each drive the entries that it lacks. Past the
+log's bound the absent drives are fenced, and are wiped when they return.
+
+An entry that is shorter than a page is replaced by a longer one with the same stamp. So a drive
+that holds either has applied that many of its leading bytes.
+"""
+
+import logging
+import secrets
+import threading
+from collections.abc import Iterator
+
+from kvflash import _native
+from kvflash.core.labels import pack_selector
+from kvflash.core.units import MIB, PAGE_BYTES, whole_pages
+from kvflash.io.waiting import Waiter, run_on_thread
+from kvflash.volume.facts import Fact, Kind
+from kvflash.volume.metadata import Metadata
+from kvflash.volume.striping import DriveWriter
+from kvflash.volume.volume import Volume
+
+logger = logging.getLogger("kvflash")
+
+_SELECTOR = pack_selector({"log": "deletions"})
+_KEY_BYTES = 32
+_ENTRY_BYTES = 16 * PAGE_BYTES
+_MOST_LOG_BYTES = 32 * MIB
+_LOG_SHARE = 32  # The log takes at most one part in this many of the smallest drive.
+
+
+class DeletionLog:
+    """Any thread may call. Making one applies what the drives have missed, which blocks."""
+
+    def __init__(self, volume: Volume) -> None:
+        self._volume = volume
+        self._metadata = Metadata(volume)  # Its own, so that a flush never waits for a purge.
+        least_bytes = min(writer.keep_bytes for writer in volume.writers)
+        self._most_bytes = max(PAGE_BYTES, min(_MOST_LOG_BYTES, least_bytes // _LOG_SHARE))
+        self._unsettled = bytearray()
+        """The deleted keys that a drive would miss if it failed now, back to back."""
+        self._noting, self._settling = threading.Lock(), threading.Lock()
+        self._last: tuple[Fact, bytes] | None = None
+        """This open's last entry and its keys, if it has room for more."""
+        self._resume()
+        self._is_needed = len(volume.drives) > 1 or bool(volume.awaited())
+
+    def note(self, chain: _native.Chain) -> None:
+        """Once these keys have left the index."""
+        if self._is_needed:
+            keys = b"".join(chain.to_list())
+            with self._noting:
+                self._unsettled += keys
+
+    def tick(self) -> None:
+        """Does not block. Deletions that nobody flushes become durable too."""
+        is_due = self._volume.awaited() or len(self._unsettled) > self._most_bytes // 8
+        if self._unsettled and is_due and not self._settling.locked():
+            threading.Thread(target=self.settle, name="kvflash-deletions", daemon=True).start()
+
+    async def flush(self, waiter: Waiter) -> None:
+        if self._unsettled:
+            await run_on_thread(self.settle, waiter)
+
+    def settle(self) -> None:
+        """Makes the deletions that were noted so far durable, for absent drives too. Blocks."""
+        with self._settling:
+            with self._noting:
+                keys = bytes(self._unsettled)
+            if not keys:
+                return
+            self._volume.advance_revisions()
+            if self._volume.awaited() and not self._append(keys):
+                logger.warning(
+                    "kvflash: more blocks were deleted than the store can remember for its absent "
+                    "drives, so those will be wiped if they return"
+                )
+                self._volume.fence_away()
+                self._clear()
+            with self._noting:
+                del self._unsettled[: len(keys)]
+
+    def _append(self, keys: bytes) -> bool:
+        """False if the log cannot take them."""
+        shorter = []
+        if self._last:
+            shorter, keys = [self._last[0]], self._last[1] + keys
+        others = [fact for fact in self._metadata.of_kind(Kind.DELETED) if fact not in shorter]
+        if sum(whole_pages(fact.value) for fact in others) + len(keys) > self._most_bytes:
+            return False
+        for part in _parts(keys):
+            # Random, since drives that are opened apart must not give two entries one stamp.
+            stamp = self._last[0].stamp if self._last else secrets.randbits(64)
+            fact = Fact(Kind.DELETED, stamp, len(part), _SELECTOR)
+            if not self._metadata.add([fact], part):
+                return False
+            self._last = (fact, part) if len(part) < PAGE_BYTES else None
+        self._metadata.remove(shorter)
+        return True
+
+    def _owed(self, writer: DriveWriter) -> dict[Fact, int]:
+        """The entries that the drive has not applied in full, with how much of each it has."""
+        held = sorted(fact for fact in self._metadata.held[writer] if fact.kind == Kind.DELETED)
+        applied = {fact.stamp: fact.value for fact in held}
+        longest = {fact.stamp: fact for fact in self._metadata.of_kind(Kind.DELETED)}
+        starts = {fact: applied.get(stamp, 0) for stamp, fact in longest.items()}
+        return {fact: start for fact, start in starts.items() if start < fact.value}
+
+    def _resume(self) -> None:
+        owed = {writer: self._owed(writer) for writer in self._volume.serving()}
+        payloads = {
+            fact: next(self._metadata.payloads(fact), None) for fact in set().union(*owed.values())
+        }
+        for writer, facts in owed.items():
+            if facts:
+                self._apply(writer, [(p := payloads[f]) and p[at:] for f, at in facts.items()])
+        if payloads:
+            self._volume.advance_revisions()
+        if not self._volume.awaited():
+            self._clear()
+            return
+        for fact, payload in payloads.items():
+            if payload is not None:
+                self._metadata.add([fact], payload)
+        if None in payloads.values():
+            self._volume.fence_away()
+            self._clear()
+
+    def _apply(self, writer: DriveWriter, payloads: list[bytes | None]) -> None:
+        """Only to its own blocks: a key may have been put again since, on another drive."""
+        keys = set(writer.drive.block_keys())
+        if None in payloads:
+            name = writer.drive.name
+            logger.warning("kvflash: the deletions that %s missed are lost, so it is wiped", name)
+        else:
+            keys.intersection_update(
+                key for payload in payloads for key in _cut(payload or b"", _KEY_BYTES)
+            )
+        self._volume.index.remove(_native.Chain(list(keys)))
+        self._volume.tier.notify()
+
+    def _clear(self) -> None:
+        self._metadata.remove(self._metadata.of_kind(Kind.DELETED))
+        self._last = None
+
+
+def _parts(keys: bytes) -> Iterator[bytes]:
+    """Whole pages, and then the rest by itself, which the next deletion can add to."""
+    whole = len(keys) // PAGE_BYTES * PAGE_BYTES
+    yield from _cut(keys[:whole], _ENTRY_BYTES)
+    yield from _cut(keys[whole:], PAGE_BYTES)
+
+
+def _cut(data: bytes, size: int) -> Iterator[bytes]:
+    return (data[at : at + size] for at in range(0, len(data), size))
