@@ -47,6 +47,16 @@ def log_file(path):
     return path / "kvflash.log"
 
 
+@contextlib.contextmanager
+def unplugged(*paths):
+    """These drives are away meanwhile. Leaving one out of a list is not enough for that."""
+    with contextlib.ExitStack() as plug_in:
+        for path in paths:
+            if path.exists():
+                plug_in.callback(path.rename(f"{path}.unplugged").rename, path)
+        yield
+
+
 def disk_bytes(path):
     return sum(max(f.stat().st_blocks * 512, f.stat().st_size) for f in (path, *path.iterdir()))
 
