@@ -58,6 +58,6 @@ def _check(store: dict[str, Any], paths: Sequence[Path], changes_drives: bool) -
     # They would lose their shares and keep their files, which together would pass the cap.
     if (away := store["missing_drives"] + store["failed_drives"]) and not changes_drives:
         raise CommandError(
-            f"the store has {away} more drives, which were not given or do not work; give all of "
-            "its paths, and first use `kvflash drive add` or `kvflash drive remove` on a dead one"
+            f"the store has {away} more drives, which are away or do not work; first bring them "
+            "back or replace them with `kvflash drive add`, or use `kvflash drive remove`"
         )

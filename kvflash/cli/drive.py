@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _ACTIONS.items():
         action = actions.add_parser(name, help=text, description=text)
         action.set_defaults(action=name)
-        add_drive_paths(action, f"the store's paths, and last the drive to {name}")
+        add_drive_paths(action, f"any of the store's paths, and last the drive to {name}")
         add = action.add_argument
         add(
             "--drive",

@@ -9,16 +9,15 @@ from typing import Any
 
 from kvflash.core.errors import DriveError, Error
 from kvflash.io.waiting import BLOCKING, run_blocking
-from kvflash.server import sockets
 from kvflash.server.changes import Change
 from kvflash.server.client import SharedStore
+from kvflash.server.connector import LONGEST_CHANGE_S
 from kvflash.server.link import UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_int
+from kvflash.server.sockets import has_server as has_server
 from kvflash.store.api import SyncStore
 from kvflash.store.options import Options
 from kvflash.volume.survey import describe_usage
-
-_LONGEST_CHANGE_S = 600
 
 
 class LiveStore(SyncStore):
@@ -38,7 +37,7 @@ class LiveStore(SyncStore):
         connector = self._shared.connector
         try:
             if patient:
-                give_up = time.monotonic() + _LONGEST_CHANGE_S
+                give_up = time.monotonic() + LONGEST_CHANGE_S
                 run_blocking(connector.wait_for_link(BLOCKING, give_up, patient=True))
             _, (reply,) = run_blocking(connector.ask(Op.STATUS, b"", BLOCKING, patient=True))
         except UnavailableError:
@@ -80,7 +79,7 @@ class LiveStore(SyncStore):
 
     def change(self, request: dict[str, Any]) -> None:
         """See `Change`."""
-        self._shared.change(request)
+        self._shared.connector.change(request)
 
 
 def change_closed(paths: Sequence[Path], request: dict[str, Any]) -> tuple[Path, ...]:
@@ -88,11 +87,6 @@ def change_closed(paths: Sequence[Path], request: dict[str, Any]) -> tuple[Path,
     change = Change(Options.parse(list(paths), None, {}), request)
     change.apply()
     return change.options.paths
-
-
-def has_server(path: Path) -> bool:
-    with contextlib.ExitStack() as held:
-        return bool((peer := sockets.connect([path])) and held.enter_context(peer))
 
 
 def join_server(paths: Sequence[Path]) -> LiveStore | None:

@@ -34,16 +34,22 @@ class Hello(NamedTuple):
     takes_over: bool
 
 
-async def read_hello(peer: socket.socket, paths: Sequence[Path], group: int | None) -> Hello:
-    """Raises `Error` to refuse the client."""
+async def read_hello(
+    peer: socket.socket, paths: Sequence[Path], group: int | None, is_private: bool
+) -> Hello:
+    """Raises `Error` to refuse the client.
+
+    `is_private` says that no other user could have made this connection. Only that identifies the
+    server's own user if it has the overflow uid of a user namespace.
+    """
     async with asyncio.timeout(_HELLO_TIMEOUT_S):
         size, code, _ = HEADER.unpack(await _receive(peer, HEADER.size))
         if code != Op.HELLO or size > _MOST_HELLO_BYTES:
             raise ProtocolError("the first message is not HELLO")
         hello = json.loads(unpack(await _receive(peer, size))[0])
     pid, uid, gid = sockets.credentials(peer)
-    is_owner = uid in (0, os.geteuid()) or any(_owner(path) == uid for path in paths)
-    if not is_owner and (group is None or group not in (gid, *sockets.other_groups(peer))):
+    is_owner = sockets.is_owner(uid, paths) or (is_private and uid == os.geteuid())
+    if not is_owner and not _is_member(group, [gid, *sockets.other_groups(peer)]):
         raise Error(
             f"the server of {paths[0]} does not let user {uid} in; "
             "`kvflash serve --group` names a group that it does"
@@ -77,11 +83,8 @@ async def _receive(peer: socket.socket, size: int) -> bytes:
     return data
 
 
-def _owner(path: Path) -> int | None:
-    try:
-        return path.stat().st_uid
-    except OSError:
-        return None
+def _is_member(group: int | None, groups: list[int]) -> bool:
+    return group is not None and group in groups and not sockets.is_ambiguous("gid", group)
 
 
 def _user(uid: int) -> str:

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import dataclasses
+import functools
+import gc
 import json
 import logging
 import logging.handlers
@@ -12,16 +15,18 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
 from typing import Any
 
 from kvflash.core.errors import DriveError, Error, StoreInUseError
 from kvflash.io.waiting import LoopWaiter, Waiter
 from kvflash.server import sockets, systemd
-from kvflash.server.changes import Change
-from kvflash.server.control import has_server
+from kvflash.server.changes import Change, check_takeover
+from kvflash.server.control import join_server
 from kvflash.server.daemon import log_to
 from kvflash.server.greeting import Hello, read_hello, send_welcome
+from kvflash.server.handover import PinHandover
 from kvflash.server.link import ask_to_end
 from kvflash.server.loop import AnsweringSelector
 from kvflash.server.monitor import Monitor
@@ -31,6 +36,7 @@ from kvflash.server.served import ServedStore
 from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
 from kvflash.store.options import Options
+from kvflash.volume.discovery import Probe, discover
 from kvflash.volume.survey import describe_drives
 
 logger = logging.getLogger("kvflash")
@@ -40,6 +46,7 @@ _TICK_S = 0.1
 _IDLE_S = 0.5  # Less than a local `open` waits for the lock.
 _LEAST_CLIENT_TIMEOUT_S = 1.0
 _WAIT_NOTICE_S = 0.25
+_ACCEPT_PAUSE_S = 0.25
 
 
 def serve(
@@ -97,12 +104,16 @@ class Server:
         self.monitor = monitor
         self.store: ServedStore | None = None
         """None while it is being opened or closed."""
+        self._paths = options.paths  # All of the store's, also those of drives that are absent.
         self._group = group
         self._starter = starter
         self._log = log
         self._selector = selector
         self._listeners = sockets.Listeners(group)
         self._sessions: set[Session] = set()
+        self._handover = PinHandover()
+        self._tickets: dict[Session, str] = {}  # Until they have been sent with the farewell.
+        self._accept_failure: str | None = None
         self._greetings: set[asyncio.Task[None]] = set()
         self._warnings: list[str] = []
         self._opened = asyncio.Event()
@@ -117,24 +128,32 @@ class Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._end)
         if self._starter:
-            self._greet_soon(self._starter)
+            self._greet_soon(self._starter, is_private=True)
         with contextlib.closing(self._listeners):
             try:
                 if not await self._claim():
                     return
                 await self._open()
+                assert self.store
+                if not {Path(each.name) for each in self.store.drives} <= {
+                    *self._listeners.sockets
+                }:
+                    await self._claim()  # The open has made or found another drive.
             except Exception as error:
+                await self._close()
                 self._listeners.close()
                 if self._starter:
                     with contextlib.suppress(OSError):
                         self._starter.send(message(Status.ERROR, 0, pack_error(error)))
                 raise
-            logger.info("kvflash: serving %s", ", ".join(map(str, self.options.paths)))
+            logger.info("kvflash: serving %s", ", ".join(map(str, self._paths)))
             self._notify("READY=1")
             self._tick()
             try:
                 while job := await self._jobs.get():
                     await job()
+                    del job  # It refers to the store as it was before a change.
+                    _release_memory()
             finally:
                 self._is_ending = True
                 self._notify("STOPPING=1")
@@ -143,7 +162,7 @@ class Server:
     def status(self, asker: Session | None) -> dict[str, Any]:
         assert self.store
         others = sorted(self._sessions - {asker}, key=lambda session: session.since)
-        return describe_drives(self.store.drives, self.options.paths) | {
+        return describe_drives(self.store.drives, self._paths) | {
             "open_id": self.store.id,
             "pid": os.getpid(),
             "log": self._log,
@@ -160,7 +179,7 @@ class Server:
 
     def note_bye(self, session: Session, request_id: int) -> None:
         session.stop_serving()
-        if self._starter and self._sessions == {session} and not self._greetings:
+        if self._starter and self._sessions == {session} and not self._expects_client():
             self._end()  # The connection ends with the server, so the client then knows it has.
         else:
             session.transport.send(Status.OK, request_id)
@@ -168,51 +187,86 @@ class Server:
 
     def note_end(self, session: Session) -> None:
         self._sessions.discard(session)
+        if ticket := self._tickets.pop(session, None):  # It has left before its farewell.
+            self._handover.release(ticket)
 
     def change(self, session: Session, request_id: int, request: dict[str, Any]) -> None:
         """Closes the store, changes it and opens it again. The clients come back by themselves.
 
-        A change that is refused does not close it.
+        A change that is refused does not close it. A client that has come back and pinned its keys
+        again acknowledges the change, with a request that has only its `ticket`.
         """
-        if not session.is_owner:  # A change makes and removes files with the server's rights.
+        if "ticket" in request:
+            self._handover.release(request["ticket"])
+        elif session.is_owner:
+            self._jobs.put_nowait(functools.partial(self._change, session, request_id, request))
+        else:  # A change makes and removes files with the server's rights.
             raise Error(f"only root and the owner of {self.options.paths[0]} may change it")
 
-        async def job() -> None:
-            reply = Status.OK, b""
+    async def _change(self, asker: Session, request_id: int, request: dict[str, Any]) -> None:
+        if (
+            asker not in self._sessions
+        ):  # After another's change, it asks again if it still needs to.
+            return
+        reply = Status.OK, b""
+        try:
+            change = await asyncio.to_thread(Change, self._with_pins(), request)
+            pinned = self._with_pins().pinned  # Clients may have pinned more during the check.
+            self._tickets = {
+                each: self._handover.hold(each.pinned())
+                for each in self._sessions
+                if each.pinned_keys
+            }
+            await self._close(asker, change.paths)
             try:
-                change = await asyncio.to_thread(Change, self.options, request)
-                await self._close(spared=session)
-                try:
-                    await asyncio.to_thread(change.apply)
-                finally:
-                    self.options = change.options
-                    await self._follow_paths()
-                logger.info("kvflash: changed the store: %s", json.dumps(request))
-            except Exception as error:
-                logger.error("kvflash: %s", error)
-                reply = Status.ERROR, pack_error(error)
-            if was_closed := self.store is None:
-                await self._open()
-            session.transport.send(reply[0], request_id, reply[1])
-            if was_closed:
-                self._dismiss(session)
+                await asyncio.to_thread(change.apply, pinned)
+            finally:
+                self.options = dataclasses.replace(change.options, pinned=())
+                await self._claim()
+            logger.info("kvflash: changed the store: %s", json.dumps(request))
+        except Exception as error:
+            logger.error("kvflash: %s", error)
+            reply = Status.ERROR, pack_error(error)
+        if was_closed := self.store is None:
+            await self._open()
+        asker.transport.send(reply[0], request_id, reply[1])
+        if was_closed:
+            self._dismiss(asker, self._paths)
 
-        self._jobs.put_nowait(job)
-
-    async def _follow_paths(self) -> None:
-        """Listens at the store's paths only, and anew at a folder that has lost its socket."""
-        for path, listener in list(self._listeners.sockets.items()):
-            if path not in self.options.paths or not await asyncio.to_thread(has_server, path):
-                self._loop.remove_reader(listener)
-                self._listeners.release([path])
-        await self._claim()
+    def _with_pins(self) -> Options:
+        keys = set(self._handover.pinned()).union(*(each.pinned() for each in self._sessions))
+        return dataclasses.replace(self.options, pinned=tuple(keys))
 
     async def _claim(self) -> bool:
-        take_over = (lambda _: False) if self._starter else ask_to_end
-        is_ours = await asyncio.to_thread(self._listeners.claim, self.options.paths, take_over)
-        for listener in self._listeners.sockets.values():
-            self._loop.add_reader(listener, self._accept, listener)
+        """Listens at all of the store's paths and no others. False if another server stays."""
+        paths: Sequence[Path] = self.options.paths
+        found = await asyncio.to_thread(discover, paths, self.options.deadline_s)
+        probes = found.drives.values()
+        self._paths = tuple(probe.path for probe in probes)
+        if any(probe.superblock for probe in probes):  # Else the store is still to be made.
+            paths = await asyncio.to_thread(lambda: [p.path for p in probes if _may_listen(p)])
+        for path, listener in list(self._listeners.sockets.items()):
+            if any(probe.path == path and probe.hangs for probe in probes):
+                continue
+            # A folder that was emptied or replaced has lost its socket.
+            if path not in paths or not await asyncio.to_thread(sockets.has_server, path):
+                self._loop.remove_reader(listener)
+                self._listeners.release([path])
+        if self._group is not None and not self._starter and not self._listeners.sockets:
+            sockets.check_group(self._group, paths)
+        is_ours = await asyncio.to_thread(self._listeners.claim, paths, self._take_over)
+        for path, listener in self._listeners.sockets.items():
+            self._loop.add_reader(listener, self._accept, path)
         return is_ours
+
+    def _take_over(self, other: socket.socket) -> bool:
+        """Ends the other server, once nothing is left that would refuse our options. It blocks."""
+        if self._starter:
+            return False
+        check_takeover(self.options)
+        if self.options.resize and self.options.capacity_bytes:
+            _resize_running(self._paths, self.options.capacity_bytes)
+        return ask_to_end(other)
 
     def _stop_listening(self) -> None:
         for listener in self._listeners.sockets.values():
@@ -222,9 +276,10 @@ class Server:
         said = logging.handlers.BufferingHandler(100)
         logger.addHandler(said)
         try:
-            self.store = await asyncio.to_thread(ServedStore, self.options)
+            self.store = await asyncio.to_thread(ServedStore, self._with_pins())
         finally:
             logger.removeHandler(said)
+        self._handover.attach(self.store.index)
         self._warnings = [each.getMessage() for each in said.buffer if each.levelno > logging.INFO]
         self.options = dataclasses.replace(self.options, capacity_bytes=None, resize=False)
         self._selector.responder = self.store.responder
@@ -232,7 +287,8 @@ class Server:
         self._idle_s = 0
         self._opened.set()
 
-    async def _close(self, spared: Session | None = None) -> None:
+    async def _close(self, spared: Session | None = None, paths: Sequence[Path] = ()) -> None:
+        """The clients are told to look for the store at `paths` too."""
         store, self.store = self.store, None
         if store is None:
             return
@@ -246,15 +302,18 @@ class Server:
             await store.lifetime.close(self.waiter)
         except DriveError as error:
             logger.error("kvflash: %s", error)
+        self._handover.detach()
         self._causes_at_close = store.causes_at_close
         if self._is_ending:  # Or a client that comes back at once would find these sockets.
             self._stop_listening()
             self._listeners.close()
         for session in self._sessions - {spared}:
-            self._dismiss(session)
+            self._dismiss(session, paths)
 
-    def _dismiss(self, session: Session) -> None:
-        session.transport.send(Status.FAREWELL, 0, pack(pack_json(self._causes_at_close)))
+    def _dismiss(self, session: Session, paths: Sequence[Path]) -> None:
+        sequel = {"paths": list(map(str, paths)), "ticket": self._tickets.pop(session, None)}
+        body = pack(pack_json(self._causes_at_close), pack_json(sequel))
+        session.transport.send(Status.FAREWELL, 0, body)
         session.end()
 
     def _notify(self, state: str) -> None:
@@ -269,48 +328,71 @@ class Server:
         self.monitor.tick()
         for session in list(self._sessions):
             session.tick(_TICK_S, self._client_timeout_s())
-        is_idle = self.store and not (self._sessions or self._greetings)
+        if self.store:
+            self._handover.tick(_TICK_S, self._client_timeout_s())
+        is_idle = self.store and not (self._sessions or self._expects_client())
         self._idle_s = self._idle_s + _TICK_S if is_idle else 0
         if self._starter and self._idle_s >= _IDLE_S:
             self._end()
+
+    def _expects_client(self) -> bool:
+        return bool(self._greetings or self._handover)
 
     def _client_timeout_s(self) -> float:
         return max(self.options.deadline_s, _LEAST_CLIENT_TIMEOUT_S)
 
     def _settings(self) -> dict[str, Any]:
         assert self.store
-        return settings_of(self.options) | {"capacity": self.store.stats().capacity_bytes}
+        options = dataclasses.replace(self.options, paths=self._paths)
+        return settings_of(options) | {"capacity": self.store.stats().capacity_bytes}
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, path: Path) -> None:
+        listener = self._listeners.sockets[path]
         try:
             peer = listener.accept()[0]
-        except OSError:  # The client has gone already, or there are no descriptors left.
+        except (BlockingIOError, ConnectionError):  # The client has gone already.
             return
+        except OSError as error:
+            # The connection stays queued, so the loop would call this again at once.
+            self._loop.remove_reader(listener)
+            self._loop.call_later(_ACCEPT_PAUSE_S, self._resume_accepting, path)
+            if self._accept_failure != error.strerror:
+                self._accept_failure = error.strerror
+                logger.error("kvflash: cannot take new clients for now: %s", error.strerror)
+            return
+        self._accept_failure = None
         if len(self._greetings) >= MOST_CLIENTS:
             peer.close()
         else:
-            self._greet_soon(peer)
+            self._greet_soon(peer, sockets.is_private(path))
 
-    def _greet_soon(self, peer: socket.socket) -> None:
+    def _resume_accepting(self, path: Path) -> None:
+        if listener := self._listeners.sockets.get(path):
+            self._loop.add_reader(listener, self._accept, path)
+
+    def _greet_soon(self, peer: socket.socket, is_private: bool) -> None:
         peer.setblocking(False)
-        self._greetings.add(task := asyncio.create_task(self._greet(peer)))
+        self._greetings.add(task := asyncio.create_task(self._greet(peer, is_private)))
         task.add_done_callback(self._greetings.discard)
 
-    async def _greet(self, peer: socket.socket) -> None:
+    async def _greet(self, peer: socket.socket, is_private: bool) -> None:
         with contextlib.ExitStack() as undo:
             undo.enter_context(peer)
             try:
-                hello = await read_hello(peer, self.options.paths, self._group)
+                hello = await read_hello(peer, self.options.paths, self._group, is_private)
                 if hello.takes_over:
                     self._give_way()
                     await self._keep_waiting(peer, asyncio.Event())
                 await self._welcome(peer, hello, undo)
             except Error as error:
-                logger.warning("kvflash: refused a client: %s", error)
-                with contextlib.suppress(OSError):
-                    peer.send(message(Status.ERROR, 0, pack_error(error)))
+                _refuse(peer, error)
             except ConnectionError:
                 pass
+            except TimeoutError as error:
+                logger.warning("kvflash: dropped a new client: %r", error)
+            except OSError as error:  # Such as no descriptors left for the client's drives.
+                who = f"the server of {self.options.paths[0]}"
+                _refuse(peer, Error(f"{who} drops this client: {error.strerror}"))
             except Exception as error:
                 logger.warning("kvflash: dropped a new client: %r", error)
 
@@ -342,9 +424,10 @@ class Server:
             raise Error(f"the server of {self.options.paths[0]} has {MOST_CLIENTS} clients already")
         welcome = {
             "id": store.id,
+            "store_id": store.drives[0].superblock.store_id.hex(),
             "pid": os.getpid(),
             "settings": self._settings(),
-            "identities": list(filter(None, map(sockets.identity, self.options.paths))),
+            "identities": list(filter(None, map(sockets.identity, self._paths))),
             "group": self._group,
             "is_owner": hello.is_owner,
             "client_timeout_s": self._client_timeout_s(),
@@ -359,3 +442,41 @@ class Server:
         send_welcome(peer, welcome, [store.activity_fd, *files.fds.values()])
         self._sessions.add(Session(self, store, peer, files, hello))
         undo.pop_all()
+
+
+def _may_listen(probe: Probe) -> bool:
+    """Also in the empty folder of an absent drive, or a client would make a new store there."""
+    if probe.node or probe.error:
+        return bool(probe.node)
+    with contextlib.suppress(OSError):
+        return os.geteuid() in (0, probe.path.stat().st_uid) and os.access(probe.path, os.W_OK)
+    return False
+
+
+def _resize_running(paths: Sequence[Path], capacity_bytes: int) -> None:
+    """Leaves the resize to the running server, since only that knows its clients' pins."""
+    try:
+        running = join_server(paths)
+    except Error:  # It may speak another version of the protocol. Then our own open resizes.
+        return
+    if running is not None:
+        with running:
+            if running.status()["log"]:  # Otherwise it is `kvflash serve`, and will not give way.
+                running.change({"capacity": capacity_bytes})
+
+
+def _refuse(peer: socket.socket, error: Error) -> None:
+    logger.warning("kvflash: refused a client: %s", error)
+    with contextlib.suppress(OSError):
+        peer.send(message(Status.ERROR, 0, pack_error(error)))
+
+
+def _release_memory() -> None:
+    """Gives the memory of a closed store back to the system.
+
+    Reference cycles keep its index alive, and Python's collector does not see how large that is.
+    glibc then keeps the freed pages, in the arena of whichever thread had opened the store.
+    """
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -15,6 +15,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from kvflash.core.errors import Error
 from kvflash.log.files import SOCKET_NAME, find_log
@@ -23,6 +24,8 @@ _BACKLOG = 1024
 _LOCK_TIMEOUT_S = 60
 _CREDENTIALS = struct.Struct("iII")
 _SO_PEERGROUPS = 59
+_ALL_IDS = 2**32 - 1
+_RETRY_S = 0.02
 
 
 def identity(path: Path) -> str | None:
@@ -50,8 +53,56 @@ def other_groups(peer: socket.socket) -> list[int]:
     return [] if failed else list(groups[: size.value // 4])
 
 
+def is_ambiguous(kind: Literal["uid", "gid"], number: int) -> bool:
+    """Whether this id may stand for anybody.
+
+    A user namespace shows every user or group that it does not map as one overflow id.
+    """
+    try:
+        overflow = int(Path(f"/proc/sys/kernel/overflow{kind}").read_text())
+    except (FileNotFoundError, PermissionError):  # As under systemd's ProcSubset=pid.
+        overflow = 65534
+    if number != overflow:
+        return False
+    try:
+        counts = Path(f"/proc/self/{kind}_map").read_text().split()[2::3]
+    except FileNotFoundError:  # This kernel has no user namespaces.
+        return False
+    return sum(map(int, counts)) < _ALL_IDS
+
+
+def is_owner(uid: int, paths: Sequence[Path]) -> bool:
+    """Whether it is surely root, this process's user, or the owner of one of the paths."""
+    owners = {0, os.geteuid()}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            owners.add(path.stat().st_uid)
+    return uid in owners and not is_ambiguous("uid", uid)
+
+
+def is_private(path: Path) -> bool:
+    """Whether the mode of the socket in this folder keeps all other users from connecting."""
+    try:
+        return not (path / SOCKET_NAME).lstat().st_mode & 0o077
+    except OSError:
+        return False
+
+
+def check_group(group: int, paths: Sequence[Path]) -> None:
+    """Raises unless this process could let the members of `group` in."""
+    if is_ambiguous("gid", group):
+        raise Error(
+            f"--group {group} stands for every group that this user namespace does not map; "
+            "name another"
+        )
+    for folder in filter(os.path.isdir, paths) if os.geteuid() else ():
+        if folder.stat().st_uid != os.geteuid() or group not in (os.getegid(), *os.getgroups()):
+            raise Error(f"--group {group} needs root, or a member of it who owns {folder}")
+
+
 def connect(paths: Sequence[Path]) -> socket.socket | None:
     """None if no server listens at any of the paths."""
+    denied = None
     for path in paths:
         with contextlib.ExitStack() as undo:
             client = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -59,22 +110,29 @@ def connect(paths: Sequence[Path]) -> socket.socket | None:
             try:
                 with _address(path) as address:
                     client.connect(address)
-                owners = (0, os.geteuid(), path.stat().st_uid)
             except PermissionError:
-                raise Error(
-                    f"cannot open {path}: permission denied; another user's store lets in the "
-                    "group that `kvflash serve --group` names"
-                ) from None
+                denied = denied or path
+                continue
             except BlockingIOError:
                 raise Error(f"the server of {path} takes no connections; is it stopped?") from None
             except OSError:
                 continue
             # Anybody may take an abstract name, and would be sent this process's blocks.
-            if path.is_block_device() and (uid := credentials(client)[1]) not in owners:
+            if path.is_block_device() and not is_owner(uid := credentials(client)[1], [path]):
                 raise Error(f"the server of {path} belongs to another user ({uid})")
             undo.pop_all()
             return client
+    if denied:
+        raise Error(
+            f"cannot open {denied}: permission denied; another user's store lets in the group "
+            "that `kvflash serve --group` names"
+        )
     return None
+
+
+def has_server(path: Path) -> bool:
+    with contextlib.ExitStack() as held:
+        return bool((peer := connect([path])) and held.enter_context(peer))
 
 
 def try_lock_name(name: str) -> socket.socket | None:
@@ -111,10 +169,15 @@ class Listeners:
                     self._make_folder(path)
                     locks.enter_context(_locked(path))
                     usable.append(path)
+            give_up = None
             while other := connect(usable):
                 with other:
                     if not take_over(other):
                         return False
+                give_up = give_up or time.monotonic() + _LOCK_TIMEOUT_S
+                if time.monotonic() > give_up:
+                    raise Error(f"the running server of {usable[0]} does not end; stop it first")
+                time.sleep(_RETRY_S)
             for path in usable:
                 with _noting_failure(path, failures):
                     self.sockets[path] = self._listen(path)
@@ -151,9 +214,10 @@ class Listeners:
                 # The mode of the file that `bind` makes. The peer's credentials are checked too.
                 os.fchmod(listener.fileno(), 0o600)
             listener.bind(address)
-            if path.is_dir() and os.geteuid() == 0:  # Or the store's own user could not connect.
-                with contextlib.suppress(PermissionError):
-                    os.chown(path / SOCKET_NAME, path.stat().st_uid, -1, follow_symlinks=False)
+            owner = path.stat().st_uid
+            if path.is_dir() and os.geteuid() == 0 and not is_ambiguous("uid", owner):
+                with contextlib.suppress(PermissionError):  # So that the store's user can connect.
+                    os.chown(path / SOCKET_NAME, owner, -1, follow_symlinks=False)
             if path.is_dir() and self._group is not None:
                 for each, bits in ((path, 0o010), (path / SOCKET_NAME, 0o060)):
                     os.chown(each, -1, self._group)

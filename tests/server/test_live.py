@@ -14,7 +14,6 @@ from kvflash.cli import fsck, scrub
 from kvflash.cli.main import main
 from kvflash.io.locks import lock_ranges
 from kvflash.server.control import join_server
-from kvflash.volume import removal
 from tests.faults.rig import Rig
 from tests.server.rig import client_process, server_pid, status
 from tests.support import (
@@ -261,9 +260,11 @@ def test_removal_is_refused_while_a_stopped_client_may_still_write(drives, run):
 
 
 def test_drive_that_was_away_comes_back_with_its_blocks(drives, run):
-    a, b, _ = drives
+    a, b, away = drives
+    b.rename(away)
     with in_use(a) as store:
         assert len(readable(store, range(COUNT))) < COUNT
+        away.rename(b)
         run("drive", "add", a, b)
         assert len(readable(store, range(COUNT))) == COUNT
 
@@ -285,31 +286,42 @@ def test_old_paths_or_capacity_are_refused_and_change_nothing(drives, run):
 
 
 def test_removal_from_a_full_store_keeps_the_blocks_of_the_other_drive(drives, run):
-    a, b, _ = drives
+    a, b, away = drives
     with kvflash.open_sync([a, b]) as store:
         fill(store, range(COUNT, 700))
+    b.rename(away)
     with kvflash.open_sync(a) as store:
         own = readable(store, range(700))
+    away.rename(b)
     run("drive", "remove", a, b)
     with kvflash.open_sync(a) as store:
         assert readable(store, own) == own != []
 
 
-def test_interrupted_removal_can_be_repeated(drives, run, monkeypatch):
+@pytest.mark.parametrize("step", ["removal.write_copies", "resize.format_segments"])
+def test_interrupted_removal_can_be_repeated(drives, run, monkeypatch, step):
     a, b, _ = drives
     with monkeypatch.context() as patch:
-        patch.setattr(removal, "write_copies", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(f"kvflash.volume.{step}", Mock(side_effect=KeyboardInterrupt))
         run("drive", "remove", a, b, status=130)
     result = run("drive", "remove", a, b, "--json")
     assert (shares(result), result["blocks"]) == ({"a": 32}, COUNT)
 
 
-def test_closed_store_needs_all_its_paths_and_an_unshared_one_names_the_way_out(drives, run):
+def test_closed_store_needs_only_one_of_its_paths(drives, run):
+    a, b, c = drives
+    assert shares(run("stat", b, "--json")) == {"a": 16, "b": 16}
+    assert shares(run("resize", b, "48MiB", "--json")) == {"a": 24, "b": 24}
+    assert shares(run("drive", "add", b, c, "--json")) == {"a": 16, "b": 16, "c": 16}
+    result = run("drive", "remove", a, "--json")
+    assert (shares(result), result["blocks"]) == ({"b": 24, "c": 24}, COUNT)
+
+
+def test_command_on_an_unshared_store_names_the_way_out(drives, run):
     a, b, _ = drives
-    assert "give all of its paths" in run("resize", a, "64MiB", status=1)
     with kvflash.open_sync([a, b]):
         assert "shared=True" in run("stat", a, b)
-        assert "shared=True" in run("drive", "remove", a, b, status=1)
+        assert "--shared" in run("drive", "remove", a, b, status=1)
     assert run("stat", a, b, "--json")["blocks"] == COUNT
 
 

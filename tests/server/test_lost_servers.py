@@ -121,8 +121,6 @@ def test_calls_miss_while_the_server_is_stopped_and_then_go_on(path):
             (lambda: put(store, 5), [PutStatus.DROPPED]),
             (lambda: store.touch(keys(1)), None),
             (lambda: store.purge({"tenant": "a"}).unreached, [str(path)]),
-            (store.usage, []),
-            (store.quotas, []),
             (events.take, []),
             (lambda: store.stats().drives, 1),
         ]
@@ -130,6 +128,9 @@ def test_calls_miss_while_the_server_is_stopped_and_then_go_on(path):
             for _ in range(2):  # Before the client has given up on the server, and after.
                 futures = [pool.submit(call) for call, _ in calls]
                 assert [each.result(PATIENCE_S) for each in futures] == [miss for _, miss in calls]
+                for call in (store.usage, store.quotas):
+                    with pytest.raises(kvflash.Error, match="does not answer"):
+                        call()
             with pytest.raises(kvflash.DriveError, match="does not answer"):
                 store.flush()
         eventually(lambda: readable(store, range(6)) == list(range(5)))
