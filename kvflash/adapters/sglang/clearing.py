@@ -1,4 +1,4 @@
-"""Removes one rank's pages from a shared store, which has other engines' blocks too."""
+"""Removes one rank's pages from a shared store or a cluster, and spares other engines' blocks."""
 
 import logging
 import threading
@@ -11,7 +11,9 @@ logger = logging.getLogger("kvflash")
 
 SCOPE_LABEL = "kvflash_scope"
 _WAIT_S = 1.0
-_RETRY_S = 1.0
+# A store remembers only so many purges for a drive or node that is away, so retries slow down.
+_FIRST_RETRY_S = 1.0
+_LONGEST_RETRY_S = 600.0
 
 
 class Clearing:
@@ -46,18 +48,28 @@ class Clearing:
             thread.join()
 
     def _run(self, labels: Sequence[str]) -> None:
+        retry_s = _FIRST_RETRY_S
         while True:
             try:
                 self._purge(labels)
             except (OSError, Error) as error:
                 logger.error("kvflash: the store is not cleared yet: %s", error)
-                if isinstance(error, StoreClosedError) or self._closing.wait(_RETRY_S):
+                if isinstance(error, StoreClosedError) or self._closing.wait(retry_s):
                     return
+                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
             else:
                 self._threads.discard(threading.current_thread())
                 return
 
     def _purge(self, labels: Sequence[str]) -> None:
+        unreached: set[str] = set()
         for label in labels:
-            if unreached := self._store.purge({"engine": "sglang", SCOPE_LABEL: label}).unreached:
-                raise Error(f"cannot reach {', '.join(unreached)}")
+            unreached.update(self._store.purge({"engine": "sglang", SCOPE_LABEL: label}).unreached)
+        if unreached and not self._are_failed_drives(unreached):
+            raise Error(f"cannot reach {', '.join(sorted(unreached))}")
+
+    def _are_failed_drives(self, unreached: set[str]) -> bool:
+        """Such a drive serves no page, and learns of the purge from the others when it returns."""
+        drives = self._store.stats().drive_stats
+        failed = {drive["path"] for drive in drives if drive["failed"]}
+        return unreached <= failed and len(failed) < len(drives)
