@@ -10,6 +10,7 @@ that holds either has applied that many of its leading bytes.
 
 import logging
 import secrets
+import struct
 import threading
 from collections.abc import Iterator
 
@@ -25,6 +26,7 @@ from kvflash.volume.volume import Volume
 logger = logging.getLogger("kvflash")
 
 _SELECTOR = pack_selector({"log": "deletions"})
+_APPLIED = struct.Struct("<Qq")  # An entry's stamp and size.
 _KEY_BYTES = 32
 _ENTRY_BYTES = 16 * PAGE_BYTES
 _MOST_LOG_BYTES = 32 * MIB
@@ -102,8 +104,12 @@ class DeletionLog:
 
     def _owed(self, writer: DriveWriter) -> dict[Fact, int]:
         """The entries that the drive has not applied in full, with how much of each it has."""
-        held = sorted(fact for fact in self._metadata.held[writer] if fact.kind == Kind.DELETED)
-        applied = {fact.stamp: fact.value for fact in held}
+        held = self._metadata.held[writer]
+        done = [(fact.stamp, fact.value) for fact in held if fact.kind == Kind.DELETED]
+        for fact in held.intersection(self._metadata.of_kind(Kind.APPLIED)):
+            receipt = next(self._metadata.payloads(fact), b"")
+            done += _APPLIED.iter_unpack(receipt) if len(receipt) % _APPLIED.size == 0 else ()
+        applied = dict(sorted(done))
         longest = {fact.stamp: fact for fact in self._metadata.of_kind(Kind.DELETED)}
         starts = {fact: applied.get(stamp, 0) for stamp, fact in longest.items()}
         return {fact: start for fact, start in starts.items() if start < fact.value}
@@ -142,8 +148,17 @@ class DeletionLog:
         self._volume.tier.notify()
 
     def _clear(self) -> None:
-        self._metadata.remove(self._metadata.of_kind(Kind.DELETED))
+        """A crash may leave the entries on only some drives. The others would then apply them
+        again, to keys that have since been put back, so all drives first get a receipt.
+        """
+        entries = self._metadata.of_kind(Kind.DELETED)
+        if entries and len(self._volume.serving()) > 1:
+            receipt = b"".join(_APPLIED.pack(fact.stamp, fact.value) for fact in entries)
+            self._metadata.add([Fact(Kind.APPLIED, secrets.randbits(64), 0, _SELECTOR)], receipt)
+        self._metadata.remove(entries)
         self._last = None
+        if not self._volume.awaited():  # Or a drive that has just failed may still have entries.
+            self._metadata.remove(self._metadata.of_kind(Kind.APPLIED))
 
 
 def _parts(keys: bytes) -> Iterator[bytes]:

@@ -131,7 +131,7 @@ class _Search:
             if path not in drives and not any(map(probe.is_at, drives.values())):
                 drives[path] = next(filter(probe.is_at, given), probe)
 
-        for member in members.latest(present).members:
+        for member in members.merged_table(present):
             home = self._probe(member.path) if member.path else None
             if probe := found.get(member.drive_id):
                 if home:

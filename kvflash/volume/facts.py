@@ -27,6 +27,8 @@ class Kind(enum.IntEnum):
     """What a policy has learned is the payload, and the value is the version of its layout."""
     DELETED = 5
     """The payload is keys that were deleted while a drive was away, and the value is its size."""
+    APPLIED = 6
+    """The payload names facts of that kind which the drive has applied, and may have dropped."""
 
 
 class Fact(NamedTuple):

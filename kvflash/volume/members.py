@@ -64,11 +64,20 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
     return False
 
 
+def merged_table(present: Sequence[Superblock]) -> list[Member]:
+    """The latest table, and then, without a share, the drives that joined while it was away."""
+    table = {member.drive_id: member for member in latest(present).members}
+    for drive in sorted(present, key=lambda drive: -drive.epoch):
+        for member in take_shares(drive.members):
+            table.setdefault(member.drive_id, member)
+    return list(table.values())
+
+
 def absent_members(present: Sequence[Superblock]) -> list[Member]:
     """All other drives that these know of, fenced if they may have missed a deletion."""
     if not present:
         return []
-    current = {member.drive_id: member for member in latest(present).members}
+    current = {member.drive_id: member for member in merged_table(present)}
     fenced = set[int]().union(*map(_fenced, present))
     for drive in present:
         if is_stale(drive, present):  # So are those that joined it while it was away.
@@ -78,7 +87,7 @@ def absent_members(present: Sequence[Superblock]) -> list[Member]:
     known = dict.fromkeys(member.drive_id for drive in present for member in drive.members)
     return [
         dataclasses.replace(
-            current.get(each, Member(each, 0)),
+            current[each],
             fenced=each in fenced,
             revision=known_revision(each, present),
         )

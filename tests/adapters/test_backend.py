@@ -25,6 +25,7 @@ from tests.support import (
     python_command,
     readable,
     run_python,
+    unplugged,
 )
 
 SCOPE = Scope("engine", "")
@@ -132,9 +133,9 @@ def test_engine_that_only_stores_costs_a_drive_that_is_away_none_of_its_blocks(t
     with kvflash.open_sync(pair, "8MiB") as store:
         fill(store, range(40))
     away = set(range(40))
-    with kvflash.open_sync(pair[0]) as store:
+    with unplugged(pair[1]), kvflash.open_sync(pair[0]) as store:
         away -= set(readable(store, away))
-    with Router(pair[0], capacity="8MiB") as router:
+    with unplugged(pair[1]), Router(pair[0], capacity="8MiB") as router:
         router.put(names(600))
     with kvflash.open_sync(pair) as store:
         assert set(readable(store, away)) == away != set()

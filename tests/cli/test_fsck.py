@@ -22,6 +22,7 @@ from tests.support import (
     log_file,
     readable,
     run_python,
+    unplugged,
 )
 
 SIZE = 100 * KIB
@@ -114,11 +115,13 @@ def test_several_drives_are_checked_together(tmp_path, check):
     with kvflash.open_sync(paths, "48MiB") as store:
         fill(store, range(200), SIZE)
     assert check(*reversed(paths))[1]["blocks"] == 200
-    assert 40 < check(paths[1])[1]["blocks"] < 100
+    assert check(paths[1])[1]["blocks"] == 200
+    with unplugged(paths[0], paths[2]):
+        assert 40 < check(paths[1])[1]["blocks"] < 100
 
 
 @pytest.mark.parametrize(
-    ("at", "value", "name"), [(4, 3, "format version 3"), (16, 8, "feature bit 3")]
+    ("at", "value", "name"), [(4, 4, "format version 4"), (16, 8, "feature bit 3")]
 )
 def test_unknown_format_is_refused_by_name_and_left_untouched(filled, capsys, at, value, name):
     with open(log_file(filled), "r+b") as file:  # Only the first copy, as in a broken-off upgrade.

@@ -15,7 +15,7 @@ import numpy as np
 
 import kvflash
 from kvflash.log.layout import FORMAT_VERSION
-from tests.support import KIB, MIB, key
+from tests.support import KIB, MIB, key, unplugged
 
 QUOTA = {"tenant": "acme", "model": None}, 8 * MIB
 KEPT_NUMBER = 1003
@@ -92,15 +92,26 @@ def leave_purge_pending(paths):
 
     with kvflash.open_sync(paths, "4MiB") as store:
         put(store, range(60))
-    with kvflash.open_sync(paths[0]) as store:
+    with unplugged(paths[1]), kvflash.open_sync(paths[0]) as store:
         result = store.purge({"tenant": "acme"}, erase=True)
         assert result.unreached and result.blocks < 20
         put(store, range(60, 63))
 
 
+def leave_deletions_pending(paths):
+    """The second drive has yet to delete its share of the even blocks."""
+    with kvflash.open_sync(paths, "4MiB") as store:
+        for number in range(60):
+            store.put([key(number)], [payload(number, 20 * KIB)])
+            store.flush()
+    with unplugged(paths[1]), kvflash.open_sync(paths[0]) as store:
+        assert len(store) < 40
+        store.delete(map(key, range(0, 60, 2)))
+
+
 def main():
     target = Path(__file__).parent / f"stores-v{FORMAT_VERSION}.tar.xz"
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix="kvflash-compat-") as scratch:
         root, stores = Path(scratch), {}
         with kvflash.open_sync(root / "closed", "2MiB") as store:
             contents = fill(store)
@@ -109,6 +120,7 @@ def main():
         with kvflash.open_sync([root / "left", root / "right"], "4MiB") as store:
             stores["two drives"] = {"paths": ["left", "right"], **fill(store)}
         leave_purge_pending([root / "purged", root / "away"])
+        leave_deletions_pending([root / "deleted", root / "behind"])
         with kvflash.open_sync(root / "compressed", "20MiB", compress=True) as store:
             for number in range(len(COMPRESSED_SIZES)):
                 before = store.stats().stored_bytes

@@ -19,7 +19,7 @@ from tests.compat.make_stores import (
     name_of,
     payload,
 )
-from tests.support import key, log_file
+from tests.support import key, log_file, unplugged
 
 STORES = ["closed", "killed", "two drives"]
 
@@ -105,18 +105,40 @@ def test_compressed_blocks_read_back(released):
         assert store.stats().compression_ratio > 1.2
 
 
-@pytest.mark.parametrize("released", [1], indirect=True)
+@pytest.mark.parametrize("released", range(3, FORMAT_VERSION + 1), indirect=True)
+def test_moved_drive_leads_to_the_other_which_applies_the_deletions(released):
+    with kvflash.open_sync(released / "behind") as store:
+        assert [number for number in range(60) if key(number) in store] == list(range(1, 60, 2))
+
+
+def test_one_path_leads_to_the_whole_store_after_its_first_open(released):
+    paths, present, _ = described(released, "two drives")
+    kvflash.open_sync(paths).close()
+    with kvflash.open_sync(paths[1]) as store:
+        assert len(store) == len(present)
+
+
+def test_empty_folder_replaces_no_drive_of_a_released_store(released):
+    paths, present, _ = described(released, "two drives")
+    with unplugged(Path(paths[1])), kvflash.open_sync(paths) as store:
+        assert store.stats().failed_drives == 1
+        assert not Path(paths[1]).exists()
+    with kvflash.open_sync(paths) as store:
+        assert len(store) == len(present)
+
+
+@pytest.mark.parametrize(("released", "version"), [(1, 1), (2, 2)], indirect=["released"])
 @pytest.mark.parametrize("name", STORES)
-def test_opening_takes_format_1_to_2_and_looking_changes_nothing(released, name, capsys):
+def test_opening_upgrades_the_format_and_looking_changes_nothing(released, version, name, capsys):
     paths, _, _ = described(released, name)
     logs = [log_file(Path(path)) for path in paths]
     before = [log.read_bytes() for log in logs]
     assert main(["stat", *paths, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["format_version"] == 1
+    assert json.loads(capsys.readouterr().out)["format_version"] == version
     assert fsck.main(paths) == 0
     assert [log.read_bytes() for log in logs] == before
     kvflash.open_sync(paths).close()
-    assert {log.read_bytes()[at] for log in logs for at in (4, 4 - 4096)} == {2}
+    assert {log.read_bytes()[at] for log in logs for at in (4, 4 - 4096)} == {3}
 
 
 def test_adoption_markers_in_its_folders_hinder_no_change_to_a_store(released):

@@ -7,7 +7,7 @@ from kvflash.log.layout import COMPRESSION_FEATURE, Geometry, Superblock, first_
 from tests.crash.disk import PAGE, Folder, settled, synced
 from tests.crash.tenants import TenantWorkload
 from tests.crash.workload import check_fsck, payload, run_fsck
-from tests.support import KIB, MIB, flip_bit, log_file
+from tests.support import KIB, MIB, flip_bit, keys, log_file
 
 
 def formatting(sim):
@@ -108,6 +108,53 @@ def drive_away(sim):
     sim.check_points()
 
 
+def deleting_with_a_drive_away(sim):
+    """Every step of logging deletions, and of applying them. The drive keeps its other blocks."""
+    sim.drives = "abc" if sim.seed % 2 else "ab"
+    sim.capacity, sim.fill_share = len(sim.drives) * 2 * MIB, None
+    with sim.running("formatting", odds=0) as load:
+        for _ in range(12):
+            load.put()
+            load.flush()
+    sim.ledger.hot.clear()
+    before = sim.ledger.flushed.copy()
+    doomed = sim.rng.sample(sorted(before), len(before) // 2)
+    with sim.running("a drive is away", odds=0, drives=sim.drives[:-1]) as load:
+        away = {n: serial for n, serial in before.items() if n not in sim.ledger.flushed}
+        for half in (doomed[::2], doomed[1::2]):  # The second joins the first one's entry.
+            sim.odds = 0.5
+            load.delete(set(half))
+            load.flush()
+            sim.mark()
+            sim.odds = 0
+            for _ in range(3):  # Some of these put a deleted key again.
+                load.put()
+            load.flush()
+    spared = {n: serial for n, serial in away.items() if n not in doomed}
+    assert spared
+    for ledger in (sim.ledger, *(point.ledger for point in sim.points)):
+        ledger.flushed |= spared
+    sim.check_points()
+    with sim.running("a drive returns", odds=0.4):
+        sim.mark()
+        sim.odds = 0
+    sim.check_points()
+
+
+def deleting_on_several_drives(sim):
+    """No crash while the revisions advance makes a drive look like an old copy of itself."""
+    sim.drives, sim.capacity, sim.fill_share = "ab", 2 * MIB, None
+    with sim.running("formatting", odds=0) as load:
+        for _ in range(6):
+            load.put()
+            load.flush()
+        sim.phase, sim.odds = "deleting", 1
+        load.delete()
+        load.flush()
+        sim.odds = 0
+    sim.check_points()
+
+
 def serving_tenants(sim):
     """Labels, purges, quotas and kept blocks, under compaction."""
     _with_tenants(sim, sim.rng.choice(["a", "a", "ab"]))
@@ -199,14 +246,14 @@ def upgrading(sim):
         sim.mark()
         sim.odds = 0
     after = log.read_bytes()
-    assert _versions(after) == {2}
+    assert _versions(after) == {3}
     assert all(after.index(head) == after.rindex(head) == at for head, at in places.items())
 
     def check(point, paths):
         data = log_file(paths[0]).read_bytes()
         pages = (data[at : at + PAGE] for at in range(0, len(data), PAGE))
         if any(page[4:8] == b"KVFD" and page[40] for page in pages):
-            assert _versions(data) == {2}, "format 1 has no tags, so these pages would be lost"
+            assert _versions(data) == {3}, "format 1 has no tags, so these pages would be lost"
         sim.check(point, paths)
 
     sim.check_points(check)
@@ -277,13 +324,14 @@ def damage_after_flush(sim):
 
 
 def damage_with_a_drive_away(sim):
-    """Either superblock copy is enough to tell that the other drive has missed a deletion."""
+    """Either superblock copy is enough to tell that the other drive is to be wiped."""
     sim.drives, sim.capacity = "ab", 2 * MIB
     with sim.running("formatting", odds=0) as load:
         sim.work(load, 12)
     known = set(sim.ledger.flushed)
     sim.ledger.hot.clear()
     with sim.running("a drive is away", odds=0, drives="a") as load:
+        load.store.delete(keys(10_000, 12_000))  # More than the log of deletions holds.
         load.delete(known)
         load.flush()
         sim.phase = "one copy is damaged"

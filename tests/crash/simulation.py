@@ -1,14 +1,18 @@
 """Runs a store on the simulated disk, collects crash points, and checks what each would leave."""
 
 import contextlib
+import errno
+import os
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 
 import kvflash
 from kvflash.io.device import Opener
+from kvflash.log import files
 from kvflash.volume.survey import survey
 from tests.crash import tenants, workload
 from tests.crash.disk import Disk, after_power_loss, unpack
@@ -60,7 +64,8 @@ class Simulation:
     def running(self, phase, odds=1.0, drives=None, sizes=workload.MIXED_SIZES, **options):
         """Opens the store, gives a workload on it, and closes it."""
         first = len(self.points)
-        with self.powered(phase, odds):
+        away = set(self.paths()) - set(self.paths(drives))
+        with self.powered(phase, odds), _unreadable(away):
             capacity = None if drives else self.capacity
             store = kvflash.open_sync(self.paths(drives), capacity, **options)
             with store:
@@ -158,6 +163,18 @@ class Simulation:
         self.ledger.flushed = self._promised().flushed
         for point in points:
             point.ledger = point.ledger.narrowed(self.ledger.flushed)
+
+
+def _unreadable(paths):
+    """Leaving a drive out of the list is not enough, since the others lead to it."""
+    find_log = files.find_log
+
+    def failing(path):
+        if path in paths:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return find_log(path)
+
+    return mock.patch.object(files, "find_log", failing)
 
 
 def _check_listed(paths, ledger):

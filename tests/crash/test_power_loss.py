@@ -20,6 +20,8 @@ POINTS = {
     scenarios.resizing_in_place: (20, 700),
     scenarios.resizing_by_copy: (5, 80),
     scenarios.drive_away: (20, 500),
+    scenarios.deleting_with_a_drive_away: (20, 600),
+    scenarios.deleting_on_several_drives: (15, 200),
     scenarios.repairing: (10, 400),
     scenarios.damage_after_flush: (10, 200),
     scenarios.damage_with_a_drive_away: (2, 20),

@@ -27,6 +27,7 @@ from tests.support import (
     keys,
     python_command,
     readable,
+    unplugged,
 )
 
 ALL = list(range(32))
@@ -47,7 +48,7 @@ def pair(rig, path):
     flaky = rig.flaky()
     with kvflash.open_sync([flaky.backing, path], "24MiB") as store:
         fill(store, ALL)
-    with kvflash.open_sync(path) as store:
+    with unplugged(flaky.backing), kvflash.open_sync(path) as store:
         safe = readable(store, ALL)
     assert 0 < len(safe) < len(ALL)
     return flaky, safe

@@ -9,7 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvflash
-from tests.support import KIB, block, blocks, corrupt_block, fill, key, keys, log_file, readable
+from tests.support import (
+    KIB,
+    block,
+    blocks,
+    corrupt_block,
+    fill,
+    key,
+    keys,
+    log_file,
+    readable,
+    unplugged,
+)
 
 SIZE = 64 * KIB
 
@@ -63,13 +74,13 @@ def test_flush_does_not_call_a_file_durable_that_no_open_would_find(open_sync, p
 
 
 @pytest.mark.parametrize("damage", [shutil.rmtree, lambda path: log_file(path).unlink()])
-def test_drive_that_is_gone_at_open_is_logged_once(pair, damage, caplog):
+def test_drive_that_is_gone_is_logged_once_by_each_open(pair, damage, caplog):
     kvflash.open_sync(pair, "16MiB").close()
     assert not caplog.text
     damage(pair[1])
     for _ in range(2):
         kvflash.open_sync(pair).close()
-    assert [str(pair[1]) in message for message in caplog.messages] == [True]
+    assert [str(pair[1]) in message for message in caplog.messages] == [True, True]
 
 
 def test_buffers_that_the_kernel_cannot_write_to_cost_no_blocks(open_sync, tmp_path, caplog):
@@ -104,7 +115,7 @@ def test_block_that_is_corrupt_on_the_drive_leaves_after_get_into(open_sync, pat
 def test_deleting_no_keys_wipes_no_drive_that_is_away(pair):
     with kvflash.open_sync(pair, "16MiB") as store:
         fill(store, range(40))
-    with kvflash.open_sync(pair[0]) as store:
+    with unplugged(pair[1]), kvflash.open_sync(pair[0]) as store:
         store.delete([])
     with kvflash.open_sync(pair) as store:
         assert len(store) == 40

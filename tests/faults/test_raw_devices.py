@@ -10,7 +10,7 @@ from kvflash.cli.main import main
 from tests.compat.surface import assert_json_pinned
 from tests.faults.rig import SIZE, tool, truncate
 from tests.policy.test_saved_learning import learned, taught
-from tests.support import MIB, block, disk_bytes, fill, flip_bit, key, keys, readable
+from tests.support import MIB, block, disk_bytes, fill, flip_bit, key, keys, readable, unplugged
 
 ALL = list(range(64))
 
@@ -116,10 +116,29 @@ def test_raw_devices_mix_with_directories_and_miss_no_deletion(formatted, path):
     with kvflash.open_sync([two, path, one]) as store:
         assert readable(store, ALL) == ALL
     assert 15 * MIB < disk_bytes(path) <= 16 * MIB
-    with kvflash.open_sync([two, path]) as store:
+    with unplugged(path), kvflash.open_sync(two) as store:
+        assert 0 < len(store) < 64
         store.delete(keys(64))
     with kvflash.open_sync([one, two]) as store:
         assert (len(store), store.stats().capacity_bytes) == (0, 40 * MIB)
+
+
+def test_raw_device_leads_to_the_others_but_not_to_one_that_took_a_name(formatted, tmp_path):
+    one, two, stranger = formatted(), formatted(), formatted()
+    kvflash.open_sync(stranger).close()
+    (name := tmp_path / "by-id").symlink_to(two)
+    with kvflash.open_sync([one, name]) as store:
+        fill(store, ALL)
+    with kvflash.open_sync(one) as store:
+        assert readable(store, ALL) == ALL
+    name.unlink()
+    name.symlink_to(stranger)
+    before = stranger.read_bytes()
+    with kvflash.open_sync(one) as store:
+        assert store.purge({"tenant": "acme"}, erase=True).unreached == [str(name)]
+    assert stranger.read_bytes() == before
+    with kvflash.open_sync([two, one]) as store:
+        assert readable(store, ALL) == ALL
 
 
 def test_store_opens_without_a_raw_device_that_has_vanished(rig, formatted, command, tmp_path):

@@ -10,7 +10,9 @@ import time
 import pytest
 
 import kvflash
+from kvflash.cli.main import main
 from kvflash.io.device import FileDevice
+from kvflash.volume.discovery import store_paths
 from tests.faults.rig import SIZE
 from tests.support import (
     MIB,
@@ -21,6 +23,7 @@ from tests.support import (
     log_file,
     readable,
     run_python,
+    unplugged,
 )
 
 ALL = list(range(96))
@@ -40,6 +43,15 @@ def hits(*paths, numbers=ALL):
         return readable(store, numbers)
 
 
+def add(*paths):
+    assert main(["drive", "add", *map(str, paths)]) == 0
+
+
+def alone(path, *others, numbers=ALL):
+    with unplugged(*(each for each in others if each != path)):
+        return hits(path, numbers=numbers)
+
+
 def shares(*paths):
     return [round(disk_bytes(path) / MIB) for path in paths]
 
@@ -47,7 +59,7 @@ def shares(*paths):
 def test_order_does_not_matter_and_each_drive_has_its_own_blocks(drives):
     a, b, c, _ = drives
     assert hits(c, a, b) == ALL
-    parts = [hits(each) for each in (a, b, c)]
+    parts = [alone(each, a, b, c) for each in (a, b, c)]
     assert sorted(number for part in parts for number in part) == ALL
     assert min(map(len, parts)) > 20
 
@@ -110,16 +122,16 @@ def test_store_that_cannot_be_made_leaves_no_folder_of_any_drive(tmp_path, monke
 
 def test_drive_that_missed_no_deletion_keeps_its_blocks_and_its_share(drives, caplog):
     a, b, c, _ = drives
-    with kvflash.open_sync([a, c], "24MiB") as store:
+    with unplugged(b), kvflash.open_sync([a, c], "24MiB") as store:
         fill(store, range(100, 110))
-    assert "without 1 of its drives" in caplog.text
+    assert f"{b} no longer holds its drive" in caplog.text
     assert shares(a, b, c) == [8, 8, 8]
     assert hits(a, b, c, numbers=range(110)) == [*ALL, *range(100, 110)]
 
 
 @pytest.mark.parametrize("how", ["left out", "empty", "gone", "dangling link"])
 @pytest.mark.parametrize("deleting", [False, True])
-def test_returning_drive_is_wiped_only_if_it_missed_a_deletion(drives, how, deleting):
+def test_returning_drive_loses_only_the_blocks_that_were_deleted(drives, how, deleting):
     a, b, c, aside = drives
     b.rename(aside)
     if how == "empty":
@@ -131,7 +143,7 @@ def test_returning_drive_is_wiped_only_if_it_missed_a_deletion(drives, how, dele
         assert 0 < len(left) < len(ALL)
         if deleting:
             store.delete(keys(48))
-    assert hits(a, aside, c) == ([n for n in left if n >= 48] if deleting else ALL)
+    assert hits(a, aside, c) == (ALL[48:] if deleting else ALL)
     assert shares(a, aside, c) == [8, 8, 8]
 
 
@@ -143,13 +155,14 @@ def test_deletion_without_a_flush_bars_the_missing_drive(drives):
         idle(2, Path(sys.argv[1]).parent)  # What the store promises.
         os.kill(os.getpid(), 9)
     """
-    run_python(source, a, c, returncode=-signal.SIGKILL)
-    assert hits(b, c) == []
+    with unplugged(b):
+        run_python(source, a, c, returncode=-signal.SIGKILL)
+    assert alone(b, a) == []
 
 
 def test_no_order_of_comings_and_goings_revives_a_deletion(tmp_path):
     """As long as a drive is there that saw it. In each history, `!` deletes all blocks."""
-    histories = ["ab ac b! bc", "ab ac b! ab bc", "ab ac b! c! bc", "abc ab! ac bc abc"]
+    histories = ["ab +c b! bc", "ab +c b! ab bc", "ab +c b! c! bc", "abc ab! ac bc abc"]
     draw = random.Random(4)
     for _ in range(6):
         steps = ["".join(draw.sample("abc", draw.randint(1, 3))) for _ in range(5)]
@@ -157,29 +170,52 @@ def test_no_order_of_comings_and_goings_revives_a_deletion(tmp_path):
     for number, history in enumerate(histories):
         root, deletions, count = tmp_path / str(number), [], 0
         for step in history.split():
+            if step == "+c":  # It replaces b, which so knows nothing of it.
+                with unplugged(root / "b"):
+                    add(root / "a", root / "c")
+                continue
             names = set(step) - {"!"}
-            with kvflash.open_sync([root / name for name in sorted(names)], "3MiB") as store:
-                for witnesses, before in deletions:
-                    assert not (names & witnesses and readable(store, range(before))), history
-                if "!" in step:
-                    store.delete(keys(count))
-                    deletions.append((names, count))
-                fill(store, range(count, count := count + 3))
-            newest = list(range(count - 3, count))
-            assert hits(*(root / name for name in names), numbers=newest) == newest, history
+            paths = [root / name for name in sorted(names)]
+            with unplugged(*(root / name for name in set("abc") - names)):
+                if count and not set(paths) <= set(store_paths(paths, 10)):  # b was replaced.
+                    add(root / min(names - {"b"}), root / "b")
+                with kvflash.open_sync(paths, "6MiB") as store:
+                    for witnesses, before in deletions:
+                        assert not (names & witnesses and readable(store, range(before))), history
+                    if "!" in step:
+                        store.delete(keys(count))
+                        deletions.append((names, count))
+                    fill(store, range(count, count := count + 3))
+                newest = list(range(count - 3, count))
+                assert hits(*paths, numbers=newest) == newest, history
+
+
+def test_replaced_drive_that_was_used_alone_does_not_hide_its_successor(drives):
+    a, b, c, new = drives
+    with unplugged(b):
+        add(a, new)
+        with kvflash.open_sync(a) as store:
+            fill(store, range(96, 150))
+    for _ in range(6):
+        alone(b, a, c)
+    assert hits(b, numbers=range(96, 150)) == hits(a, numbers=range(96, 150)) == [*range(96, 150)]
 
 
 def test_replacement_takes_the_share_of_the_lost_drive(drives):
     a, b, c, new = drives
     shutil.rmtree(b)
     left = hits(a, c)
-    assert hits(a, new, c) == left
+    assert hits(a, new, c) == left and not new.exists()
+    add(a, new)
+    assert hits(a) == left
     assert shares(a, new, c) == [8, 8, 8]
 
 
 def test_cap_holds_in_total_when_a_replaced_drive_returns_beside_its_successor(drives):
-    a, _, c, new = drives
-    hits(a, new, c)
+    a, b, _, new = drives
+    with unplugged(b):
+        add(a, new)
+    add(a, b)
     assert hits(*drives) == ALL
     with kvflash.open_sync(drives) as store:
         fill(store, range(100, 600))
@@ -188,8 +224,9 @@ def test_cap_holds_in_total_when_a_replaced_drive_returns_beside_its_successor(d
 
 
 def test_resizing_gives_away_the_share_of_a_missing_drive(drives):
-    a, _, c, _ = drives
-    kvflash.open_sync([a, c], "32MiB", resize=True).close()
+    a, b, c, _ = drives
+    with unplugged(b):
+        kvflash.open_sync([a, c], "32MiB", resize=True).close()
     assert shares(a, c) == [16, 16]
 
 
@@ -205,7 +242,7 @@ def test_new_drive_fills_before_full_ones_evict(drives, chain_blocks):
             store.put(chain, blocks(chain, SIZE))
         store.flush()
         assert readable(store, range(600)) == held
-    assert len(hits(new, numbers=range(1000, 1064))) > 48
+    assert len(alone(new, a, b, c, numbers=range(1000, 1064))) > 48
 
 
 def test_drives_of_different_sizes_fill_together(rig, path):
@@ -215,16 +252,14 @@ def test_drives_of_different_sizes_fill_together(rig, path):
         assert len(readable(store, range(500))) == 500
     assert shares(small.path)[0] < 12
     assert 47 * MIB < disk_bytes(small.path) + disk_bytes(path) <= 48 * MIB
-    assert len(hits(small.path, numbers=range(500))) > 30
+    assert len(alone(small.path, path, numbers=range(500))) > 30
 
 
-def test_bare_mount_point_without_room_is_left_alone_unless_resizing(rig, drives, caplog):
+def test_small_drive_replaces_a_dead_one_and_the_others_grow(rig, drives):
     a, b, c, _ = drives
     point = rig.mount("-t", "tmpfs", "-o", "size=4m", "tmpfs")
-    assert hits(a, point, c) == hits(a, c)
-    assert not list(point.iterdir()) and "cannot take a share" in caplog.text
-    assert hits(a, b, c) == ALL
-    kvflash.open_sync([a, point, c], resize=True).close()
+    shutil.rmtree(b)
+    add(a, point)
     assert shares(a, point, c) == [10, 4, 10]
 
 
@@ -247,6 +282,7 @@ def test_long_put_goes_on_to_other_drives_past_one_that_pins_fill(tmp_path):
     with kvflash.open_sync(paths, "32MiB") as store:
         fill(store, range(440))
     shutil.rmtree(paths[1])
+    add(*paths)
     with kvflash.open_sync(paths) as store, store.pin(keys(440) + keys(1000, 1150)):
         fill(store, range(2000, 2300))
         statuses = store.put(keys(1000, 1150), [bytes(64 << 10)] * 150)

@@ -27,13 +27,13 @@ LABEL_SETS = [
 ]
 NAME_TAILS = [
     *[b"n", bytes(43)] * 4,
-    *(struct.pack("<BQq", kind, 1, 1) + b"\1z\xff\xff" for kind in range(5)),  # Forged facts.
+    *(struct.pack("<BQq", kind, 1, 1) + b"\1z\xff\xff" for kind in range(7)),  # Forged facts.
     b"",
     bytes(44),
 ]
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["format 1", "format 2"])
+@pytest.fixture(scope="module", params=[1, 3], ids=["format 1", "format 3"])
 def image(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("fuzz") / "kv"
     with kvflash.open_sync(path, 4 * MIB) as store:
@@ -112,12 +112,12 @@ def mutate(image, rng):
 
 
 def test_damaged_file_never_crashes_hangs_or_gives_a_wrong_byte(image, path, capsys, request):
-    rounds = 1500 if request.config.getoption("--long") else 150 // image[4]  # By format version.
+    rounds = 1500 if request.config.getoption("--long") else 150 if image[4] == 1 else 75
     path.mkdir()
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     opened = 0
     for seed in range(rounds):
-        damage = mutate_tags if image[4] == 2 and seed % 3 else mutate
+        damage = mutate_tags if image[4] > 1 and seed % 3 else mutate
         log_file(path).write_bytes(damage(image, random.Random(seed)))
         status = fsck.main([str(path), *["--repair"] * (seed % 2)])
         assert status in (0, 1, 4, 8), seed

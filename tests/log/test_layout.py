@@ -1,4 +1,5 @@
 import struct
+from pathlib import Path
 
 import google_crc32c
 import numpy as np
@@ -18,12 +19,33 @@ def test_geometry_uses_nearly_all_of_the_capacity_and_no_more(capacity):
 
 def test_superblock_round_trips_and_any_flipped_byte_is_noticed():
     superblock = Superblock(
-        b"s" * 16, 7, MIB, Geometry.plan(MIB), (Member(9, MIB, True),), False, 3
+        b"s" * 16,
+        7,
+        MIB,
+        Geometry.plan(MIB),
+        (Member(9, MIB, True, 5, Path("/mnt/\udcff")),),
+        False,
+        3,
     )
     page = superblock.pack()
     assert Superblock.unpack(page) == superblock
     for at in range(len(page)):
         assert Superblock.unpack(page[:at] + bytes([page[at] ^ 1]) + page[at + 1 :]) is None
+
+
+@pytest.mark.parametrize(("name_bytes", "fits"), [(8, True), (200, False)])
+def test_paths_of_64_drives_are_recorded_if_they_fit(name_bytes, fits):
+    names = [(key(n) * 8)[:name_bytes].hex() for n in range(64)]
+    table = tuple(Member(n, MIB, False, n, Path("/mnt", names[n], "kv")) for n in range(64))
+    page = Superblock(b"s" * 16, 7, MIB, Geometry.plan(MIB), table).pack()
+    found = Superblock.unpack(page).members
+    assert len(page) == 4096 and [member.revision for member in found] == list(range(64))
+    assert (found == table) == fits
+
+
+def test_drive_that_has_grown_leaves_room_for_the_extents_of_its_many_segments():
+    geometry = Geometry.plan(128 * MIB, Geometry.plan(24 * MIB).segment_pages)
+    assert 128 * MIB - geometry.file_bytes > 16384 + 128 * geometry.segment_count
 
 
 def test_file_can_be_read_with_only_the_documented_layout(path, open_sync):
@@ -32,7 +54,7 @@ def test_file_can_be_read_with_only_the_documented_layout(path, open_sync):
         store.put([key(0)], [payload])
     data = log_file(path).read_bytes()
     assert data[:4096] == data[-4096:]
-    assert struct.unpack_from("<II8s", data) == (google_crc32c.value(data[4:4096]), 2, b"KVFLASH\0")
+    assert struct.unpack_from("<II8s", data) == (google_crc32c.value(data[4:4096]), 3, b"KVFLASH\0")
     (segment_pages,) = struct.unpack_from("<I", data, 64)
     page = data[(segment_pages - 1) * 4096 :][:4096]
     assert page == data[segment_pages * 4096 :][:4096]

@@ -99,7 +99,10 @@ def test_compression_feature_is_set_by_the_first_compressed_block(opener, path):
             sum(sizes) + 8192,
             1,
         )
-    assert (superblock(path).version, superblock(path).features) == (2, layout.TAGS_FEATURE)
+    assert (superblock(path).version, superblock(path).features) == (
+        3,
+        layout.TAGS_FEATURE | layout.MEMBERS_FEATURE,
+    )
     with opener(compress=True) as store:
         fill(store, [9])
     assert superblock(path).features == layout.TAGS_FEATURE | layout.COMPRESSION_FEATURE

@@ -27,6 +27,7 @@ from tests.support import (
     keys,
     log_file,
     readable,
+    unplugged,
 )
 
 SIZE = 64 * KIB
@@ -188,13 +189,12 @@ def test_drive_that_was_away_applies_a_purge_once_and_keeps_the_other_blocks(pai
     with kvflash.open_sync(pair, "16MiB") as store:
         put(store, range(40), ACME)
         put(store, range(40, 80), ZEN)
-    with kvflash.open_sync(pair[0]) as store:
-        (unreached,) = store.purge(ACME, erase=True).unreached
-        assert unreached.startswith("drive ")
+    with unplugged(pair[1]), kvflash.open_sync(pair[0]) as store:
+        assert store.purge(ACME, erase=True).unreached == [str(pair[1])]
         put(store, range(100, 110), ACME)
     assert traces(pair, range(40))
     for paths in (pair[:1], pair, pair):
-        with kvflash.open_sync(paths) as store:
+        with unplugged(*pair[len(paths) :]), kvflash.open_sync(paths) as store:
             assert readable(store, [*range(40), *range(100, 110)]) == list(range(100, 110))
             assert len(store) == 50 or len(paths) == 1
     assert traces(pair, range(40)) == []
@@ -215,7 +215,7 @@ def test_purge_names_a_drive_that_fails(pair):
 def test_drive_that_misses_more_purges_than_fit_is_wiped_and_erased(pair):
     with kvflash.open_sync(pair, "4MiB") as store:
         put(store, range(20), ACME)
-    with kvflash.open_sync(pair[0]) as store:
+    with unplugged(pair[1]), kvflash.open_sync(pair[0]) as store:
         store.purge(ACME, erase=True)
         for number in range(30):
             store.purge({"tenant": str(number)})
@@ -247,7 +247,7 @@ def test_quota_outlasts_restarts_and_its_lifting_reaches_a_drive_that_was_away(p
         put(store, range(10, 14), ACME)
         put(store, range(20, 24), None)
         assert readable(store, range(30)) == [*range(4, 14), 22, 23]
-    with kvflash.open_sync(pair[1]) as store:
+    with unplugged(pair[0]), kvflash.open_sync(pair[1]) as store:
         store.set_quota(ACME, None)
     with kvflash.open_sync(pair) as store:
         assert [quota.labels for quota in store.quotas()] == [{"tenant": None}]
