@@ -42,7 +42,7 @@ def test_usage_quotas_keep_and_purge_cover_every_node(rig, client, home):
 
 
 def test_purge_covers_what_another_client_has_staged(client, hasty_with):
-    other, labels, chain = hasty_with(5), {"tenant": "staged"}, fresh(1)
+    other, labels, chain = hasty_with(1), {"tenant": "staged"}, fresh(1)
     with held_back(other._core._own.core):
         other.put_nowait(chain, [b"a"], labels=labels)
         assert client.purge(labels, erase=True).unreached == []
