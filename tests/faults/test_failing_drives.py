@@ -51,6 +51,7 @@ def pair(rig, path):
     with unplugged(flaky.backing), kvflash.open_sync(path) as store:
         safe = readable(store, ALL)
     assert 0 < len(safe) < len(ALL)
+    kvflash.open_sync([flaky.path, path]).close()  # Or the store would go round the faults.
     return flaky, safe
 
 
