@@ -16,6 +16,7 @@ from kvflash._native import Chain
 from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
+from kvflash.core.loop_limit import time_left_s
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import format_size
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
@@ -33,7 +34,6 @@ from kvflash.server.writer import Writer
 from kvflash.store.interface import Lease
 from kvflash.store.lifetime import Lifetime
 from kvflash.store.local import HEAP_IDLE_S
-from kvflash.store.loop_limit import time_left_s
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
 

@@ -5,13 +5,13 @@ import threading
 import time
 
 from kvflash import _native
+from kvflash.core.loop_limit import time_left_s
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, UnavailableError, body_of, fields_of
 from kvflash.server.protocol import Op
 from kvflash.server.requests import Requests
 from kvflash.store.interface import BlockEvent
-from kvflash.store.loop_limit import time_left_s
 
 _REPLY_TIMEOUT_S = 0.25
 # Each listing of the store happens this much later, in the mirror's time, than the one before.

@@ -10,11 +10,11 @@ import os
 from collections.abc import Callable
 
 from kvflash import _native
+from kvflash.core.removals import RemovalLog
 from kvflash.io.locks import lock_ranges
 from kvflash.io.waiting import Waiter
 from kvflash.server.loop import suspend
 from kvflash.server.protocol import WRITE_RESULT_BYTES, OvertakenError, ProtocolError, pack_ints
-from kvflash.server.removals import RemovalLog
 from kvflash.server.served import ServedStore
 from kvflash.store.puts import PutArguments
 

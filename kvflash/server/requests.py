@@ -3,11 +3,11 @@
 import time
 
 from kvflash import _native
+from kvflash.core.loop_limit import time_left_s
 from kvflash.io.waiting import Waiter
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.protocol import Op
-from kvflash.store.loop_limit import time_left_s
 
 _MAX_PATIENCE_S = 0.4
 

@@ -12,11 +12,12 @@ from typing import Any, cast
 
 from kvflash import _native
 from kvflash.core.labels import PurgeResult
+from kvflash.core.removals import Kind
 from kvflash.core.units import MIB, PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.drive import Drive
 from kvflash.policy.tier import to_ns
-from kvflash.server.removals import Kind, ServerRemovalLog
+from kvflash.server.removals import ServerRemovalLog
 from kvflash.store.local import LocalStore
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.core.removals import Kind, Removal, host_time_ns
 from kvflash.io.waiting import Waiter
 from kvflash.server.link import UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_int
-from kvflash.server.removals import Kind, Removal, host_time_ns
 from kvflash.server.requests import Requests
 
 

@@ -21,13 +21,13 @@ from kvflash.core.labels import (
     pack_labels,
     pack_selector,
 )
+from kvflash.core.loop_limit import call_limited
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.io.futures import FutureWaiter
 from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
 from kvflash.store.interface import BlockEvent, Candidates, EventStream, Keys, Lease
 from kvflash.store.lifetime import Lifetime
-from kvflash.store.loop_limit import call_limited
 from kvflash.store.options import parse_flag
 from kvflash.store.puts import PutArguments
 

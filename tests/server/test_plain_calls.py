@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import kvflash
-from kvflash.store import loop_limit
+from kvflash.core import loop_limit
 from tests.server.rig import server_pid, shared, stopped
 from tests.support import eventually, key, keys
 

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 import kvflash
-from kvflash.server import removals
-from kvflash.server.removals import Kind, RemovalLog
+from kvflash.core import removals
+from kvflash.core.removals import Kind, RemovalLog
 from tests.server.late_writes import go_on, stopped_in_mid_write
 from tests.server.rig import kill_server, server_pid, serving, shared, stopped
 from tests.server.staging import held_back

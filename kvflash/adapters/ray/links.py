@@ -10,8 +10,8 @@ from typing import Any
 
 import ray
 
+from kvflash.core.loop_limit import time_left_s
 from kvflash.io.waiting import Waiter
-from kvflash.store.loop_limit import time_left_s
 
 logger = logging.getLogger("kvflash")
 

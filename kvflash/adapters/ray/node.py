@@ -21,11 +21,11 @@ from kvflash.adapters.ray.membership import find_actor, live_nodes, own_node_id
 from kvflash.adapters.ray.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
+from kvflash.core.removals import Kind, RemovalLog
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.opening import open_parsed
 from kvflash.server.client import SharedStore
 from kvflash.server.control import LiveStore
-from kvflash.server.removals import Kind, RemovalLog
 from kvflash.store.api import SyncStore
 from kvflash.store.interface import BlockStore
 from kvflash.store.options import Options

@@ -17,9 +17,9 @@ from kvflash.adapters.ray.payload import pieces_of
 from kvflash.core.buffers import borrow
 from kvflash.core.errors import DriveError
 from kvflash.core.labels import check_names
+from kvflash.core.removals import host_time_ns
 from kvflash.core.stats import PutStatus
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.server.removals import host_time_ns
 from kvflash.store.options import largest_block_bytes
 from kvflash.store.puts import PutArguments, check_put
 

@@ -6,7 +6,7 @@ import pytest
 
 import kvflash
 from kvflash.core.labels import pack_labels
-from kvflash.server.removals import host_time_ns
+from kvflash.core.removals import host_time_ns
 from tests.cluster.rig import adapter, fresh
 from tests.cluster.three_nodes.support import (
     NAME,
