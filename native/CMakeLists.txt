@@ -23,8 +23,9 @@ target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+# A report needs only line numbers, and full debug information nearly doubles the time to build.
 if(KVFLASH_SANITIZE)
-  target_compile_options(_native PRIVATE -g -fno-omit-frame-pointer -fno-sanitize-recover=all
+  target_compile_options(_native PRIVATE -g1 -fno-omit-frame-pointer -fno-sanitize-recover=all
     -fsanitize=${KVFLASH_SANITIZE} -D_GLIBCXX_ASSERTIONS)
   target_link_options(_native PRIVATE -fsanitize=${KVFLASH_SANITIZE})
 endif()
