@@ -6,6 +6,7 @@ import os
 import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
+from kvflash.core.errors import respelling
 from kvflash.core.labels import pack_labels
 from kvflash.server.control import has_server
 from kvflash.volume.paths import parse_path
@@ -70,6 +71,8 @@ def check_model_options(args: argparse.Namespace, uses_store: bool = True) -> No
     pack_labels(args.labels)
 
 
+# These commands have no --resize.
+@respelling({"pass resize=True": "run `kvflash resize`", "resize=True": "`kvflash resize`"})
 def open_store(args: argparse.Namespace) -> kvflash.SyncStore:
     if args.cluster:
         from kvflash.adapters.ray import connect_sync

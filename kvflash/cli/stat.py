@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     elif store["owner_pid"]:
         print(
             f"owner     process {store['owner_pid']}, so these counts are approximate; "
-            "with shared=True they are exact, and hits and clients show too"
+            "on a shared store they are exact, and hits and clients show too"
         )
     usage = store["usage"] if any(row["labels"] for row in store["usage"]) else []
     for row in usage[:_MOST_USAGE_LINES]:

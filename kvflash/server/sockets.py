@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 from kvflash.core.errors import Error
+from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.log.files import SOCKET_NAME, find_log
 
 _BACKLOG = 1024
@@ -80,6 +81,18 @@ def is_owner(uid: int, paths: Sequence[Path]) -> bool:
     return uid in owners and not is_ambiguous("uid", uid)
 
 
+def is_own_file(fd: int) -> bool:
+    """Whether this process's user owns the open file or folder, also under the overflow uid."""
+    if (uid := os.fstat(fd).st_uid) != os.geteuid():
+        return False
+    if is_ambiguous("uid", uid):
+        try:  # The kernel lets only the owner set this flag, and compares the real ids for that.
+            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_NOATIME)
+        except PermissionError:
+            return False
+    return True
+
+
 def is_private(path: Path) -> bool:
     """Whether the mode of the socket in this folder keeps all other users from connecting."""
     try:
@@ -102,6 +115,7 @@ def check_group(group: int, paths: Sequence[Path]) -> None:
 
 def connect(paths: Sequence[Path]) -> socket.socket | None:
     """None if no server listens at any of the paths."""
+    reserve_standard_streams()
     denied = None
     for path in paths:
         with contextlib.ExitStack() as undo:

@@ -34,6 +34,19 @@ def test_no_descriptor_of_a_store_takes_a_closed_streams_place(path, is_shared, 
         assert len(readable(store, [0])) == 1
 
 
+def test_client_that_closes_its_streams_later_reconnects_on_other_descriptors(path):
+    source = """
+        from tests.server.rig import kill_server, shared
+        with shared(sys.argv[1], "16MiB") as store:
+            fill(store, [0])
+            os.closerange(0, 3)
+            kill_server(store)
+            eventually(lambda: key(0) in store)
+            assert {os.readlink(f"/proc/self/fd/{fd}") for fd in range(3)} == {os.devnull}
+    """
+    run_python(source, path)
+
+
 def test_commands_run_with_closed_streams(path):
     command = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "kvflash"]
     with running([*command, "serve", path, "--capacity", "16MiB"]) as server:

@@ -26,7 +26,7 @@ from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.ranks import Rank
 from kvflash.adapters.sglang.updates import Updates, watch
 from kvflash.adapters.versions import warn_if_untested
-from kvflash.core.errors import CapacityError, Error
+from kvflash.core.errors import CapacityError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
 from kvflash.store.interface import Candidates
@@ -86,7 +86,8 @@ class KVFlashStorage(HiCacheStorage):
         self._warned_of_order = False
         self._backend = rank.open(rank.share(settings))
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
-        self._clearing = Clearing(self._backend.store) if settings.shared else None
+        has_other_users = settings.shared or settings.cluster
+        self._clearing = Clearing(self._backend.store) if has_other_users else None
 
     @property
     def requires_rank_local_backup(self) -> bool:
@@ -179,8 +180,8 @@ class KVFlashStorage(HiCacheStorage):
             self._clearing.start([self._keys.label(name) for name in self._pools])
             return
         store = self._backend.store
-        if (events := store.watch()) is None:
-            raise Error('kvflash: nothing was cleared: on a cluster, change "namespace"')
+        events = store.watch()
+        assert events is not None  # Only a cluster has none.
         with contextlib.closing(events):
             while batch := events.take():
                 store.delete(event.key for event in batch if event.stored)

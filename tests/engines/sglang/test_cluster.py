@@ -2,9 +2,9 @@ import functools
 
 import pytest
 
-from kvflash import Error
 from kvflash.adapters import ray
 from tests.engines.sglang import pools
+from tests.support import eventually, key
 
 
 @pytest.fixture
@@ -28,5 +28,9 @@ def test_cluster_keeps_one_copy_of_mla_kv_and_each_ranks_state_for_all_replicas(
     assert [rank.read(prompt) for rank in readers] == [4, 4]
     with ray.connect_sync("sglang") as client:
         assert len(client) == 4 + 2
-    with pytest.raises(Error, match=r"nothing was cleared.*namespace"):
-        writers[0].storage.clear()
+        client.put([key(0)], [b"of another program"])
+        for rank in writers:
+            assert rank.controller.clear_storage_backend()
+        eventually(lambda: len(client) == 1)
+        assert key(0) in client
+    assert [rank.read(prompt) for rank in readers] == [0, 0]
