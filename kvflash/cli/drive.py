@@ -9,6 +9,7 @@ from kvflash.cli.existing import folders_of, has_drive
 from kvflash.store.options import parse_capacity
 from kvflash.volume.folders import LOG_NAME
 from kvflash.volume.paths import parse_path, parse_paths, same_path_in
+from kvflash.volume.survey import removed_paths
 
 _ACTIONS = {
     "add": "Add a drive, or bring back one that has failed, was away or was replaced.",
@@ -42,9 +43,11 @@ def run(args: argparse.Namespace) -> int:
         "capacity": None if args.capacity is None else parse_capacity(args.capacity),
     }
     dead = [path for path in named if not has_drive(path)]
+    # An earlier command has already dealt with the files of these.
+    done = removed_paths(paths, dead) if dead and args.action == "remove" else []
     change_store(paths, request, args.json)
     for path in named if args.action == "remove" else ():
-        if path in dead or (has_drive(path) and not path.is_block_device()):
+        if (path in dead and path not in done) or (has_drive(path) and not path.is_block_device()):
             print(
                 f"kvflash: {path} could not be cleared; if its {LOG_NAME} turns up, delete it",
                 file=sys.stderr,

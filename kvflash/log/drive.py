@@ -44,6 +44,8 @@ class Drive:
         self.overhead_bytes = 0
         """Written for directories and for erasure."""
         self.quarantined: set[int] = set()
+        self.abandoned_writes = 0
+        """Rises when a server loses a client that has places to write to."""
         self._quarantining = threading.Lock()
 
     @property

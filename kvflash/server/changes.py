@@ -1,6 +1,5 @@
 """Changes to a store that need it closed: its capacity, and its set of drives."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -10,7 +9,6 @@ from typing import Any
 from kvflash import _native
 from kvflash.core.errors import CapacityError, DriveError, Error, NotAStoreError
 from kvflash.io.device import Opener
-from kvflash.log.files import find_log
 from kvflash.log.layout import UNCLAIMED, Member, Superblock
 from kvflash.server.served import ServedStore
 from kvflash.store.api import SyncStore
@@ -208,40 +206,6 @@ class Change:
                 raise DriveError(f"{path} fails when it is written to; see `kvflash stat`")
             held_bytes = sum(drive.superblock.capacity_bytes for drive in core.drives)
             return store.stats().capacity_bytes, held_bytes
-
-
-def check_takeover(options: Options) -> None:
-    """Raises if `options` could not open a store that is running now. It writes nothing."""
-    probes = {p.path: p for p in discover(options.paths, options.deadline_s).drives.values()}
-    found = {path: probe.superblock for path, probe in probes.items() if probe.superblock}
-    members.check_one_store({str(path): drive for path, drive in found.items()})
-    claimed = {path: drive for path, drive in found.items() if drive.store_id != UNCLAIMED}
-    present = list(claimed.values())
-    recorded = [m.path for m in members.latest(present).members if m.path] if present else []
-    for path in options.paths:
-        if path not in probes:
-            raise NotAStoreError(
-                f"{path} was taken out of this store; leave it out of the paths, or bring it "
-                "back with `kvflash drive add`"
-            )
-        error = probes[path].error
-        if isinstance(error, PermissionError):
-            raise Error(f"cannot open {path}: {error.strerror}")
-        if path in claimed or same_path_in(recorded, path) in recorded:
-            continue
-        if isinstance(error, Error):
-            raise error
-        if present and not error and not _count_missing(present):
-            raise NotAStoreError(
-                f"{path} is no drive of the running store; `kvflash drive add` makes it one"
-            )
-    opener = Opener(options.ioengine, options.deadline_s, locking=False)
-    for path in claimed:  # This user must be allowed to write, with this I/O engine.
-        with contextlib.suppress(TimeoutError):
-            opener.open(find_log(path) or path).close()
-    if claimed:
-        shares = _plan(options, claimed, [])
-        check_room(dataclasses.replace(options, paths=tuple(claimed)), shares)
 
 
 def _plan(options: Options, found: dict[Path, Superblock], new: list[Path]) -> dict[Path, int]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import logging
 import os
 import time
 import weakref
@@ -18,14 +17,13 @@ from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
 from kvflash.core.loop_limit import time_left_s
 from kvflash.core.stats import PutStatus, Stats
-from kvflash.core.units import format_size
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.server.connector import Connector
 from kvflash.server.durability import Durability
 from kvflash.server.events import SharedEvents
 from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.pins import PinContext, Pins
-from kvflash.server.protocol import Op, pack_int, pack_json, unpack_ints
+from kvflash.server.protocol import Op, pack_int, unpack_ints
 from kvflash.server.reader import Reader
 from kvflash.server.requests import Requests
 from kvflash.server.staged import Staged
@@ -36,8 +34,6 @@ from kvflash.store.lifetime import Lifetime
 from kvflash.store.local import HEAP_IDLE_S
 from kvflash.store.options import Options
 from kvflash.store.puts import PutArguments
-
-logger = logging.getLogger("kvflash")
 
 _REPORT_TIMEOUT_S = 1.0
 
@@ -65,12 +61,6 @@ class SharedStore:
             self._reader = Reader(connector, requests, staged, copier, traffic)
             self._streams: weakref.WeakValueDictionary[int, SharedEvents]
             self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
-            if options.capacity_bytes not in (None, connector.link.server["settings"]["capacity"]):
-                size = format_size(options.capacity_bytes or 0)
-                logger.warning(
-                    "kvflash: resizing the running store %s to %s", options.paths[0], size
-                )
-                self.change({"capacity": options.capacity_bytes})
             self._stats = Stats(**connector.link.server["stats"])
             undo.callback(self.lifetime.begin_close)
             self.lifetime.start()
@@ -227,22 +217,6 @@ class SharedStore:
     def begin_close(self) -> None:
         self._durability.reports.note_close()
         self.lifetime.begin_close()
-
-    def change(self, change: dict[str, Any]) -> None:
-        """Has the server close the store, apply a `Change` and open it again. It blocks."""
-        try:
-            link = run_blocking(self.connector.wait_for_link(BLOCKING, self._give_up(), True))
-            run_blocking(link.ask(Op.CHANGE, body_of(pack_json(change)), BLOCKING, quick=False))
-            link.channel.wait(self.connector.deadline_s)
-            run_blocking(self.connector.wait_for_link(BLOCKING, self._give_up(), True))
-        except UnavailableError:
-            raise Error(
-                f"the server of {self.connector.paths[0]} went away during the change; "
-                "`kvflash stat` shows whether it was made"
-            ) from None
-
-    def _give_up(self) -> float:
-        return time.monotonic() + self.connector.deadline_s
 
     async def _administer(self, op: Op, fields: list[bytes], waiter: Waiter) -> list[bytes]:
         body = body_of(*fields)

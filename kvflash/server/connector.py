@@ -202,18 +202,18 @@ class Connector:
             self.link, self._lost_at = following, None
             restore(following)  # What was pinned meanwhile went to the old link.
             if ticket := sequel.get("ticket"):  # The server has held the pins until now.
-                following.post(Op.CHANGE, pack_json({"ticket": ticket}))
+                following.post(Op.REPINNED, ticket.encode())
             if self._closing:
                 following.channel.close()
             waited, self._next = self._next, Future()
             waited.set_result(None)
 
     def _note_end(self, link: Link) -> dict[str, Any]:
-        """Gives what a farewell has said about the next link; see `Server._dismiss`."""
+        """Gives what a farewell has said about the next link; see `Status.FAREWELL`."""
         if farewell := link.channel.farewell:
-            causes, *sequel = map(json.loads, unpack(farewell))
+            causes, sequel = map(json.loads, unpack(farewell))
             self.closed_stores[link.server["id"]] = causes
-            return sequel[0] if sequel else {}
+            return dict(sequel)
         if failed := next((each for each in link.devices if each.queue.failure), None):
             logger.warning(
                 "kvflash: I/O to %s has failed in this process: %s; joining the server again",

@@ -15,6 +15,7 @@ from pathlib import Path
 from kvflash.core.errors import Error
 from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.server.settings import Settings
+from kvflash.server.sockets import is_own_file, is_owner
 
 _LOG_BYTES = 1 << 20
 # After the fork it is nobody's child, so it outlives an engine that ends its whole process tree.
@@ -75,9 +76,13 @@ def _log_path(path: str) -> Path:
     temporary = os.environ.get("TMPDIR") or "/tmp"
     for folder in (Path(state, "kvflash"), Path(temporary, f"kvflash-{os.geteuid()}")):
         log = folder.absolute() / _log_name(path)
-        with contextlib.suppress(OSError):  # It may be read-only, or out of inodes or of space.
+        # It may be read-only, or out of inodes or of space.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
             log.parent.mkdir(0o700, parents=True, exist_ok=True)
-            if folder.lstat().st_uid == os.geteuid():
+            cleanup.callback(os.close, fd := os.open(folder, os.O_DIRECTORY))
+            # Another user may have made a link that leads to one of our folders.
+            is_trusted = not folder.is_symlink() or is_owner(folder.lstat().st_uid, [])
+            if is_trusted and is_own_file(fd):
                 with open(log, "ab", buffering=0) as output:
                     output.write(b"\n")  # It also parts this server's lines from the last one's.
                 return log

@@ -5,7 +5,9 @@ import threading
 import time
 
 from kvflash import _native
+from kvflash.core.errors import Error
 from kvflash.core.loop_limit import time_left_s
+from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, UnavailableError, body_of, fields_of
@@ -41,10 +43,17 @@ class SharedEvents:
         self._is_listing = self._is_expiring = self._is_closed = False
 
     def take(self) -> list[BlockEvent]:
+        """Raises `Error` if the first listing stalls, since no events would mean no more blocks."""
         with _native.Locked(self._lock):
-            while not (events := self._watcher.take(STEP_KEYS)) and self._advance():
-                if time_left_s() == 0:
+            give_up = time.monotonic() + self._connector.deadline_s
+            while not (events := self._watcher.take(STEP_KEYS)):
+                if time_left_s() == 0 or not (self._advance() or self._wait_to_list(give_up)):
                     break
+            if not (events or self._has_listed or self._is_closed):
+                raise Error(
+                    f"cannot list the blocks: the server of {self._connector.paths[0]} has gone "
+                    "or does not answer in time; call take() again"
+                )
         return list(map(BlockEvent._make, events))
 
     def catch_up(self, timeout_s: float) -> None:
@@ -58,6 +67,16 @@ class SharedEvents:
         self._is_closed = True
         self._watcher.release()
         self._unwatch.release()
+
+    def _wait_to_list(self, give_up: float) -> bool:
+        """Waits for a new server if the first listing has lost its own. False if there is none."""
+        if self._has_listed or self._is_closed or time_left_s() is not None:
+            return False
+        try:
+            link = run_blocking(self._connector.wait_for_link(BLOCKING, give_up, patient=True))
+        except UnavailableError:
+            return False
+        return link is not self._link
 
     def _advance(self) -> bool:
         """False if there is nothing more for now."""
@@ -74,7 +93,6 @@ class SharedEvents:
                 unwatch = functools.partial(link.channel.post, Op.UNWATCH, self._body)
                 self._link, self._unwatch = link, _native.Deferred(unwatch)
             self._reply = link.request(Op.EVENTS, self._body)
-            # An empty answer would pass for the end of the first listing.
             timeout_s = _REPLY_TIMEOUT_S if self._has_listed else self._connector.deadline_s
             if time_left_s() is None or not self._requests.is_away():
                 self._reply.wait(time_left_s(timeout_s) or 0)

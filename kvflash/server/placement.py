@@ -52,7 +52,7 @@ class ClientFiles:
             os.close(self.fds.popitem()[1])
         for number in {write.drive for write in self._locked}:
             self._store.drives[number].update_quarantine()
-            self._store.abandoned_writes += 1
+            self._store.drives[number].abandoned_writes += 1
         self._locked.clear()
 
 

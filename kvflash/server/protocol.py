@@ -64,12 +64,13 @@ class Op(enum.IntEnum):
     UNWATCH = 25  # stream
     STATUS = 26  # -> JSON
     SCRUB = 27  # drive, segment -> JSON
-    CHANGE = 28  # JSON -> JSON
+    CHANGE = 28  # JSON of a request for `changes.Change`. If it closed the store, FAREWELL follows.
     DISCARD = 29  # keys
-    PUT_COMPRESSED = (
-        30  # As PUT. A reply may also have the positions of the blocks to compress next.
-    )
+    # As PUT. A reply may also have the positions of the blocks to compress next.
+    PUT_COMPRESSED = 30
     REMOVALS = 31  # time -> each purge and deletion after it
+    # The client has pinned its keys again, so the server may release those that it held for it.
+    REPINNED = 32  # the ticket of a FAREWELL
 
 
 class Status(enum.IntEnum):
@@ -78,7 +79,10 @@ class Status(enum.IntEnum):
     OK = 0
     ERROR = 1
     WAIT = 2  # Before the reply to HELLO: the store is still being opened.
-    FAREWELL = 3  # With id 0: the store is closed. It has the losses, as for FLUSH.
+    # With id 0: the store is closed. Both fields are JSON. The first lists the causes of any
+    # losses. The second has the `paths` where the store will be after a change, and a `ticket` for
+    # REPINNED, which is null unless the server holds this client's pins meanwhile.
+    FAREWELL = 3
 
 
 class ProtocolError(Exception):

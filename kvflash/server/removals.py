@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 from kvflash.core.removals import Kind, RemovalLog, host_time_ns
+from kvflash.server.sockets import is_own_file
 
 _HANDOVER = struct.Struct("<QQ")
 
@@ -29,7 +30,7 @@ class ServerRemovalLog(RemovalLog):
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             undo.callback(os.close, fd)
-            if os.fstat(fd).st_uid == os.geteuid():
+            if is_own_file(fd):
                 self._fd, saved = fd, os.pread(fd, _HANDOVER.size, 0)
                 undo.pop_all()
         if not self._epoch:  # Else this server has closed the store itself, to change it.

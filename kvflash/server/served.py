@@ -6,7 +6,6 @@ import functools
 import itertools
 import os
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -25,8 +24,6 @@ from kvflash.volume.volume import WriteRemote
 
 _CHECK_STEP_BYTES = 8 * MIB
 _LEAST_ROOM_TIMEOUT_S = 2.0
-_QUARANTINE_WAIT_S = 2.0  # That of a client that was killed ends well within this.
-_POLL_S = 0.02
 # A log lasts as long as the process, which closes and opens its store for each live change.
 _removal_log_of = functools.cache(ServerRemovalLog)
 
@@ -74,8 +71,8 @@ class ServedStore(LocalStore):
             drive.device.queue.share_activity(self.activity_fd, number)
         self.clients: set[object] = set()
         """Those that have not left, and so may come to the next server with staged blocks."""
-        self.abandoned_writes = 0
-        """Rises when a client is lost while it has places to write to."""
+        self._early_keeps: dict[bytes, int] = {}
+        """When each keep ends, in nanoseconds, of the keys that had no block to save it with."""
         latest = max((drive.superblock for drive in self.drives), key=lambda each: each.epoch)
         self.removals = _removal_log_of(latest.store_id)
         self.removals.open(latest.epoch)
@@ -85,21 +82,33 @@ class ServedStore(LocalStore):
         await super().delete(chain, waiter)
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
-        """An erasure has not reached a drive to which a client that was lost may still write."""
         self.removals.add(Kind.PURGE, selector)
-        blocks = 0
-        while True:
-            before, abandoned = self._quarantining(), self.abandoned_writes
-            result = await super().purge(selector, erase, waiter)
-            blocks += result.blocks
-            if not erase or (not before and abandoned == self.abandoned_writes):
-                return PurgeResult(blocks, result.unreached)
-            give_up = time.monotonic() + _QUARANTINE_WAIT_S
-            while names := self._quarantining():
-                if time.monotonic() > give_up:
-                    return PurgeResult(blocks, list(dict.fromkeys(result.unreached + names)))
-                await asyncio.sleep(_POLL_S)
-            # The late writes are over, but may have landed after the zeros. So it erases again.
+        return await super().purge(selector, erase, waiter)
+
+    async def keep(self, chain: _native.Chain, for_s: float, waiter: Waiter) -> None:
+        if len(self._early_keeps) > 2 * self._index.keep_count:
+            self._early_keeps = self.early_keeps()
+        until_ns = to_ns(self._volume.tier.now() + for_s)
+        for key in chain.to_list():
+            if self._index.size_of(key):
+                self._early_keeps.pop(key, None)
+            else:
+                self._early_keeps[key] = until_ns
+        await super().keep(chain, for_s, waiter)
+
+    def early_keeps(self) -> dict[bytes, int]:
+        """The keeps in force whose blocks are still to be put. No drive has them."""
+        return {
+            key: until_ns
+            for key, until_ns in self._early_keeps.items()
+            if not (self._index.size_of(key) or self._index.count_unkept(_native.Chain([key])))
+        }
+
+    def restore_early_keeps(self, keeps: dict[bytes, int]) -> None:
+        """Takes over those of the store that a change has closed."""
+        self._early_keeps = keeps
+        for key, until_ns in keeps.items():
+            self._index.keep(_native.Chain([key]), until_ns)
 
     def index_for(self, chain: _native.Chain | None) -> _native.Index:
         """Up to date for these keys."""
@@ -150,9 +159,6 @@ class ServedStore(LocalStore):
 
     def loss_causes(self) -> list[str]:
         return sorted(self._volume.losses().causes)
-
-    def _quarantining(self) -> list[str]:
-        return [drive.name for drive in self.drives if drive.quarantined and not drive.failure]
 
     def _release(self) -> None:
         try:

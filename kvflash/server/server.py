@@ -19,10 +19,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvflash.core.errors import DriveError, Error, StoreInUseError
+from kvflash.core.errors import DriveError, Error, NotAStoreError, StoreInUseError
 from kvflash.io.waiting import LoopWaiter, Waiter
 from kvflash.server import sockets, systemd
-from kvflash.server.changes import Change, check_takeover
+from kvflash.server.changes import Change
 from kvflash.server.control import join_server
 from kvflash.server.daemon import log_to
 from kvflash.server.greeting import Hello, read_hello, send_welcome
@@ -37,6 +37,7 @@ from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
 from kvflash.store.options import Options
 from kvflash.volume.discovery import Probe, discover
+from kvflash.volume.mount import check_mount
 from kvflash.volume.survey import describe_drives
 
 logger = logging.getLogger("kvflash")
@@ -111,8 +112,9 @@ class Server:
         self._selector = selector
         self._listeners = sockets.Listeners(group)
         self._sessions: set[Session] = set()
-        self._handover = PinHandover()
+        self.handover = PinHandover()
         self._tickets: dict[Session, str] = {}  # Until they have been sent with the farewell.
+        self._early_keeps: dict[bytes, int] = {}  # While the store is closed for a change.
         self._accept_failure: str | None = None
         self._greetings: set[asyncio.Task[None]] = set()
         self._warnings: list[str] = []
@@ -188,32 +190,27 @@ class Server:
     def note_end(self, session: Session) -> None:
         self._sessions.discard(session)
         if ticket := self._tickets.pop(session, None):  # It has left before its farewell.
-            self._handover.release(ticket)
+            self.handover.release(ticket)
 
     def change(self, session: Session, request_id: int, request: dict[str, Any]) -> None:
         """Closes the store, changes it and opens it again. The clients come back by themselves.
 
-        A change that is refused does not close it. A client that has come back and pinned its keys
-        again acknowledges the change, with a request that has only its `ticket`.
+        A change that is refused does not close it.
         """
-        if "ticket" in request:
-            self._handover.release(request["ticket"])
-        elif session.is_owner:
+        if session.is_owner:
             self._jobs.put_nowait(functools.partial(self._change, session, request_id, request))
         else:  # A change makes and removes files with the server's rights.
             raise Error(f"only root and the owner of {self.options.paths[0]} may change it")
 
     async def _change(self, asker: Session, request_id: int, request: dict[str, Any]) -> None:
-        if (
-            asker not in self._sessions
-        ):  # After another's change, it asks again if it still needs to.
-            return
+        if asker not in self._sessions:
+            return  # Another's change came first. It asks again if it still needs to.
         reply = Status.OK, b""
         try:
             change = await asyncio.to_thread(Change, self._with_pins(), request)
             pinned = self._with_pins().pinned  # Clients may have pinned more during the check.
             self._tickets = {
-                each: self._handover.hold(each.pinned())
+                each: self.handover.hold(each.pinned())
                 for each in self._sessions
                 if each.pinned_keys
             }
@@ -234,7 +231,7 @@ class Server:
             self._dismiss(asker, self._paths)
 
     def _with_pins(self) -> Options:
-        keys = set(self._handover.pinned()).union(*(each.pinned() for each in self._sessions))
+        keys = set(self.handover.pinned()).union(*(each.pinned() for each in self._sessions))
         return dataclasses.replace(self.options, pinned=tuple(keys))
 
     async def _claim(self) -> bool:
@@ -263,7 +260,10 @@ class Server:
         """Ends the other server, once nothing is left that would refuse our options. It blocks."""
         if self._starter:
             return False
-        check_takeover(self.options)
+        for path in check_mount(self.options):
+            raise NotAStoreError(
+                f"{path} is no drive of the running store; `kvflash drive add` makes it one"
+            )
         if self.options.resize and self.options.capacity_bytes:
             _resize_running(self._paths, self.options.capacity_bytes)
         return ask_to_end(other)
@@ -279,7 +279,9 @@ class Server:
             self.store = await asyncio.to_thread(ServedStore, self._with_pins())
         finally:
             logger.removeHandler(said)
-        self._handover.attach(self.store.index)
+        self.handover.attach(self.store.index)
+        self.store.restore_early_keeps(self._early_keeps)
+        self._early_keeps = {}
         self._warnings = [each.getMessage() for each in said.buffer if each.levelno > logging.INFO]
         self.options = dataclasses.replace(self.options, capacity_bytes=None, resize=False)
         self._selector.responder = self.store.responder
@@ -297,12 +299,13 @@ class Server:
         for session in self._sessions:
             session.stop_serving()
         await asyncio.gather(*(t for s in self._sessions for t in s.tasks), return_exceptions=True)
+        self._early_keeps = {} if self._is_ending else store.early_keeps()
         store.begin_close()
         try:
             await store.lifetime.close(self.waiter)
         except DriveError as error:
             logger.error("kvflash: %s", error)
-        self._handover.detach()
+        self.handover.detach()
         self._causes_at_close = store.causes_at_close
         if self._is_ending:  # Or a client that comes back at once would find these sockets.
             self._stop_listening()
@@ -329,14 +332,14 @@ class Server:
         for session in list(self._sessions):
             session.tick(_TICK_S, self._client_timeout_s())
         if self.store:
-            self._handover.tick(_TICK_S, self._client_timeout_s())
+            self.handover.tick(_TICK_S, self._client_timeout_s())
         is_idle = self.store and not (self._sessions or self._expects_client())
         self._idle_s = self._idle_s + _TICK_S if is_idle else 0
         if self._starter and self._idle_s >= _IDLE_S:
             self._end()
 
     def _expects_client(self) -> bool:
-        return bool(self._greetings or self._handover)
+        return bool(self._greetings or self.handover)
 
     def _client_timeout_s(self) -> float:
         return max(self.options.deadline_s, _LEAST_CLIENT_TIMEOUT_S)

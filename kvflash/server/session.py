@@ -18,6 +18,7 @@ from kvflash.core.labels import MOST_SET_BYTES, is_label_set, is_selector, pack_
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.greeting import Hello
+from kvflash.server.handover import PinHandover
 from kvflash.server.loop import EagerCall
 from kvflash.server.monitor import Monitor
 from kvflash.server.placement import ClientFiles, Placement, RemovalCheck
@@ -58,6 +59,7 @@ class Host(Protocol):
 
     waiter: Waiter
     monitor: Monitor
+    handover: PinHandover
     keys_in_flight: dict[bytes, asyncio.Future[None]]
 
     def status(self, asker: "Session") -> dict[str, Any]: ...
@@ -100,6 +102,7 @@ class Session:
             Op.TOUCH: self._touch,
             Op.PIN: self._pin,
             Op.UNPIN: self._unpin,
+            Op.REPINNED: self._repinned,
             Op.PREVIEW: self._preview,
             Op.ABORT: self._abort,
             Op.DELETE: self._delete,
@@ -260,6 +263,10 @@ class Session:
         if held := self._pins.pop(pin, None):
             held[0].release()
             self.pinned_keys -= len(held[1])
+        return ()
+
+    def _repinned(self, ticket: bytes) -> Fields:
+        self._host.handover.release(ticket.decode())
         return ()
 
     def _preview(self, keys: bytes, start: bytes, sizes: bytes, labels: bytes) -> Fields:

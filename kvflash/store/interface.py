@@ -60,7 +60,10 @@ class EventStream(Protocol):
     """
 
     def take(self) -> list[BlockEvent]:
-        """The next few thousand events at most, or none if there are no more. It does not wait."""
+        """The next few thousand events at most, or none if there are no more.
+
+        On a shared store it raises `Error` if the server is away before all blocks are listed.
+        """
 
     def close(self) -> None: ...
 

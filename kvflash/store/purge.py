@@ -21,6 +21,7 @@ from kvflash.volume.volume import Volume
 _STEP_BLOCKS = 96  # A read that wants the GIL waits for one step.
 _MOST_PENDING = 1024
 _ALL_DRIVES = -1
+_QUARANTINE_WAIT_S = 2.0  # That of a client that was killed ends well within this.
 _POLL_S = 0.005
 
 
@@ -45,13 +46,17 @@ class Purger:
         is_saved = self._metadata.add([fact])
         blocks = self._remove(selector, _ALL_DRIVES)
         is_saved = is_saved or self._metadata.add([fact])  # Pins may have left it no room before.
-        self._finish(self._volume.serving(), erase, check_open)
+        if erase:
+            unerased = self._erase(check_open)
+        else:
+            unerased = []
+            self._finish(self._volume.serving(), False, check_open)
         self._volume.advance_revisions()
         self._strike_out([fact], check_open)
         if not is_saved:
             self._volume.fence_away()
         self._limit_pending()
-        return PurgeResult(blocks, self._volume.unreached())
+        return PurgeResult(blocks, list(dict.fromkeys(self._volume.unreached() + unerased)))
 
     def resume(self) -> None:
         """Before the store serves."""
@@ -83,6 +88,28 @@ class Purger:
                     self._removed(chain)
                     time.sleep(0)
         return count
+
+    def _erase(self, check_open: Callable[[], None]) -> list[str]:
+        """Gives the drives to which a stopped client of a server may still write such blocks."""
+
+        def quarantining() -> list[str]:
+            return [each.drive.name for each in self._volume.serving() if each.drive.quarantined]
+
+        def abandoned_writes() -> int:
+            return sum(drive.abandoned_writes for drive in self._volume.drives)
+
+        while True:
+            abandoned, was_quarantining = abandoned_writes(), quarantining()
+            self._finish(self._volume.serving(), True, check_open)
+            if not (was_quarantining or quarantining()) and abandoned == abandoned_writes():
+                return []
+            give_up = time.monotonic() + _QUARANTINE_WAIT_S
+            while names := quarantining():
+                if time.monotonic() > give_up:
+                    return names
+                check_open()
+                time.sleep(_POLL_S)
+            # The late writes are over, but may have landed after the zeros. So it erases again.
 
     def _finish(
         self, writers: list[DriveWriter], erase: bool, check_open: Callable[[], None]

@@ -27,6 +27,12 @@ def latest(present: Sequence[Superblock]) -> Superblock:
     return max(present, key=lambda drive: (drive.epoch, len(_fenced(drive))))
 
 
+def returning(present: Sequence[Superblock]) -> set[int]:
+    """The ids of those that missed an open, or that failed in the last one before it was closed."""
+    last = max(((drive.epoch, drive.clean) for drive in present), default=None)
+    return {drive.drive_id for drive in present if (drive.epoch, drive.clean) != last}
+
+
 def is_old_copy(drive: Superblock, present: Sequence[Superblock]) -> bool:
     """Whether the others have seen this drive take deletions that it no longer shows."""
     return drive.revision < known_revision(drive.drive_id, present)

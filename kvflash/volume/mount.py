@@ -33,6 +33,7 @@ from kvflash.volume import members
 from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
 from kvflash.volume.discovery import discover, folder_id
 from kvflash.volume.options import VolumeOptions
+from kvflash.volume.outdated import drop_outdated_copies
 from kvflash.volume.promises import check_drives
 from kvflash.volume.resize import resize
 
@@ -59,15 +60,34 @@ def mount(
 
     Also gives all of the store's paths, with those of the drives that are absent.
     """
-    mounting = _Mount(options, undo)
+    mounting = _Mount(options, undo, locking=True)
     return mounting.run(index), tuple(mounting.paths)
 
 
+def check_mount(options: VolumeOptions) -> list[Path]:
+    """Raises if `mount` would refuse these options. Gives the paths that would join the store.
+
+    It takes no lock and writes nothing, so the store may be open.
+    """
+    with contextlib.ExitStack() as undo:
+        return _Mount(options, undo, locking=False).check().joining
+
+
+@dataclass
+class _Plan:
+    store_id: bytes
+    shares: Shares
+    stale: set[int]
+    """The ids of the drives to wipe."""
+    joining: list[Path]
+    """The empty paths that become drives of a store that already has others."""
+
+
 class _Mount:
-    def __init__(self, options: VolumeOptions, undo: contextlib.ExitStack) -> None:
+    def __init__(self, options: VolumeOptions, undo: contextlib.ExitStack, locking: bool) -> None:
         self._options = options
         self._undo = undo
-        self._opener = Opener(options.ioengine, options.deadline_s)
+        self._opener = Opener(options.ioengine, options.deadline_s, locking=locking)
         self._found: list[_Found] = []
         self._new: list[Path] = []
         self._failures: list[Error] = []
@@ -77,13 +97,15 @@ class _Mount:
         self._spelling = {probe.path: own for own, probe in discovery.drives.items()}
         self.paths = list(dict.fromkeys([*options.paths, *self._probes]))
 
-    def run(self, index: _native.Index) -> list[Drive]:
+    def check(self) -> _Plan:
+        """Makes every refusal, and writes nothing."""
         self._find()
         if self._failures and not self._claimed():
             raise self._failures[0]
         store_id = self._store_id()
         self._refuse_removed()
         self._leave_out_impostors()
+        joining = self._blank() if self._claimed() else []
         shares = self._plan()
         claimed = [found.superblock for found in self._claimed()]
         stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
@@ -93,11 +115,18 @@ class _Mount:
             if f.superblock.drive_id not in stale
         }
         check_drives(self._options, staying, shares.directories)
+        return _Plan(store_id, shares, stale, joining)
+
+    def run(self, index: _native.Index) -> list[Drive]:
+        plan = self.check()
+        shares, stale = plan.shares, plan.stale
+        claimed = [found.superblock for found in self._claimed()]
+        returning = members.returning(claimed)
         absent = self._absent(shares.absent)
         # A drive that fails from here on stays a member, so that it still learns of deletions.
         before = [self._member(found, claimed, stale) for found in self._claimed()]
         shared: dict[str, Any] = {
-            "store_id": store_id,
+            "store_id": plan.store_id,
             "store_capacity_bytes": shares.total_bytes,
             "epoch": max((drive.epoch for drive in claimed), default=0) + 1,
             "members": self._table(absent + before),
@@ -118,6 +147,7 @@ class _Mount:
                 missing,
             )
         self._warn_of_replaced(claimed, shares.absent)
+        drop_outdated_copies([(each.device, each.superblock) for each in self._found], returning)
         return self._recover(index, shared)
 
     def _member(self, found: _Found, claimed: list[Superblock], stale: set[int]) -> Member:
@@ -216,8 +246,7 @@ class _Mount:
                 self._leave_out(found.path, cause)
         claimed = [found.superblock for found in self._claimed()]
         is_whole = not any(member.capacity_bytes for member in members.absent_members(claimed))
-        blank = [found.path for found in self._found if found.superblock.store_id == UNCLAIMED]
-        for path in [*self._new, *blank]:
+        for path in self._blank():
             if self._is_recorded(path):
                 self._leave_out(path, "no longer holds its drive, which may not be mounted")
             elif not is_whole:
@@ -235,6 +264,10 @@ class _Mount:
 
     def _claimed(self) -> list[_Found]:
         return [found for found in self._found if found.superblock.store_id != UNCLAIMED]
+
+    def _blank(self) -> list[Path]:
+        """Empty folders, and raw devices that no store has opened yet."""
+        return self._new + [f.path for f in self._found if f.superblock.store_id == UNCLAIMED]
 
     def _store_id(self) -> bytes:
         claimed = self._claimed()

@@ -167,6 +167,13 @@ def store_id(paths: Sequence[Path]) -> str | None:
     return None
 
 
+def removed_paths(paths: Sequence[Path], candidates: Sequence[Path]) -> list[Path]:
+    """The candidates that were taken out of the store at `paths`. The store may be open."""
+    probes = discover(paths, Opener.deadline_s).drives.values()
+    present = [probe.superblock for probe in probes if probe.superblock]
+    return [path for path in candidates if members.was_removed(path, present)]
+
+
 def check_usable(path: Path) -> None:
     """Raises unless `path` has a drive of a store, or one could be made there."""
     files.find_log(path)

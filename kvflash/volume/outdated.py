@@ -1,0 +1,68 @@
+"""A kept block on a returning drive, whose key was removed and then put again on another drive.
+
+Of two copies of a key, recovery takes the one with the later use. A kept block lists the end of its
+keep as its use, so the old copy would displace the new one, and then be removed itself when its
+drive applies the deletions and purges that it missed. So the old copy has to go before recovery.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from kvflash import _native
+from kvflash.io.device import Device
+from kvflash.io.waiting import wait_for
+from kvflash.log.drive import Drive
+from kvflash.log.layout import Superblock
+from kvflash.volume.facts import Kind, read_facts
+
+_KEY_BYTES = 32
+_STEP_BLOCKS = 4096
+
+
+def drop_outdated_copies(found: Sequence[tuple[Device, Superblock]], returning: set[int]) -> None:
+    """`returning` are ids of drives. One that has an I/O error goes out of service. Blocks."""
+    for device, superblock in found:
+        if superblock.drive_id not in returning:
+            continue
+        drive = Drive(device, superblock, _native.Index())
+        with drive.failing_on_error():
+            drive.recover(repair=True)
+            drive.index.finish_restore()
+            if drive.index.keep_count:
+                _remove_missed(drive, [each for each in found if each[0] is not device])
+                drive.commit()
+
+
+def _remove_missed(drive: Drive, others: Sequence[tuple[Device, Superblock]]) -> None:
+    index = _native.Index()
+    drives = [Drive(*each, index) for each in others]
+    for other in drives:
+        with contextlib.suppress(OSError):
+            other.recover(repair=False)
+    index.finish_restore()
+    held = {fact for *_, fact in read_facts(drive.index) if fact}
+    for number, key, fact in read_facts(index):
+        if fact and fact.kind == Kind.PURGE and fact._replace(kind=Kind.PURGED) not in held:
+            _purge(drive.index, fact.selector)
+        elif fact and fact.kind == Kind.DELETED and fact not in held:
+            deleted = _deleted_keys(drives[number], key)
+            # The log itself decides on the rest, since the drive may have applied part of it.
+            drive.index.remove(_native.Chain([each for each in deleted if index.size_of(each)]))
+
+
+def _deleted_keys(drive: Drive, entry_key: bytes) -> list[bytes]:
+    chain = _native.Chain([entry_key])
+    read = _native.Read(drive.index, drive.device.queue, chain, background=True)
+    read.submit()
+    wait_for(read)
+    read.finish()
+    keys = bytes(read.views()[0] or b"")
+    return [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
+
+
+def _purge(index: _native.Index, selector: bytes) -> None:
+    with _native.Scope(_native.Calls()) as call:
+        purge = call.hold(_native.Purge(index, selector))
+        at: int | None = 0
+        while at is not None:
+            _, at = index.purge(purge, 0, at, _STEP_BLOCKS)
