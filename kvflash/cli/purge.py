@@ -39,9 +39,12 @@ def run(args: argparse.Namespace) -> int:
         )
         unreached = _unreached(result.unreached, list(map(str, absent)))
         # Only now: copies of blocks that have all been evicted or purged must still be erased.
+        if args.json:  # Whatever the exit status, as for a drive that was not reached.
+            print(json.dumps({"blocks": result.blocks, "unreached": unreached}))
         if not result.blocks and not unreached:
             _check_names(store.usage(), args.labels)
-        _report(args, result.blocks, unreached)
+        if not args.json:
+            _report(args, result.blocks, unreached)
         if args.erase and not unreached:
             _warn_of_quotas(store.quotas(), args.labels)
     return FAILED if unreached else 0
@@ -67,9 +70,6 @@ def _check_names(usage: list[kvflash.LabelUsage], selector: Selector) -> None:
 
 
 def _report(args: argparse.Namespace, blocks: int, unreached: list[str]) -> None:
-    if args.json:
-        print(json.dumps({"blocks": blocks, "unreached": unreached}))
-        return
     if args.dry_run:
         action = "would purge and erase" if args.erase else "would purge"
     else:

@@ -5,7 +5,6 @@ import threading
 import time
 
 from kvflash import _native
-from kvflash.core.errors import Error
 from kvflash.core.loop_limit import time_left_s
 from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.policy.tier import STEP_KEYS
@@ -39,21 +38,15 @@ class SharedEvents:
         self._reply: _native.Reply | None = None
         self._now_ns = 0
         self._lock = threading.Lock()
-        self._has_listed = False
+        self.has_listed = False
         self._is_listing = self._is_expiring = self._is_closed = False
 
     def take(self) -> list[BlockEvent]:
-        """Raises `Error` if the first listing stalls, since no events would mean no more blocks."""
         with _native.Locked(self._lock):
             give_up = time.monotonic() + self._connector.deadline_s
             while not (events := self._watcher.take(STEP_KEYS)):
                 if time_left_s() == 0 or not (self._advance() or self._wait_to_list(give_up)):
                     break
-            if not (events or self._has_listed or self._is_closed):
-                raise Error(
-                    f"cannot list the blocks: the server of {self._connector.paths[0]} has gone "
-                    "or does not answer in time; call take() again"
-                )
         return list(map(BlockEvent._make, events))
 
     def catch_up(self, timeout_s: float) -> None:
@@ -70,7 +63,7 @@ class SharedEvents:
 
     def _wait_to_list(self, give_up: float) -> bool:
         """Waits for a new server if the first listing has lost its own. False if there is none."""
-        if self._has_listed or self._is_closed or time_left_s() is not None:
+        if self.has_listed or self._is_closed or time_left_s() is not None:
             return False
         try:
             link = run_blocking(self._connector.wait_for_link(BLOCKING, give_up, patient=True))
@@ -93,7 +86,7 @@ class SharedEvents:
                 unwatch = functools.partial(link.channel.post, Op.UNWATCH, self._body)
                 self._link, self._unwatch = link, _native.Deferred(unwatch)
             self._reply = link.request(Op.EVENTS, self._body)
-            timeout_s = _REPLY_TIMEOUT_S if self._has_listed else self._connector.deadline_s
+            timeout_s = _REPLY_TIMEOUT_S if self.has_listed else self._connector.deadline_s
             if time_left_s() is None or not self._requests.is_away():
                 self._reply.wait(time_left_s(timeout_s) or 0)
         if not self._reply.settled:
@@ -108,5 +101,5 @@ class SharedEvents:
             self._is_listing = True
         _native.apply_packed_events(self._mirror, events, self._now_ns)
         if self._is_listing and not events:
-            self._is_listing, self._is_expiring, self._has_listed = False, True, True
+            self._is_listing, self._is_expiring, self.has_listed = False, True, True
         return bool(events) or self._is_expiring

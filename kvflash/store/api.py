@@ -163,6 +163,10 @@ class _LoopEvents:
     def __init__(self, events: EventStream) -> None:
         self._events = events
 
+    @property
+    def has_listed(self) -> bool:
+        return self._events.has_listed
+
     def take(self) -> list[BlockEvent]:
         return call_limited(self._events.take)
 

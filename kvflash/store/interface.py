@@ -59,11 +59,12 @@ class EventStream(Protocol):
     It holds what has not been taken, so go on taking or close it.
     """
 
-    def take(self) -> list[BlockEvent]:
-        """The next few thousand events at most, or none if there are no more.
+    @property
+    def has_listed(self) -> bool:
+        """After an empty `take`: whether all blocks were listed. A server may have been away."""
 
-        On a shared store it raises `Error` if the server is away before all blocks are listed.
-        """
+    def take(self) -> list[BlockEvent]:
+        """The next few thousand events at most, or none if there are no more for now."""
 
     def close(self) -> None: ...
 

@@ -331,6 +331,8 @@ class _Pin(_native.Pin):
 
 
 class _Events:
+    has_listed = True
+
     def __init__(self, watcher: _native.Watcher) -> None:
         self._watcher = watcher
 

@@ -38,15 +38,16 @@ def test_erasure_of_a_closed_store_names_the_drive_that_a_stopped_client_may_wri
             assert block(key(900_000), SIZE)[:64] not in log_file(path).read_bytes()
 
 
-def test_first_listing_raises_while_the_server_is_stopped_and_then_goes_on(path):
+def test_first_listing_is_unfinished_while_the_server_is_stopped_and_then_goes_on(path):
     with shared(path, "8MiB") as other, shared(path, deadline_s=0.3) as store:
         fill(other, range(3))
         events = store.watch()
-        with stopped(server_pid(store)), pytest.raises(kvflash.Error, match="cannot list"):
-            events.take()
+        with stopped(server_pid(store)):
+            assert (events.take(), events.has_listed) == ([], False)
         eventually(store._core.connector.live)
         store._core.connector.deadline_s = 60
         assert {event.key for event in events.take()} == set(keys(3))
+        assert (events.take(), events.has_listed) == ([], True)
 
 
 def test_first_listing_waits_for_the_server_that_follows_a_killed_one(path):

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import random
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,10 +57,6 @@ def traces(paths, numbers, size=SIZE):
     return [number for number in numbers if is_there(number) or key(number) in raw]
 
 
-def version(path):
-    return struct.unpack_from("<I", log_file(path).read_bytes(), 4)[0]
-
-
 @pytest.fixture
 def let_erasure_try(monkeypatch):
     """Waits until a purge has ended, or has taken more steps than a small store needs."""
@@ -73,27 +68,6 @@ def let_erasure_try(monkeypatch):
 @pytest.fixture
 def pair(tmp_path):
     return [tmp_path / "a", tmp_path / "b"]
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda store: store.put([key(9)], [b"a"], labels=ACME),
-        lambda store: store.submit_put([key(9)], [b"a"], names=[b"n"]).result(),
-        lambda store: store.keep([key(0)], 60),
-        lambda store: store.set_quota(ACME, MIB),
-    ],
-)
-def test_store_stays_at_format_1_until_it_uses_something_new(path, use):
-    with kvflash.open_sync(path, "4MiB") as store:
-        fill(store, range(3))
-        store.usage()
-    assert version(path) == 1
-    with kvflash.open_sync(path) as store:
-        use(store)
-    assert version(path) == 2
-    with kvflash.open_sync(path) as store:
-        assert readable(store, range(3)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

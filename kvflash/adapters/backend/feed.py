@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.backend.scope import Scope
-from kvflash.core.errors import StoreClosedError
+from kvflash.core.errors import Error, StoreClosedError
 from kvflash.store.interface import BlockEvent, BlockStore, EventStream
 
 logger = logging.getLogger("kvflash")
@@ -80,7 +80,7 @@ class EventFeed:
         """Tells `listener` of the blocks that are present, and of the changes meanwhile.
 
         It walks the whole store. Whoever also follows the feed may hear of a change twice, but the
-        last event for each name is right.
+        last event for each name is right. It raises `Error` if a server is away meanwhile.
         """
         self.poll()
         events = self._store.watch()
@@ -89,6 +89,8 @@ class EventFeed:
             while not self._closing.is_set() and (batch := events.take()):
                 with self._lock:
                     self._tell(listener, batch)
+        if not (events.has_listed or self._closing.is_set()):
+            raise Error("kvflash: cannot list the blocks, since the store's server does not answer")
 
     def close(self) -> None:
         self._closing.set()

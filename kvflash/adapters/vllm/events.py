@@ -17,6 +17,7 @@ from vllm.v1.kv_offload.base import (
 
 from kvflash.adapters.backend import Backend, EventFeed, Scope, result_of
 from kvflash.adapters.vllm import releases
+from kvflash.core.errors import Error
 from kvflash.store.interface import Candidates
 
 # A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
@@ -61,7 +62,8 @@ class KvEventPublisher:
     def follow(self, scope: Scope) -> None:
         """Announces the scope's chunks in place of those of the scope before. It blocks."""
         if self._feed:
-            self._feed.replay(lambda _, names, sizes: self._on_change(False, names, sizes))
+            with contextlib.suppress(Error):  # A router's false credit must not stop the engine.
+                self._feed.replay(lambda _, names, sizes: self._on_change(False, names, sizes))
             self._feed.close()
         if self._enabled:
             self._feed = self._backend.follow(scope, self._on_change)
