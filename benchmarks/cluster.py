@@ -24,8 +24,8 @@ from ray.cluster_utils import Cluster
 
 import kvflash
 from kvflash.adapters import ray as adapter
-from kvflash.adapters.ray.membership import omit_dashboard
-from kvflash.sizing.trace import read_trace
+from kvflash.cluster.membership import omit_dashboard
+from kvflash.sizing.traces.trace import read_trace
 
 MIB = 1 << 20
 NODES = 3

@@ -16,7 +16,7 @@ from kvflash.cli import arguments
 from kvflash.cli.failures import run_guarded
 from kvflash.cli.parser import Parser
 from kvflash.sizing.replay import policy_names, replay_through_store, simulate
-from kvflash.sizing.trace import Request, key_of, read_trace
+from kvflash.sizing.traces.trace import Request, key_of, read_trace
 
 PERCENTS = (5, 10, 25)
 UNIFORM_DISTINCT_BLOCKS = 20_000

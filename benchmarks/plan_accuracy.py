@@ -13,7 +13,7 @@ from kvflash.cli.failures import run_guarded
 from kvflash.cli.parser import Parser
 from kvflash.sizing.accuracy import compare
 from kvflash.sizing.fleet import Fleet
-from kvflash.sizing.trace import read_trace
+from kvflash.sizing.traces.trace import read_trace
 
 # The fleet, its layout, and the write budget as a share of what would be written without one.
 CASES = {

@@ -20,7 +20,7 @@ from kvflash.cli import arguments
 from kvflash.cli.failures import run_guarded
 from kvflash.cli.parser import Parser
 from kvflash.core.units import PAGE_BYTES
-from kvflash.sizing.trace import Request, read_trace
+from kvflash.sizing.traces.trace import Request, read_trace
 
 BLOCK = bytes(PAGE_BYTES)
 CAPACITY_BLOCKS = 8192

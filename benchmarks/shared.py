@@ -16,7 +16,7 @@ from pathlib import Path
 
 import kvflash
 from kvflash.server.control import join_server
-from kvflash.sizing.trace import read_trace
+from kvflash.sizing.traces.trace import read_trace
 
 MIB = 1 << 20
 CLIENTS = 8

@@ -11,14 +11,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE STABLE_ABI
-  codec.cpp python/codec.cpp python/finite.cpp
-  batch.cpp channel.cpp crc32c.cpp directory.cpp heap.cpp index.cpp index_directory.cpp
-  index_labels.cpp labels.cpp payload.cpp places.cpp queue.cpp records.cpp request.cpp responder.cpp ring.cpp
-  segments.cpp transfers.cpp watcher.cpp python/arguments.cpp python/calls.cpp
-  python/index.cpp python/labels.cpp python/meter.cpp python/module.cpp python/sharing.cpp)
-target_sources(_native PRIVATE
-  adaptive/forest.cpp adaptive/hazards.cpp adaptive/policy.cpp python/adaptive.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+nanobind_add_module(_native NOMINSIZE STABLE_ABI ${sources})
 target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -88,7 +88,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if _ours(item) and not os.environ.get("KVFLASH_TEST_ISOLATED"):
-        from kvflash.adapters.ray import membership
+        from kvflash.cluster import membership
 
         if _foreign_ray(membership):
             pytest.skip("without namespaces, it would join the Ray that runs here")

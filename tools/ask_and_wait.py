@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import kvflash
-from kvflash.cli.checkpoint import Checkpoint
-from kvflash.cli.generate import _fields
+from kvflash.cli.models.checkpoint import Checkpoint
+from kvflash.cli.models.generate import _fields
 
 name, path, prompt_file, new_tokens = sys.argv[1:]
 checkpoint = Checkpoint(name)

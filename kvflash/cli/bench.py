@@ -21,8 +21,9 @@ from kvflash.bench.baselines import fio_gets_huge_pages
 from kvflash.bench.compare import OURS, Contenders, all_contenders, fio_contenders, race
 from kvflash.bench.job import PATTERNS, Job
 from kvflash.bench.store import run_store
-from kvflash.cli import arguments, recovery
+from kvflash.cli import arguments
 from kvflash.cli.failures import INTERRUPTED, CommandError, run_guarded
+from kvflash.cli.models import recovery
 from kvflash.cli.parser import Parser
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size

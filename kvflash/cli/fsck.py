@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths, size
-from kvflash.cli.existing import explaining_in_use, find_server
 from kvflash.cli.failures import CommandError, run_guarded
 from kvflash.cli.parser import Parser
-from kvflash.cli.scrub import RateLimiter, scrub
+from kvflash.cli.store.existing import explaining_in_use, find_server
+from kvflash.cli.store.scrub import RateLimiter, scrub
 from kvflash.core.units import MIB, PAGE_BYTES
 from kvflash.server.control import LiveStore
 from kvflash.volume.survey import Finding, survey_locked

@@ -59,7 +59,7 @@ DIRECTORY_PAGE = np.dtype(
             "drive_id",
             "head",
             "body",
-        ],  # `native/directory.cpp` packs the body.
+        ],  # `native/index/directory.cpp` packs the body.
         "formats": ["<u4", "S4", "<u8", HEAD, ("u1", _native.BODY_BYTES)],
         "offsets": [0, 4, 8, 16, 40],
         "itemsize": PAGE_BYTES,

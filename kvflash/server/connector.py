@@ -16,7 +16,7 @@ from typing import Any
 from kvflash.core.errors import Error
 from kvflash.core.units import format_size
 from kvflash.io.device import Opener
-from kvflash.io.turns import Turns
+from kvflash.io.semaphore import Turns
 from kvflash.io.waiting import BLOCKING, Waiter, Wakeup, run_blocking
 from kvflash.log.layout import UNCLAIMED
 from kvflash.server import sockets

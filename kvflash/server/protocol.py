@@ -33,7 +33,7 @@ _SIZE = struct.Struct("<I")
 class Op(enum.IntEnum):
     """The codes of a client's messages, with their fields and those of the reply.
 
-    `native/channel.h` repeats those of the heartbeat and the lookups.
+    `native/ipc/channel.h` repeats those of the heartbeat and the lookups.
     """
 
     PING = 1  # The answer is an empty message with id 0.

@@ -11,7 +11,7 @@ from kvflash.opening import open_sync
 from kvflash.sizing import costs
 from kvflash.sizing.fleet import Fleet
 from kvflash.sizing.replay import STAGING_DIVISOR, scratch
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 from kvflash.sizing.workload import TracedWorkload
 from kvflash.volume.paths import parse_path
 

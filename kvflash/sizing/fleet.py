@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 
 ROUTINGS = ("random", "round-robin", "sticky")
 MOST_REPLICAS = 100_000

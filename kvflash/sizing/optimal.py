@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvflash.policy import EvictionAction, EvictionPolicy
 from kvflash.policy.ranking import Ranking
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 
 
 class OptimalPolicy(EvictionPolicy):

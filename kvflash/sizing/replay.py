@@ -19,7 +19,7 @@ from kvflash.opening import open_sync
 from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 from kvflash.volume.folders import LEAST_CAPACITY_BYTES, holds_store
 from kvflash.volume.paths import parse_path
 

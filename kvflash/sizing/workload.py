@@ -10,7 +10,7 @@ from typing import Protocol
 from kvflash.sizing.budget import budgeted_point
 from kvflash.sizing.curve import Point, amplified, assumed_point, mean_point, traced_points
 from kvflash.sizing.fleet import Fleet
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 
 DEFAULT_REQUESTS_PER_S = 1.0
 _HOUR_S = 3600

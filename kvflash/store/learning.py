@@ -9,8 +9,8 @@ from kvflash import _native
 from kvflash.core.labels import pack_selector
 from kvflash.core.units import whole_pages
 from kvflash.policy.tier import Tier
-from kvflash.volume.facts import Kind
 from kvflash.volume.metadata import Metadata
+from kvflash.volume.records import Kind
 from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")

@@ -13,8 +13,8 @@ from kvflash.core.labels import PurgeResult
 from kvflash.core.units import PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, run_blocking, wait_for
 from kvflash.log.eraser import Eraser
-from kvflash.volume.facts import Fact, Kind
 from kvflash.volume.metadata import Metadata
+from kvflash.volume.records import Fact, Kind
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 

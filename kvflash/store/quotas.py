@@ -9,9 +9,9 @@ from kvflash.core.errors import DriveError
 from kvflash.core.labels import Quota, unpack_labels
 from kvflash.core.units import PAGE_BYTES
 from kvflash.policy.tier import STEP_KEYS
-from kvflash.volume.facts import LIFTED, Fact, Kind, latest_quotas
 from kvflash.volume.metadata import Metadata
 from kvflash.volume.promises import most_quotas
+from kvflash.volume.records import LIFTED, Fact, Kind, latest_quotas
 from kvflash.volume.volume import Volume
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kvflash import _native
 from kvflash.core.units import MIB
-from kvflash.io.turns import Turns
+from kvflash.io.semaphore import Turns
 from kvflash.io.waiting import Waiter
 
 _MEMORY_MIB = 128

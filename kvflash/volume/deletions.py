@@ -18,8 +18,8 @@ from kvflash import _native
 from kvflash.core.labels import pack_selector
 from kvflash.core.units import MIB, PAGE_BYTES, whole_pages
 from kvflash.io.waiting import Waiter, run_on_thread
-from kvflash.volume.facts import Fact, Kind
 from kvflash.volume.metadata import Metadata
+from kvflash.volume.records import Fact, Kind
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 

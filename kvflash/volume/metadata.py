@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from kvflash import _native
 from kvflash.core.buffers import borrow
 from kvflash.io.waiting import wait_for
-from kvflash.volume.facts import Fact, Kind, read_facts
+from kvflash.volume.records import Fact, Kind, read_facts
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import STORED, Volume
 

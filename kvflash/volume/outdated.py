@@ -13,7 +13,7 @@ from kvflash.io.device import Device
 from kvflash.io.waiting import wait_for
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Superblock
-from kvflash.volume.facts import Kind, read_facts
+from kvflash.volume.records import Kind, read_facts
 
 _KEY_BYTES = 32
 _STEP_BLOCKS = 4096

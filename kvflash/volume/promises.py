@@ -13,8 +13,8 @@ from kvflash.log.drive import Drive
 from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom
 from kvflash.log.superblock import read_copies
-from kvflash.volume.facts import LIFTED, latest_quotas, read_facts
 from kvflash.volume.options import VolumeOptions
+from kvflash.volume.records import LIFTED, latest_quotas, read_facts
 from kvflash.volume.resize import geometry_after, pin_promised
 
 MOST_QUOTAS = 10_000

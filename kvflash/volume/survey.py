@@ -21,7 +21,7 @@ from kvflash.log.layout import Superblock
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
 from kvflash.volume.discovery import discover
-from kvflash.volume.facts import Kind, read_facts
+from kvflash.volume.records import Kind, read_facts
 
 
 @dataclass

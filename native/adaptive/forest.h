@@ -7,7 +7,7 @@
 #include <set>
 
 #include "hazards.h"
-#include "records.h"
+#include "index/records.h"
 
 namespace kvflash::adaptive {
 

@@ -1,7 +1,7 @@
 // Bindings of the adaptive policy. `kvflash/_native.pyi` documents them.
 #include "adaptive/policy.h"
 #include "arguments.h"
-#include "index.h"
+#include "index/index.h"
 
 namespace kvflash {
 namespace {

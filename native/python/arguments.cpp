@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "payload.h"
+#include "codec/payload.h"
 
 namespace kvflash {
 namespace {

@@ -13,7 +13,7 @@
 #include <deque>
 #include <string_view>
 
-#include "block.h"
+#include "index/block.h"
 
 namespace nb = nanobind;
 

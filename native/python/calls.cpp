@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "arguments.h"
-#include "transfers.h"
+#include "io/transfers.h"
 
 namespace kvflash {
 namespace {

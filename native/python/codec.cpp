@@ -1,8 +1,8 @@
 // The codec by itself, for its tests and its benchmark. A store calls it natively.
-#include "codec.h"
+#include "codec/codec.h"
 
 #include "arguments.h"
-#include "crc32c.h"
+#include "codec/crc32c.h"
 
 namespace kvflash {
 

@@ -1,7 +1,7 @@
 // Bindings of the index and its transfers. `kvflash/_native.pyi` documents them.
 #include "arguments.h"
-#include "queue.h"
-#include "transfers.h"
+#include "io/queue.h"
+#include "io/transfers.h"
 
 namespace kvflash {
 namespace {

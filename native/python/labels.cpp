@@ -1,6 +1,6 @@
 // Bindings of labels, purges, quotas and kept blocks. `kvflash/_native.pyi` documents them.
 #include "arguments.h"
-#include "index.h"
+#include "index/index.h"
 
 namespace kvflash {
 namespace {

@@ -1,5 +1,5 @@
 // Bindings of the meter. `kvflash/_native.pyi` documents them.
-#include "meter.h"
+#include "index/meter.h"
 
 #include <unordered_set>
 

@@ -7,9 +7,9 @@
 #include <system_error>
 
 #include "arguments.h"
-#include "crc32c.h"
-#include "queue.h"
-#include "transfers.h"
+#include "codec/crc32c.h"
+#include "io/queue.h"
+#include "io/transfers.h"
 
 namespace kvflash {
 namespace {

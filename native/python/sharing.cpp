@@ -2,9 +2,9 @@
 #include <sys/epoll.h>
 
 #include "arguments.h"
-#include "channel.h"
-#include "places.h"
-#include "responder.h"
+#include "ipc/channel.h"
+#include "ipc/places.h"
+#include "ipc/responder.h"
 
 namespace kvflash {
 namespace {

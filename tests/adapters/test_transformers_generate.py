@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import kvflash
-from kvflash.adapters import versions
 from kvflash.adapters.transformers import CachedModel, UncachedWarning, host_planes
 from kvflash.adapters.transformers.prefill import CACHE_NAME
+from kvflash.core import versions
 from kvflash.paged import Layout, stager
 from tests.adapters.models import assert_close, assert_identical, run, run_from_ram, tiny, tokens
 from tests.support import python_command

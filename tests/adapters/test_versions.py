@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from kvflash.adapters.versions import TESTED, warn_if_untested
+from kvflash.core.versions import TESTED, warn_if_untested
 from tests.support import ROOT
 
 

@@ -3,7 +3,7 @@ import io
 import pytest
 
 from kvflash.cli.failures import CommandError
-from kvflash.cli.prompt import MOST_PROMPT_BYTES, read_prompt
+from kvflash.cli.models.prompt import MOST_PROMPT_BYTES, read_prompt
 
 TEXT = "  Café 灯台\n\nsecond line \n"
 

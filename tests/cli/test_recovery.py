@@ -185,7 +185,7 @@ def test_sinking_is_charged_in_the_order_of_serving():
     ],
 )
 def test_verdict_sets_the_exit_status(bench, monkeypatch, fault, failed):
-    monkeypatch.setattr("kvflash.cli.recovery.measure", lambda *_: measured(**fault))
+    monkeypatch.setattr("kvflash.cli.models.recovery.measure", lambda *_: measured(**fault))
     status, out, err = bench()
     assert (status, out.split()[-1]) == ((1, "FAIL") if failed else (0, "PASS"))
     assert failed in err if failed else not err

@@ -15,7 +15,7 @@ from ray._private import ray_constants  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
 from kvflash.adapters import ray as adapter  # noqa: E402
-from kvflash.adapters.ray import control, membership, supervisor  # noqa: E402
+from kvflash.cluster import control, membership, supervisor  # noqa: E402
 
 PATIENT_S = 30  # No loaded machine makes a healthy node miss this deadline.
 _numbers = itertools.count(0, 100_000)

@@ -5,7 +5,7 @@ import pytest
 import kvflash
 from kvflash.volume.survey import store_id
 
-node_dirs = pytest.importorskip("kvflash.adapters.ray.node_dirs", exc_type=ModuleNotFoundError)
+node_dirs = pytest.importorskip("kvflash.cluster.node_dirs", exc_type=ModuleNotFoundError)
 
 
 def claim(paths, user, live="abc"):

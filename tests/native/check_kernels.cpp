@@ -7,8 +7,8 @@
 #include <cstring>
 #include <random>
 
-#include "codec.h"
-#include "crc32c.h"
+#include "codec/codec.h"
+#include "codec/crc32c.h"
 
 using namespace kvflash;
 using Bytes = std::vector<char>;

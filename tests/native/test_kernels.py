@@ -11,8 +11,8 @@ from kvflash import _native
 NATIVE = Path(__file__).parents[2] / "native"
 SOURCES = [
     Path(__file__).with_name("check_kernels.cpp"),
-    NATIVE / "codec.cpp",
-    NATIVE / "crc32c.cpp",
+    NATIVE / "codec/codec.cpp",
+    NATIVE / "codec/crc32c.cpp",
 ]
 
 

@@ -11,7 +11,7 @@ from kvflash import _native
 from kvflash.policy.adaptive import AdaptivePolicy
 from kvflash.policy.lru import LruPolicy
 from kvflash.sizing.replay import SimulatedTier
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 
 
 def key(number):

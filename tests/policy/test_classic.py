@@ -8,7 +8,7 @@ import pytest
 
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.replay import SimulatedTier
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 from tests.support import key, keys
 
 A, B, C = keys(3)

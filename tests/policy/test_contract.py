@@ -9,7 +9,7 @@ import kvflash
 from kvflash.policy import EvictionDestination
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.replay import SimulatedTier
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 from tests.support import KIB, blocks, key, keys
 
 each_policy = pytest.mark.parametrize("name", POLICIES)

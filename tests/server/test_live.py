@@ -10,8 +10,9 @@ from unittest.mock import Mock
 import pytest
 
 import kvflash
-from kvflash.cli import fsck, scrub
+from kvflash.cli import fsck
 from kvflash.cli.main import main
+from kvflash.cli.store import scrub
 from kvflash.io.locks import lock_ranges
 from kvflash.server.control import join_server
 from tests.faults.rig import Rig

@@ -5,7 +5,7 @@ import pytest
 
 from kvflash.sizing.curve import Point, assumed_point, traced_points
 from kvflash.sizing.replay import simulate
-from kvflash.sizing.trace import Request, key_of
+from kvflash.sizing.traces.trace import Request, key_of
 
 
 def test_small_trace_by_hand():

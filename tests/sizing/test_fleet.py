@@ -8,7 +8,7 @@ from kvflash.sizing.budget import budgeted_point
 from kvflash.sizing.curve import traced_points
 from kvflash.sizing.fleet import MOST_REPLICAS, Fleet
 from kvflash.sizing.replay import simulate
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 from kvflash.sizing.workload import AssumedWorkload, TracedWorkload
 from tests.sizing.traffic import chat_requests
 

@@ -9,8 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from kvflash.adapters.transformers.prefill import CACHE_NAME
 from kvflash.cli.main import main
-from kvflash.sizing import meta_cache, model_config
-from kvflash.sizing.model_config import kv_shape
+from kvflash.sizing.models import meta_cache, model_config
+from kvflash.sizing.models.model_config import kv_shape
 from tests.adapters.models import small, tokens
 
 LLAMA = {

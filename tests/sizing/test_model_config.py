@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from kvflash.sizing.model_config import kv_shape, load_config
+from kvflash.sizing.models.model_config import kv_shape, load_config
 
 SMOL = {
     "num_hidden_layers": 30,

@@ -9,7 +9,7 @@ import kvflash
 from kvflash.policy.lru import LruPolicy
 from kvflash.sizing import replay
 from kvflash.sizing.replay import SimulatedTier, policy_names, replay_through_store, simulate
-from kvflash.sizing.trace import Request
+from kvflash.sizing.traces.trace import Request
 from tests.support import keys
 
 

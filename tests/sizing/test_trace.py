@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from kvflash.sizing import trace_file
-from kvflash.sizing.trace import Request, key_of, read_trace
+from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces.trace import Request, key_of, read_trace
 
 TEXT = (
     '{"timestamp": 1000, "input_length": 900, "output_length": 7, "hash_ids": [1, 2]}\n'

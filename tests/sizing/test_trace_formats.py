@@ -8,8 +8,9 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from kvflash.cli.main import main
-from kvflash.sizing import replay, trace_file
-from kvflash.sizing.trace import key_of, load_trace
+from kvflash.sizing import replay
+from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces.trace import key_of, load_trace
 
 TEMPLATE = (
     "{% for tool in tools or [] %}<{{ tool.function.name }}>{% endfor %}"

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from kvflash.sizing.trace import Request, key_of
+from kvflash.sizing.traces.trace import Request, key_of
 
 
 def chat_requests(count, open_conversations=40, ending=0.25, turn_blocks=(2, 8), seed=0):

@@ -6,7 +6,7 @@ They run in different processes, so each is imported at first use. docs/lmcache.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvflash.adapters.versions import require, warn_if_untested
+from kvflash.core.versions import require, warn_if_untested
 
 if TYPE_CHECKING:
     from kvflash.adapters.lmcache.adapter import KVFlashAdapter

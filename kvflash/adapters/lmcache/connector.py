@@ -18,9 +18,9 @@ from vllm.v1.request import Request
 
 from kvflash.adapters.backend import Harmless, Identity
 from kvflash.adapters.lmcache import salts
-from kvflash.adapters.versions import require
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lora import Adapter, salt_hashes
+from kvflash.core.versions import require
 from kvflash.store.options import refuse_unknown
 
 # Where LMCache's server is, and when KV goes to it. Its other settings count.

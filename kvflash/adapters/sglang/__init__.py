@@ -1,6 +1,6 @@
 """A HiCache storage back end for SGLang. Only this folder may import SGLang."""
 
-from kvflash.adapters.versions import require
+from kvflash.core.versions import require
 
 try:
     from kvflash.adapters.sglang.storage import KVFlashStorage

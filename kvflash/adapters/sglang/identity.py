@@ -13,7 +13,7 @@ from sglang.srt.environ import EnvField, Envs
 
 from kvflash.adapters.backend import Identity, weights
 from kvflash.adapters.sglang import harmless
-from kvflash.adapters.versions import require
+from kvflash.core.versions import require
 
 # SGLang's own, and those of the kernel libraries that it calls.
 _PREFIXES = ("SGLANG_", "SGL_", "FLASHINFER_", "AITER_", "ROCM_QUICK_REDUCE_")

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_buffer, get_exec
 
 from kvflash.adapters.backend import Harmless
 from kvflash.adapters.sglang import harmless
-from kvflash.adapters.versions import require
+from kvflash.core.versions import require
 
 logger = logging.getLogger("kvflash")
 

@@ -15,8 +15,8 @@ from kvflash.adapters.transformers.support import (
     plain_layout,
     probe_schema,
 )
-from kvflash.adapters.versions import warn_if_untested
 from kvflash.core.keys import Namespace
+from kvflash.core.versions import warn_if_untested
 from kvflash.paged.codecs import Codec, as_codec
 from kvflash.paged.layout import Layout
 from kvflash.paged.tenants import with_salt

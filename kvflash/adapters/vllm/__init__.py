@@ -9,7 +9,7 @@ The two classes are imported at first use, so that `defaults` can be imported wi
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvflash.adapters.versions import require
+from kvflash.core.versions import require
 
 if TYPE_CHECKING:
     from kvflash.adapters.vllm.connector import OffloadingConnector

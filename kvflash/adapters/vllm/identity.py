@@ -22,9 +22,9 @@ from vllm.platforms import current_platform
 from vllm.v1.executor import Executor
 
 from kvflash.adapters.backend import Harmless, Identity
-from kvflash.adapters.versions import require
 from kvflash.adapters.vllm import harmless, releases, workers
 from kvflash.adapters.vllm.lora import LoraAdapters
+from kvflash.core.versions import require
 
 logger = logging.getLogger("kvflash")
 

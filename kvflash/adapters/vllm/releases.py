@@ -12,7 +12,7 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 from vllm.v1.request import Request
 
-from kvflash.adapters.versions import require, warn_if_untested
+from kvflash.core.versions import require, warn_if_untested
 
 _IS_0_35 = "primary_kv_view" in inspect.signature(SecondaryTierManager.__init__).parameters
 

@@ -52,7 +52,7 @@ def hasty_with(rig):
 @pytest.fixture
 def outsider(rig, monkeypatch, caplog):
     """A client to which its node's folder looks empty, as in another container."""
-    from kvflash.adapters.ray import own_store
+    from kvflash.cluster import own_store
 
     def store_id(paths, real=own_store.store_id):
         return None if hidden.is_set() else real(paths)

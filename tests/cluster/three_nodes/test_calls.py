@@ -114,7 +114,7 @@ def test_delete_removes_from_every_node_and_from_unsent_puts(rig, client):
 
 @pytest.mark.parametrize("use", ["get", "touch", "put", "put_nowait"])
 def test_use_on_one_node_keeps_a_chain_on_another_head_last(rig, client, use, monkeypatch):
-    monkeypatch.setattr("kvflash.adapters.ray.payload.BATCH_BYTES", 1)
+    monkeypatch.setattr("kvflash.cluster.payload.BATCH_BYTES", 1)
     chain, other, labels = fresh(3), fresh(1), {"tenant": f"order of {use}"}
     for each in (chain, other):
         rig.on(1, NAME, lambda there, keys: there.put(keys, [b"a"] * len(keys), 0, labels), each)

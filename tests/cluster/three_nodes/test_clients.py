@@ -21,7 +21,7 @@ from tests.support import block, blocks, eventually, run_python
 
 
 def test_chain_on_the_own_node_needs_no_ray(rig, client, monkeypatch):
-    from kvflash.adapters.ray.links import Link
+    from kvflash.cluster.links import Link
 
     chain, asked, send, buffer = fresh(3), [], Link.send, bytearray(SIZE)
     expected = blocks(chain, SIZE)

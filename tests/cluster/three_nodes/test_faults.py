@@ -29,7 +29,7 @@ def test_future_gives_up_on_a_frozen_node_at_the_deadline(rig, client, hasty_wit
 
 
 def test_block_damaged_between_nodes_is_a_miss(rig, client, monkeypatch, caplog):
-    from kvflash.adapters.ray import reader
+    from kvflash.cluster import reader
 
     chain = fresh(3)
     put_on(rig, 1, chain)
@@ -69,7 +69,7 @@ async def test_late_answer_does_not_land_in_the_callers_buffer(rig, tmp_path, en
 def test_frozen_node_is_asked_once_loses_only_its_blocks_and_returns(
     rig, client, hasty_with, monkeypatch, caplog
 ):
-    from kvflash.adapters.ray.links import Link
+    from kvflash.cluster.links import Link
 
     chain, asked, send = spread(rig, client), [], Link.send
     expected, hasty = blocks(chain, SIZE), hasty_with(2)

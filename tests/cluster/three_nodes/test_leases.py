@@ -68,7 +68,7 @@ def test_close_lets_a_read_with_a_skipped_key_finish(rig, client, tmp_path):
 
 
 def test_large_copy_holds_up_no_other_future(rig, client, monkeypatch):
-    from kvflash.adapters.ray import session
+    from kvflash.cluster import session
 
     chain, buffer, fill = fresh(1), bytearray(2 * MIB), session.fill
     copying, finish = threading.Event(), threading.Event()
@@ -93,7 +93,7 @@ def test_pins_outlast_their_lease_but_not_their_client(rig, client):
     assert pinned_on_nodes(rig) == [0, 0, 0]
 
     def pin_briefly(there):
-        from kvflash.adapters.ray import pins
+        from kvflash.cluster import pins
 
         pins.LEASE_S = 2
         (held := there.pin(chain)).__enter__()

@@ -339,7 +339,7 @@ def test_mistyped_option_stops_start_up(start, path, spec, params, message):
 
 def test_untested_release_is_warned_of_when_the_adapter_is_imported():
     source = """
-        from kvflash.adapters.versions import TESTED
+        from kvflash.core.versions import TESTED
         TESTED["lmcache"] = ("0.0.1",)
         import kvflash.adapters.lmcache
     """

@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import attention_backends, override_platform
 from sglang.srt.server_args import ServerArgs
 
-from kvflash.adapters import versions
+from kvflash.core import versions
 from tests.engines.sglang import pools
 from tests.support import flip_bit
 

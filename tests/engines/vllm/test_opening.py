@@ -14,8 +14,8 @@ from vllm.v1.kv_offload.config import (
 )
 
 import kvflash
-from kvflash.adapters import versions
 from kvflash.adapters.vllm.opening import make_scope
+from kvflash.core import versions
 from tests.engines.vllm.rig import CHUNK_BYTES, prompt
 from tests.engines.vllm.test_tier import fill
 from tests.support import MIB, disk_bytes

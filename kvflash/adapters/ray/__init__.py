@@ -1,9 +1,0 @@
-"""A store on each node of a Ray cluster, and clients that use them as one. May import ray."""
-
-from kvflash.core.errors import naming_extra
-
-with naming_extra("ray", "ray"):
-    from kvflash.adapters.ray.api import Client, SyncClient, connect, connect_sync
-    from kvflash.adapters.ray.control import start, stop
-
-__all__ = ["Client", "SyncClient", "connect", "connect_sync", "start", "stop"]

@@ -1,0 +1,1 @@
+"""The commands that size a store from a log of requests."""

@@ -1,0 +1,298 @@
+"""The actor that keeps a node's store open, and serves the clients that have not joined it."""
+
+import contextlib
+import dataclasses
+import logging
+import secrets
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pickle import PickleBuffer
+from typing import Any
+
+import ray
+
+from kvflash._native import Chain
+from kvflash.cluster import node_dirs
+from kvflash.cluster.changes import Change, ChangeApplier, Outcome
+from kvflash.cluster.membership import find_actor, live_nodes, own_node_id
+from kvflash.cluster.payload import checksum, flat
+from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
+from kvflash.core.removals import Kind, RemovalLog
+from kvflash.core.stats import PutStatus, Stats
+from kvflash.opening import open_parsed
+from kvflash.server.client import SharedStore
+from kvflash.server.control import LiveStore
+from kvflash.store.api import SyncStore
+from kvflash.store.interface import BlockStore
+from kvflash.store.options import Options
+from kvflash.volume.survey import store_id
+
+logger = logging.getLogger("kvflash")
+
+# The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
+THREADS = {"reads": 8, "writes": 8, "changes": 2}
+_SUPERVISOR_TIMEOUT_S = 60.0
+_SWEEP_S = 0.5
+_LEAVING_TIMEOUT_S = 3.0
+# Each process of a shared store counts these for itself.
+COUNTERS = (
+    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
+    *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
+)
+SUMMED_FIELDS = (*COUNTERS, "histograms")
+
+
+@dataclass(frozen=True)
+class Opened:
+    paths: tuple[str, ...]
+    store_id: str | None
+    capacity_bytes: int
+    shared: bool
+    ioengine: str
+
+
+@dataclass
+class _ExpiringPin:
+    pin: contextlib.ExitStack
+    ends_s: float
+
+
+class NodeStore:
+    """No call returns None, since a client takes None for a missing answer."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self._name = name
+        self._options = options
+        self._epoch = secrets.token_hex(8)
+        """It changes when unflushed blocks may have been lost: at a restart or a failed flush."""
+        self._held = contextlib.ExitStack()
+        self._opening = threading.Lock()
+        self._open: tuple[BlockStore, Opened] | None = None
+        self._server: LiveStore | None = None
+        # The store reports a lost write to each thread that has put blocks. Flushing on a thread
+        # that never puts gets each loss once.
+        self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
+        self._changes = ChangeApplier()
+        self._removing = threading.Lock()
+        self._removals = RemovalLog()
+        self._leasing = threading.Lock()
+        self._leases: dict[str, _ExpiringPin] = {}
+        self._counts = Counter[str]()
+        threading.Thread(target=self._expire_leases, name="kvflash-leases", daemon=True).start()
+
+    @ray.method(concurrency_group="writes")
+    def open(self, catch_up: bool) -> Opened | Exception:
+        """The supervisor calls it periodically, so a restarted actor opens its store too."""
+        with self._opening:
+            try:
+                store, opened = self._open = self._open or self._open_store()
+            except (Error, OSError, ValueError, TypeError) as error:
+                return error
+        if catch_up:
+            try:
+                self._catch_up(store, opened)
+            except Exception:  # The store still serves, and the supervisor asks again.
+                logger.exception("kvflash: applying missed purges and quotas failed")
+        return opened
+
+    @ray.method(concurrency_group="writes")
+    def close(self) -> bool | DriveError:
+        """Waits a little for the clients to leave, since the last to go closes a shared store."""
+        give_up = time.monotonic() + _LEAVING_TIMEOUT_S
+        while self._status().get("clients") and time.monotonic() < give_up:
+            time.sleep(0.02)
+        with self._opening:
+            try:
+                self._flusher.submit(self._held.close).result()
+            except DriveError as error:
+                return error
+            return True
+
+    def ping(self) -> bool:
+        return True
+
+    def sizes(self, keys: list[bytes], touch: bool = False) -> list[int | None]:
+        if touch:
+            self._store.touch(keys)
+        return self._store.sizes(keys)
+
+    def touch(self, keys: list[bytes]) -> bool:
+        self._store.touch(keys)
+        return True
+
+    def discard(self, keys: list[bytes]) -> bool:
+        self._store.discard(keys)
+        return True
+
+    def stats(self, counts: dict[str, int]) -> Stats:
+        """`counts` adds what a client counted without this store, such as misses."""
+        self._counts.update(counts)
+        stats = self._store.stats()
+        if whole := self._status().get("stats"):
+            stats = dataclasses.replace(stats, **{name: whole[name] for name in SUMMED_FIELDS})
+        totals: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
+        return dataclasses.replace(stats, **totals)
+
+    @ray.method(concurrency_group="reads")
+    def read(self, keys: list[bytes]) -> list[tuple[PickleBuffer, int] | None]:
+        return [
+            None if view is None else (PickleBuffer(view), checksum(key, view))
+            for key, view in zip(keys, self._store.get(keys), strict=True)
+        ]
+
+    @ray.method(concurrency_group="writes")
+    def put(
+        self,
+        keys: list[bytes],
+        blocks: list[list[Any]],
+        start: int,
+        packed: bytes,
+        names: list[bytes] | None,
+        nowait: bool,
+        sent_ns: int,
+    ) -> tuple[str, list[PutStatus]] | ValueError:
+        """A block without pieces is a gap."""
+        pieces = [[flat(piece) for piece in block] or None for block in blocks]
+        labels = unpack_labels(packed)
+        epoch, store = self._epoch, self._store
+        # Its client may have given up and returned, and a purge or a deletion then covers it.
+        with self._removing:
+            later = self._removals.after(sent_ns)
+        if any(removal.select(keys[start:], packed) for removal in later):
+            return epoch, [PutStatus.DROPPED if block else PutStatus.DUPLICATE for block in blocks]
+        try:
+            if names or not all(blocks):
+                return epoch, store.submit_put(keys, pieces, start, labels, names).result()
+            return epoch, (store.put_nowait if nowait else store.put)(keys, pieces, start, labels)
+        except ValueError as error:  # Past a limit that only the store can check.
+            return error
+
+    @ray.method(concurrency_group="writes")
+    def flush(self) -> str | DriveError:
+        """Gives the store's epoch. Puts that were answered with another epoch may be lost."""
+        return self._flusher.submit(self._flush).result()
+
+    @ray.method(concurrency_group="writes")
+    def delete(self, keys: list[bytes]) -> bool:
+        """True once the blocks cannot come back, even if the node dies at once."""
+        with self._removing:
+            self._removals.add(Kind.DELETE, Chain(keys).pack())
+        self._store.delete(keys)
+        return not isinstance(self._flusher.submit(self._flush).result(), DriveError)
+
+    @ray.method(concurrency_group="changes")
+    def apply(self, change: Change) -> Outcome:
+        if change.kind != "quota":
+            with self._removing:
+                self._removals.add(Kind.PURGE, change.selector)
+        return self._changes.apply(self._store, change)
+
+    @ray.method(concurrency_group="writes")
+    def keep(self, keys: list[bytes], for_s: float) -> bool | ValueError:
+        try:
+            self._store.keep(keys, for_s)
+        except ValueError as error:
+            return error
+        return True
+
+    @ray.method(concurrency_group="reads")
+    def usage(self) -> list[LabelUsage]:
+        return self._store.usage()
+
+    @ray.method(concurrency_group="reads")
+    def quotas(self) -> list[Quota]:
+        return self._store.quotas()
+
+    def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> dict[str, list[int | None]]:
+        """Gives the sizes of the blocks. Both are by token."""
+        with self._leasing:
+            for token in pins.keys() - self._leases.keys():
+                held = contextlib.ExitStack()
+                held.enter_context(self._store.pin(pins[token]))
+                self._leases[token] = _ExpiringPin(held, time.monotonic() + lease_s)
+        return {token: self._store.sizes(keys) for token, keys in pins.items()}
+
+    @ray.method(concurrency_group="reads")
+    def prefetch(self, keys: list[bytes]) -> int:
+        return self._store.prefetch(keys)
+
+    def renew(self, tokens: list[str], lease_s: float) -> list[str]:
+        """Gives the tokens that this store does not have."""
+        with self._leasing:
+            for token in self._leases.keys() & tokens:
+                self._leases[token].ends_s = time.monotonic() + lease_s
+            return [token for token in tokens if token not in self._leases]
+
+    def unpin(self, token: str) -> bool:
+        with self._leasing:
+            if lease := self._leases.pop(token, None):
+                lease.pin.close()
+        self._store.match([])  # A server has ended the pin once it answers a later request.
+        return True
+
+    @property
+    def _store(self) -> BlockStore:
+        if self._open is None:
+            raise StoreClosedError("its store is not open")
+        return self._open[0]
+
+    def _status(self) -> dict[str, Any]:
+        """That of the store's server, or nothing if there is none that answers."""
+        with contextlib.suppress(Error):
+            return self._server.status() if self._server else {}
+        return {}
+
+    def _flush(self) -> str | DriveError:
+        try:
+            self._store.flush()
+        except DriveError as error:
+            # The store raises only once. A new epoch fails the other clients' flushes too.
+            self._epoch = secrets.token_hex(8)
+            return error
+        return self._epoch
+
+    def _open_store(self) -> tuple[BlockStore, Opened]:
+        def live_users() -> list[str]:
+            return [f"{self._name}/{node['NodeID']}" for node in live_nodes()]
+
+        with contextlib.ExitStack() as held:
+            user = f"{self._name}/{own_node_id()}"
+            paths = held.enter_context(node_dirs.claim(self._options.paths, user, live_users))
+            options = dataclasses.replace(self._options, paths=paths)
+            core = SharedStore(options) if options.shared else None
+            store = held.enter_context(SyncStore(core) if core else open_parsed(options))
+            opened = Opened(
+                tuple(map(str, paths)),
+                store_id(paths),
+                store.stats().capacity_bytes,
+                options.shared,
+                options.ioengine,
+            )
+            self._catch_up(store, opened)  # Before it serves blocks that were purged meanwhile.
+            self._held, self._server = held.pop_all(), LiveStore(core) if core else None
+            return store, opened
+
+    def _catch_up(self, store: BlockStore, opened: Opened) -> None:
+        """Applies the changes that the store has missed."""
+        supervisor, applied = find_actor(self._name), 0
+        quotas = {pack_selector(quota.labels): quota.limit_bytes for quota in store.quotas()}
+        while supervisor is not None:
+            asked = supervisor.owed.remote(opened.store_id, applied, quotas)
+            if not (changes := ray.get(asked, timeout=_SUPERVISOR_TIMEOUT_S)):
+                return
+            for change in changes:
+                if isinstance(outcome := self._changes.apply(store, change), ValueError):
+                    logger.warning("kvflash: this node lacks a quota: %s", outcome)
+            applied, quotas = changes[-1].number, {}
+
+    def _expire_leases(self) -> None:
+        while True:
+            time.sleep(_SWEEP_S)
+            with self._leasing:
+                now_s = time.monotonic()
+                for token in [t for t, lease in self._leases.items() if lease.ends_s < now_s]:
+                    self._leases.pop(token).pin.close()

@@ -1,0 +1,131 @@
+"""A client's direct connection to its own node's store."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import ray
+
+from kvflash.cluster.cluster_view import ClusterView
+from kvflash.cluster.links import Link
+from kvflash.cluster.node import Opened
+from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.server.client import SharedStore
+from kvflash.server.link import UnavailableError
+from kvflash.store.options import OpenOptions, Options
+from kvflash.volume.survey import store_id
+
+logger = logging.getLogger("kvflash")
+
+T = TypeVar("T")
+
+_RETRY_S = 5.0
+_NOTHING_LOST: Future[DriveError | None] = Future()
+_NOTHING_LOST.set_result(None)
+
+
+class OwnStore:
+    """It is joined only while the cluster lists it, since a client keeps a server alive.
+
+    Making one blocks. Any thread may call it.
+    """
+
+    def __init__(self, cluster: ClusterView, deadline_s: float, staging_bytes: int) -> None:
+        self._cluster = cluster
+        self._options: OpenOptions = {"deadline_s": deadline_s, "staging": staging_bytes}
+        self._changing = threading.Lock()
+        self._joined: Opened | None = None
+        self._retry_at_s = 0.0
+        self._closed = False
+        self._left = _NOTHING_LOST
+        self.core: SharedStore | None = None
+        """None if the store is private to its actor, out of reach or stopped."""
+        self._follow()
+
+    def remotes(self) -> list[Link]:
+        """The nodes to ask through Ray: the peers, after this node if it is not joined."""
+        own = None if self.core else self._cluster.usable_own()
+        return [*filter(None, [own]), *self._cluster.usable_peers()]
+
+    def call(self, call: Callable[[SharedStore], T]) -> T | None:
+        """None if the store is not joined."""
+        with contextlib.suppress(StoreClosedError):
+            return call(core) if (core := self.core) else None
+        return None
+
+    async def ask(self, call: Callable[[SharedStore], Awaitable[T]]) -> T | None:
+        """Like `call`, for the calls that are awaited."""
+        with contextlib.suppress(StoreClosedError):
+            return await call(core) if (core := self.core) else None
+        return None
+
+    async def await_leaving(self, waiter: Waiter) -> None:
+        """Leaving a store flushes it. This waits for that, and raises its failure once."""
+        if not (left := self._left).done():
+            await waiter.wait(left, None)
+        if failure := left.result():
+            self._left = _NOTHING_LOST
+            raise failure
+
+    def tick(self) -> None:
+        """Joining and leaving may wait for a drive, which must not delay the renewal of pins."""
+        is_due = self.core is not None or time.monotonic() >= self._retry_at_s
+        if self._wanted() != self._joined and is_due and not self._changing.locked():
+            threading.Thread(target=self._follow, name="kvflash-join", daemon=True).start()
+
+    def close(self) -> None:
+        """Flushes. Raises `DriveError` for a failed drive, and only logs a lost server."""
+        self._closed = True
+        server_stayed = (core := self.core) and core.connector.live() is self._first_link
+        self._follow()
+        if server_stayed:
+            run_blocking(self.await_leaving(BLOCKING))
+
+    def _wanted(self) -> Opened | None:
+        cluster = self._cluster
+        if self._closed or cluster.stopped or cluster.own is None or not ray.is_initialized():
+            return None
+        return opened if (opened := cluster.opened) and opened.shared else None
+
+    def _follow(self) -> None:
+        with self._changing:
+            if (wanted := self._wanted()) != self._joined:
+                self._leave()
+                if wanted:
+                    self._join(wanted)
+
+    def _join(self, opened: Opened) -> None:
+        given: OpenOptions = {**self._options, "ioengine": opened.ioengine, "shared": True}
+        try:
+            options = Options.parse(opened.paths, None, given)
+            if store_id(options.paths) != opened.store_id:  # Another container's, for one.
+                raise Error("the node's store is not at that path here")
+            core = SharedStore(options, may_start=False)
+        except (Error, OSError, ValueError, UnavailableError) as error:
+            if not self._retry_at_s:
+                logger.warning(
+                    "kvflash: cannot join %s (%s), so its blocks go through Ray, which is slower",
+                    *(opened.paths[0], str(error) or "no server answers there"),
+                )
+            self._retry_at_s = time.monotonic() + _RETRY_S
+        else:
+            self._joined, self._first_link, self.core = opened, core.connector.link, core
+
+    def _leave(self) -> None:
+        if (core := self.core) is None:
+            return
+        failure = self._left.result()
+        left = self._left = Future()
+        self.core = self._joined = None
+        try:
+            core.begin_close()
+            run_blocking(core.lifetime.close(BLOCKING))
+        except DriveError as error:
+            logger.warning("kvflash: %s", failure := error)
+        finally:
+            left.set_result(failure)

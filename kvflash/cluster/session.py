@@ -1,0 +1,241 @@
+"""A client's calls: the stores of all nodes as one."""
+
+import atexit
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import ray
+
+from kvflash import _native
+from kvflash._native import Chain
+from kvflash.cluster.admin import Admin
+from kvflash.cluster.client_stats import ClientStats
+from kvflash.cluster.cluster_view import ClusterView
+from kvflash.cluster.copier import Copier
+from kvflash.cluster.own_store import OwnStore
+from kvflash.cluster.payload import Piece, fill, flat
+from kvflash.cluster.pins import PinContext, Pins
+from kvflash.cluster.reader import Found, Reader, leading
+from kvflash.cluster.writer import Writer
+from kvflash.core.buffers import Block, borrow_buffers
+from kvflash.core.errors import DriveError, StoreClosedError
+from kvflash.core.labels import LabelUsage, PurgeResult, Quota
+from kvflash.core.stats import PutStatus, Stats
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.store.interface import Lease
+from kvflash.store.lifetime import Lifetime
+from kvflash.store.puts import PutArguments
+
+logger = logging.getLogger("kvflash")
+
+_NOT_DURABLE = "this node's store stopped or does not answer, so recent puts may not be durable"
+
+
+class Session:
+    """Making one blocks. Any thread may call it."""
+
+    def __init__(self, name: str, deadline_s: float, staging_bytes: int) -> None:
+        self._cluster = ClusterView(name, deadline_s)
+        self._own = own = OwnStore(self._cluster, deadline_s, staging_bytes)
+        self._client_stats = ClientStats(self._cluster, own)
+        self._pins = Pins(self._cluster, own)
+        self._copier = Copier()
+        self._writer = Writer(self._cluster, own, self._client_stats, self._copier)
+        self._reader = Reader(self._cluster, own, self._copier)
+        self._admin = Admin(self._cluster, own)
+        self._client_stats.stats()
+        self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
+        self.lifetime.start()
+        atexit.register(self.lifetime.close_at_exit)  # After Ray's own, so it runs before that.
+
+    @property
+    def largest_block_bytes(self) -> int:
+        return self._writer.largest_block_bytes
+
+    def count(self) -> int:
+        self.lifetime.check()
+        asked = [link.send("stats", {}) for link in self._own.remotes()]
+        answers = [run_blocking(request.answer(BLOCKING)) for request in asked]
+        own = self._own.call(lambda core: core.count()) or 0
+        return own + sum(stats.blocks for stats in answers if stats)
+
+    def touch(self, chain: Chain) -> None:
+        self._tell_remotes("touch", self._keys(chain))
+        self._own.call(lambda core: core.touch(chain))
+
+    def discard(self, chain: Chain) -> None:
+        self._tell_remotes("discard", self._keys(chain))
+        self._own.call(lambda core: core.discard(chain))
+
+    def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
+        return PinContext(self._pins, self._keys(chain))
+
+    def watch(self) -> None:
+        self.lifetime.check()
+
+    def stats(self) -> Stats:
+        try:
+            self.lifetime.check()
+        except StoreClosedError:
+            return self._client_stats.last
+        return self._client_stats.stats()
+
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
+        self.lifetime.check()
+        return self._writer.put_nowait(put)
+
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
+        with self.lifetime.call():
+            return await self._writer.put(put, waiter)
+
+    async def match(self, chain: Chain, waiter: Waiter) -> int:
+        return (await self._find(chain, waiter)).leading
+
+    async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
+        return [size or None for size in (await self._find(chain, waiter)).sizes]
+
+    async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
+        with self.lifetime.call():
+            return await self._pins.lease(chain, waiter)
+
+    async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
+        """Only this node's blocks are read, into this node's RAM tier."""
+        keys, link = self._keys(chain), self._cluster.usable_own()
+        count = await self._own.ask(lambda core: core.prefetch(chain, waiter))
+        if count is None and link:
+            count = await link.send("prefetch", keys, no_deadline=True).answer(waiter)
+        return count or 0
+
+    async def locate(self, chain: Chain, waiter: Waiter) -> dict[str, int]:
+        self.lifetime.check()
+        return await self._reader.locate(chain, waiter)
+
+    async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
+        return await self._views(await self._find(chain, waiter), len(chain), waiter)
+
+    async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
+        found = await self._find(chain, waiter)
+        views = await self._views(found, found.leading, waiter)
+        return [view for view in views[: leading(views)] if view is not None]
+
+    async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
+        with self.lifetime.call():
+            buffers = list(buffers) if isinstance(buffers, Iterator) else buffers
+            rooms = borrow_buffers(buffers, len(chain)).sizes
+            return await self._fill(chain, list(buffers), rooms, waiter)
+
+    async def delete(self, chain: Chain, waiter: Waiter) -> list[str]:
+        if not (keys := self._keys(chain)):
+            return []
+        await self._own.ask(lambda core: core.delete(chain, waiter))  # Even if its actor is away.
+        return (await self._cluster.change_all("a delete", "delete", (keys,), waiter))[1]
+
+    def usage(self) -> list[LabelUsage]:
+        self.lifetime.check()
+        return self._admin.usage()
+
+    def quotas(self) -> list[Quota]:
+        self.lifetime.check()
+        return self._admin.quotas()
+
+    async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        self.lifetime.check()
+        return await self._admin.purge(selector, erase, waiter)
+
+    async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
+        self.lifetime.check()
+        await self._admin.set_quota(selector, limit_bytes, waiter)
+
+    async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None:
+        await self._admin.keep(self._keys(chain), for_s, waiter)
+
+    async def flush(self, waiter: Waiter) -> None:
+        self.lifetime.check()
+        await self._own.ask(lambda core: core.flush(waiter))
+        await self._own.await_leaving(waiter)
+        if not await self._writer.flush(waiter):
+            raise DriveError(_NOT_DURABLE)
+
+    def begin_close(self) -> None:
+        self.lifetime.begin_close()
+
+    async def _find(self, chain: Chain, waiter: Waiter) -> Found:
+        self.lifetime.check()
+        return await self._reader.find(chain, waiter)
+
+    async def _fill(
+        self, chain: Chain, buffers: list[Block], rooms: list[int], waiter: Waiter
+    ) -> list[bool]:
+        wanted = [position for position, room in enumerate(rooms) if room]
+        found = await self._reader.find(chain, waiter, wanted)
+        for position in wanted:
+            if (size := found.sizes[position]) not in (0, rooms[position]):
+                raise ValueError(
+                    f"buffers[{position}] has {rooms[position]} bytes but its block has {size}; "
+                    "store.sizes(keys) gives the sizes"
+                )
+        hits = [False] * len(rooms)
+        if any(found.own):
+            here = [buffer if own else None for buffer, own in zip(buffers, found.own, strict=True)]
+            hits = await self._own.ask(lambda core: core.get_into(chain, here, waiter)) or hits
+        if all(found.own):
+            return hits
+
+        def take(position: int, source: Piece) -> None:
+            fill(buffers[position], source)
+            hits[position] = True
+
+        await self._reader.fetch(found, wanted, take, waiter)
+        if len(wanted) < len(rooms):  # The nodes have seen only the keys that have buffers.
+            self._tell_remotes("touch", found.keys)
+        self._client_stats.add("misses", sum(not (hits[i] or found.own[i]) for i in wanted))
+        return hits
+
+    async def _views(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
+        """Of the first `count` blocks."""
+        views: list[memoryview | None] = [None] * len(found.keys)
+        if here := list(itertools.compress(range(count), found.own)):
+            chain = Chain([found.keys[position] for position in here])
+            read = await self._own.ask(lambda core: core.get(chain, waiter))
+            for position, view in zip(here, read or (), strict=False):
+                views[position] = view
+
+        def take(position: int, source: Piece) -> None:
+            # A view of the source would be read-only and pin Ray's memory.
+            views[position] = view = _native.allocate(source.size)
+            np.copyto(flat(view), source)
+
+        await self._reader.fetch(found, range(count), take, waiter)
+        elsewhere = set(range(len(views))).difference(here)  # The joined store counts its own.
+        self._client_stats.add("misses", sum(views[position] is None for position in elsewhere))
+        return views
+
+    def _tell_remotes(self, call: str, keys: list[bytes]) -> None:
+        for link in self._own.remotes():
+            link.send(call, keys)
+
+    def _keys(self, chain: Chain) -> list[bytes]:
+        self.lifetime.check()
+        return chain.to_list()
+
+    def _tick(self) -> None:
+        on_ray = (self._pins, self._client_stats, self._cluster) if ray.is_initialized() else ()
+        for part in (*on_ray, self._own):
+            try:
+                part.tick()
+            except Exception:  # The others go on, or pins would expire.
+                logger.exception("kvflash: housekeeping failed")
+
+    def _release(self) -> None:
+        atexit.unregister(self.lifetime.close_at_exit)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._client_stats.stats)
+            cleanup.callback(self._own.close)
+            cleanup.callback(self._pins.release_all)
+            cleanup.callback(self._copier.close)
+            # Only a warning, since a program may stop the cluster before it closes its client.
+            if not run_blocking(self._writer.flush(BLOCKING)):
+                logger.warning("kvflash: %s", _NOT_DURABLE)

@@ -1,0 +1,128 @@
+"""Puts, which stay on the client's node."""
+
+import asyncio
+import itertools
+import operator
+import sys
+import threading
+from collections.abc import Iterator
+from pickle import PickleBuffer
+
+from kvflash.cluster.client_stats import ClientStats
+from kvflash.cluster.cluster_view import ClusterView
+from kvflash.cluster.copier import Copier
+from kvflash.cluster.links import Request
+from kvflash.cluster.own_store import OwnStore
+from kvflash.cluster.payload import pieces_of
+from kvflash.core.buffers import borrow
+from kvflash.core.errors import DriveError
+from kvflash.core.labels import check_names
+from kvflash.core.removals import host_time_ns
+from kvflash.core.stats import PutStatus
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.store.options import largest_block_bytes
+from kvflash.store.puts import PutArguments, check_put
+
+
+class Writer:
+    """Writes to the joined store, and otherwise calls the node's actor. Any thread may call it."""
+
+    def __init__(
+        self, cluster: ClusterView, own: OwnStore, client_stats: ClientStats, copier: Copier
+    ) -> None:
+        self._cluster = cluster
+        self._own = own
+        self._client_stats = client_stats
+        self._copier = copier
+        self._lock = threading.Lock()
+        self._puts = itertools.count()
+        self._unflushed: dict[str, int] = {}
+        """The number of the latest unflushed put, by the epoch of the actor that took it."""
+
+    @property
+    def largest_block_bytes(self) -> int:
+        opened = self._cluster.opened
+        listed = largest_block_bytes(opened.capacity_bytes if opened else sys.maxsize)
+        return self._own.call(lambda core: core.largest_block_bytes) or listed
+
+    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
+        put, sizes = self._check(put)
+        await waiter.pause()  # Calls to Ray take CPU time.
+        if any(held := await self._held_by_peers(put, waiter)):
+            # A second copy would only evict another block.
+            blocks = [None if skip else block for block, skip in zip(put.blocks, held, strict=True)]
+            put = put._replace(blocks=blocks, direct=True)
+            self._client_stats.add("duplicate_blocks", sum(map(all, zip(held, sizes, strict=True))))
+            sizes = [0 if skip else size for size, skip in zip(sizes, held, strict=True)]
+        statuses = await self._own.ask(lambda core: core.put(put, waiter))
+        return await self._call_actor(put, sizes, waiter) if statuses is None else statuses
+
+    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
+        put, sizes = self._check(put)
+        for peer in self._cluster.usable_peers() if put.start else ():
+            peer.send("touch", put.chain.to_list()[: put.start])
+        if (statuses := self._own.call(lambda core: core.put_nowait(put))) is not None:
+            return statuses
+        return run_blocking(self._call_actor(put, sizes, BLOCKING, nowait=True))
+
+    async def flush(self, waiter: Waiter) -> bool:
+        """Of the puts that went to the actor. False if it has since restarted or is silent."""
+        with self._lock:
+            unflushed = self._unflushed.copy()
+        if self._own.core and not unflushed:
+            return True
+        epoch = None
+        if (link := self._cluster.own) and not link.overdue:
+            epoch = await link.send("flush", no_deadline=True).answer(waiter)
+        if epoch is not None:
+            with self._lock:
+                self._unflushed = dict(self._unflushed.items() - unflushed.items())
+        if isinstance(epoch, DriveError):
+            raise epoch
+        return unflushed.keys() <= {epoch}
+
+    def _check(self, put: PutArguments) -> tuple[PutArguments, list[int]]:
+        """Refuses what a store refuses, before any wait. Also gives the sizes of the blocks."""
+        blocks = list(put.blocks) if isinstance(put.blocks, Iterator) else put.blocks
+        sizes = borrow(blocks, writable=False, gaps=put.direct).sizes
+        start = operator.index(put.start)
+        check_put(len(put.chain), sizes, start, self.largest_block_bytes)
+        names = check_names(put.names, len(sizes)) or None
+        return put._replace(blocks=list(blocks), start=start, names=names), sizes
+
+    async def _held_by_peers(self, put: PutArguments, waiter: Waiter) -> list[bool]:
+        """For each block. The chain counts as used on the peers."""
+        keys, held = put.chain.to_list(), [False] * (len(put.chain) - put.start)
+        peers = self._cluster.usable_peers()
+        if peers and await self._own.ask(lambda core: core.match(put.chain, waiter)) != len(keys):
+            for request in [peer.send("sizes", keys, True) for peer in peers]:
+                for position, size in enumerate((await request.answer(waiter) or ())[put.start :]):
+                    held[position] |= bool(size)
+        return held
+
+    async def _call_actor(
+        self, put: PutArguments, sizes: list[int], waiter: Waiter, nowait: bool = False
+    ) -> list[PutStatus]:
+        answer, sent = None, list[Request]()
+        if link := self._cluster.usable_own():
+            blocks = [list(map(PickleBuffer, pieces_of(block))) for block in put.blocks]  # type: ignore[arg-type]
+            arguments = put.chain.to_list(), blocks, put.start, put.labels, put.names, nowait
+
+            def send() -> None:
+                sent.append(link.send("put", *arguments, host_time_ns(), no_deadline=not nowait))
+
+            try:
+                await self._copier.run(send, sum(sizes), waiter)
+            except asyncio.CancelledError:
+                for request in sent:  # Or cancelled puts would pile up in Ray's memory.
+                    link.track(request.future)
+                raise
+            answer = await sent[0].answer(waiter)
+        if isinstance(answer, ValueError):
+            raise answer
+        if answer is None:
+            self._client_stats.add("dropped_blocks", len(sizes) - sizes.count(0))
+            return [PutStatus.DROPPED if size else PutStatus.DUPLICATE for size in sizes]
+        with self._lock:
+            self._unflushed[answer[0]] = next(self._puts)
+        return list(answer[1])

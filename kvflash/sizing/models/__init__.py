@@ -1,0 +1,1 @@
+"""The size of a model's KV cache, from its configuration."""

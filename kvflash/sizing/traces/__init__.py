@@ -1,0 +1,1 @@
+"""Reading logs of requests as traces of block ids."""

@@ -1,0 +1,69 @@
+// A block's key, and the two ways in which its bytes lie in memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <random>
+#include <unordered_map>
+#include <vector>
+
+#include "io/heap.h"
+
+namespace kvflash {
+
+using Key = std::array<char, 32>;
+using Keys = std::vector<Key>;
+
+// Mixes all of the key, with a secret seed: callers may use counters as keys.
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    static const uint64_t seed = uint64_t(std::random_device{}()) << 32 | std::random_device{}();
+    uint64_t words[4], hash = seed;
+    memcpy(words, key.data(), sizeof words);
+    for (uint64_t word : words) {
+      __uint128_t product = __uint128_t(hash ^ word) * 0x9E3779B97F4A7C15;
+      hash = uint64_t(product) ^ uint64_t(product >> 64);
+    }
+    return hash;
+  }
+};
+
+struct Piece {
+  char* data;
+  size_t size;
+};
+
+// A block as a compressed payload. Of one in a client's memory, only the size is known.
+struct Encoded {
+  size_t size = 0;
+  uint32_t crc = 0;  // Of the block as it was put.
+  std::vector<Piece> pieces;
+  std::vector<MemoryRef> memory;
+};
+using EncodedRef = std::shared_ptr<const Encoded>;
+
+// Blocks in the caller's memory, each made of one or more pieces.
+struct Blocks {
+  std::vector<Piece> pieces;
+  std::vector<size_t> first_piece;
+  std::vector<size_t> sizes;
+  bool remote = false;  // They are in a client's memory, so only their sizes are known.
+  std::unordered_map<uint32_t, EncodedRef> encoded;  // Those that are to be written compressed.
+
+  EncodedRef encoded_at(uint32_t position) const {
+    auto found = encoded.find(position);
+    return found == encoded.end() ? nullptr : found->second;
+  }
+};
+
+// A block in memory of our own, which never changes, with its checksum.
+struct Copy {
+  Key key;
+  MemoryRef memory;
+  uint32_t crc = 0;
+  uint32_t position = 0;  // Among the blocks of its put.
+  EncodedRef encoded{};   // Of a staged block, shortly before it is written.
+};
+
+}  // namespace kvflash
