@@ -24,8 +24,8 @@ __all__ = ["Exporter"]
 logger = logging.getLogger("kvflash")
 
 _INTERVAL_S = 1.0
-_MOST_LABEL_VALUES = 100
-_MOST_MULTIPROCESS_LABEL_VALUES = 1000
+_MAX_LABEL_VALUES = 100
+_MAX_MULTIPROCESS_LABEL_VALUES = 1000
 _USAGE_CPU_SHARE = 0.005  # Listing a million sets of labels takes seconds.
 
 
@@ -251,7 +251,7 @@ class _UsageSeries:
                 nbytes[pair] += row.stored_bytes
         largest = {
             (utf8(name), utf8(value)): (blocks[name, value], total)
-            for (name, value), total in nbytes.most_common(_MOST_LABEL_VALUES)
+            for (name, value), total in nbytes.most_common(_MAX_LABEL_VALUES)
         }
         for pair in self._published - largest.keys():
             self._set(pair, (0, 0))
@@ -260,7 +260,7 @@ class _UsageSeries:
                 for family in self._families:
                     family.remove(self._store, *pair)
         for pair, values in largest.items():
-            if pair in self._published or len(self._published) < _MOST_MULTIPROCESS_LABEL_VALUES:
+            if pair in self._published or len(self._published) < _MAX_MULTIPROCESS_LABEL_VALUES:
                 self._published.add(pair)
                 self._set(pair, values)
 

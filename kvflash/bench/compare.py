@@ -19,8 +19,8 @@ from kvflash.core.units import MIB
 from kvflash.volume.raw import io_uring_available
 
 OURS = "kvflash"
-_MOST_FIO_BYTES_IN_FLIGHT = 1024 * MIB
-_MOST_FILES = 4096
+_MAX_FIO_BYTES_IN_FLIGHT = 1024 * MIB
+_MAX_FILES = 4096
 _SLOW_RUNTIME_S = 2.0
 
 Contenders = dict[tuple[str, str], Callable[[], Result]]
@@ -48,7 +48,7 @@ def fio_contenders(job: Job, name: str = "fio", file: Path | None = None) -> Con
     contenders: Contenders = {}
     for depth, jobs, batched in shapes:
         jobs = -(-jobs // drives) * drives
-        depth = max(1, min(depth, _MOST_FIO_BYTES_IN_FLIGHT // job.block_bytes // jobs))
+        depth = max(1, min(depth, _MAX_FIO_BYTES_IN_FLIGHT // job.block_bytes // jobs))
         shaped = replace(job, iodepth=depth, numjobs=jobs, size_bytes=job.total_bytes // jobs)
         if shaped.blocks:
             settings = f"iodepth={depth} numjobs={jobs}" + ", in batches" * batched
@@ -61,7 +61,7 @@ def all_contenders(job: Job) -> tuple[Contenders, dict[str, str]]:
     brief = replace(job, runtime_s=min(job.runtime_s or _SLOW_RUNTIME_S, _SLOW_RUNTIME_S))
     serial = replace(brief, iodepth=1, numjobs=1, size_bytes=job.total_bytes)
     files = replace(
-        brief, size_bytes=max(1, min(job.blocks, _MOST_FILES // job.numjobs)) * job.block_bytes
+        brief, size_bytes=max(1, min(job.blocks, _MAX_FILES // job.numjobs)) * job.block_bytes
     )
     shape = f"iodepth={job.iodepth} numjobs={job.numjobs}"
     contenders: Contenders = {(OURS, shape): functools.partial(run_store, job)}

@@ -32,7 +32,7 @@ from kvflash.volume.raw import IOENGINES
 
 _PLOT_BLOCK_BYTES = (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB)
 _PLOT_DEPTHS = (1, 2, 4, 8, 16, 32, 64, 128)
-_MOST_BYTES_IN_FLIGHT = 8 * GIB
+_MAX_BYTES_IN_FLIGHT = 8 * GIB
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -102,8 +102,8 @@ def _job_of(args: argparse.Namespace, parser: Parser) -> Job:
         (args.time_based and not args.runtime, "--time_based needs --runtime"),
         (args.compare and args.bs % PAGE_BYTES, "--compare needs a --bs that is a multiple of 4k"),
         (
-            depth * args.numjobs * max(args.bs, PAGE_BYTES) > _MOST_BYTES_IN_FLIGHT,
-            f"the buffers would take over {format_size(_MOST_BYTES_IN_FLIGHT)}; lower --iodepth",
+            depth * args.numjobs * max(args.bs, PAGE_BYTES) > _MAX_BYTES_IN_FLIGHT,
+            f"the buffers would take over {format_size(_MAX_BYTES_IN_FLIGHT)}; lower --iodepth",
         ),
     ]:
         if wrong:
@@ -159,7 +159,7 @@ def _draw(job: Job, path: str, rounds: int, with_fio: bool) -> None:
         format_size(size): replace(job, block_bytes=size, iodepth=_default_depth(size))
         for size in _PLOT_BLOCK_BYTES
         if size <= job.size_bytes
-        and size * _default_depth(size) * job.numjobs <= _MOST_BYTES_IN_FLIGHT
+        and size * _default_depth(size) * job.numjobs <= _MAX_BYTES_IN_FLIGHT
     }
     by_depth = {
         str(depth): replace(job, iodepth=depth)

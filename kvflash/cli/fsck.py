@@ -23,7 +23,7 @@ from kvflash.server.control import LiveStore
 from kvflash.volume.survey import Finding, survey_locked
 
 CLEAN, REPAIRED, DAMAGED, NOT_CHECKED, BAD_USAGE = 0, 1, 4, 8, 16
-_MOST_LINES = 50
+_MAX_LINES = 50
 _LIVE_BYTES_PER_S = 200 * MIB
 
 
@@ -63,9 +63,9 @@ def _run(args: argparse.Namespace) -> int:
         result = {"blocks": blocks, "damaged": damaged, "repaired": repaired}
         print(json.dumps(result | {"findings": rows} | ({} if live is None else {"live": True})))
         return status
-    for finding in sorted(findings, key=lambda each: not each.damage)[:_MOST_LINES]:
+    for finding in sorted(findings, key=lambda each: not each.damage)[:_MAX_LINES]:
         print(f"{finding.path}: {'damage' if finding.damage else 'note'}: {finding.message}")
-    if (more := len(findings) - _MOST_LINES) > 0:
+    if (more := len(findings) - _MAX_LINES) > 0:
         print(f"and {more} more; --json lists all")
     if live is not None:
         print("note: the store is running, so its superblocks and directories were not checked")

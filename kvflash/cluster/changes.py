@@ -16,9 +16,9 @@ from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
 
-_MOST_PURGES = 1024
-_MOST_LIFTED_QUOTAS = 10_000
-_MOST_OUTCOMES = 4096
+_MAX_PURGES = 1024
+_MAX_LIFTED_QUOTAS = 10_000
+_MAX_OUTCOMES = 4096
 
 Outcome: TypeAlias = PurgeResult | ValueError | Literal[True]
 
@@ -72,10 +72,10 @@ class ChangeLog:
         with self._lock:
             applied = min((self._applied.get(i, 0) if i else 0 for i in store_ids), default=0)
             purges = [c for c in self._changes.values() if c.kind != "quota"]
-            if lost := [c for c in purges[:-_MOST_PURGES] if c.number > applied]:
+            if lost := [c for c in purges[:-_MAX_PURGES] if c.number > applied]:
                 logger.warning("kvflash: a node that is away will not get %d purges", len(lost))
             quotas = [c for c in self._changes.values() if c.kind == "quota"]
-            lifted = [c for c in quotas if c.limit_bytes is None][:-_MOST_LIFTED_QUOTAS]
+            lifted = [c for c in quotas if c.limit_bytes is None][:-_MAX_LIFTED_QUOTAS]
             for change in [*lost, *lifted, *(c for c in purges if c.number <= applied)]:
                 del self._changes[change.kind, change.selector]
 
@@ -93,7 +93,7 @@ class ChangeApplier:
         with self._lock:
             if change.token not in self._outcomes:
                 self._outcomes[change.token] = self._apply(store, change)
-                if len(self._outcomes) > _MOST_OUTCOMES:
+                if len(self._outcomes) > _MAX_OUTCOMES:
                     del self._outcomes[next(iter(self._outcomes))]
             return self._outcomes[change.token]
 

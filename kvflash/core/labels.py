@@ -15,11 +15,11 @@ from kvflash import _native
 Labels: TypeAlias = Mapping[str, str]
 Selector: TypeAlias = Mapping[str, str | None]
 
-MOST_LABELS = 16
-MOST_NAME_BYTES = 64
-MOST_VALUE_BYTES = 512
-MOST_SET_BYTES = 2000
-MOST_BLOCK_NAME_BYTES = 1024
+MAX_LABELS = 16
+MAX_NAME_BYTES = 64
+MAX_VALUE_BYTES = 512
+MAX_SET_BYTES = 2000
+MAX_BLOCK_NAME_BYTES = 1024
 _ABSENT = 0xFFFF
 
 
@@ -98,8 +98,8 @@ def check_names(names: Iterable[bytes] | None, count: int) -> list[bytes]:
         if not all(isinstance(name, bytes) for name in names):
             raise TypeError("each of the names must be bytes")
         names = list(map(bytes, names))
-    if (longest := max(map(len, names), default=0)) > MOST_BLOCK_NAME_BYTES:
-        raise ValueError(f"a name has {longest} bytes, and may have {MOST_BLOCK_NAME_BYTES}")
+    if (longest := max(map(len, names), default=0)) > MAX_BLOCK_NAME_BYTES:
+        raise ValueError(f"a name has {longest} bytes, and may have {MAX_BLOCK_NAME_BYTES}")
     return names
 
 
@@ -108,28 +108,26 @@ def _pack(labels: Selector, may_be_absent: bool) -> bytes:
         raise TypeError(
             f'labels must be a mapping such as {{"tenant": "acme"}}, not {type(labels).__name__}'
         )
-    if len(labels) > MOST_LABELS:
-        raise ValueError(f"got {len(labels)} labels, and a block may have {MOST_LABELS}")
+    if len(labels) > MAX_LABELS:
+        raise ValueError(f"got {len(labels)} labels, and a block may have {MAX_LABELS}")
     parts = {}
     for name, value in labels.items():
-        if not (raw_name := _encode(name, "a label's name", MOST_NAME_BYTES)):
+        if not (raw_name := _encode(name, "a label's name", MAX_NAME_BYTES)):
             raise ValueError("a label's name cannot be empty")
         is_absent = may_be_absent and value is None
-        raw = b"" if is_absent else _encode(value, f"the label {name!r}", MOST_VALUE_BYTES)
+        raw = b"" if is_absent else _encode(value, f"the label {name!r}", MAX_VALUE_BYTES)
         parts[raw_name] = struct.pack("<H", _ABSENT if is_absent else len(raw)) + raw
     packed = b"".join(bytes([len(name)]) + name + parts[name] for name in sorted(parts))
-    if (text_bytes := len(packed) - 3 * len(parts)) > MOST_SET_BYTES:
-        raise ValueError(
-            f"the labels have {text_bytes} bytes in all, and may have {MOST_SET_BYTES}"
-        )
+    if (text_bytes := len(packed) - 3 * len(parts)) > MAX_SET_BYTES:
+        raise ValueError(f"the labels have {text_bytes} bytes in all, and may have {MAX_SET_BYTES}")
     return packed
 
 
-def _encode(text: object, what: str, most_bytes: int) -> bytes:
+def _encode(text: object, what: str, max_bytes: int) -> bytes:
     if not isinstance(text, str):
         raise TypeError(f"{what} must be text, not {type(text).__name__}")
-    if len(raw := text.encode("utf-8", "surrogatepass")) > most_bytes:
-        raise ValueError(f"{what} has {len(raw)} bytes in UTF-8, and may have {most_bytes}")
+    if len(raw := text.encode("utf-8", "surrogatepass")) > max_bytes:
+        raise ValueError(f"{what} has {len(raw)} bytes in UTF-8, and may have {max_bytes}")
     return raw
 
 

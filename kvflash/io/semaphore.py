@@ -12,7 +12,7 @@ from kvflash.io.waiting import Waiter
 _Queue = collections.OrderedDict[_native.Completion, int]
 
 
-class Turns:
+class Semaphore:
     """Any thread may call.
 
     Each waiter has its own turns. Those of an event loop never end while that is blocked, as by a

@@ -29,7 +29,7 @@ class Appender:
         self._worker = worker
         self._copier = copier
         self._allocator = worker.drive.allocator
-        self._least_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
+        self._min_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
         self._wake = Wakeup()
         # Running totals. Staged blocks leave in the order in which they came.
         self._taken_bytes = self._done_bytes = 0
@@ -43,7 +43,7 @@ class Appender:
     def staged(self, nbytes: int) -> None:
         """Tells of blocks that have just been staged for this drive."""
         waiting = self.waiting_bytes()
-        if waiting <= nbytes or waiting - nbytes < self._least_run_bytes <= waiting:
+        if waiting <= nbytes or waiting - nbytes < self._min_run_bytes <= waiting:
             self._wake.set()
 
     def drained(self) -> _native.Completion:
@@ -104,7 +104,7 @@ class Appender:
     def _has_run(self) -> bool:
         waiting = self.waiting_bytes()
         flushing = bool(self._drains) and self._drains[-1][0] > self._taken_bytes
-        return waiting >= self._least_run_bytes or bool(waiting and (flushing or self._stopping))
+        return waiting >= self._min_run_bytes or bool(waiting and (flushing or self._stopping))
 
     def _take(self, give_up: bool = False) -> _native.Write:
         nbytes = 1 if give_up else self._encode()

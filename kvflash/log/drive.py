@@ -111,13 +111,13 @@ class Drive:
         """Changes fields of the superblock, durably."""
         self.superblock = write_copies(self.device, dataclasses.replace(self.superblock, **changes))
 
-    def commit(self, most_touched_pages: int = 0) -> bool:
+    def commit(self, max_touched_pages: int = 0) -> bool:
         """Brings the directories in line with the index, and frees the segments that are empty.
 
         Pages in which only times of use changed are written too, up to the given number. False
         if there was nothing to write.
         """
-        addresses = np.frombuffer(self.allocator.begin_commit(most_touched_pages), layout.ADDRESS)
+        addresses = np.frombuffer(self.allocator.begin_commit(max_touched_pages), layout.ADDRESS)
         if not len(addresses):
             return False
         size = _STEP_PAGES_BESIDE_READS if self.device.queue.read_lately else _STEP_PAGES

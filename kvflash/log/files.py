@@ -19,10 +19,10 @@ logger = logging.getLogger("kvflash")
 LOG_NAME = "kvflash.log"
 # A file gets its real name only once it is whole, so a crash while formatting leaves no store.
 DRAFT_NAME = "kvflash.log.new"
-_MOST_SHRINKAGE = 64
+_MAX_SHRINKAGE = 64
 # The costliest block map is that of ext2 and ext3 with blocks of 1 KiB: a block for each 256, and
 # so on for those.
-_LEAST_BYTES_PER_MAP_BYTE = 255
+_MIN_BYTES_PER_MAP_BYTE = 255
 # For the directory, and for a partly filled block at each level of the map.
 _SLACK_BYTES = 16 * KIB
 SOCKET_NAME = "kvflash.sock"
@@ -126,7 +126,7 @@ def reserve_within(device: Device, geometry: Geometry, capacity_bytes: int) -> G
     map costs on this one. A failure leaves the file as it was.
     """
     before, room = device.size(), capacity_bytes - _SLACK_BYTES
-    safe = geometry.within(room - room // _LEAST_BYTES_PER_MAP_BYTE)
+    safe = geometry.within(room - room // _MIN_BYTES_PER_MAP_BYTE)
     if safe.file_bytes > before:
         reserve(device, safe.file_bytes)
     size = device.size()
@@ -158,7 +158,7 @@ def reserve(device: Device, size: int) -> None:
 def check_plausible(device: Device, superblock: Superblock) -> None:
     """Refuses a drive that has lost nearly all of its size, before memory is spent on it."""
     size, stated = device.size(), superblock.geometry.file_bytes
-    if size < (stated if device.raw else stated // _MOST_SHRINKAGE):
+    if size < (stated if device.raw else stated // _MAX_SHRINKAGE):
         raise NotAStoreError(
             f"{device.path} has {format_size(size)} left of {format_size(stated)}; "
             f"{'format it again' if device.raw else 'remove it to start afresh'}"

@@ -29,15 +29,15 @@ COMPRESSION_FEATURE = 2
 MEMBERS_FEATURE = 4  # Members' paths and revisions, and the log of deletions. It makes version 3.
 KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE | MEMBERS_FEATURE
 MAGIC = b"KVFLASH\0"
-LEAST_CAPACITY_BYTES = MIB
-MOST_MEMBERS = 192
+MIN_CAPACITY_BYTES = MIB
+MAX_MEMBERS = 192
 UNCLAIMED = bytes(16)  # The store id of a raw device that is formatted and has never been opened.
 NO_SEGMENT = 0xFFFFFFFF
 
-_MOST_SEGMENT_BYTES = 64 * MIB
-_LEAST_SEGMENT_PAGES = 3
+_MAX_SEGMENT_BYTES = 64 * MIB
+_MIN_SEGMENT_PAGES = 3
 _MAP_BYTES_PER_SEGMENT = 192
-_MOST_DETAIL_BYTES = MIB
+_MAX_DETAIL_BYTES = MIB
 
 Array: TypeAlias = NDArray[Any]
 
@@ -90,7 +90,7 @@ class Geometry:
             # Each segment spends two pages on its directory, and compaction keeps some segments
             # empty. Below 85 MiB, fewer than 256 segments make the sum of both costs smallest.
             balanced = max(usable // 256, math.isqrt(usable * 1365))
-            segment_pages = min(balanced, _MOST_SEGMENT_BYTES) // PAGE_BYTES
+            segment_pages = min(balanced, _MAX_SEGMENT_BYTES) // PAGE_BYTES
         else:
             # A drive that grows keeps its small segments, and so gets many. Each is partly written,
             # which costs it several extents in the tree.
@@ -112,7 +112,7 @@ class Geometry:
         return self.segment_bytes - 2 * PAGE_BYTES
 
     @property
-    def most_directory_pages(self) -> int:
+    def max_directory_pages(self) -> int:
         return (self.segment_pages - 1) // 2
 
     @property
@@ -199,10 +199,10 @@ class Superblock:
         segment_pages, segment_count, clean, member_count, *later = rest
         geometry = Geometry(segment_pages, segment_count)
         if not (
-            _LEAST_SEGMENT_PAGES <= segment_pages <= _MOST_SEGMENT_BYTES // PAGE_BYTES
+            _MIN_SEGMENT_PAGES <= segment_pages <= _MAX_SEGMENT_BYTES // PAGE_BYTES
             and segment_count > 0
             and geometry.file_bytes <= capacity
-            and member_count <= MOST_MEMBERS
+            and member_count <= MAX_MEMBERS
             and max(sequence, capacity, *later) < 1 << 63
         ):
             return None
@@ -230,7 +230,7 @@ def _pack_details(members: tuple[Member, ...]) -> bytes:
 
 def _extended(superblock: Superblock, data: bytes) -> Superblock:
     revision, folder_id, size = _EXTENSION.unpack_from(data)
-    details = zlib.decompressobj().decompress(data[_EXTENSION.size :][:size], _MOST_DETAIL_BYTES)
+    details = zlib.decompressobj().decompress(data[_EXTENSION.size :][:size], _MAX_DETAIL_BYTES)
     members, at = [], 0
     for member in superblock.members:
         known, length = _DETAIL.unpack_from(details, at)
@@ -290,6 +290,6 @@ def check_pairs(pairs: Array, drive_id: int, addresses: Array, geometry: Geometr
         & (pages["drive_id"] == np.uint64(drive_id))
         & (head["segment"] == addresses["segment"][:, None])
         & (head["page"] == addresses["page"][:, None])
-        & (head["pages"] <= geometry.most_directory_pages)
+        & (head["pages"] <= geometry.max_directory_pages)
     )
     return valid

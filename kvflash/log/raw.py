@@ -20,8 +20,8 @@ def plan_raw(device: Device, capacity_bytes: int | None, force: bool) -> Superbl
     """The superblock for `format_raw`. Raises unless the device is blank, or `force` is set."""
     size = device.size()
     capacity_bytes = capacity_bytes or size
-    if not layout.LEAST_CAPACITY_BYTES <= capacity_bytes <= size:
-        wanted = format_size(max(capacity_bytes, layout.LEAST_CAPACITY_BYTES))
+    if not layout.MIN_CAPACITY_BYTES <= capacity_bytes <= size:
+        wanted = format_size(max(capacity_bytes, layout.MIN_CAPACITY_BYTES))
         raise CapacityError(f"{device.path} has {format_size(size)}, too little for {wanted}")
     if not force and (content := _content_of(device)):
         raise Error(f"{device.path} holds {content}; pass --force to destroy that")

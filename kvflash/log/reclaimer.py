@@ -16,7 +16,7 @@ _COPY_BUDGET = 0.85
 # Blocks that are sorted by lifetime lose few hits to a budget that keeps it below 1.3.
 _SORTED_COPY_BUDGET = 0.22
 _BURST_SEGMENTS = 16
-_LEAST_AHEAD_SEGMENTS = 3
+_MIN_AHEAD_SEGMENTS = 3
 # Emptying a segment this little used frees far more than it copies, so it is always worth it.
 _CHEAP_SHARE = 0.25
 # Emptying a segment whose live share is above this would gain next to nothing.
@@ -31,7 +31,7 @@ _SORTED_KEPT_SHARE = 0.97
 # While compaction copies more than this for each new byte, extra cold blocks are evicted, up to a
 # share of the capacity. They give few hits, and without them there is much less to copy.
 _EASY_COPY_RATE = 0.18
-_MOST_SLACK_SHARE = 0.06
+_MAX_SLACK_SHARE = 0.06
 
 
 class Evictor(Protocol):
@@ -72,7 +72,7 @@ class Headroom:
         # A drive takes many MiB during one commit, which a small store cannot spare in any case.
         ahead_bytes = min(geometry.file_bytes * min(0.035, geometry.file_bytes / (64 * GIB)), GIB)
         # With only one segment ahead, writes would wait for a commit after each.
-        least = min(max(1, count // 64), _LEAST_AHEAD_SEGMENTS)
+        least = min(max(1, count // 64), _MIN_AHEAD_SEGMENTS)
         ahead = max(least, round(ahead_bytes / geometry.segment_bytes))
         in_use = max(0, count - reserve - ahead - 1)
         share = _SORTED_KEPT_SHARE if sorted_by_lifetime else _KEPT_SHARE
@@ -95,7 +95,7 @@ class Reclaimer:
         self._copier = copier
         self._new_bytes = new_bytes
         self._payload_bytes = drive.geometry.payload_bytes
-        self._credit = self._most_credit = float(_BURST_SEGMENTS * self._payload_bytes)
+        self._credit = self._max_credit = float(_BURST_SEGMENTS * self._payload_bytes)
         self._credited_bytes = 0
         self._copy_budget = _SORTED_COPY_BUDGET if evictor.predicts_lifetimes else _COPY_BUDGET
         self._cheap_share = min(_CHEAP_SHARE, self._copy_budget / (1 + self._copy_budget))
@@ -105,7 +105,7 @@ class Reclaimer:
         """Empties up to `count` segments. False if pins or writes in flight left none to take."""
         earned = self._new_bytes() - self._credited_bytes
         self._credited_bytes += earned
-        self._credit = min(self._credit + earned * self._copy_budget, self._most_credit)
+        self._credit = min(self._credit + earned * self._copy_budget, self._max_credit)
         self._evict_for_slack(earned)
         if self._allocator.free_count < reserve and self._allocator.freeing_count:
             return False  # Survivors will have more room after the commit.
@@ -121,7 +121,7 @@ class Reclaimer:
         """Trades the coldest kept blocks for fewer copies, while there are many of those."""
         if self._evictor.predicts_lifetimes:
             return  # Its smaller copy budget does that.
-        most = self._evictor.capacity_bytes * _MOST_SLACK_SHARE
+        most = self._evictor.capacity_bytes * _MAX_SLACK_SHARE
         self._slack_bytes = min(max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), most)
         self._evictor.make_room(int(self._slack_bytes))
 

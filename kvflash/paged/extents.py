@@ -77,14 +77,14 @@ def split_rows(layout: Layout, rows: torch.Tensor, tokens: int) -> list[torch.Te
 
 
 class ExtentStore:
-    """Writes and frees a pool's extents, of up to `most_tokens` each."""
+    """Writes and frees a pool's extents, of up to `max_tokens` each."""
 
     def __init__(
-        self, store: BlockStore | None, layout: Layout, most_tokens: int, ram_bytes: int
+        self, store: BlockStore | None, layout: Layout, max_tokens: int, ram_bytes: int
     ) -> None:
         self._store, self._layout, self._ram_limit_bytes = store, layout, ram_bytes
         self._layers = len(layout.planes) // 2
-        self._rows = host_rows(layout, most_tokens)
+        self._rows = host_rows(layout, max_tokens)
         self._owner = new_owner()
         self._extents: set[Extent] = set()
         self._ram_bytes = 0

@@ -76,10 +76,10 @@ class SpillingPool(PagePool):
         layer_bytes = self.block_tokens * token_bytes(layout)
         chunk_blocks = max(1, min(CHUNK_BYTES, self.allocator.capacity_bytes // 8) // layer_bytes)
         # Larger extents are read faster, and leave more of the pool unused after a spill.
-        most_blocks = min(chunk_blocks, self.available_blocks // 4)
+        max_blocks = min(chunk_blocks, self.available_blocks // 4)
         if store is not None:
-            most_blocks = min(most_blocks, store.largest_block_bytes // layer_bytes)
-        self._extent_blocks = max(1, most_blocks)
+            max_blocks = min(max_blocks, store.largest_block_bytes // layer_bytes)
+        self._extent_blocks = max(1, max_blocks)
         self.reader = ChunkReader(store, layout, chunk_blocks * self.block_tokens)
         self._extents = ExtentStore(
             store, layout, self._extent_blocks * self.block_tokens, ram_bytes

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from kvflash.policy.base import EvictionAction, EvictionPolicy
 
-_MOST_OPEN_PUTS = 1024
+_MAX_OPEN_PUTS = 1024
 
 
 class CountingPolicy(EvictionPolicy):
@@ -70,5 +70,5 @@ class CountingPolicy(EvictionPolicy):
     def _expect_put(self, keys: Sequence[bytes]) -> None:
         if keys:
             self._put_ends[keys[-1]] = None
-        if len(self._put_ends) > _MOST_OPEN_PUTS:
+        if len(self._put_ends) > _MAX_OPEN_PUTS:
             self._put_ends.popitem(last=False)

@@ -16,7 +16,7 @@ logger = logging.getLogger("kvflash")
 T = TypeVar("T")
 
 STEP_KEYS = 2048  # Small enough not to keep the GIL from an event loop for long.
-# The callback for each kind of change in the index's journal, in the order of `native/index/index.h`.
+# The callback for each kind of change in the journal, in the order of `native/index/index.h`.
 _CALLBACKS = (
     "on_keys_created",
     "on_keys_created",  # The policy had given the block up, but it was used before it went.

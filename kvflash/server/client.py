@@ -222,7 +222,7 @@ class SharedStore:
         body = body_of(*fields)
         with self.lifetime.call() as call:
             await self._writer.drain(waiter)
-            await self.connector.turns.take(call, waiter)
+            await self.connector.slots.take(call, waiter)
             return (await self.connector.ask(op, body, waiter, quick=False, patient=True))[1]
 
     def _ask_after_staged(self, subject: str, op: Op, *fields: bytes) -> tuple[Link, list[bytes]]:
@@ -265,7 +265,7 @@ class SharedStore:
         await self._durability.flush(call, known, waiter)
 
     def _tick(self) -> None:
-        self.connector.turns.tick()
+        self.connector.slots.tick()
         self._writer.encoding_memory.tick()
         if link := self.connector.live():
             self._pins.restore(link)

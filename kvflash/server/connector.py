@@ -16,13 +16,13 @@ from typing import Any
 from kvflash.core.errors import Error
 from kvflash.core.units import format_size
 from kvflash.io.device import Opener
-from kvflash.io.semaphore import Turns
+from kvflash.io.semaphore import Semaphore
 from kvflash.io.waiting import BLOCKING, Waiter, Wakeup, run_blocking
 from kvflash.log.layout import UNCLAIMED
 from kvflash.server import sockets
 from kvflash.server.daemon import start_server
 from kvflash.server.link import Link, UnavailableError, body_of
-from kvflash.server.protocol import MOST_SLOW_REQUESTS, Op, pack_json, unpack
+from kvflash.server.protocol import MAX_SLOW_REQUESTS, Op, pack_json, unpack
 from kvflash.server.settings import Settings, check_conflicts, settings_of
 from kvflash.store.options import Options
 from kvflash.volume.discovery import store_paths
@@ -32,9 +32,9 @@ logger = logging.getLogger("kvflash")
 
 # For this long after a connection has ended, calls wait for the next one rather than miss.
 _GRACE_S = 2.0
-_LEAST_GREETING_TIMEOUT_S = 10.0  # A new server has to import kvflash first.
+_MIN_GREETING_TIMEOUT_S = 10.0  # A new server has to import kvflash first.
 _STARTER_TIMEOUT_S = 5.0
-_MOST_STARTS = 5
+_MAX_STARTS = 5
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.05, 2.0
 LONGEST_CHANGE_S = 600
 
@@ -47,11 +47,11 @@ class Connector:
         self.paths = self._given_paths = options.paths
         self._capacity_bytes = options.capacity_bytes
         self.deadline_s = options.deadline_s
-        self._greeting_timeout_s = max(self.deadline_s, _LEAST_GREETING_TIMEOUT_S)
+        self._greeting_timeout_s = max(self.deadline_s, _MIN_GREETING_TIMEOUT_S)
         self.closed_stores: dict[str, list[str]] = {}
         """The servers that have said farewell, by id, with the causes of what each had lost."""
         self._opener = Opener(options.ioengine, options.deadline_s)
-        self.turns = Turns(MOST_SLOW_REQUESTS)
+        self.slots = Semaphore(MAX_SLOW_REQUESTS)
         """A call that holds one may have a request that waits for a drive."""
         self._closing = False
         self._wake = Wakeup()
@@ -304,7 +304,7 @@ class Connector:
                     elif time.monotonic() < waiting_since + _STARTER_TIMEOUT_S:
                         time.sleep(0.01)
                         continue
-                    if (starts := starts + 1) > _MOST_STARTS:
+                    if (starts := starts + 1) > _MAX_STARTS:
                         raise Error(f"the server of {self.paths[0]} does not start; see {log}")
                     peer, log = start_server(settings)
                 try:

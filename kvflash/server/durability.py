@@ -52,7 +52,7 @@ class Durability:
         closed = self._connector.closed_stores
         flushed_by, none_left = None, False
         if self._connector.live() or any(server not in closed for server, _ in unflushed):
-            await self._connector.turns.take(call, waiter)
+            await self._connector.slots.take(call, waiter)
             try:
                 link, (reply,) = await self._connector.ask(
                     Op.FLUSH, b"", waiter, quick=False, patient=bool(unflushed)

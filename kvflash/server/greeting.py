@@ -23,7 +23,7 @@ from kvflash.server.protocol import (
     unpack,
 )
 
-_MOST_HELLO_BYTES = 4096
+_MAX_HELLO_BYTES = 4096
 _HELLO_TIMEOUT_S = 10
 
 
@@ -44,7 +44,7 @@ async def read_hello(
     """
     async with asyncio.timeout(_HELLO_TIMEOUT_S):
         size, code, _ = HEADER.unpack(await _receive(peer, HEADER.size))
-        if code != Op.HELLO or size > _MOST_HELLO_BYTES:
+        if code != Op.HELLO or size > _MAX_HELLO_BYTES:
             raise ProtocolError("the first message is not HELLO")
         hello = json.loads(unpack(await _receive(peer, size))[0])
     pid, uid, gid = sockets.credentials(peer)

@@ -18,7 +18,7 @@ from kvflash.io.device import Opener, closed_at_fork
 from kvflash.io.waiting import BLOCKING, Waiter
 from kvflash.server.protocol import (
     HEADER,
-    MOST_BODY_BYTES,
+    MAX_BODY_BYTES,
     VERSION,
     Op,
     Status,
@@ -30,9 +30,9 @@ from kvflash.server.protocol import (
 )
 from kvflash.server.sockets import credentials
 
-_MOST_FDS = 1 + 64
+_MAX_FDS = 1 + 64
 _HEARTBEATS_PER_DEADLINE = 8
-_LEAST_DEADLINE_S = 0.25
+_MIN_DEADLINE_S = 0.25
 _TAKE_OVER_TIMEOUT_S = 30
 _SILENT_AFTER_S = 1.0
 _POLL_S = 0.005
@@ -58,7 +58,7 @@ class Link:
         self._unanswered: tuple[_native.Reply, float] | None = None
         with peer, contextlib.ExitStack() as undo, _received_fds() as fds:
             self.server: dict[str, Any] = json.loads(_greet(peer, {}, timeout_s, fds))
-            deadline_s = max(opener.deadline_s, _LEAST_DEADLINE_S)
+            deadline_s = max(opener.deadline_s, _MIN_DEADLINE_S)
             heartbeat_s = (
                 min(deadline_s, self.server["client_timeout_s"]) / _HEARTBEATS_PER_DEADLINE
             )
@@ -127,9 +127,9 @@ async def _settles_within(reply: _native.Reply, timeout_s: float, waiter: Waiter
 
 
 def body_of(*fields: bytes) -> bytes:
-    if len(body := pack(*fields)) > MOST_BODY_BYTES:
+    if len(body := pack(*fields)) > MAX_BODY_BYTES:
         raise ValueError(
-            f"the keys and names of one call on a shared store may take {MOST_BODY_BYTES >> 20} "
+            f"the keys and names of one call on a shared store may take {MAX_BODY_BYTES >> 20} "
             f"MiB, and these take {len(body) / 2**20:.1f}; make several calls"
         )
     return body
@@ -171,7 +171,7 @@ def _greet(peer: socket.socket, extra: dict[str, Any], timeout_s: float, fds: li
 
 
 def _receive(peer: socket.socket, size: int, fds: list[int]) -> bytes:
-    data, room = b"", socket.CMSG_SPACE(4 * _MOST_FDS)
+    data, room = b"", socket.CMSG_SPACE(4 * _MAX_FDS)
     while len(data) < size:
         # `socket.recv_fds` drops its flags, and a child process must not inherit a drive.
         more, parts, _, _ = peer.recvmsg(size - len(data), room, socket.MSG_CMSG_CLOEXEC)

@@ -8,7 +8,7 @@ import weakref
 from kvflash import _native
 from kvflash.server.connector import Connector
 from kvflash.server.link import Link, body_of
-from kvflash.server.protocol import MOST_PINNED_KEYS, MOST_PINS, Op, pack_int
+from kvflash.server.protocol import MAX_PINNED_KEYS, MAX_PINS, Op, pack_int
 
 
 class Hold:
@@ -31,7 +31,7 @@ class Pins:
         self._connector = connector
         self._numbers = itertools.count()
         self._held: dict[bytes, weakref.ref[Hold]] = {}
-        self._most_keys = 0  # No fewer than are pinned.
+        self._max_keys = 0  # No fewer than are pinned.
 
     def acquire(self, chain: _native.Chain) -> Hold:
         number = pack_int(next(self._numbers))
@@ -61,15 +61,15 @@ class Pins:
 
     def _check_room(self, key_count: int) -> None:
         """The server would drop this client, and again each time that it restored its pins."""
-        if self._most_keys + key_count > MOST_PINNED_KEYS:
+        if self._max_keys + key_count > MAX_PINNED_KEYS:
             holds = (reference() for reference in self._held.copy().values())
-            self._most_keys = sum(hold.key_count for hold in holds if hold)
-        if self._most_keys + key_count > MOST_PINNED_KEYS or len(self._held) >= MOST_PINS:
+            self._max_keys = sum(hold.key_count for hold in holds if hold)
+        if self._max_keys + key_count > MAX_PINNED_KEYS or len(self._held) >= MAX_PINS:
             raise ValueError(
-                f"a client of a shared store may pin {MOST_PINNED_KEYS} keys at once, "
-                f"in {MOST_PINS} pins and leases"
+                f"a client of a shared store may pin {MAX_PINNED_KEYS} keys at once, "
+                f"in {MAX_PINS} pins and leases"
             )
-        self._most_keys += key_count
+        self._max_keys += key_count
 
 
 class PinContext(contextlib.ContextDecorator):

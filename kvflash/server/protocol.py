@@ -16,10 +16,10 @@ from kvflash.core import errors
 
 VERSION = 4
 HEADER = struct.Struct("<IIQ")
-MOST_BODY_BYTES = 16 << 20
-MOST_SLOW_REQUESTS = 64
+MAX_BODY_BYTES = 16 << 20
+MAX_SLOW_REQUESTS = 64
 """Of one client at a time: those that may wait for a drive."""
-MOST_PINS, MOST_PINNED_KEYS = 200_000, 2_000_000
+MAX_PINS, MAX_PINNED_KEYS = 200_000, 2_000_000
 """Of one client."""
 WRITE_RESULT_BYTES = 8
 TRAFFIC_FIELDS = (

@@ -128,6 +128,6 @@ class Reader:
             link.channel.check_drives()
             raise UnavailableError
         with _native.Scope(_native.Calls()) as turn:
-            await self._connector.turns.take(turn, waiter)
+            await self._connector.slots.take(turn, waiter)
             link, (places,) = await self._connector.ask(Op.RECHECK, body, waiter, quick=False)
         return link, places

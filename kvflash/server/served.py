@@ -23,7 +23,7 @@ from kvflash.store.puts import PutArguments
 from kvflash.volume.volume import WriteRemote
 
 _CHECK_STEP_BYTES = 8 * MIB
-_LEAST_ROOM_TIMEOUT_S = 2.0
+_MIN_ROOM_TIMEOUT_S = 2.0
 # A log lasts as long as the process, which closes and opens its store for each live change.
 _removal_log_of = functools.cache(ServerRemovalLog)
 
@@ -64,7 +64,7 @@ class ServedStore(LocalStore):
             raise
         self.index = self._index
         # By then a client that was stopped has lost its places.
-        self._room_timeout_s = max(2 * options.deadline_s, _LEAST_ROOM_TIMEOUT_S)
+        self._room_timeout_s = max(2 * options.deadline_s, _MIN_ROOM_TIMEOUT_S)
         self.responder = _native.Responder(self._index, to_ns(options.retention_s or 0))
         self.drives: list[Drive] = self._volume.drives
         for number, drive in enumerate(self.drives):

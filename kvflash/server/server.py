@@ -42,10 +42,10 @@ from kvflash.volume.survey import describe_drives
 
 logger = logging.getLogger("kvflash")
 
-MOST_CLIENTS = 1024
+MAX_CLIENTS = 1024
 _TICK_S = 0.1
 _IDLE_S = 0.5  # Less than a local `open` waits for the lock.
-_LEAST_CLIENT_TIMEOUT_S = 1.0
+_MIN_CLIENT_TIMEOUT_S = 1.0
 _WAIT_NOTICE_S = 0.25
 _ACCEPT_PAUSE_S = 0.25
 
@@ -63,8 +63,8 @@ def serve(
     not start beside another, ends when it has no client left, and gives way to `kvflash serve`.
     """
     sys.setswitchinterval(0.0005)  # A lookup waits this long for the thread that commits.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
     async def run() -> None:
         await Server(options, group, starter, log, selector, monitor or Monitor()).run()
@@ -342,7 +342,7 @@ class Server:
         return bool(self._greetings or self.handover)
 
     def _client_timeout_s(self) -> float:
-        return max(self.options.deadline_s, _LEAST_CLIENT_TIMEOUT_S)
+        return max(self.options.deadline_s, _MIN_CLIENT_TIMEOUT_S)
 
     def _settings(self) -> dict[str, Any]:
         assert self.store
@@ -364,7 +364,7 @@ class Server:
                 logger.error("kvflash: cannot take new clients for now: %s", error.strerror)
             return
         self._accept_failure = None
-        if len(self._greetings) >= MOST_CLIENTS:
+        if len(self._greetings) >= MAX_CLIENTS:
             peer.close()
         else:
             self._greet_soon(peer, sockets.is_private(path))
@@ -423,8 +423,8 @@ class Server:
             if store is self.store:
                 break
             files.close()
-        if len(self._sessions) >= MOST_CLIENTS:
-            raise Error(f"the server of {self.options.paths[0]} has {MOST_CLIENTS} clients already")
+        if len(self._sessions) >= MAX_CLIENTS:
+            raise Error(f"the server of {self.options.paths[0]} has {MAX_CLIENTS} clients already")
         welcome = {
             "id": store.id,
             "store_id": store.drives[0].superblock.store_id.hex(),

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from kvflash import _native
 from kvflash._native import Chain
 from kvflash.core.errors import Error
-from kvflash.core.labels import MOST_SET_BYTES, is_label_set, is_selector, pack_selector
+from kvflash.core.labels import MAX_SET_BYTES, is_label_set, is_selector, pack_selector
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy.tier import STEP_KEYS
 from kvflash.server.greeting import Hello
@@ -23,9 +23,9 @@ from kvflash.server.loop import EagerCall
 from kvflash.server.monitor import Monitor
 from kvflash.server.placement import ClientFiles, Placement, RemovalCheck
 from kvflash.server.protocol import (
-    MOST_PINNED_KEYS,
-    MOST_PINS,
-    MOST_SLOW_REQUESTS,
+    MAX_PINNED_KEYS,
+    MAX_PINS,
+    MAX_SLOW_REQUESTS,
     TRAFFIC_FIELDS,
     Op,
     ProtocolError,
@@ -45,11 +45,11 @@ from kvflash.store.puts import PutArguments
 
 logger = logging.getLogger("kvflash")
 
-_MOST_STREAMS = 64
-_MOST_UNTAKEN_EVENTS = 250_000
+_MAX_STREAMS = 64
+_MAX_UNTAKEN_EVENTS = 250_000
 # A call that is cancelled frees its turn in the client at once, and runs on here for a while.
-_MOST_TASKS = 16 * MOST_SLOW_REQUESTS
-_MOST_TASK_BYTES = 256 << 20  # Of their requests.
+_MAX_TASKS = 16 * MAX_SLOW_REQUESTS
+_MAX_TASK_BYTES = 256 << 20  # Of their requests.
 
 Fields = tuple[bytes | bytearray, ...]
 
@@ -137,7 +137,7 @@ class Session:
         self._silent_s = 0 if self.transport.has_moved else self._silent_s + step_s
         self.transport.has_moved = False
         for stream, watcher in list(self._streams.items()):
-            if watcher.backlog > _MOST_UNTAKEN_EVENTS:
+            if watcher.backlog > _MAX_UNTAKEN_EVENTS:
                 self._unwatch(stream)
         holds_any = self._pins or self._puts or self.tasks or self.transport.holds_bytes
         if self._silent_s >= timeout_s and holds_any:
@@ -208,10 +208,10 @@ class Session:
         task.add_done_callback(done)
 
     def _take_room(self, nbytes: int) -> None:
-        if len(self.tasks) + len(self._puts) >= _MOST_TASKS:
-            raise ProtocolError(f"more than {_MOST_TASKS} requests at once")
-        if self._task_bytes + nbytes > _MOST_TASK_BYTES:
-            raise ProtocolError(f"more than {_MOST_TASK_BYTES >> 20} MiB of requests at once")
+        if len(self.tasks) + len(self._puts) >= _MAX_TASKS:
+            raise ProtocolError(f"more than {_MAX_TASKS} requests at once")
+        if self._task_bytes + nbytes > _MAX_TASK_BYTES:
+            raise ProtocolError(f"more than {_MAX_TASK_BYTES >> 20} MiB of requests at once")
         self._task_bytes += nbytes
 
     def _reply(self, request_id: int, result: Fields | BaseException) -> None:
@@ -252,7 +252,7 @@ class Session:
     def _pin(self, pin: bytes, keys: bytes) -> Fields:
         if (pin := pin[:8]) not in self._pins:
             chain = Chain.unpack(keys)
-            if self.pinned_keys + len(chain) > MOST_PINNED_KEYS or len(self._pins) >= MOST_PINS:
+            if self.pinned_keys + len(chain) > MAX_PINNED_KEYS or len(self._pins) >= MAX_PINS:
                 raise ProtocolError("too many pins")
             self._pins[pin] = self._store.pin(chain), chain
             self._pins[pin][0].acquire()
@@ -364,8 +364,8 @@ class Session:
 
     def _events(self, stream: bytes) -> Fields:
         if is_new := (stream := stream[:8]) not in self._streams:
-            if len(self._streams) >= _MOST_STREAMS:
-                raise ValueError(f"a client may have {_MOST_STREAMS} streams of events open")
+            if len(self._streams) >= _MAX_STREAMS:
+                raise ValueError(f"a client may have {_MAX_STREAMS} streams of events open")
             self._streams[stream] = _native.Watcher(self._store.index, None)
         return b"1" * is_new, _native.take_packed_events(self._streams[stream], STEP_KEYS)
 
@@ -382,12 +382,12 @@ class Session:
 
 
 def _put_of(keys: bytes, start: bytes, labels: bytes, names: tuple[bytes, ...]) -> PutArguments:
-    if len(labels) > 2 * MOST_SET_BYTES or not is_label_set(labels):
+    if len(labels) > 2 * MAX_SET_BYTES or not is_label_set(labels):
         raise ProtocolError("labels that are not valid")
     return PutArguments(Chain.unpack(keys), (), unpack_int(start), labels, names or None, True)
 
 
 def _checked(selector: bytes) -> bytes:
-    if len(selector) > 2 * MOST_SET_BYTES or not is_selector(selector):
+    if len(selector) > 2 * MAX_SET_BYTES or not is_selector(selector):
         raise ProtocolError("labels that are not valid")
     return selector

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 
 from kvflash import _native
-from kvflash.server.protocol import HEADER, MOST_BODY_BYTES, message
+from kvflash.server.protocol import HEADER, MAX_BODY_BYTES, message
 
 _READ_BYTES = 64 << 10
 
@@ -104,7 +104,7 @@ class Transport:
     def _handle_input(self) -> None:
         while len(self._input) >= HEADER.size and not self._output:
             size, code, request_id = HEADER.unpack_from(self._input)
-            if size > MOST_BODY_BYTES:
+            if size > MAX_BODY_BYTES:
                 self._ended(f"it sent a message of {size} bytes")
                 return
             if len(self._input) < (end := HEADER.size + size):

@@ -207,7 +207,7 @@ class Writer:
         fields = chain.pack(), pack_int(start), pack_ints(sizes), labels, checked, *names
         body = body_of(number, *fields)
         op = Op.PUT_COMPRESSED if self._should_compress(blocks, sizes) else Op.PUT
-        await self._connector.turns.take(call, waiter)
+        await self._connector.slots.take(call, waiter)
         if op == Op.PUT_COMPRESSED:
             await self.encoding_memory.reserve(call, sizes, waiter)
         give_up = time.monotonic() + self._connector.deadline_s

@@ -29,20 +29,20 @@ def budgeted_point(
     """
     blocks_per_s /= unlimited.write_amplification
     total = sum(map(len, chains))
-    most_ratio = blocks_per_s * span_s / total
+    max_ratio = blocks_per_s * span_s / total
 
     def play(credit_blocks: float) -> tuple[Point, float]:
         return _play(chains, times_s, span_s, capacity_blocks, blocks_per_s, credit_blocks)
 
-    if unlimited.write_ratio <= most_ratio and span_s <= _DAY_S:
+    if unlimited.write_ratio <= max_ratio and span_s <= _DAY_S:
         return unlimited
     # The day's worth that a new store starts with would hide the limit from a short trace. What
     # lasts is the credit that one round of the traffic leaves to the next.
-    _, left_blocks = play(blocks_per_s * _DAY_S if unlimited.write_ratio <= most_ratio else 0)
+    _, left_blocks = play(blocks_per_s * _DAY_S if unlimited.write_ratio <= max_ratio else 0)
     point, _ = play(left_blocks)
     return dataclasses.replace(
         point,
-        write_ratio=min(point.write_ratio, most_ratio),
+        write_ratio=min(point.write_ratio, max_ratio),
         write_amplification=unlimited.write_amplification,
     )
 
@@ -56,13 +56,13 @@ def _play(
     credit_blocks: float,
 ) -> tuple[Point, float]:
     """Also gives the credit that is left at the end."""
-    most_blocks = blocks_per_s * _DAY_S
+    max_blocks = blocks_per_s * _DAY_S
     last_used_s: OrderedDict[Hashable, float] = OrderedDict()
     ages_s = []
     hits = writes = total = 0
     before_s = 0.0
     for chain, time_s in zip(chains, times_s, strict=True):
-        credit_blocks = min(most_blocks, credit_blocks + (time_s - before_s) * blocks_per_s)
+        credit_blocks = min(max_blocks, credit_blocks + (time_s - before_s) * blocks_per_s)
         before_s = time_s
         total += len(chain)
         hits += len(list(itertools.takewhile(last_used_s.__contains__, chain)))
@@ -81,4 +81,4 @@ def _play(
             ages_s.append(time_s - next(iter(last_used_s.values())))
     retention_s = fmean(ages_s) if ages_s else capacity_blocks * span_s / max(1, len(last_used_s))
     point = Point(hits / total, writes / total, retention_s, len(last_used_s) < capacity_blocks)
-    return point, min(most_blocks, credit_blocks + max(0, span_s - before_s) * blocks_per_s)
+    return point, min(max_blocks, credit_blocks + max(0, span_s - before_s) * blocks_per_s)

@@ -54,15 +54,15 @@ def assumed_point(
     budget_tokens_per_s: float = math.inf,
 ) -> Point:
     """The steady state when a share `reuse` (below 1) of tokens returns after exponential gaps."""
-    most_written = min(1, budget_tokens_per_s / tokens_per_s)
+    max_written = min(1, budget_tokens_per_s / tokens_per_s)
 
     def shares(window_s: float) -> tuple[float, float]:
         """Of the tokens: those that return in time, and those that are stored after a use."""
         returning = -reuse * math.expm1(-window_s / gap_s)
-        return returning, min(1, most_written / (1 - returning))
+        return returning, min(1, max_written / (1 - returning))
 
     # The cache holds the distinct tokens of one window, which grow with the window.
-    low, high = 0.0, held_tokens / tokens_per_s / (1 - reuse) / most_written
+    low, high = 0.0, held_tokens / tokens_per_s / (1 - reuse) / max_written
     for _ in range(100):
         window_s = (low + high) / 2
         returning, stored = shares(window_s)

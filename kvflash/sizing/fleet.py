@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from kvflash.sizing.traces.trace import Request
 
 ROUTINGS = ("random", "round-robin", "sticky")
-MOST_REPLICAS = 100_000
+MAX_REPLICAS = 100_000
 
 # A later turn may rewrite the end of its history, as when a template drops the reasoning.
 _CONTINUED_SHARE = 0.75
 # Short turns branch a few times at a partly filled block. A system prompt branches more often.
-_MOST_BRANCHES = 8
+_MAX_BRANCHES = 8
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Fleet:
     routing: str = "random"
 
     def __post_init__(self) -> None:
-        if not 1 <= self.replicas <= MOST_REPLICAS:
-            raise ValueError(f"a fleet has 1 to {MOST_REPLICAS:,} replicas, not {self.replicas:,}")
+        if not 1 <= self.replicas <= MAX_REPLICAS:
+            raise ValueError(f"a fleet has 1 to {MAX_REPLICAS:,} replicas, not {self.replicas:,}")
         if not 1 <= self.hosts <= self.replicas:
             raise ValueError(
                 f"there are more hosts ({self.hosts:,}) than replicas ({self.replicas:,}); "
@@ -75,7 +75,7 @@ def _conversations(requests: Sequence[Request]) -> Iterator[int]:
             if len(known) < len(chain):
                 branches[known[-1]] += 1
             continues = len(known) >= min(blocks - 1, blocks * _CONTINUED_SHARE)
-            if continues and branches[known[-1]] <= _MOST_BRANCHES:
+            if continues and branches[known[-1]] <= _MAX_BRANCHES:
                 conversation = earlier
         if conversation is None:
             conversation = next(numbers)

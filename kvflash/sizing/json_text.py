@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-MOST_LEVELS = 100
-TOO_DEEP = f"it is nested too deeply: the limit is {MOST_LEVELS} levels"
+MAX_LEVELS = 100
+TOO_DEEP = f"it is nested too deeply: the limit is {MAX_LEVELS} levels"
 
 
 def kind_of(value: object) -> str:
@@ -20,7 +20,7 @@ def parse_json(text: str | bytes) -> Any:
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     level = [value] if isinstance(value, list | dict) else []
-    for _ in range(MOST_LEVELS):
+    for _ in range(MAX_LEVELS):
         if not level:
             break
         level = [

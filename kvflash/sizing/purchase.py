@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvflash.sizing import costs
 from kvflash.sizing.curve import Point
 
-MOST_LOAD = 0.8
+MAX_LOAD = 0.8
 """Of the drives that are bought. The load is a mean over an hour, so bursts need room."""
 
 
@@ -51,13 +51,13 @@ def purchase(
         write_bytes_per_s=drive.write_bytes_per_s,
     )
     one = costs.evaluate(host, drive.size_bytes, point, ram_hit_ratio)
-    least_read_bytes_per_s = costs.target_read_bytes_per_s(setup, point, ram_hit_ratio)
-    for_ttft = least_read_bytes_per_s / drive.read_bytes_per_s
+    min_read_bytes_per_s = costs.target_read_bytes_per_s(setup, point, ram_hit_ratio)
+    for_ttft = min_read_bytes_per_s / drive.read_bytes_per_s
     needs = {
         "space": host_bytes / drive.size_bytes,
         "bandwidth": max(
-            one.drive_load * peak_ratio / MOST_LOAD,
-            for_ttft if least_read_bytes_per_s <= setup.read_bytes_per_s else 0,
+            one.drive_load * peak_ratio / MAX_LOAD,
+            for_ttft if min_read_bytes_per_s <= setup.read_bytes_per_s else 0,
         ),
         "wear": costs.WARRANTY_YEARS / one.drive_life_years,
     }

@@ -20,12 +20,12 @@ from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
 from kvflash.sizing.traces.trace import Request
-from kvflash.volume.folders import LEAST_CAPACITY_BYTES, holds_store
+from kvflash.volume.folders import MIN_CAPACITY_BYTES, holds_store
 from kvflash.volume.paths import parse_path
 
 OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB
-LEAST_STORE_BLOCKS = LEAST_CAPACITY_BYTES // BLOCK_BYTES
+MIN_STORE_BLOCKS = MIN_CAPACITY_BYTES // BLOCK_BYTES
 # A replay keeps staging full, and staged blocks hit too. A large one would inflate the hit ratio.
 STAGING_DIVISOR = 50
 

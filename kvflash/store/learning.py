@@ -18,7 +18,7 @@ logger = logging.getLogger("kvflash")
 SAVE_INTERVAL_S = 60.0
 _VERSION = 1
 _SELECTOR = pack_selector({"policy": "adaptive"})
-_MOST_SHARE = 0.01  # Of a drive. A smaller one needs its room for blocks.
+_MAX_SHARE = 0.01  # Of a drive. A smaller one needs its room for blocks.
 
 
 class SavedLearning:
@@ -58,13 +58,13 @@ class SavedLearning:
                 self._save()
 
     def _load(self, policies: list[_native.Adaptive]) -> None:
-        facts = self._metadata.of_kind(Kind.POLICY)
-        for fact in reversed(facts):
-            if (fact.selector, fact.value) == (_SELECTOR, _VERSION):
-                for state in map(_inflate, self._metadata.payloads(fact)):
+        records = self._metadata.of_kind(Kind.POLICY)
+        for record in reversed(records):
+            if (record.selector, record.value) == (_SELECTOR, _VERSION):
+                for state in map(_inflate, self._metadata.payloads(record)):
                     if all(policy.load(state) for policy in policies):
                         return
-        if facts:
+        if records:
             logger.warning("kvflash: the policy's saved state cannot be used, so it learns again")
 
     def _save(self) -> None:
@@ -72,7 +72,7 @@ class SavedLearning:
         if not policy or not serving or policy.fit_count == self._saved_fit_count:
             return
         fit_count, payload = policy.fit_count, zlib.compress(policy.save(), 1)
-        if len(payload) > _MOST_SHARE * min(writer.keep_bytes for writer in serving):
+        if len(payload) > _MAX_SHARE * min(writer.keep_bytes for writer in serving):
             return
         outdated = self._metadata.of_kind(Kind.POLICY)
         if self._metadata.add([self._metadata.new(Kind.POLICY, _VERSION, _SELECTOR)], payload):

@@ -37,7 +37,7 @@ logger = logging.getLogger("kvflash")
 
 T = TypeVar("T")
 
-MOST_KEPT_KEYS = 1_000_000
+MAX_KEPT_KEYS = 1_000_000
 HEAP_IDLE_S = 2.0
 
 
@@ -136,8 +136,8 @@ class LocalStore:
     async def keep(self, chain: _native.Chain, for_s: float, waiter: Waiter) -> None:
         with self.lifetime.call():
             self._expiry.step(chain)
-            if for_s and self._index.keep_count + self._index.count_unkept(chain) > MOST_KEPT_KEYS:
-                raise ValueError(f"a store may keep {MOST_KEPT_KEYS} keys at once")
+            if for_s and self._index.keep_count + self._index.count_unkept(chain) > MAX_KEPT_KEYS:
+                raise ValueError(f"a store may keep {MAX_KEPT_KEYS} keys at once")
             self._index.keep(chain, to_ns(self._volume.tier.now() + for_s) if for_s else 0)
             if self._ram and for_s:
                 await self._ram.write(chain, waiter)

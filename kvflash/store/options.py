@@ -9,7 +9,7 @@ from typing import Any, TypedDict, cast
 
 from kvflash.core.units import MIB, format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
-from kvflash.log.layout import LEAST_CAPACITY_BYTES
+from kvflash.log.layout import MIN_CAPACITY_BYTES
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.volume.options import VolumeOptions
@@ -145,9 +145,9 @@ def _checked_policy(policy: Any) -> EvictionPolicy:
 
 def parse_capacity(capacity: int | str) -> int:
     nbytes = parse_size(capacity, "capacity")
-    if nbytes < LEAST_CAPACITY_BYTES:
+    if nbytes < MIN_CAPACITY_BYTES:
         raise ValueError(
-            f"capacity must be at least {format_size(LEAST_CAPACITY_BYTES)}, not {capacity!r}"
+            f"capacity must be at least {format_size(MIN_CAPACITY_BYTES)}, not {capacity!r}"
         )
     return nbytes
 

@@ -14,12 +14,12 @@ from kvflash.core.units import PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, run_blocking, wait_for
 from kvflash.log.eraser import Eraser
 from kvflash.volume.metadata import Metadata
-from kvflash.volume.records import Fact, Kind
+from kvflash.volume.records import Kind, MetadataRecord
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 
 _STEP_BLOCKS = 96  # A read that wants the GIL waits for one step.
-_MOST_PENDING = 1024
+_MAX_PENDING = 1024
 _ALL_DRIVES = -1
 _QUARANTINE_WAIT_S = 2.0  # That of a client that was killed ends well within this.
 _POLL_S = 0.005
@@ -42,17 +42,17 @@ class Purger:
         self._removed = removed
 
     def purge(self, selector: bytes, erase: bool, check_open: Callable[[], None]) -> PurgeResult:
-        fact = self._metadata.new(Kind.PURGE, erase, selector)
-        is_saved = self._metadata.add([fact])
+        record = self._metadata.new(Kind.PURGE, erase, selector)
+        is_saved = self._metadata.add([record])
         blocks = self._remove(selector, _ALL_DRIVES)
-        is_saved = is_saved or self._metadata.add([fact])  # Pins may have left it no room before.
+        is_saved = is_saved or self._metadata.add([record])  # Pins may have left it no room before.
         if erase:
             unerased = self._erase(check_open)
         else:
             unerased = []
             self._finish(self._volume.serving(), False, check_open)
         self._volume.advance_revisions()
-        self._strike_out([fact], check_open)
+        self._strike_out([record], check_open)
         if not is_saved:
             self._volume.fence_away()
         self._limit_pending()
@@ -63,10 +63,10 @@ class Purger:
         pending = self._metadata.of_kind(Kind.PURGE)
         has_applied = False
         for writer, held in self._metadata.held.items():
-            if owed := [fact for fact in pending if _applied(fact) not in held]:
-                for selector in {fact.selector for fact in owed}:
+            if owed := [record for record in pending if _applied(record) not in held]:
+                for selector in {record.selector for record in owed}:
                     self._remove(selector, writer.drive.allocator.number)
-                self._finish([writer], any(fact.value for fact in owed), lambda: None)
+                self._finish([writer], any(record.value for record in owed), lambda: None)
                 has_applied = True
         if has_applied:
             self._volume.advance_revisions()
@@ -124,24 +124,26 @@ class Purger:
             if all(eraser.is_waiting for eraser in erasers.values()):
                 time.sleep(_POLL_S)
 
-    def _strike_out(self, facts: list[Fact], check_open: Callable[[], None]) -> None:
+    def _strike_out(self, records: list[MetadataRecord], check_open: Callable[[], None]) -> None:
         if not self._volume.away():
-            self._metadata.remove(facts)
-            if any(fact.value for fact in facts):  # A freed directory may still hold their labels.
+            self._metadata.remove(records)
+            if any(
+                record.value for record in records
+            ):  # A freed directory may still hold their labels.
                 self._finish(self._volume.serving(), True, check_open)
-        if self._volume.away():  # Perhaps only now, and then it still has the facts.
-            self._metadata.add(map(_applied, facts))
+        if self._volume.away():  # Perhaps only now, and then it still has the records.
+            self._metadata.add(map(_applied, records))
 
     def _limit_pending(self) -> None:
         """Past the limit, a drive that is away is wiped on its return, and erased if need be."""
         pending = self._metadata.of_kind(Kind.PURGE)
-        least_bytes = min(writer.keep_bytes for writer in self._volume.writers)
-        if len(pending) > min(_MOST_PENDING, least_bytes // (32 * PAGE_BYTES)):
+        min_bytes = min(writer.keep_bytes for writer in self._volume.writers)
+        if len(pending) > min(_MAX_PENDING, min_bytes // (32 * PAGE_BYTES)):
             self._volume.fence_away()
-            pending.remove(max(pending, key=lambda fact: fact.value))
+            pending.remove(max(pending, key=lambda record: record.value))
             self._metadata.remove(pending)
             self._metadata.remove(map(_applied, pending))
 
 
-def _applied(purge: Fact) -> Fact:
+def _applied(purge: MetadataRecord) -> MetadataRecord:
     return purge._replace(kind=Kind.PURGED)

@@ -21,7 +21,7 @@ from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume, Write
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.
 _DIRECT_BYTES = 512 * KIB
-MOST_LABEL_SETS = 2_000_000
+MAX_LABEL_SETS = 2_000_000
 STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
 
 
@@ -169,9 +169,9 @@ class PutPath:
     def _tags(self, labels: bytes, names: list[bytes]) -> _native.Tags:
         before = self._index.label_set_count
         tags = _native.Tags(self._index, labels, names, False)
-        if self._index.label_set_count > max(before, MOST_LABEL_SETS):
+        if self._index.label_set_count > max(before, MAX_LABEL_SETS):
             del tags  # Or the exception would keep the new set.
-            raise ValueError(f"a store may have {MOST_LABEL_SETS} distinct sets of labels")
+            raise ValueError(f"a store may have {MAX_LABEL_SETS} distinct sets of labels")
         return tags
 
     def _admit(self, put: Put) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvflash.core.errors import CapacityError
 from kvflash.core.units import GIB, format_size
 from kvflash.log import files
-from kvflash.log.layout import LEAST_CAPACITY_BYTES, UNCLAIMED, Member, Superblock
+from kvflash.log.layout import MIN_CAPACITY_BYTES, UNCLAIMED, Member, Superblock
 from kvflash.volume import members
 from kvflash.volume.options import VolumeOptions
 
@@ -75,7 +75,7 @@ def plan_shares(
         # A resize was interrupted after a drive had shrunk, and the old capacity still counts.
         with contextlib.suppress(CapacityError):
             return Shares(total, absent, _split(spare, held))
-    if claimed and not resizing and left >= max(fair // 2, len(new) * LEAST_CAPACITY_BYTES):
+    if claimed and not resizing and left >= max(fair // 2, len(new) * MIN_CAPACITY_BYTES):
         try:
             return Shares(total, absent, held | _split(left, dict.fromkeys(new, 0)))
         except CapacityError as error:
@@ -123,11 +123,11 @@ def _split(total_bytes: int, held: dict[Path, int]) -> dict[Path, int]:
         raise files.no_space(list(held), total_bytes, sum(limits))
     shares = dict(zip(held, _split_evenly(total_bytes, limits), strict=True))
     for (path, share), limit in zip(shares.items(), limits, strict=True):
-        if share < LEAST_CAPACITY_BYTES:
-            full = limit < LEAST_CAPACITY_BYTES
+        if share < MIN_CAPACITY_BYTES:
+            full = limit < MIN_CAPACITY_BYTES
             raise CapacityError(
                 f"{path} would get {format_size(max(0, share))} of the capacity, and a drive "
-                f"needs {format_size(LEAST_CAPACITY_BYTES)}; "
+                f"needs {format_size(MIN_CAPACITY_BYTES)}; "
                 + ("its file system is full" if full else "pass a larger capacity")
             )
     return shares

@@ -19,7 +19,7 @@ from kvflash.core.labels import pack_selector
 from kvflash.core.units import MIB, PAGE_BYTES, whole_pages
 from kvflash.io.waiting import Waiter, run_on_thread
 from kvflash.volume.metadata import Metadata
-from kvflash.volume.records import Fact, Kind
+from kvflash.volume.records import Kind, MetadataRecord
 from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 
@@ -29,7 +29,7 @@ _SELECTOR = pack_selector({"log": "deletions"})
 _APPLIED = struct.Struct("<Qq")  # An entry's stamp and size.
 _KEY_BYTES = 32
 _ENTRY_BYTES = 16 * PAGE_BYTES
-_MOST_LOG_BYTES = 32 * MIB
+_MAX_LOG_BYTES = 32 * MIB
 _LOG_SHARE = 32  # The log takes at most one part in this many of the smallest drive.
 
 
@@ -39,12 +39,12 @@ class DeletionLog:
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
         self._metadata = Metadata(volume)  # Its own, so that a flush never waits for a purge.
-        least_bytes = min(writer.keep_bytes for writer in volume.writers)
-        self._most_bytes = max(PAGE_BYTES, min(_MOST_LOG_BYTES, least_bytes // _LOG_SHARE))
+        min_bytes = min(writer.keep_bytes for writer in volume.writers)
+        self._max_bytes = max(PAGE_BYTES, min(_MAX_LOG_BYTES, min_bytes // _LOG_SHARE))
         self._unsettled = bytearray()
         """The deleted keys that a drive would miss if it failed now, back to back."""
         self._noting, self._settling = threading.Lock(), threading.Lock()
-        self._last: tuple[Fact, bytes] | None = None
+        self._last: tuple[MetadataRecord, bytes] | None = None
         """This open's last entry and its keys, if it has room for more."""
         self._resume()
         self._is_needed = len(volume.drives) > 1 or bool(volume.awaited())
@@ -58,7 +58,7 @@ class DeletionLog:
 
     def tick(self) -> None:
         """Does not block. Deletions that nobody flushes become durable too."""
-        is_due = self._volume.awaited() or len(self._unsettled) > self._most_bytes // 8
+        is_due = self._volume.awaited() or len(self._unsettled) > self._max_bytes // 8
         if self._unsettled and is_due and not self._settling.locked():
             threading.Thread(target=self.settle, name="kvflash-deletions", daemon=True).start()
 
@@ -89,47 +89,50 @@ class DeletionLog:
         shorter = []
         if self._last:
             shorter, keys = [self._last[0]], self._last[1] + keys
-        others = [fact for fact in self._metadata.of_kind(Kind.DELETED) if fact not in shorter]
-        if sum(whole_pages(fact.value) for fact in others) + len(keys) > self._most_bytes:
+        others = [
+            record for record in self._metadata.of_kind(Kind.DELETED) if record not in shorter
+        ]
+        if sum(whole_pages(record.value) for record in others) + len(keys) > self._max_bytes:
             return False
         for part in _parts(keys):
             # Random, since drives that are opened apart must not give two entries one stamp.
             stamp = self._last[0].stamp if self._last else secrets.randbits(64)
-            fact = Fact(Kind.DELETED, stamp, len(part), _SELECTOR)
-            if not self._metadata.add([fact], part):
+            record = MetadataRecord(Kind.DELETED, stamp, len(part), _SELECTOR)
+            if not self._metadata.add([record], part):
                 return False
-            self._last = (fact, part) if len(part) < PAGE_BYTES else None
+            self._last = (record, part) if len(part) < PAGE_BYTES else None
         self._metadata.remove(shorter)
         return True
 
-    def _owed(self, writer: DriveWriter) -> dict[Fact, int]:
+    def _owed(self, writer: DriveWriter) -> dict[MetadataRecord, int]:
         """The entries that the drive has not applied in full, with how much of each it has."""
         held = self._metadata.held[writer]
-        done = [(fact.stamp, fact.value) for fact in held if fact.kind == Kind.DELETED]
-        for fact in held.intersection(self._metadata.of_kind(Kind.APPLIED)):
-            receipt = next(self._metadata.payloads(fact), b"")
+        done = [(record.stamp, record.value) for record in held if record.kind == Kind.DELETED]
+        for record in held.intersection(self._metadata.of_kind(Kind.APPLIED)):
+            receipt = next(self._metadata.payloads(record), b"")
             done += _APPLIED.iter_unpack(receipt) if len(receipt) % _APPLIED.size == 0 else ()
         applied = dict(sorted(done))
-        longest = {fact.stamp: fact for fact in self._metadata.of_kind(Kind.DELETED)}
-        starts = {fact: applied.get(stamp, 0) for stamp, fact in longest.items()}
-        return {fact: start for fact, start in starts.items() if start < fact.value}
+        longest = {record.stamp: record for record in self._metadata.of_kind(Kind.DELETED)}
+        starts = {record: applied.get(stamp, 0) for stamp, record in longest.items()}
+        return {record: start for record, start in starts.items() if start < record.value}
 
     def _resume(self) -> None:
         owed = {writer: self._owed(writer) for writer in self._volume.serving()}
         payloads = {
-            fact: next(self._metadata.payloads(fact), None) for fact in set().union(*owed.values())
+            record: next(self._metadata.payloads(record), None)
+            for record in set().union(*owed.values())
         }
-        for writer, facts in owed.items():
-            if facts:
-                self._apply(writer, [(p := payloads[f]) and p[at:] for f, at in facts.items()])
+        for writer, records in owed.items():
+            if records:
+                self._apply(writer, [(p := payloads[f]) and p[at:] for f, at in records.items()])
         if payloads:
             self._volume.advance_revisions()
         if not self._volume.awaited():
             self._clear()
             return
-        for fact, payload in payloads.items():
+        for record, payload in payloads.items():
             if payload is not None:
-                self._metadata.add([fact], payload)
+                self._metadata.add([record], payload)
         if None in payloads.values():
             self._volume.fence_away()
             self._clear()
@@ -153,8 +156,10 @@ class DeletionLog:
         """
         entries = self._metadata.of_kind(Kind.DELETED)
         if entries and len(self._volume.serving()) > 1:
-            receipt = b"".join(_APPLIED.pack(fact.stamp, fact.value) for fact in entries)
-            self._metadata.add([Fact(Kind.APPLIED, secrets.randbits(64), 0, _SELECTOR)], receipt)
+            receipt = b"".join(_APPLIED.pack(record.stamp, record.value) for record in entries)
+            self._metadata.add(
+                [MetadataRecord(Kind.APPLIED, secrets.randbits(64), 0, _SELECTOR)], receipt
+            )
         self._metadata.remove(entries)
         self._last = None
         if not self._volume.awaited():  # Or a drive that has just failed may still have entries.

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvflash.core.errors import NotAStoreError
 from kvflash.log.layout import UNCLAIMED, Member, Superblock
 
-_MOST_REMEMBERED = 96  # Half of what a superblock could list, which leaves it room for the paths.
+_MAX_REMEMBERED = 96  # Half of what a superblock could list, which leaves it room for the paths.
 
 
 def check_one_store(drives: Mapping[str, Superblock]) -> None:
@@ -65,7 +65,7 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
             drive.drive_id in _known(witness) for witness in witnesses
         ):
             return True
-        if len(other.members) >= _MOST_REMEMBERED and drive.epoch < other.epoch:
+        if len(other.members) >= _MAX_REMEMBERED and drive.epoch < other.epoch:
             return True  # A full member table may have dropped its fence.
     return False
 
@@ -122,7 +122,7 @@ def take_shares(absent: Sequence[Member]) -> list[Member]:
 
 def member_table(table: Sequence[Member]) -> tuple[Member, ...]:
     """If the table is full, it drops the drives that were replaced longest ago."""
-    return tuple(sorted(table, key=lambda member: member.capacity_bytes > 0)[-_MOST_REMEMBERED:])
+    return tuple(sorted(table, key=lambda member: member.capacity_bytes > 0)[-_MAX_REMEMBERED:])
 
 
 def retire_all_but(table: Sequence[Member], staying: set[int]) -> list[Member]:

@@ -13,7 +13,7 @@ from kvflash.io.device import Device
 from kvflash.io.waiting import wait_for
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Superblock
-from kvflash.volume.records import Kind, read_facts
+from kvflash.volume.records import Kind, read_records
 
 _KEY_BYTES = 32
 _STEP_BLOCKS = 4096
@@ -40,11 +40,11 @@ def _remove_missed(drive: Drive, others: Sequence[tuple[Device, Superblock]]) ->
         with contextlib.suppress(OSError):
             other.recover(repair=False)
     index.finish_restore()
-    held = {fact for *_, fact in read_facts(drive.index) if fact}
-    for number, key, fact in read_facts(index):
-        if fact and fact.kind == Kind.PURGE and fact._replace(kind=Kind.PURGED) not in held:
-            _purge(drive.index, fact.selector)
-        elif fact and fact.kind == Kind.DELETED and fact not in held:
+    held = {record for *_, record in read_records(drive.index) if record}
+    for number, key, record in read_records(index):
+        if record and record.kind == Kind.PURGE and record._replace(kind=Kind.PURGED) not in held:
+            _purge(drive.index, record.selector)
+        elif record and record.kind == Kind.DELETED and record not in held:
             deleted = _deleted_keys(drives[number], key)
             # The log itself decides on the rest, since the drive may have applied part of it.
             drive.index.remove(_native.Chain([each for each in deleted if index.size_of(each)]))

@@ -13,7 +13,7 @@ from typing import Any
 from kvflash.log.files import nearest_existing
 
 PathArgument = str | os.PathLike[str]
-_MOST_DRIVES = 64
+_MAX_DRIVES = 64
 
 _URL = "is a URL or a remote path; give a plain path on this machine, such as /mnt/nvme/kv"
 _VARIABLE = "holds a variable, which kvflash does not expand; write its value"
@@ -40,8 +40,8 @@ _FORMS = (
 
 def parse_paths(paths: Any) -> tuple[Path, ...]:
     given = paths if isinstance(paths, list | tuple) else [paths]
-    if not 1 <= len(given) <= _MOST_DRIVES:
-        raise ValueError(f"a store has 1 to {_MOST_DRIVES} paths, not {len(given)}")
+    if not 1 <= len(given) <= _MAX_DRIVES:
+        raise ValueError(f"a store has 1 to {_MAX_DRIVES} paths, not {len(given)}")
     parsed: dict[str, Path] = {}
     for path in map(parse_path, given):
         if (real := os.path.realpath(path)) in parsed:

@@ -1,4 +1,4 @@
-"""What a change of the drives must not lose: pinned blocks, kept blocks and the store's facts."""
+"""What a change of the drives must not lose: pinned blocks, kept blocks and the store's records."""
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
@@ -14,16 +14,16 @@ from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom
 from kvflash.log.superblock import read_copies
 from kvflash.volume.options import VolumeOptions
-from kvflash.volume.records import LIFTED, latest_quotas, read_facts
+from kvflash.volume.records import LIFTED, latest_quotas, read_records
 from kvflash.volume.resize import geometry_after, pin_promised
 
-MOST_QUOTAS = 10_000
+MAX_QUOTAS = 10_000
 _PROMISED_SHARE = 0.9  # Compaction needs some blocks that it may evict, to move the others.
 
 
-def most_quotas(keep_bytes: int) -> int:
+def max_quotas(keep_bytes: int) -> int:
     """For a store whose smallest drive holds this much. Each quota takes a page of every drive."""
-    return min(MOST_QUOTAS, keep_bytes // (8 * PAGE_BYTES))
+    return min(MAX_QUOTAS, keep_bytes // (8 * PAGE_BYTES))
 
 
 def promised_room(geometry: Geometry) -> int:
@@ -102,10 +102,10 @@ def fact_bytes(drive: Drive) -> int:
 
 
 def _check_quotas(index: _native.Index, geometries: list[Geometry]) -> None:
-    quotas = latest_quotas(fact for *_, fact in read_facts(index) if fact)
-    count = sum(fact.value != LIFTED for fact in quotas.values())
+    quotas = latest_quotas(record for *_, record in read_records(index) if record)
+    count = sum(record.value != LIFTED for record in quotas.values())
     for geometry in geometries:
-        if count > (most := most_quotas(Headroom.plan(geometry).keep_bytes)):
+        if count > (most := max_quotas(Headroom.plan(geometry).keep_bytes)):
             raise CapacityError(
                 f"the store has {count} quotas, and its smallest drive would hold {most}; "
                 "lift some first, or pass a larger capacity"

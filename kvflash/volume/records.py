@@ -1,6 +1,6 @@
-"""The store's own durable facts: quotas, what an absent drive has missed, and policy state.
+"""The store's own durable records: quotas, what an absent drive has missed, and policy state.
 
-Each fact is the name of a hidden block, so directories, compaction and resizing keep it as they
+Each record is the name of a hidden block, so directories, compaction and resizing keep it as they
 keep any block. docs/format.md has the layout.
 """
 
@@ -28,10 +28,10 @@ class Kind(enum.IntEnum):
     DELETED = 5
     """The payload is keys that were deleted while a drive was away, and the value is its size."""
     APPLIED = 6
-    """The payload names facts of that kind which the drive has applied, and may have dropped."""
+    """The payload names records of that kind which the drive has applied, and may have dropped."""
 
 
-class Fact(NamedTuple):
+class MetadataRecord(NamedTuple):
     kind: int
     stamp: int
     value: int
@@ -41,13 +41,17 @@ class Fact(NamedTuple):
         return _HEAD.pack(self.kind, self.stamp, self.value) + self.selector
 
 
-def read_facts(index: _native.Index) -> Iterator[tuple[int, bytes, Fact | None]]:
-    """The number of each one's drive, its key, and the fact, or None if that is not valid."""
+def read_records(index: _native.Index) -> Iterator[tuple[int, bytes, MetadataRecord | None]]:
+    """The number of each one's drive, its key, and the record, or None if that is not valid."""
     for drive, key, name in index.internal_records():
         selector = name[_HEAD.size :]
         is_valid = is_selector(selector) and name[0] in tuple(Kind)
-        yield drive, key, Fact._make((*_HEAD.unpack_from(name), selector)) if is_valid else None
+        yield (
+            drive,
+            key,
+            MetadataRecord._make((*_HEAD.unpack_from(name), selector)) if is_valid else None,
+        )
 
 
-def latest_quotas(facts: Iterable[Fact]) -> dict[bytes, Fact]:
-    return {fact.selector: fact for fact in sorted(facts) if fact.kind == Kind.QUOTA}
+def latest_quotas(records: Iterable[MetadataRecord]) -> dict[bytes, MetadataRecord]:
+    return {record.selector: record for record in sorted(records) if record.kind == Kind.QUOTA}

@@ -13,7 +13,7 @@ from kvflash.volume.options import VolumeOptions
 
 # A chain changes drives this often: long runs on each, and yet a long chain is read from all.
 _RUN_BYTES = 2 * MIB
-_LEAST_RUNS_PER_DRIVE = 16
+_MIN_RUNS_PER_DRIVE = 16
 
 
 class DriveWriter:
@@ -84,7 +84,7 @@ class Striper:
                 return None
             roomy = [each for each in fitting if room[each] >= size]
             writer = self._current = min(roomy or fitting, key=self._virtual_times.__getitem__)
-            self._run_left_bytes = min(_RUN_BYTES, writer.keep_bytes // _LEAST_RUNS_PER_DRIVE)
+            self._run_left_bytes = min(_RUN_BYTES, writer.keep_bytes // _MIN_RUNS_PER_DRIVE)
             # A skipped drive must not build up credit, or it would later take all writes.
             now = self._virtual_times[writer]
             self._virtual_times = {

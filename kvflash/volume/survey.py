@@ -21,7 +21,7 @@ from kvflash.log.layout import Superblock
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
 from kvflash.volume.discovery import discover
-from kvflash.volume.records import Kind, read_facts
+from kvflash.volume.records import Kind, read_records
 
 
 @dataclass
@@ -79,13 +79,15 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
             return check_structure(drive, copies[drive], index_lock)
 
         findings = [each for some in results_on_each_drive(check, drives) for each in some]
-        for number, key, fact in read_facts(index):
-            if fact is None:
+        for number, key, record in read_records(index):
+            if record is None:
                 message = (
                     "it has a record of a quota, a purge, a deletion or a policy that is not valid"
                 )
                 findings.append(Finding(drives[number].name, "metadata", True, message, key))
-        if pending := {fact for *_, fact in read_facts(index) if fact and fact.kind == Kind.PURGE}:
+        if pending := {
+            record for *_, record in read_records(index) if record and record.kind == Kind.PURGE
+        }:
             message = f"{len(pending)} purges wait for the next open, or for a drive that is away"
             findings.append(Finding(drives[0].name, "purge", False, message))
         yield Survey(drives, index, findings)

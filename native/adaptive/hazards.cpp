@@ -10,9 +10,9 @@ constexpr uint64_t kFitEvery = 50;
 constexpr double kCohortsPerDoubling = 8;
 // How many reuses of its own it takes for a class to count as much as its parent.
 constexpr double kParentReuses = 5;
-constexpr double kLeastHalfLife = 20'000;
+constexpr double kMinHalfLife = 20'000;
 // Sums stay within these, so that no arithmetic on them is slow or overflows.
-constexpr double kLeastSum = 1e-20, kLargestSum = 1e20;
+constexpr double kMinSum = 1e-20, kLargestSum = 1e20;
 
 constexpr auto kEdges = [] {
   std::array<double, kBuckets + 1> edges{0, 1};
@@ -126,12 +126,12 @@ void Hazards::merge_cohorts() {
 void Hazards::decay() {
   Curve factors;
   for (size_t i = 0; i < kBuckets; ++i)
-    factors[i] = std::exp2((fitted_at_ - now_) / std::max(kLeastHalfLife, 10 * kEdges[i + 1]));
+    factors[i] = std::exp2((fitted_at_ - now_) / std::max(kMinHalfLife, 10 * kEdges[i + 1]));
   for (Sums& sums : sums_)
     for (Curve* curve : {&sums.reuses, &sums.waited})
       for (size_t i = 0; i < kBuckets; ++i) {
         double sum = (*curve)[i] * factors[i];
-        (*curve)[i] = sum < kLeastSum ? 0 : sum;
+        (*curve)[i] = sum < kMinSum ? 0 : sum;
       }
 }
 

@@ -6,7 +6,7 @@ namespace {
 // A put that adds at most this many blocks to an unread chain counts as decoding, not as a turn.
 constexpr uint32_t kDecodedBlocks = 4;
 // A put is compared with at most this many victims beyond its own number of new blocks.
-constexpr size_t kMostBacklog = 2048;
+constexpr size_t kMaxBacklog = 2048;
 constexpr double kSmoothing = 0.05;
 // Where the lifetime classes meet, in multiples of the geometric mean of recent lifetimes.
 constexpr double kLifetimeEdges[] = {0.4, 1, 2};
@@ -46,7 +46,7 @@ size_t Policy::refused_count(const Ids& chain, size_t capacity_blocks) {
   size_t needed = held_count() + absent.size();
   if (absent.empty() || needed <= capacity_blocks) return 0;
   for (auto id = absent.rbegin(); id != absent.rend(); ++id) forest_.set_held(*id, true);
-  size_t count = 0, excess = std::min(needed - capacity_blocks, absent.size() + kMostBacklog);
+  size_t count = 0, excess = std::min(needed - capacity_blocks, absent.size() + kMaxBacklog);
   for (Id id : forest_.worst(excess, hazards))  // They come tail first.
     count += count < chain.size() && id == chain[chain.size() - 1 - count];
   for (Id id : absent) forest_.set_held(id, false);

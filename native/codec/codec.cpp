@@ -82,7 +82,7 @@ Choice choose_coding(const uint8_t* in, size_t size) {
   uint8_t sample[kSampleBytes];
   for (size_t i = 0; i < kSampleWords; ++i) store(sample, i, load<uint64_t>(in + i * stride));
   Choice best;
-  size_t least_bits = 8 * kSampleBytes * 49 / 50;
+  size_t min_bits = 8 * kSampleBytes * 49 / 50;
   for (uint8_t coding : {kBfloat16, kFloat32, kFloat16, kFloat8}) {
     with_format(coding, [&](auto format) {
       using Value = typename decltype(format)::Value;
@@ -91,9 +91,9 @@ Choice choose_coding(const uint8_t* in, size_t size) {
       for (size_t i = 0; i < count; ++i) ++histogram.counts[format.symbol(load<Value>(sample, i))];
       uint8_t base = histogram.best_window().base;
       size_t bits = histogram.coded_bits(count) + 8 * count * format.kRestBytes / kGroup;
-      if (bits < least_bits) least_bits = bits, best = {coding, base};
+      if (bits < min_bits) min_bits = bits, best = {coding, base};
     });
-    if (least_bits <= 6 * kSampleBytes) break;  // No later coding can save more than a quarter.
+    if (min_bits <= 6 * kSampleBytes) break;  // No later coding can save more than a quarter.
   }
   return best;
 }

@@ -113,7 +113,7 @@ FOLDING_KERNEL(fold_avx512, "sse4.2,avx512f,vpclmulqdq", __m512i, _mm512_clmulep
 FOLDING_KERNEL(fold_avx2, "sse4.2,avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128)
 
 // Below this size, combining the checksums of stripes would cost what striping gains.
-constexpr size_t kLeastStriped = 128 << 10;
+constexpr size_t kMinStriped = 128 << 10;
 
 // A core fetches several streams from memory faster than one, so each lane folds its own stripe.
 __attribute__((target("sse4.2,avx512f,vpclmulqdq"))) uint32_t update_avx512(uint32_t crc,
@@ -122,7 +122,7 @@ __attribute__((target("sse4.2,avx512f,vpclmulqdq"))) uint32_t update_avx512(uint
   constexpr size_t kLine = 64, kLanes = 6, kAhead = 1024;
   constexpr uint32_t kLow = times_x_to(kOne, 8 * kLine + 31);
   constexpr uint32_t kHigh = times_x_to(kOne, 8 * kLine - 33);
-  if (size < kLeastStriped) return fold_avx512(crc, data, size);
+  if (size < kMinStriped) return fold_avx512(crc, data, size);
   const size_t stripe = size / (kLanes * kLine) * kLine;
   const __m512i factors = {kLow, kHigh, kLow, kHigh, kLow, kHigh, kLow, kHigh};
   __m512i sums[kLanes], next;
@@ -153,7 +153,7 @@ __attribute__((target("sse4.2,avx2,vpclmulqdq"))) uint32_t update_avx2(uint32_t 
   constexpr size_t kLine = 64, kLanes = 6, kStride = 3 * kLine, kAhead = 1024;
   constexpr uint32_t kLow = times_x_to(kOne, 8 * kStride + 31);
   constexpr uint32_t kHigh = times_x_to(kOne, 8 * kStride - 33);
-  if (size < kLeastStriped) return fold_avx2(crc, data, size);
+  if (size < kMinStriped) return fold_avx2(crc, data, size);
   const size_t stripe = (size - kStride) / (2 * kStride) * kLine;
   const __m256i factors = {kLow, kHigh, kLow, kHigh};
   __m256i sums[kLanes], next;

@@ -68,7 +68,7 @@ size_t Index::restore(uint8_t drive, PageAddress address, const char* body, uint
     record.used_ns = used_ns;
     record.internal = each.internal;
     bool is_allowed = !each.raw_size || features & kCompressionFeature;
-    if (!is_allowed || entry.page >= kMostSegmentPages || !to.adopt(record, id)) {
+    if (!is_allowed || entry.page >= kMaxSegmentPages || !to.adopt(record, id)) {
       records_.release(id);
       to.mark_changed(address);
       ++rejected;

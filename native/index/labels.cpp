@@ -28,7 +28,7 @@ bool take_label(std::string_view& text, Label& label) {
 }  // namespace
 
 bool is_label_set(std::string_view text) {
-  if (text.size() > kMostLabelBytes) return false;
+  if (text.size() > kMaxLabelBytes) return false;
   for (Label label, last; take_label(text, label); last = label)
     if (label.absent || label.name <= last.name) return false;
   return text.empty();
@@ -133,7 +133,7 @@ PutTags::PutTags(std::shared_ptr<Labels> labels, std::string_view set,
                  const std::vector<std::string_view>& names)
     : labels_(std::move(labels)) {
   // A record of the store's own has its selector as its name, which may be as long as a set.
-  auto too_long = [&](auto name) { return name.size() + set.size() > kMostTagBytes; };
+  auto too_long = [&](auto name) { return name.size() + set.size() > kMaxTagBytes; };
   if (!is_label_set(set) || std::any_of(names.begin(), names.end(), too_long))
     throw std::invalid_argument("labels or names that no directory page can hold");
   plain_ = labels_->make_tag(set, {}, {});

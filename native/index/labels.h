@@ -18,7 +18,7 @@ namespace kvflash {
 
 using TextId = uint32_t;  // 0 is the empty text.
 
-constexpr size_t kMostLabelBytes = 2048, kMostTagBytes = 3072, kNameTailBytes = 43;
+constexpr size_t kMaxLabelBytes = 2048, kMaxTagBytes = 3072, kNameTailBytes = 43;
 constexpr uint16_t kAbsent = 0xFFFF;
 
 bool is_label_set(std::string_view text);

@@ -39,7 +39,7 @@ SegmentAllocator::SegmentAllocator(std::shared_ptr<Queue> queue, uint64_t first_
       first_byte_(first_byte),
       segment_pages_(segment_pages),
       usable_count_(count) {
-  if (segment_pages < 3 || segment_pages > kMostSegmentPages)
+  if (segment_pages < 3 || segment_pages > kMaxSegmentPages)
     throw std::invalid_argument("segment size out of range");
   std::random_device entropy;
   std::seed_seq seed{entropy(), entropy(), entropy(), entropy()};
@@ -146,7 +146,7 @@ void SegmentAllocator::restore_page(PageAddress address) {
 
 bool SegmentAllocator::adopt(Record& record, Id id) {
   Segment& home = segments.at(record.segment);
-  if (home.slots.size() >= kMostSegmentPages || record.page >= payload_pages(home)) return false;
+  if (home.slots.size() >= kMaxSegmentPages || record.page >= payload_pages(home)) return false;
   // Claiming each further segment as it is reached also ends a chain that loops.
   std::vector<Segment*> further;
   Segment* segment = &home;
@@ -192,7 +192,7 @@ void SegmentAllocator::mark_touched(const Record& record) {
   set_bit(segment.touched, segment.page_of(record.slot), touched_, record.segment);
 }
 
-std::vector<PageAddress> SegmentAllocator::begin_commit(size_t most_touched) {
+std::vector<PageAddress> SegmentAllocator::begin_commit(size_t max_touched) {
   for (uint32_t number : emptied_) {
     Segment& segment = segments[number];
     segment.state = State::kRetired;
@@ -201,7 +201,7 @@ std::vector<PageAddress> SegmentAllocator::begin_commit(size_t most_touched) {
     mark_changed({number, 0});
   }
   emptied_.clear();
-  for (size_t taken = 0; taken < most_touched && !touched_.empty(); touched_.pop_front()) {
+  for (size_t taken = 0; taken < max_touched && !touched_.empty(); touched_.pop_front()) {
     Segment& segment = segments[touched_.front()];
     for (uint32_t page = 0; page < segment.touched.size(); ++page)
       if (segment.touched[page]) mark_changed({touched_.front(), page}), ++taken;

@@ -16,7 +16,7 @@ namespace kvflash {
 
 class Queue;
 
-constexpr uint32_t kMostSegmentPages = 1 << 14, kStreams = 8;
+constexpr uint32_t kMaxSegmentPages = 1 << 14, kStreams = 8;
 
 struct Segment {
   enum class State : uint8_t { kFree, kOpen, kSealed, kRetired, kDraining };
@@ -81,8 +81,8 @@ class SegmentAllocator {
   void mark_entry_changed(const Record& record);
   void mark_touched(const Record& record);
   // Retires the sealed segments that are empty, and takes the pages to write: all that changed,
-  // and up to `most_touched` in which only times of use did.
-  std::vector<PageAddress> begin_commit(size_t most_touched);
+  // and up to `max_touched` in which only times of use did.
+  std::vector<PageAddress> begin_commit(size_t max_touched);
   void end_commit();
   void end_read(Segment& segment);
 

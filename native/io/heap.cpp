@@ -17,7 +17,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr size_t kHugePage = 2 << 20, kRegionBytes = 32 << 20;
-constexpr size_t kMostIdleBytes = size_t(1) << 30, kLargest = size_t(1) << 46;
+constexpr size_t kMaxIdleBytes = size_t(1) << 30, kLargest = size_t(1) << 46;
 
 // Best fit over regions of whole huge pages; free neighbours within a region merge.
 class Heap {
@@ -69,7 +69,7 @@ class Heap {
     if (resident) region.changed = Clock::now(), region.trimmed = false;
     if (region.used) return;
     idle_bytes_ += region.size;
-    if (idle_bytes_ <= kMostIdleBytes) return;
+    if (idle_bytes_ <= kMaxIdleBytes) return;
     auto [address, length] = detach(region_of(start));
     lock.unlock();
     munmap(address, length);

@@ -19,7 +19,7 @@ constexpr size_t kUrgentBytes = 32 << 20;
 constexpr std::chrono::seconds kLately{1};
 
 // A reader tends to come back, and it should not find the drive's queue full of writes.
-size_t most_bulk_bytes(std::chrono::steady_clock::duration since_read) {
+size_t max_bulk_bytes(std::chrono::steady_clock::duration since_read) {
   using namespace std::chrono_literals;
   return (since_read < 20ms ? 1 : since_read < kLately ? 8 : 16) << 20;
 }
@@ -191,7 +191,7 @@ std::deque<Job>* Queue::ready() {
   if (!bulk_waits && bulk_bytes_ == 0) return &bulk_;
   if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
   if (bulk_waits) return nullptr;
-  return bulk_bytes_ < most_bulk_bytes(Clock::now() - activity_->last_read.load()) ? &bulk_ : nullptr;
+  return bulk_bytes_ < max_bulk_bytes(Clock::now() - activity_->last_read.load()) ? &bulk_ : nullptr;
 }
 
 void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {

@@ -225,8 +225,8 @@ void Write::resolve(std::string_view results) {
   batch->resolve(0);
 }
 
-void Write::add_staged(size_t most_bytes, bool give_up) {
-  for (; !allocator_.staged.empty() && staged_pages * kPage < most_bytes;
+void Write::add_staged(size_t max_bytes, bool give_up) {
+  for (; !allocator_.staged.empty() && staged_pages * kPage < max_bytes;
        allocator_.staged.pop_front()) {
     Id id = allocator_.staged.front();
     Record& record = index_.records_[id];
@@ -352,11 +352,11 @@ Encoding::Encoding(const std::shared_ptr<Queue>& copier, const Keys& keys,
 }
 
 Encoding::Encoding(const std::shared_ptr<Queue>& copier, Index& index, uint8_t drive,
-                   size_t most_bytes)
+                   size_t max_bytes)
     : index_(&index) {
   batch->priority = Batch::Priority::kBulk;
   for (Id id : index.allocator(drive).staged) {
-    if (staged_pages * kPage >= most_bytes) break;
+    if (staged_pages * kPage >= max_bytes) break;
     const Copy& copy = index.copies_.at(id);
     Piece piece{copy.memory->data, copy.memory->size};
     staged_pages += pages_of(piece.size);

@@ -106,7 +106,7 @@ class Write : public Pending {
   void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
                     const Positions& positions, const Streams& streams, const PutTags& tags);
   // From the drive's staged blocks. With `give_up`, they are dropped instead.
-  void add_staged(size_t most_bytes, bool give_up);
+  void add_staged(size_t max_bytes, bool give_up);
   // A finished background read's blocks, which move here if they are still where they were read.
   void add_moved(const Read& read, const Streams& streams);
 
@@ -147,7 +147,7 @@ class Encoding : public Pending {
   Encoding(const std::shared_ptr<Queue>& copier, const Keys& keys, std::shared_ptr<Blocks> blocks,
            size_t start, const Positions& positions);
   // The staged blocks that the drive's next `Write::add_staged` takes, which must wait for `finish`.
-  Encoding(const std::shared_ptr<Queue>& copier, Index& index, uint8_t drive, size_t most_bytes);
+  Encoding(const std::shared_ptr<Queue>& copier, Index& index, uint8_t drive, size_t max_bytes);
 
   void finish();
 

@@ -13,7 +13,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kMostUnsentBytes = 256 << 20;
+constexpr size_t kMaxUnsentBytes = 256 << 20;
 // Passing a reply from thread to thread takes about as long as a lookup does.
 constexpr std::chrono::microseconds kQuickReply{500};
 // So does waking from sleep.
@@ -137,7 +137,7 @@ void Channel::wake_thread() {
 }
 
 void Channel::send(uint32_t code, uint64_t id, std::string_view body) {
-  if (output_.size() > kMostUnsentBytes) fail(ENOBUFS);
+  if (output_.size() > kMaxUnsentBytes) fail(ENOBUFS);
   if (failure_) return;
   Header header{uint32_t(body.size()), code, id};
   output_.append(reinterpret_cast<char*>(&header), sizeof header).append(body);

@@ -9,7 +9,7 @@ namespace kvflash {
 namespace {
 
 // A Unix socket takes a reply of this size whole, or not at all.
-constexpr size_t kMostRequestBytes = 64 << 10, kMostReplyBytes = 16 << 10;
+constexpr size_t kMaxRequestBytes = 64 << 10, kMaxReplyBytes = 16 << 10;
 
 uint64_t wall_clock_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -27,7 +27,7 @@ bool take_field(std::string_view& body, std::string_view& field) {
 }  // namespace
 
 bool Responder::answer(int fd) {
-  char request[kMostRequestBytes];
+  char request[kMaxRequestBytes];
   Header header;
   if (!sockets.count(fd)) return false;
   ssize_t count = recv(fd, request, sizeof request, MSG_PEEK | MSG_DONTWAIT);
@@ -42,7 +42,7 @@ bool Responder::answer(int fd) {
   auto* first = reinterpret_cast<const Key*>(packed.data());
   Keys keys(first, first + packed.size() / sizeof(Key));
   std::string field = look_up(header.code, keys, !only_prefix.empty()), reply;
-  if (field.size() > kMostReplyBytes) return false;
+  if (field.size() > kMaxReplyBytes) return false;
 
   append(reply, Header{uint32_t(sizeof(uint32_t) + field.size()), kOk, header.id});
   append(reply, uint32_t(field.size()));

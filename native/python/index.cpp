@@ -273,7 +273,7 @@ void bind_allocator(nb::module_& module) {
              size_t blocks = 0;
              for (PageHead* head = heads; head != heads + count; ++head) {
                self->restore(head->segment, head->generation, head->pages, head->next);
-               blocks += std::min((head->pages - 1) * kEntriesPerPage, kMostSegmentPages);
+               blocks += std::min((head->pages - 1) * kEntriesPerPage, kMaxSegmentPages);
              }
              ReleasedGil released;
              self.index.expect(blocks);
@@ -341,7 +341,7 @@ void bind_transfers(nb::module_& module) {
                    [](Write& write) { return bytes_of(write.places); })
       .def_prop_ro("drive", &Write::drive)
       .def_ro("ranges", &Write::ranges)
-      .def("add_staged", &Write::add_staged, "most_bytes"_a, "give_up"_a = false)
+      .def("add_staged", &Write::add_staged, "max_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)
       .def("finish", [](Write& write) { return as_bytes(write.finish()); })
       .def("__len__", &Write::size)
@@ -356,8 +356,8 @@ void bind_transfers(nb::module_& module) {
            })
       .def_static(
           "of_staged",
-          [](QueueRef copier, DriveSegments& allocator, size_t most_bytes) {
-            return new Encoding(copier, allocator.index, allocator.number, most_bytes);
+          [](QueueRef copier, DriveSegments& allocator, size_t max_bytes) {
+            return new Encoding(copier, allocator.index, allocator.number, max_bytes);
           },
           nb::keep_alive<0, 2>())
       .def("finish", &Encoding::finish)

@@ -35,7 +35,7 @@ class Faulty:
 @pytest.fixture
 def small_batches(monkeypatch):
     """Three blocks of the tiny model to a batch, and their planes are prefaulted."""
-    monkeypatch.setattr(host_planes, "_LEAST_PREFAULT_BYTES", 0)
+    monkeypatch.setattr(host_planes, "_MIN_PREFAULT_BYTES", 0)
     monkeypatch.setattr(stager, "BATCH_BYTES", 3 * 32 * 256)
 
 

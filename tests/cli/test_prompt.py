@@ -3,7 +3,7 @@ import io
 import pytest
 
 from kvflash.cli.failures import CommandError
-from kvflash.cli.models.prompt import MOST_PROMPT_BYTES, read_prompt
+from kvflash.cli.models.prompt import MAX_PROMPT_BYTES, read_prompt
 
 TEXT = "  Café 灯台\n\nsecond line \n"
 
@@ -36,7 +36,7 @@ def test_what_is_not_text_is_refused(tmp_path, data, message):
 
 
 def test_prompt_may_reach_the_limit_but_not_pass_it(tmp_path):
-    (tmp_path / "p").write_bytes(b"a" * MOST_PROMPT_BYTES)
-    assert len(read_prompt(str(tmp_path / "p"))) == MOST_PROMPT_BYTES
+    (tmp_path / "p").write_bytes(b"a" * MAX_PROMPT_BYTES)
+    assert len(read_prompt(str(tmp_path / "p"))) == MAX_PROMPT_BYTES
     with pytest.raises(CommandError, match="/dev/zero is over the limit of 16 MiB"):
         read_prompt("/dev/zero")

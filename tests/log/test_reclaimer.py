@@ -30,7 +30,7 @@ def copy_rate(path, policy):
 
 def test_much_copying_is_traded_for_cold_blocks(tmp_path, monkeypatch):
     traded = copy_rate(tmp_path / "traded", "lru")
-    monkeypatch.setattr("kvflash.log.reclaimer._MOST_SLACK_SHARE", 0)
+    monkeypatch.setattr("kvflash.log.reclaimer._MAX_SLACK_SHARE", 0)
     assert traded < 0.9 * copy_rate(tmp_path / "kept", "lru")
 
 

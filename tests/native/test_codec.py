@@ -8,7 +8,7 @@ from kvflash import _native
 
 FRAME = 64 << 10
 KERNELS = range(len(_native.codec_kernels()))
-LEAST_RATIOS = {
+MIN_RATIOS = {
     torch.bfloat16: 1.4,
     torch.float32: 1.16,
     torch.float16: 1.11,
@@ -66,17 +66,17 @@ def decode_as_documented(frame, size):
     return values.tobytes() + frame[end : end + tail].tobytes()
 
 
-@pytest.mark.parametrize("dtype", LEAST_RATIOS, ids=str)
+@pytest.mark.parametrize("dtype", MIN_RATIOS, ids=str)
 def test_each_kind_of_float_shrinks_to_the_same_frames_on_every_kernel(dtype):
     data = noise(dtype, 4 * FRAME + 1501)
     frames = encode(data)
-    assert len(data) / len(frames) > LEAST_RATIOS[dtype]
+    assert len(data) / len(frames) > MIN_RATIOS[dtype]
     for kernel in KERNELS:
         assert encode(data, kernel) == frames
         assert decode(frames, len(data), kernel) == data
 
 
-@pytest.mark.parametrize("dtype", LEAST_RATIOS, ids=str)
+@pytest.mark.parametrize("dtype", MIN_RATIOS, ids=str)
 def test_frames_are_as_documented(dtype):
     data = noise(dtype, FRAME - 101)
     assert decode_as_documented(encode(data), len(data)) == data

@@ -149,7 +149,7 @@ def test_client_is_told_when_it_would_pin_too_many_keys(served):
 
 
 def test_open_fails_if_the_server_has_no_descriptor_for_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvflash.server.connector._LEAST_GREETING_TIMEOUT_S", 1)
+    monkeypatch.setattr("kvflash.server.connector._MIN_GREETING_TIMEOUT_S", 1)
     with shared(tmp_path, "8MiB", deadline_s=20) as store:
         pid = server_pid(store)
         used = set(map(int, os.listdir(f"/proc/{pid}/fd")))

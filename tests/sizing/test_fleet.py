@@ -6,7 +6,7 @@ import pytest
 
 from kvflash.sizing.budget import budgeted_point
 from kvflash.sizing.curve import traced_points
-from kvflash.sizing.fleet import MOST_REPLICAS, Fleet
+from kvflash.sizing.fleet import MAX_REPLICAS, Fleet
 from kvflash.sizing.replay import simulate
 from kvflash.sizing.traces.trace import Request
 from kvflash.sizing.workload import AssumedWorkload, TracedWorkload
@@ -53,8 +53,8 @@ def test_sticky_routing_follows_the_sessions_of_a_log():
 
 
 def test_stores_that_get_no_request_cost_nothing():
-    workload = TracedWorkload(Fleet(MOST_REPLICAS, 1, "round-robin"), chat_requests(50), 1)
-    ((point, _),) = workload.points([1e9], MOST_REPLICAS)
+    workload = TracedWorkload(Fleet(MAX_REPLICAS, 1, "round-robin"), chat_requests(50), 1)
+    ((point, _),) = workload.points([1e9], MAX_REPLICAS)
     assert (point.hit_ratio, point.write_ratio) == (0, 1)
 
 

@@ -19,7 +19,7 @@ def conversations(seed, count, chains, longest):
     return [Request(n, keys(f, f + rng.randint(1, longest))) for n, f in enumerate(firsts)]
 
 
-def most_hits(requests, capacity):
+def max_hits(requests, capacity):
     """By trying every choice of what to keep."""
 
     @functools.cache
@@ -62,7 +62,7 @@ def test_policy_sees_the_clock_of_the_trace_and_may_refuse_a_tail():
 @pytest.mark.parametrize("seed", range(5))
 def test_optimum_equals_a_search_of_all_choices(seed):
     requests = conversations(seed, 12, chains=3, longest=3)
-    assert simulate(requests, "optimal", 3).hit_blocks == most_hits(requests, 3)
+    assert simulate(requests, "optimal", 3).hit_blocks == max_hits(requests, 3)
 
 
 def test_no_policy_beats_the_optimum():

@@ -91,7 +91,7 @@ def test_trace_without_blocks_is_refused(read, text):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_line_may_reach_the_limit_but_not_pass_it(read, pack):
-    longest = '{"hash_ids": [1]}'.ljust(trace_file.MOST_LINE_BYTES)
+    longest = '{"hash_ids": [1]}'.ljust(trace_file.MAX_LINE_BYTES)
     assert len(read(pack(f"{TEXT}{longest}\n{TEXT}".encode()))) == 5
     with pytest.raises(ValueError, match="trace, line 3: it is longer than the limit of 16 MiB"):
         read(pack(f"{TEXT}{longest} \n".encode()))
@@ -103,7 +103,7 @@ def test_endless_input_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("limit", "most"), [("MOST_BYTES", len(TEXT)), ("MOST_LINES", 2), ("MOST_IDS", TEXT.count(","))]
+    ("limit", "most"), [("MAX_BYTES", len(TEXT)), ("MAX_LINES", 2), ("MAX_IDS", TEXT.count(","))]
 )
 def test_trace_past_a_limit_is_refused_before_it_is_parsed(read, monkeypatch, limit, most):
     monkeypatch.setattr(trace_file, limit, most)

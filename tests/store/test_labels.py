@@ -107,7 +107,7 @@ def test_pinned_blocks_with_long_labels_fill_the_store_and_no_put_hangs(path):
 
 
 def test_put_past_the_limit_of_distinct_sets_is_refused(path, monkeypatch):
-    monkeypatch.setattr("kvflash.store.puts.MOST_LABEL_SETS", 2)
+    monkeypatch.setattr("kvflash.store.puts.MAX_LABEL_SETS", 2)
     with kvflash.open_sync(path, "4MiB") as store:
         put(store, [0], ACME)
         put(store, [1], ZEN)

@@ -12,7 +12,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from kvflash.core.labels import MOST_BLOCK_NAME_BYTES
+from kvflash.core.labels import MAX_BLOCK_NAME_BYTES
 
 
 class Scope:
@@ -34,5 +34,5 @@ class Scope:
     def stored_names(self, names: Iterable[bytes]) -> list[bytes]:
         """For `submit_put`. A block whose name is too long for the store is put without one."""
         prefix = self.name_prefix
-        room = MOST_BLOCK_NAME_BYTES - len(prefix)
+        room = MAX_BLOCK_NAME_BYTES - len(prefix)
         return [prefix + name if len(name) <= room else b"" for name in names]

@@ -10,14 +10,14 @@ from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.model_label import model_label
 from kvflash.core.buffers import Block
 from kvflash.core.finite import has_nan_vector
-from kvflash.core.labels import MOST_LABELS, MOST_SET_BYTES, MOST_VALUE_BYTES, Labels, pack_labels
+from kvflash.core.labels import MAX_LABELS, MAX_SET_BYTES, MAX_VALUE_BYTES, Labels, pack_labels
 from kvflash.core.stats import PutStatus
 from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
 
-_MOST_EXTRA_LABELS = MOST_LABELS - 3
-_MOST_EXTRA_BYTES = MOST_SET_BYTES - 2 * MOST_VALUE_BYTES - 76
+_MAX_EXTRA_LABELS = MAX_LABELS - 3
+_MAX_EXTRA_BYTES = MAX_SET_BYTES - 2 * MAX_VALUE_BYTES - 76
 """The rest is for the longest model and tenant, the engine, and the names of all three."""
 _LOG_INTERVAL_S = 60.0
 
@@ -30,10 +30,10 @@ def parse_labels(given: Labels | None) -> dict[str, str]:
     if own := sorted({"engine", "model"} & given.keys()):
         raise ValueError(f"labels cannot have {' or '.join(own)}, which the adapter sets itself")
     text_bytes = len(packed) - 3 * len(given)
-    if len(given) > _MOST_EXTRA_LABELS or text_bytes > _MOST_EXTRA_BYTES:
+    if len(given) > _MAX_EXTRA_LABELS or text_bytes > _MAX_EXTRA_BYTES:
         raise ValueError(
             f"labels has {len(given)} labels of {text_bytes} bytes in all, "
-            f"and may have {_MOST_EXTRA_LABELS} of {_MOST_EXTRA_BYTES}"
+            f"and may have {_MAX_EXTRA_LABELS} of {_MAX_EXTRA_BYTES}"
         )
     return dict(given)
 

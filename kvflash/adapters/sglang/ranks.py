@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_parallel
 from kvflash.adapters.backend import Backend, Settings
 from kvflash.core.errors import CapacityError, Error, NotAStoreError
 from kvflash.core.units import format_size
-from kvflash.volume.folders import DEFAULT_CAPACITY_BYTES, LEAST_CAPACITY_BYTES, LOG_NAME
+from kvflash.volume.folders import DEFAULT_CAPACITY_BYTES, LOG_NAME, MIN_CAPACITY_BYTES
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Rank:
         if options.capacity_bytes is None:
             if not any(os.path.exists(path / LOG_NAME) for path in paths):
                 options = dataclasses.replace(options, capacity_bytes=DEFAULT_CAPACITY_BYTES)
-        elif options.capacity_bytes < (least := LEAST_CAPACITY_BYTES * self.local_count):
+        elif options.capacity_bytes < (least := MIN_CAPACITY_BYTES * self.local_count):
             raise CapacityError(
                 f"kvflash: capacity must be at least {format_size(least)} "
                 f"for {self.local_count} ranks"

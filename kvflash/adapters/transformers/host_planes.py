@@ -12,7 +12,7 @@ from kvflash.core.units import MIB
 from kvflash.paged.layout import Layout
 
 _MADV_POPULATE_WRITE = 23  # From Linux 5.14. Before that it fails, and the copies take the faults.
-_LEAST_PREFAULT_BYTES = 8 * MIB
+_MIN_PREFAULT_BYTES = 8 * MIB
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -50,7 +50,7 @@ def copier(
 @contextlib.contextmanager
 def prefaulting(planes: list[torch.Tensor]) -> Iterator[None]:
     """Meanwhile, another thread has the kernel map the planes' pages. It changes no byte."""
-    if sum(plane.nbytes for plane in planes) < _LEAST_PREFAULT_BYTES:
+    if sum(plane.nbytes for plane in planes) < _MIN_PREFAULT_BYTES:
         yield
         return
     pending = list(planes)

@@ -19,7 +19,7 @@ from kvflash.store.interface import BlockStore, Candidates
 _ATTEMPTS = 6
 # On the CPU, small batches take less new memory and are copied while they are in its cache. Each
 # batch costs a pass over the chain's keys, though, so those of a long prompt are larger.
-_LEAST_BATCH_BYTES = 4 * MIB
+_MIN_BATCH_BYTES = 4 * MIB
 _BATCHES = 32
 
 
@@ -148,7 +148,7 @@ class Reader:
 
         wanted = range(had, len(keys))
         if wanted and is_plain_on_host(layout):
-            size = max(_LEAST_BATCH_BYTES, len(wanted) * layout.block_bytes // _BATCHES)
+            size = max(_MIN_BATCH_BYTES, len(wanted) * layout.block_bytes // _BATCHES)
             with prefaulting(planes):
                 stager = HostStager(self._store, layout, len(wanted), depth=3, batch_bytes=size)
                 read = stager.read(keys, wanted, copier(layout, planes, had))

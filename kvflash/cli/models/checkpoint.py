@@ -29,13 +29,13 @@ import torch
 import transformers
 
 # Below this, decoding is greedy: the result is the same, and dividing the logits may overflow.
-_LEAST_TEMPERATURE = 1e-5
+_MIN_TEMPERATURE = 1e-5
 # The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
 _PARSED = re.compile(
     r"(tokenizer|vocab|added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
     r"|(merges|vocab)\.txt|chat_template\..*|.*\.model"
 )
-_MOST_PARSED_BYTES = 256 * MIB
+_MAX_PARSED_BYTES = 256 * MIB
 _FIRST_SAMPLE_CHARACTERS = 1 << 18
 _SYSTEM_PROBE = "kvflash system prompt"
 
@@ -146,7 +146,7 @@ class Checkpoint:
         if room < max_new_tokens:
             warnings.warn(f"the model's context ends the answer at token {room}", stacklevel=1)
         sampling: dict[str, Any] = {}
-        if temperature >= _LEAST_TEMPERATURE:
+        if temperature >= _MIN_TEMPERATURE:
             sampling["temperature"] = temperature
         streamer = _Streamer(self.tokenizer, stream)
 
@@ -242,8 +242,8 @@ def _load_config(name: str) -> Any:
 def _check_limits(folder: Path) -> None:
     load_config(str(folder))
     for file in folder.iterdir():
-        if _PARSED.fullmatch(file.name) and file.stat().st_size > _MOST_PARSED_BYTES:
-            raise ValueError(f"{file} is over the limit of {format_size(_MOST_PARSED_BYTES)}")
+        if _PARSED.fullmatch(file.name) and file.stat().st_size > _MAX_PARSED_BYTES:
+            raise ValueError(f"{file} is over the limit of {format_size(_MAX_PARSED_BYTES)}")
 
 
 def _first_line(error: Exception) -> str:

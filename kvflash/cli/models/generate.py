@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.cli.models.model_options import add_model_options, check_model_options, open_store
-from kvflash.cli.models.prompt import MOST_PROMPT_BYTES, read_prompt
+from kvflash.cli.models.prompt import MAX_PROMPT_BYTES, read_prompt
 from kvflash.core.units import format_size
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt-file",
         required=True,
         metavar="FILE",
-        help=f"raw text of at most {format_size(MOST_PROMPT_BYTES)}; - reads standard input",
+        help=f"raw text of at most {format_size(MAX_PROMPT_BYTES)}; - reads standard input",
     )
     add("--chat", action="store_true", help="send the text as a user's turn of the chat template")
     add("--system-file", metavar="FILE", help="the chat template's system prompt; implies --chat")

@@ -11,7 +11,7 @@ from kvflash.cli.failures import CommandError
 from kvflash.core.units import MIB, format_size
 from kvflash.sizing.encoding import open_text
 
-MOST_PROMPT_BYTES = 16 * MIB
+MAX_PROMPT_BYTES = 16 * MIB
 # Hidden files, editors' backups, and what file managers and archivers leave in a folder.
 _NOT_A_PROMPT = re.compile(r"\..*|.*~|#.*#|~\$.*|thumbs\.db|desktop\.ini|__macosx", re.I | re.S)
 
@@ -50,11 +50,11 @@ def read_prompt(path: str) -> str:
     name = "standard input" if path == "-" else path
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            data = file.read(MOST_PROMPT_BYTES + 1)
+            data = file.read(MAX_PROMPT_BYTES + 1)
     except OSError as error:
         raise CommandError(f"cannot read the prompt file {name}: {error.strerror}") from error
-    if len(data) > MOST_PROMPT_BYTES:
-        limit = format_size(MOST_PROMPT_BYTES)
+    if len(data) > MAX_PROMPT_BYTES:
+        limit = format_size(MAX_PROMPT_BYTES)
         raise CommandError(f"the prompt in {name} is over the limit of {limit}; shorten it")
     try:
         text = open_text(io.BufferedReader(io.BytesIO(data))).read()

@@ -21,7 +21,7 @@ from kvflash.cli.plan import trace_options
 from kvflash.cli.plan.report import render
 from kvflash.sizing import costs
 from kvflash.sizing.curve import WRITE_AMPLIFICATION
-from kvflash.sizing.fleet import MOST_REPLICAS, ROUTINGS, Fleet
+from kvflash.sizing.fleet import MAX_REPLICAS, ROUTINGS, Fleet
 from kvflash.sizing.layouts import Planner, verdict
 from kvflash.sizing.models.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
 from kvflash.sizing.purchase import Drive
@@ -62,9 +62,9 @@ def _size(text: str) -> int:
 
 
 def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= float(text) <= MOST_REPLICAS):
+    if not (text.isdecimal() and 1 <= float(text) <= MAX_REPLICAS):
         raise argparse.ArgumentTypeError(
-            f"it must be a whole number from 1 to {MOST_REPLICAS}, not {text!r}"
+            f"it must be a whole number from 1 to {MAX_REPLICAS}, not {text!r}"
         )
     return int(float(text))
 

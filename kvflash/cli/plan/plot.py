@@ -13,7 +13,7 @@ _PANELS = {
     "ttft_s": "mean time to first token (s)",
     "drive_life_years": "life of drives as large as the capacity (years)",
 }
-_MOST_TICKS = 8
+_MAX_TICKS = 8
 
 
 def draw(plan: Fields, path: str, model: str) -> None:
@@ -38,7 +38,7 @@ def draw(plan: Fields, path: str, model: str) -> None:
         ttft.axhline(baseline_s, color="gray", label="without flash")
         ttft.axhline(baseline_s * (1 - TARGET_REDUCTION), color="black", ls="--", label="target")
         life.axhline(WARRANTY_YEARS, color="black", ls="--", label=f"{WARRANTY_YEARS} years")
-        ticks = capacities[:: math.ceil(len(capacities) / _MOST_TICKS)]
+        ticks = capacities[:: math.ceil(len(capacities) / _MAX_TICKS)]
         for axes, label in zip(panels, _PANELS.values(), strict=True):
             axes.set(xscale="log", xlabel="capacity of all stores", ylabel=label)
             axes.set_xticks(ticks, [format_size(tick) for tick in ticks])

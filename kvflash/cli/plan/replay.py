@@ -56,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("--store needs a directory, and got an empty name")
     if args.store:
         parse_path(args.store)  # Before the trace is read.
-    if args.store and min(capacities) < replay.LEAST_STORE_BLOCKS:
+    if args.store and min(capacities) < replay.MIN_STORE_BLOCKS:
         raise CommandError(
-            f"a real store needs --blocks of at least {replay.LEAST_STORE_BLOCKS}, "
+            f"a real store needs --blocks of at least {replay.MIN_STORE_BLOCKS}, "
             f"not {min(capacities)}"
         )
     if args.plot is not None:

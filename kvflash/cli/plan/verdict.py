@@ -4,7 +4,7 @@ from kvflash.cli.plan.units import bandwidth, decimal_size, life
 from kvflash.core.units import format_size
 from kvflash.sizing.costs import TARGET_REDUCTION, WARRANTY_YEARS
 from kvflash.sizing.layouts import Fields, verdict
-from kvflash.sizing.purchase import MOST_LOAD
+from kvflash.sizing.purchase import MAX_LOAD
 
 _TARGET = f"{TARGET_REDUCTION:.0%}"
 _NEGLIGIBLE_HITS = 0.0005
@@ -49,7 +49,7 @@ def _limits(best: Fields, row: Fields, assumed: Fields) -> str:
     needs = best["drives_for"]
     text = (
         f"{best['limited_by'].capitalize()} sets that number: space needs {needs['space']:,}, "
-        f"bandwidth {needs['bandwidth']:,} (for a load of at most {MOST_LOAD:.0%}) and wear "
+        f"bandwidth {needs['bandwidth']:,} (for a load of at most {MAX_LOAD:.0%}) and wear "
         f"{needs['wear']:,} (to last {WARRANTY_YEARS} years). The load is then "
         f"{best['drive_load']:.0%}{_when(assumed)}, and drive life "
         f"{life(best['drive_life_years'])}."
@@ -119,11 +119,11 @@ def _alternative(layout: Fields) -> str:
 def _state(row: Fields, plan: Fields) -> str:
     if not (state_bytes := plan["recurrent_state_bytes"]):
         return ""
-    most_bytes = 2 * state_bytes * plan["assumptions"]["requests_per_s"] * 86400
+    max_bytes = 2 * state_bytes * plan["assumptions"]["requests_per_s"] * 86400
     return (
         "You may need more drives and capacity than that: it counts "
         f"{format_size(row['written_bytes_per_day'])} of KV written a day, but not the checkpoints "
-        f"of recurrent state, which add up to {format_size(most_bytes)}."
+        f"of recurrent state, which add up to {format_size(max_bytes)}."
     )
 
 

@@ -26,7 +26,7 @@ with naming_extra("prometheus", "prometheus_client", "waitress", "waitress.serve
     from kvflash.adapters.prometheus import Exporter, utf8
 
 _IDLE_TIMEOUT_S = 10
-_MOST_CONNECTIONS = 500
+_MAX_CONNECTIONS = 500
 
 
 def start_endpoint(host: str, port: int, monitor: Monitor, store_name: str) -> None:
@@ -46,7 +46,7 @@ def start_endpoint(host: str, port: int, monitor: Monitor, store_name: str) -> N
         _Application(monitor, store_name),
         sockets=[listener],
         threads=2,
-        connection_limit=_MOST_CONNECTIONS,
+        connection_limit=_MAX_CONNECTIONS,
         channel_timeout=_IDLE_TIMEOUT_S,
         cleanup_interval=1,
         max_request_header_size=16 << 10,

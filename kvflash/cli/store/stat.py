@@ -15,7 +15,7 @@ from kvflash.cli.store.labels import format_labels, quoted
 from kvflash.core.units import format_size
 from kvflash.volume.survey import describe_store
 
-_MOST_USAGE_LINES = 20
+_MAX_USAGE_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
             "on a shared store they are exact, and hits and clients show too"
         )
     usage = store["usage"] if any(row["labels"] for row in store["usage"]) else []
-    for row in usage[:_MOST_USAGE_LINES]:
+    for row in usage[:_MAX_USAGE_LINES]:
         amount = f"{row['blocks']} blocks, {format_size(row['stored_bytes'])}"
         print(f"usage     {amount}: {format_labels(row['labels'])}")
-    if (more := len(usage) - _MOST_USAGE_LINES) > 0:
+    if (more := len(usage) - _MAX_USAGE_LINES) > 0:
         print(f"          and {more} more sets of labels; --json lists all")
     return 0
 

@@ -24,7 +24,7 @@ from kvflash.cli.failures import CommandError
 from kvflash.cli.store.existing import find_server
 
 _INTERVALS_S = (0.1, 3600)
-_MOST_LABEL_SETS = 100
+_MAX_LABEL_SETS = 100
 # Listing a million sets of labels takes the server seconds, so it gets this share of the time.
 _USAGE_SHARE = 0.02
 
@@ -72,7 +72,7 @@ class _Sampler:
         with store:
             if (began := time.monotonic()) >= self._usage_due:
                 usage = [row for row in store.usage() if row.labels]
-                largest = heapq.nlargest(_MOST_LABEL_SETS, usage, lambda row: row.stored_bytes)
+                largest = heapq.nlargest(_MAX_LABEL_SETS, usage, lambda row: row.stored_bytes)
                 self._usage = {"usage": largest, "label_sets": len(usage)}
                 self._usage_due = began + (time.monotonic() - began) / _USAGE_SHARE
             return store.status() | self._usage

@@ -22,7 +22,7 @@ _KV_HEADS = (
 _WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model")
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels")
 _WINDOW = ("sliding_window", "sliding_window_size", "attention_chunk_size")
-_MOST_LAYERS = 10_000
+_MAX_LAYERS = 10_000
 
 _INDEXED = {"indexed_attention", "deepseek_sparse_attention"}
 _FULL = {"full_attention", "attention", "hybrid"} | _INDEXED
@@ -64,7 +64,7 @@ def check_decoder(config: Config) -> None:
         raise ValueError("it is an encoder, which has no prefix cache")
     kinds = first(config, "layer_types", "layers_block_type", "hybrid_override_pattern")
     count = max(_count(config, *LAYERS) or 0, len(kinds) if isinstance(kinds, list | str) else 0)
-    if count > _MOST_LAYERS:
+    if count > _MAX_LAYERS:
         raise ValueError(f"{count} layers cannot be right")
 
 

@@ -27,7 +27,7 @@ from kvflash.sizing.models.unknown_fields import name_fields
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
-_MOST_CONFIG_BYTES = 16 * MIB
+_MAX_CONFIG_BYTES = 16 * MIB
 _TRANSFORMERS_TIMEOUT_S = 120
 _NO_HUB_OR_GPU = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -54,11 +54,11 @@ def load_config(name: str) -> Config:
     elif not path.exists() and not name.startswith(("/", ".", "~")) and path.suffix != ".json":
         path = _download(name)
     with path.open("rb") as file:
-        data = file.read(_MOST_CONFIG_BYTES + 1)
-    if len(data) > _MOST_CONFIG_BYTES:
+        data = file.read(_MAX_CONFIG_BYTES + 1)
+    if len(data) > _MAX_CONFIG_BYTES:
         raise ValueError(
             f"{path} is too large to be a model's config.json: "
-            f"the limit is {format_size(_MOST_CONFIG_BYTES)}"
+            f"the limit is {format_size(_MAX_CONFIG_BYTES)}"
         )
     try:
         config = parse_json(data)

@@ -16,7 +16,7 @@ from kvflash.sizing.traces import records as trace_file
 
 Fields = dict[str, Any]
 
-MOST_TOKENIZER_BYTES = 256 * MIB
+MAX_TOKENIZER_BYTES = 256 * MIB
 _VOCABULARY = re.compile(r"token|vocab|tekken|\.model$")
 _CONVERSATIONS = ("conversations", "conversation")
 _PROMPTS = ("messages", *_CONVERSATIONS, "prompt", "prompt_token_ids", "text_input", "input")
@@ -202,9 +202,9 @@ def _load_tokenizer(model: str) -> Any:
         raise lacking
     for entry in entries:
         is_read = entry.name.startswith(("tokenizer", "vocab", "merges", "chat_template"))
-        if is_read and entry.is_file() and entry.stat().st_size > MOST_TOKENIZER_BYTES:
+        if is_read and entry.is_file() and entry.stat().st_size > MAX_TOKENIZER_BYTES:
             raise ValueError(
-                f"{entry.path} is over the limit of {format_size(MOST_TOKENIZER_BYTES)}"
+                f"{entry.path} is over the limit of {format_size(MAX_TOKENIZER_BYTES)}"
             )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
@@ -267,8 +267,8 @@ def _prompt_ends(messages: list[Fields]) -> list[int]:
         if role not in ("assistant", "system") and following in ("assistant", None)
     ]
     # Each prompt repeats the history, so the work grows with the square of the turns.
-    if len(ends) * len(json.dumps(messages)) // 2 > trace_file.MOST_BYTES:
-        limit = format_size(trace_file.MOST_BYTES)
+    if len(ends) * len(json.dumps(messages)) // 2 > trace_file.MAX_BYTES:
+        limit = format_size(trace_file.MAX_BYTES)
         raise ValueError(f"its turns with their history are over the limit of {limit} of text")
     return ends
 

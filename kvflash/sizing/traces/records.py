@@ -21,15 +21,15 @@ import ijson
 
 from kvflash.core.units import GIB, MIB, format_size
 from kvflash.sizing.encoding import open_text
-from kvflash.sizing.json_text import MOST_LEVELS, TOO_DEEP, kind_of, parse_json
+from kvflash.sizing.json_text import MAX_LEVELS, TOO_DEEP, kind_of, parse_json
 
-MOST_BYTES = GIB
-MOST_LINE_BYTES = 16 * MIB
-MOST_LINES = 10_000_000
-MOST_IDS = 100_000_000
+MAX_BYTES = GIB
+MAX_LINE_BYTES = 16 * MIB
+MAX_LINES = 10_000_000
+MAX_IDS = 100_000_000
 LIMITS = (
-    f"at most {format_size(MOST_BYTES)} unpacked, {MOST_LINES:,} requests, {MOST_IDS:,} ids and "
-    f"{format_size(MOST_LINE_BYTES)} in a request"
+    f"at most {format_size(MAX_BYTES)} unpacked, {MAX_LINES:,} requests, {MAX_IDS:,} ids and "
+    f"{format_size(MAX_LINE_BYTES)} in a request"
 )
 # An array, or objects that are indented over several lines.
 _NOT_IN_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
@@ -38,8 +38,8 @@ _PIECE_CHARS = 64 * 1024
 
 def check_size(request_count: int, id_count: int) -> None:
     """For what a file expands to, which its size does not tell."""
-    if request_count > MOST_LINES or id_count > MOST_IDS:
-        limit = f"{MOST_IDS:,} ids" if id_count > MOST_IDS else f"{MOST_LINES:,} requests"
+    if request_count > MAX_LINES or id_count > MAX_IDS:
+        limit = f"{MAX_IDS:,} ids" if id_count > MAX_IDS else f"{MAX_LINES:,} requests"
         raise ValueError(f"the trace is over the limit of {limit}; use a part of it")
 
 
@@ -99,7 +99,7 @@ def _items(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
                 continue
             builder.event(event, float(value) if type(value) is Decimal else value)
             if event in ("start_map", "start_array"):
-                if (depth := depth + 1) > MOST_LEVELS:
+                if (depth := depth + 1) > MAX_LEVELS:
                     raise ValueError(TOO_DEEP)
             elif event in ("end_map", "end_array"):
                 depth -= 1
@@ -126,8 +126,8 @@ class _LimitedItemInput:
         self.item_bytes = 0
 
     def read(self, size: int) -> bytes:
-        if self.item_bytes > MOST_LINE_BYTES:
-            raise ValueError(f"it is longer than the limit of {format_size(MOST_LINE_BYTES)}")
+        if self.item_bytes > MAX_LINE_BYTES:
+            raise ValueError(f"it is longer than the limit of {format_size(MAX_LINE_BYTES)}")
         data = self._text.read(size // 4).encode()
         self.item_bytes += len(data)
         return data
@@ -164,7 +164,7 @@ class _LimitedGzipInput:
 
 
 def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """Yields the chunks, or raises at a limit. A chunk must be shorter than `MOST_LINE_BYTES`."""
+    """Yields the chunks, or raises at a limit. A chunk must be shorter than `MAX_LINE_BYTES`."""
     nbytes = lf_count = cr_count = commas = line_bytes = lines = 0
     try:
         first = next(chunks, b"")
@@ -173,10 +173,10 @@ def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         for chunk in itertools.chain([first], chunks):
             ends = [end for end in (b"\n", b"\r") if end in chunk]
             line_bytes += min(map(chunk.find, ends), default=len(chunk))
-            if in_lines and line_bytes > MOST_LINE_BYTES:
+            if in_lines and line_bytes > MAX_LINE_BYTES:
                 raise ValueError(
                     f"{name}, line {lines + 1}: it is longer than the limit of "
-                    f"{format_size(MOST_LINE_BYTES)}; a trace has one request on each line"
+                    f"{format_size(MAX_LINE_BYTES)}; a trace has one request on each line"
                 )
             if ends:
                 line_bytes = len(chunk) - 1 - max(map(chunk.rfind, ends))
@@ -185,9 +185,9 @@ def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
             cr_count += chunk.count(b"\r") if b"\r" in ends else 0
             lines = max(lf_count, cr_count)
             for passed, limit in (
-                (nbytes > MOST_BYTES, f"{format_size(MOST_BYTES)} of text"),
-                (in_lines and lines > MOST_LINES, f"{MOST_LINES:,} lines"),
-                (commas > MOST_IDS, f"{MOST_IDS:,} ids and other values"),
+                (nbytes > MAX_BYTES, f"{format_size(MAX_BYTES)} of text"),
+                (in_lines and lines > MAX_LINES, f"{MAX_LINES:,} lines"),
+                (commas > MAX_IDS, f"{MAX_IDS:,} ids and other values"),
             ):
                 if passed:
                     raise ValueError(f"{name} is over the limit of {limit}; use a part of it")

@@ -5,7 +5,7 @@ from kvflash.sizing.traces.rows import UNITS_PER_S, Clock, Row
 _UNTIMED_GAP_S = 1.0
 # Unix time from 2001 to 2096.
 _FIRST_DATE_S, _LAST_DATE_S = 1e9, 4e9
-_MOST_LIKELY_REQUESTS_PER_S = 50
+_MAX_LIKELY_REQUESTS_PER_S = 50
 
 
 def set_times(
@@ -75,7 +75,7 @@ def _unit(stamps: list[float], clock: Clock, notes: list[str], warnings: list[st
         and (
             not clock.usual_unit
             or not all(stamp.is_integer() for stamp in stamps)
-            or (len(stamps) - 1) * 1000 / (most - least) >= _MOST_LIKELY_REQUESTS_PER_S
+            or (len(stamps) - 1) * 1000 / (most - least) >= _MAX_LIKELY_REQUESTS_PER_S
         )
     )
     (warnings if doubtful else notes).append(
