@@ -15,7 +15,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import kvflash
-from kvflash.server.control import join_server
+from kvflash.client.control import join_server
 from kvflash.sizing.traces.trace import read_trace
 
 MIB = 1 << 20

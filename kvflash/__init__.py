@@ -1,5 +1,7 @@
 """kvflash keeps an LLM's KV cache on flash. Only what docs/ names is public."""
 
+from kvflash.client.api import Store, SyncStore
+from kvflash.client.interface import BlockEvent, BlockStore, EventStream, Lease
 from kvflash.core.buffers import allocate
 from kvflash.core.errors import (
     CapacityError,
@@ -15,8 +17,6 @@ from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.opening import open, open_sync
 from kvflash.policy import EvictionAction, EvictionDestination, EvictionPolicy
-from kvflash.store.api import Store, SyncStore
-from kvflash.store.interface import BlockEvent, BlockStore, EventStream, Lease
 
 __all__ = [
     "BlockEvent",

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from kvflash.server.client import SharedStore
-from kvflash.store.api import Store, StoreCore, SyncStore
-from kvflash.store.local import LocalStore
-from kvflash.store.opening import Opening, open_on_thread
-from kvflash.store.options import OpenOptions, Options, PathArgument
+from kvflash.client.api import Store, StoreCore, SyncStore
+from kvflash.client.local import LocalStore
+from kvflash.client.opening import Opening, open_on_thread
+from kvflash.client.shared.transport import SharedStore
+from kvflash.volume.options import OpenOptions, Options, PathArgument
 
 
 def open(

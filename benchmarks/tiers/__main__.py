@@ -23,8 +23,8 @@ os.environ.update(
 import numpy as np
 
 from benchmarks.tiers.harness import DEPTH, OURS, PROMPT_BYTES, Engine, Result, Run
+from kvflash.client.control import has_server
 from kvflash.core.units import format_size, parse_size
-from kvflash.server.control import has_server
 
 COLUMNS = {
     "store": "Store",

@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from kvflash.client.control import join_server
+from kvflash.client.interface import BlockStore
 from kvflash.core.units import GIB, MIB, PAGE_BYTES
-from kvflash.server.control import join_server
-from kvflash.store.interface import BlockStore
 
 PROMPT_BYTES = 128 * MIB
 DEPTH = 4

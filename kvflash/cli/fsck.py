@@ -18,8 +18,8 @@ from kvflash.cli.failures import CommandError, run_guarded
 from kvflash.cli.parser import Parser
 from kvflash.cli.store.existing import explaining_in_use, find_server
 from kvflash.cli.store.scrub import RateLimiter, scrub
+from kvflash.client.control import LiveStore
 from kvflash.core.units import MIB, PAGE_BYTES
-from kvflash.server.control import LiveStore
 from kvflash.volume.survey import Finding, survey_locked
 
 CLEAN, REPAIRED, DAMAGED, NOT_CHECKED, BAD_USAGE = 0, 1, 4, 8, 16

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import partial
 
 from kvflash._native import Chain
+from kvflash.client.api import Store, SyncStore
+from kvflash.client.interface import Keys
+from kvflash.client.opening import Opening, open_on_thread
 from kvflash.cluster.control import check_name
 from kvflash.cluster.session import Session
 from kvflash.core.units import parse_size
 from kvflash.io.waiting import BLOCKING, run_blocking
-from kvflash.store.api import Store, SyncStore
-from kvflash.store.interface import Keys
-from kvflash.store.opening import Opening, open_on_thread
-from kvflash.store.options import parse_deadline
+from kvflash.volume.options import parse_deadline
 
 
 def connect(

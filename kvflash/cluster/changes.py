@@ -11,8 +11,8 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.labels import PurgeResult, unpack_labels
-from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
 

@@ -16,7 +16,7 @@ from kvflash.cluster.supervisor import Member, spawn_supervisor
 from kvflash.core.errors import DriveError, Error
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import BLOCKING, run_blocking
-from kvflash.store.options import OpenOptions, Options, PathArgument
+from kvflash.volume.options import OpenOptions, Options, PathArgument
 
 logger = logging.getLogger("kvflash")
 

@@ -15,6 +15,10 @@ from typing import Any
 import ray
 
 from kvflash._native import Chain
+from kvflash.client.api import SyncStore
+from kvflash.client.control import LiveStore
+from kvflash.client.interface import BlockStore
+from kvflash.client.shared.transport import SharedStore
 from kvflash.cluster import node_dirs
 from kvflash.cluster.changes import Change, ChangeApplier, Outcome
 from kvflash.cluster.membership import find_actor, live_nodes, own_node_id
@@ -24,11 +28,7 @@ from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
 from kvflash.core.removals import Kind, RemovalLog
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.opening import open_parsed
-from kvflash.server.client import SharedStore
-from kvflash.server.control import LiveStore
-from kvflash.store.api import SyncStore
-from kvflash.store.interface import BlockStore
-from kvflash.store.options import Options
+from kvflash.volume.options import Options
 from kvflash.volume.survey import store_id
 
 logger = logging.getLogger("kvflash")

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import ray
 
+from kvflash.client.shared.link import UnavailableError
+from kvflash.client.shared.transport import SharedStore
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Link
 from kvflash.cluster.node import Opened
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.server.client import SharedStore
-from kvflash.server.link import UnavailableError
-from kvflash.store.options import OpenOptions, Options
+from kvflash.volume.options import OpenOptions, Options
 from kvflash.volume.survey import store_id
 
 logger = logging.getLogger("kvflash")

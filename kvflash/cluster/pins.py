@@ -7,11 +7,11 @@ from collections import deque
 from typing import Any
 
 from kvflash._native import Chain
+from kvflash.client.interface import Lease
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Link, Request
 from kvflash.cluster.own_store import OwnStore
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.store.interface import Lease
 
 LEASE_S = 10.0
 

@@ -11,6 +11,8 @@ import ray
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.client.interface import Lease
+from kvflash.client.puts import PutArguments
 from kvflash.cluster.admin import Admin
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
@@ -24,10 +26,8 @@ from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.store.interface import Lease
-from kvflash.store.lifetime import Lifetime
-from kvflash.store.puts import PutArguments
 
 logger = logging.getLogger("kvflash")
 

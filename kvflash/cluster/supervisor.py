@@ -17,7 +17,7 @@ from kvflash.cluster.changes import Change, ChangeLog
 from kvflash.cluster.membership import NAMESPACE, live_nodes
 from kvflash.cluster.node import THREADS, NodeStore, Opened
 from kvflash.core.errors import Error
-from kvflash.store.options import Options
+from kvflash.volume.options import Options
 
 logger = logging.getLogger("kvflash")
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from pickle import PickleBuffer
 
+from kvflash.client.puts import PutArguments, check_put
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.copier import Copier
@@ -20,8 +21,7 @@ from kvflash.core.labels import check_names
 from kvflash.core.removals import host_time_ns
 from kvflash.core.stats import PutStatus
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.store.options import largest_block_bytes
-from kvflash.store.puts import PutArguments, check_put
+from kvflash.volume.options import largest_block_bytes
 
 
 class Writer:

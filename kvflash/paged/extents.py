@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from kvflash.client.interface import BlockStore, Candidates
 from kvflash.core.buffers import allocate
 from kvflash.core.errors import Error
 from kvflash.core.keys import KEY_BYTES
@@ -29,7 +30,6 @@ from kvflash.paged.allocator import PoolFullError
 from kvflash.paged.layout import Layout
 from kvflash.paged.owners import OWNER_LABEL, new_owner, purge_dead_owners
 from kvflash.paged.tenants import with_labels
-from kvflash.store.interface import BlockStore, Candidates
 
 logger = logging.getLogger("kvflash")
 

@@ -8,11 +8,11 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from kvflash.client.interface import BlockStore, Candidates
 from kvflash.core.stats import PutStatus
 from kvflash.paged.allocator import Block
 from kvflash.paged.layout import Layout
 from kvflash.paged.stager import HostStager, drop_non_finite
-from kvflash.store.interface import BlockStore, Candidates
 
 logger = logging.getLogger("kvflash")
 

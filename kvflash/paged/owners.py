@@ -10,8 +10,8 @@ import secrets
 from collections import Counter
 from pathlib import Path
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.errors import Error, StoreClosedError
-from kvflash.store.interface import BlockStore
 
 OWNER_LABEL = "spill_owner"
 

@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector
 from kvflash.core.units import MIB, format_size, parse_size
@@ -26,7 +27,6 @@ from kvflash.paged.stager import BATCH_BYTES, check_store, count_leading
 from kvflash.paged.tenants import with_labels, with_salt
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
-from kvflash.store.interface import BlockStore
 
 __all__ = ["PagePool", "PagedSequence", "PoolStats"]
 

@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
@@ -25,7 +26,6 @@ from kvflash.paged.layout import Layout
 from kvflash.paged.pool import OpenSequences, PagedSequence, PagePool, Policy, PoolStats, pages_of
 from kvflash.paged.stager import count_leading
 from kvflash.paged.streaming import ChunkReader, PagesLostError
-from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
 

@@ -9,12 +9,12 @@ from itertools import takewhile
 
 import torch
 
+from kvflash.client.interface import BlockStore, Candidates
 from kvflash.core.buffers import allocate
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB, whole_pages
 from kvflash.paged.layout import Layout
-from kvflash.store.interface import BlockStore, Candidates
 
 BATCH_BYTES = 16 * MIB
 

@@ -8,10 +8,10 @@ from itertools import accumulate, groupby
 
 import torch
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.errors import Error
 from kvflash.paged.extents import Extent, host_rows, split_rows
 from kvflash.paged.layout import Layout
-from kvflash.store.interface import BlockStore
 
 BUFFERS = 3
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from kvflash import _native
+from kvflash.client.api import SyncStore
 from kvflash.core.errors import CapacityError, DriveError, Error, NotAStoreError
 from kvflash.io.device import Opener
 from kvflash.log.layout import UNCLAIMED, Member, Superblock
 from kvflash.server.served import ServedStore
-from kvflash.store.api import SyncStore
-from kvflash.store.options import Options, parse_capacity
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import plan_shares
 from kvflash.volume.discovery import discover
+from kvflash.volume.options import Options, parse_capacity
 from kvflash.volume.paths import parse_path, parse_paths, same_path_in
 from kvflash.volume.promises import check_room
 from kvflash.volume.removal import check_growable, destroy_drive, edit_members, move_blocks

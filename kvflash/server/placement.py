@@ -10,13 +10,13 @@ import os
 from collections.abc import Callable
 
 from kvflash import _native
+from kvflash.client.puts import PutArguments
 from kvflash.core.removals import RemovalLog
 from kvflash.io.locks import lock_ranges
 from kvflash.io.waiting import Waiter
 from kvflash.server.loop import suspend
 from kvflash.server.protocol import WRITE_RESULT_BYTES, OvertakenError, ProtocolError, pack_ints
 from kvflash.server.served import ServedStore
-from kvflash.store.puts import PutArguments
 
 # For another's write of the same key. Past that it is written twice, and still stored once.
 _TWIN_TIMEOUT_S = 1.0

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from kvflash import _native
+from kvflash.client.local import LocalStore
+from kvflash.client.puts import PutArguments
 from kvflash.core.labels import PurgeResult
 from kvflash.core.removals import Kind
 from kvflash.core.units import MIB, PAGE_BYTES
@@ -17,9 +19,7 @@ from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.drive import Drive
 from kvflash.policy.tier import to_ns
 from kvflash.server.removals import ServerRemovalLog
-from kvflash.store.local import LocalStore
-from kvflash.store.options import Options
-from kvflash.store.puts import PutArguments
+from kvflash.volume.options import Options
 from kvflash.volume.volume import WriteRemote
 
 _CHECK_STEP_BYTES = 8 * MIB

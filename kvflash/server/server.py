@@ -19,15 +19,15 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
+from kvflash.client.control import join_server
+from kvflash.client.shared.link import ask_to_end
 from kvflash.core.errors import DriveError, Error, NotAStoreError, StoreInUseError
 from kvflash.io.waiting import LoopWaiter, Waiter
 from kvflash.server import sockets, systemd
 from kvflash.server.changes import Change
-from kvflash.server.control import join_server
 from kvflash.server.daemon import log_to
 from kvflash.server.greeting import Hello, read_hello, send_welcome
 from kvflash.server.handover import PinHandover
-from kvflash.server.link import ask_to_end
 from kvflash.server.loop import AnsweringSelector
 from kvflash.server.monitor import Monitor
 from kvflash.server.placement import ClientFiles
@@ -35,9 +35,9 @@ from kvflash.server.protocol import Status, message, pack, pack_error, pack_json
 from kvflash.server.served import ServedStore
 from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
-from kvflash.store.options import Options
 from kvflash.volume.discovery import Probe, discover
 from kvflash.volume.mount import check_mount
+from kvflash.volume.options import Options
 from kvflash.volume.survey import describe_drives
 
 logger = logging.getLogger("kvflash")

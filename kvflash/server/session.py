@@ -13,10 +13,12 @@ from typing import Any, Protocol
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.client.puts import PutArguments
 from kvflash.core.errors import Error
 from kvflash.core.labels import MAX_SET_BYTES, is_label_set, is_selector, pack_selector
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.policy.tier import STEP_KEYS
+from kvflash.server.connection import Transport
 from kvflash.server.greeting import Hello
 from kvflash.server.handover import PinHandover
 from kvflash.server.loop import EagerCall
@@ -40,8 +42,6 @@ from kvflash.server.protocol import (
     unpack_ints,
 )
 from kvflash.server.served import ServedStore
-from kvflash.server.transport import Transport
-from kvflash.store.puts import PutArguments
 
 logger = logging.getLogger("kvflash")
 

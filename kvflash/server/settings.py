@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from kvflash.core.errors import CapacityError
 from kvflash.core.units import format_size
 from kvflash.server.sockets import identity
-from kvflash.store.options import Options
+from kvflash.volume.options import Options
 
 Settings: TypeAlias = dict[str, Any]
 """The arguments of `open`."""

@@ -12,7 +12,7 @@ from kvflash.core.units import GIB, format_size
 from kvflash.log import files
 from kvflash.log.layout import MIN_CAPACITY_BYTES, UNCLAIMED, Member, Superblock
 from kvflash.volume import members
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 
 DEFAULT_CAPACITY_BYTES = 10 * GIB
 
@@ -30,7 +30,7 @@ class NoRoomToJoinError(CapacityError):
 
 
 def plan_shares(
-    options: VolumeOptions,
+    options: Options,
     directories: Mapping[Path, Superblock],
     raw: Mapping[Path, Superblock],
     new: Sequence[Path],
@@ -95,7 +95,7 @@ def _may_replace(path: Path, found: Mapping[Path, Superblock], add: Sequence[Pat
     return not members.has_share(drive, present) and (path in add or is_unfinished)
 
 
-def _plan_raw(options: VolumeOptions, raw_bytes: int, absent: list[Member]) -> Shares:
+def _plan_raw(options: Options, raw_bytes: int, absent: list[Member]) -> Shares:
     """Raw devices have the size that they were formatted with."""
     if options.resize and options.capacity_bytes == raw_bytes:
         absent = members.take_shares(absent)

@@ -32,7 +32,7 @@ from kvflash.log.superblock import format_segments, read_copies, write_copies
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import NoRoomToJoinError, Shares, plan_shares
 from kvflash.volume.discovery import discover, folder_id
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 from kvflash.volume.outdated import drop_outdated_copies
 from kvflash.volume.promises import check_drives
 from kvflash.volume.resize import resize
@@ -54,7 +54,7 @@ class _Found(_Locked):
 
 
 def mount(
-    options: VolumeOptions, index: _native.Index, undo: contextlib.ExitStack
+    options: Options, index: _native.Index, undo: contextlib.ExitStack
 ) -> tuple[list[Drive], tuple[Path, ...]]:
     """Opens or makes the drives and fills `index` from them. Blocks.
 
@@ -64,7 +64,7 @@ def mount(
     return mounting.run(index), tuple(mounting.paths)
 
 
-def check_mount(options: VolumeOptions) -> list[Path]:
+def check_mount(options: Options) -> list[Path]:
     """Raises if `mount` would refuse these options. Gives the paths that would join the store.
 
     It takes no lock and writes nothing, so the store may be open.
@@ -84,7 +84,7 @@ class _Plan:
 
 
 class _Mount:
-    def __init__(self, options: VolumeOptions, undo: contextlib.ExitStack, locking: bool) -> None:
+    def __init__(self, options: Options, undo: contextlib.ExitStack, locking: bool) -> None:
         self._options = options
         self._undo = undo
         self._opener = Opener(options.ioengine, options.deadline_s, locking=locking)

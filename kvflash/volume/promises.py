@@ -13,7 +13,7 @@ from kvflash.log.drive import Drive
 from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom
 from kvflash.log.superblock import read_copies
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 from kvflash.volume.records import LIFTED, latest_quotas, read_records
 from kvflash.volume.resize import geometry_after, pin_promised
 
@@ -30,9 +30,7 @@ def promised_room(geometry: Geometry) -> int:
     return int(Headroom.plan(geometry).keep_bytes * _PROMISED_SHARE)
 
 
-def check_room(
-    options: VolumeOptions, shares: Mapping[Path, int], leaving: Sequence[Path] = ()
-) -> None:
+def check_room(options: Options, shares: Mapping[Path, int], leaving: Sequence[Path] = ()) -> None:
     """Raises `CapacityError` if a change could not keep every pin, keep and quota.
 
     It takes no lock and writes nothing, so call it before the store is closed for the change.
@@ -52,7 +50,7 @@ def check_room(
 
 
 def check_drives(
-    options: VolumeOptions,
+    options: Options,
     found: Mapping[Path, tuple[Device, Superblock]],
     shares: Mapping[Path, int],
     leaving: Collection[Path] = (),

@@ -23,7 +23,7 @@ from kvflash.log.superblock import read_copies, write_copies
 from kvflash.policy.tier import Tier
 from kvflash.volume import members
 from kvflash.volume.mount import mount
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 from kvflash.volume.promises import check_drives, fact_bytes, promised_keys, promised_room
 from kvflash.volume.resize import free_room_for, pin_promised, wait_for_writers
 
@@ -35,7 +35,7 @@ def check_growable(opener: Opener, paths: Sequence[Path]) -> None:
             wait_for_writers(device, opener.deadline_s)
 
 
-def move_blocks(options: VolumeOptions, leaving: Sequence[Path]) -> None:
+def move_blocks(options: Options, leaving: Sequence[Path]) -> None:
     """Copies their blocks to the other drives.
 
     Pinned and kept blocks all move, and evict others if need be, or it raises `CapacityError`.

@@ -17,7 +17,7 @@ from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom, Reclaimer
 from kvflash.log.superblock import format_segments, write_copies
 from kvflash.policy.tier import Tier, to_ns
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 
 
 def resize(
@@ -25,7 +25,7 @@ def resize(
     device: Device,
     superblock: Superblock,
     capacity_bytes: int,
-    options: VolumeOptions,
+    options: Options,
 ) -> tuple[Device, Superblock]:
     """May close `device` and return another. Blocks."""
     wait_for_writers(device, opener.deadline_s)
@@ -56,7 +56,7 @@ def geometry_after(superblock: Superblock, capacity_bytes: int) -> Geometry:
     return Geometry.plan(capacity_bytes, superblock.geometry.segment_pages if same else None)
 
 
-def pin_promised(index: _native.Index, options: VolumeOptions) -> _native.Pin:
+def pin_promised(index: _native.Index, options: Options) -> _native.Pin:
     """Pins the kept blocks of a restored index. In a `with`, the result pins `options.pinned`."""
     index.resume(to_ns(options.clock()))
     return _native.Pin(index, _native.Chain(options.pinned))
@@ -92,7 +92,7 @@ def _keeps_segments(superblock: Superblock, capacity_bytes: int) -> bool:
 
 
 def _resize_in_place(
-    device: Device, superblock: Superblock, capacity_bytes: int, options: VolumeOptions
+    device: Device, superblock: Superblock, capacity_bytes: int, options: Options
 ) -> Superblock:
     old_count = superblock.geometry.segment_count
     planned = Geometry.plan(capacity_bytes, superblock.geometry.segment_pages)
@@ -136,7 +136,7 @@ def _copy(
     superblock: Superblock,
     draft: Device,
     target: Superblock,
-    options: VolumeOptions,
+    options: Options,
 ) -> Superblock:
     index = _native.Index()
     old, new = Drive(device, superblock, index), Drive(draft, target, index)
@@ -167,7 +167,7 @@ def _check_unpromised(drive: Drive, keys: list[bytes]) -> None:
         )
 
 
-def _recover(drive: Drive, options: VolumeOptions) -> _native.Pin:
+def _recover(drive: Drive, options: Options) -> _native.Pin:
     drive.recover(repair=True)
     drive.index.finish_restore()
     drive.commit()

@@ -9,7 +9,7 @@ from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
 from kvflash.log.worker import DriveWorker
 from kvflash.policy.tier import Tier
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 
 # A chain changes drives this often: long runs on each, and yet a long chain is read from all.
 _RUN_BYTES = 2 * MIB
@@ -19,9 +19,7 @@ _MIN_RUNS_PER_DRIVE = 16
 class DriveWriter:
     """A drive in service, with its two threads."""
 
-    def __init__(
-        self, drive: Drive, tier: Tier, copier: _native.Queue, options: VolumeOptions
-    ) -> None:
+    def __init__(self, drive: Drive, tier: Tier, copier: _native.Queue, options: Options) -> None:
         self.drive = drive
         self.worker = DriveWorker(drive, tier, copier)
         self.appender = Appender(

@@ -21,7 +21,7 @@ from kvflash.volume import members
 from kvflash.volume.compression import EncodingMemory, steps_of
 from kvflash.volume.losses import Losses, LossReports
 from kvflash.volume.mount import mount
-from kvflash.volume.options import VolumeOptions
+from kvflash.volume.options import Options
 from kvflash.volume.paths import same_path_in
 from kvflash.volume.striping import DriveWriter, Striper
 from kvflash.volume.write_budget import WriteBudget
@@ -68,7 +68,7 @@ class Volume:
     """Any thread may call."""
 
     def __init__(
-        self, options: VolumeOptions, policy: EvictionPolicy | None, undo: contextlib.ExitStack
+        self, options: Options, policy: EvictionPolicy | None, undo: contextlib.ExitStack
     ) -> None:
         """Opens the drives, which blocks. `undo` gets what releases them if the open fails."""
         self.index = _native.Index()

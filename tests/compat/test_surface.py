@@ -15,7 +15,7 @@ from kvflash.cli import bench, fsck
 from kvflash.cli.main import main
 from kvflash.paged import Step
 from kvflash.policy.names import POLICIES
-from kvflash.store.options import OpenOptions
+from kvflash.volume.options import OpenOptions
 from tests.adapters.models import tiny
 from tests.compat.surface import MODULES, assert_json_pinned, assert_pinned, flags, names
 from tests.support import ROOT, block, corrupt_block, key

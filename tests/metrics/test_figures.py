@@ -17,7 +17,7 @@ from kvflash.adapters.prometheus import (
     Exporter,
 )
 from kvflash.cli.main import main
-from kvflash.store.interface import Candidates
+from kvflash.client.interface import Candidates
 from tests.metrics.rig import values_in
 from tests.server.rig import shared, status
 from tests.support import KIB, MIB, ROOT, blocks, eventually, key, keys, python_command

@@ -10,7 +10,7 @@ import pytest
 import kvflash
 from kvflash import _native
 from kvflash.policy.adaptive import AdaptivePolicy
-from kvflash.store import learning
+from kvflash.volume import learning
 from kvflash.volume.survey import describe_store, survey_locked
 from tests.policy.test_adaptive import chat, hits
 from tests.support import corrupt_block, eventually, key, keys, run_python
@@ -101,7 +101,7 @@ def test_it_survives_another_policy_a_purge_compaction_and_resizing(path):
 
 def test_it_survives_a_kill(path):
     script = """
-        from kvflash.store import learning
+        from kvflash.volume import learning
         from tests.policy.test_saved_learning import teach
         learning.SAVE_INTERVAL_S = 0
         store = kvflash.open_sync(sys.argv[1], "16MiB", policy="adaptive")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import kvflash
 from kvflash.cli import fsck
+from kvflash.client.control import join_server
 from kvflash.server import sockets
-from kvflash.server.control import join_server
 from tests.support import eventually, python_command
 
 

@@ -13,7 +13,7 @@ pytestmark = needs_root
 OWNER, OTHER, GROUP = 61_001, 61_002, 61_003
 # It changes user only after its imports, as this Python may lie where others cannot read.
 JOINS_AS = """
-    import kvflash.server.client
+    import kvflash.client.shared.transport
     user, group, *groups = map(int, sys.argv[2:])
     os.setgroups(groups), os.setgid(group), os.setuid(user)
     try:

@@ -12,7 +12,8 @@ import pytest
 
 import kvflash
 from kvflash._native import Chain
-from kvflash.server import link, sockets
+from kvflash.client.shared import link
+from kvflash.server import sockets
 from kvflash.server.protocol import HEADER, Op, message, pack, pack_int, pack_ints
 from tests.server.rig import descriptors, quarantined, server_pid, shared, status
 from tests.support import KIB, MIB, PATIENCE_S, eventually, fill, keys, readable
@@ -149,7 +150,7 @@ def test_client_is_told_when_it_would_pin_too_many_keys(served):
 
 
 def test_open_fails_if_the_server_has_no_descriptor_for_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvflash.server.connector._MIN_GREETING_TIMEOUT_S", 1)
+    monkeypatch.setattr("kvflash.client.shared.connector._MIN_GREETING_TIMEOUT_S", 1)
     with shared(tmp_path, "8MiB", deadline_s=20) as store:
         pid = server_pid(store)
         used = set(map(int, os.listdir(f"/proc/{pid}/fd")))

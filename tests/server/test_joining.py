@@ -121,7 +121,7 @@ def test_failure_to_open_is_that_of_a_local_store_and_leaves_nothing(tmp_path):
 
 def test_other_version_of_the_protocol_is_named(path, monkeypatch):
     with join(path, "8MiB"):
-        monkeypatch.setattr("kvflash.server.link.VERSION", 99)
+        monkeypatch.setattr("kvflash.client.shared.link.VERSION", 99)
         with pytest.raises(kvflash.Error, match=r"version 99, but .* version \d+;"):
             join(path)
 

@@ -13,8 +13,8 @@ import kvflash
 from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.cli.store import scrub
+from kvflash.client.control import join_server
 from kvflash.io.locks import lock_ranges
-from kvflash.server.control import join_server
 from tests.faults.rig import Rig
 from tests.server.rig import client_process, server_pid, status
 from tests.support import (

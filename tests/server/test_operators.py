@@ -14,8 +14,8 @@ import pytest
 
 import kvflash
 from kvflash.cli.main import main
+from kvflash.client.shared.link import UnavailableError
 from kvflash.io.waiting import BLOCKING, run_blocking
-from kvflash.server.link import UnavailableError
 from kvflash.server.protocol import Op
 from tests.server.rig import (
     client_process,

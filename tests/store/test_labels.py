@@ -107,7 +107,7 @@ def test_pinned_blocks_with_long_labels_fill_the_store_and_no_put_hangs(path):
 
 
 def test_put_past_the_limit_of_distinct_sets_is_refused(path, monkeypatch):
-    monkeypatch.setattr("kvflash.store.puts.MAX_LABEL_SETS", 2)
+    monkeypatch.setattr("kvflash.client.puts.MAX_LABEL_SETS", 2)
     with kvflash.open_sync(path, "4MiB") as store:
         put(store, [0], ACME)
         put(store, [1], ZEN)
@@ -202,7 +202,7 @@ def test_interrupted_purge_is_finished_by_the_next_open(path, monkeypatch, capsy
     with kvflash.open_sync(path, "16MiB") as store, monkeypatch.context() as patch:
         put(store, range(20), ACME)
         put(store, range(20, 30), ZEN)
-        patch.setattr("kvflash.store.purge.Purger._remove", lambda *_: 1 / 0)
+        patch.setattr("kvflash.volume.purge.Purger._remove", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             store.purge(ACME, erase=True)
     assert fsck.main([str(path)]) == 0

@@ -67,7 +67,7 @@ def test_call_expires_few_blocks_but_never_finds_an_expired_one(path, monkeypatc
     with kvflash.open_sync(path, "64MiB", retention="1h", clock=clock) as store:
         store.put(keys(count), [b"x"] * count)
         with monkeypatch.context() as patch:
-            patch.setattr("kvflash.store.expiry.Expiry.finish", lambda _: None)
+            patch.setattr("kvflash.volume.expiry.Expiry.finish", lambda _: None)
             clock.now += DAY
             assert store.sizes(keys(2)) == [None, None]  # A chain's head is the last to expire.
             assert store.stats().expired_blocks < count / 2
@@ -173,7 +173,7 @@ async def test_cancelled_put_gives_back_the_write_budget_that_it_did_not_use(pat
 
 
 async def test_flush_lets_the_loop_run_while_it_passes_over_expired_blocks(path, monkeypatch):
-    monkeypatch.setattr("kvflash.store.local.LocalStore._tick", lambda _: None)
+    monkeypatch.setattr("kvflash.client.local.LocalStore._tick", lambda _: None)
     options = {"ram": "64MiB", "write_back": True, "retention": "1h", "clock": Clock()}
     async with kvflash.open(path, "64MiB", **options) as store:
         await store.put(keys(12_000), [b"x"] * 12_000)

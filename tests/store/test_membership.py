@@ -9,12 +9,12 @@ import pytest
 
 import kvflash
 from kvflash.cli.main import main
+from kvflash.client.api import SyncStore
+from kvflash.client.local import LocalStore
 from kvflash.io.device import Opener
 from kvflash.log import files
-from kvflash.store.api import SyncStore
-from kvflash.store.local import LocalStore
-from kvflash.store.options import Options
 from kvflash.volume.discovery import store_paths
+from kvflash.volume.options import Options
 from kvflash.volume.removal import move_blocks
 from tests.support import KIB, fill, flip_bit, key, keys, log_file, readable, unplugged
 

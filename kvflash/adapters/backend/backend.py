@@ -12,12 +12,12 @@ from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import JSON_SPELLINGS, Settings
 from kvflash.adapters.backend.store_counters import StoreCounters
 from kvflash.adapters.prometheus import Exporter
+from kvflash.client.interface import BlockStore
 from kvflash.core.errors import DriveError, NotAStoreError, respelling
 from kvflash.core.stats import Stats
 from kvflash.opening import open_parsed
-from kvflash.store.interface import BlockStore
-from kvflash.store.options import Options
 from kvflash.volume.folders import holds_store
+from kvflash.volume.options import Options
 
 logger = logging.getLogger("kvflash")
 

@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.backend.scope import Scope
+from kvflash.client.interface import BlockEvent, BlockStore, EventStream
 from kvflash.core.errors import Error, StoreClosedError
-from kvflash.store.interface import BlockEvent, BlockStore, EventStream
 
 logger = logging.getLogger("kvflash")
 

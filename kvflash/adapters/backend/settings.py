@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from kvflash.adapters.backend.writer import parse_labels
 from kvflash.core.errors import respell
-from kvflash.store.options import OpenOptions, Options, parse_capacity, refuse_unknown
+from kvflash.volume.options import OpenOptions, Options, parse_capacity, refuse_unknown
 
 _STORE_OPTIONS = ("capacity", *(name for name in OpenOptions.__annotations__ if name != "clock"))
 JSON_SPELLINGS = {

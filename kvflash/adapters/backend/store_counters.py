@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.labels import LabelUsage
 from kvflash.core.stats import Stats
-from kvflash.store.interface import BlockStore
 
 _WHOLE_STORE_COUNTERS = (
     *("evicted_blocks", "expired_blocks", "written_bytes", "moved_bytes"),

@@ -8,11 +8,11 @@ from typing import Any
 
 from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.model_label import model_label
+from kvflash.client.interface import BlockStore
 from kvflash.core.buffers import Block
 from kvflash.core.finite import has_nan_vector
 from kvflash.core.labels import MAX_LABELS, MAX_SET_BYTES, MAX_VALUE_BYTES, Labels, pack_labels
 from kvflash.core.stats import PutStatus
-from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
 

@@ -23,7 +23,7 @@ from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of, make_scope
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.tasks import Tasks
-from kvflash.store.interface import Candidates
+from kvflash.client.interface import Candidates
 
 _SUBSCRIBER_POLL_S = 0.2
 _KEYS_PER_EVENT = 4096

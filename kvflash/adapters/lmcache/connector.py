@@ -21,7 +21,7 @@ from kvflash.adapters.lmcache import salts
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lora import Adapter, salt_hashes
 from kvflash.core.versions import require
-from kvflash.store.options import refuse_unknown
+from kvflash.volume.options import refuse_unknown
 
 # Where LMCache's server is, and when KV goes to it. Its other settings count.
 _SETTINGS = Harmless(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvflash.adapters.backend import result_of
 from kvflash.adapters.lmcache.keys import Key
-from kvflash.store.interface import BlockStore, Candidates, Lease
+from kvflash.client.interface import BlockStore, Candidates, Lease
 
 
 @dataclass

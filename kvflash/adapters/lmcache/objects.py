@@ -12,9 +12,9 @@ from kvflash.adapters.lmcache.keys import Key
 from kvflash.adapters.lmcache.locks import Locks
 from kvflash.adapters.lmcache.memory import bytes_of
 from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of, record_of
+from kvflash.client.interface import Candidates
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus
-from kvflash.store.interface import Candidates
 
 
 class Objects:

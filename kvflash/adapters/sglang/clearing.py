@@ -4,8 +4,8 @@ import logging
 import threading
 from collections.abc import Sequence
 
+from kvflash.client.interface import BlockStore
 from kvflash.core.errors import Error, StoreClosedError
-from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
 

@@ -25,11 +25,11 @@ from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.ranks import Rank
 from kvflash.adapters.sglang.updates import Updates, watch
+from kvflash.client.interface import Candidates
 from kvflash.core.errors import CapacityError
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
 from kvflash.core.versions import warn_if_untested
-from kvflash.store.interface import Candidates
 
 logger = logging.getLogger("kvflash")
 

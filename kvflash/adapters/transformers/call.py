@@ -17,10 +17,10 @@ from kvflash.adapters.transformers.report import Report, RowReport, summed
 from kvflash.adapters.transformers.restore import Found, Reader, shared_blocks
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.writer import BackgroundWriter, Sequence
+from kvflash.client.interface import BlockStore
 from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB
-from kvflash.store.interface import BlockStore
 
 # A sequential scan holds the state after each token of a forward pass.
 _SCAN_BYTES = 256 * MIB

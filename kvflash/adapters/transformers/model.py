@@ -20,13 +20,13 @@ from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.report import Report, RowReport, Totals, summed
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.support import Unsupported, as_prompt, check_autocast, check_call
+from kvflash.client.interface import BlockStore
 from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
 from kvflash.core.units import parse_duration
 from kvflash.paged.codecs import Codec
 from kvflash.paged.stager import check_store
 from kvflash.paged.tenants import with_labels
-from kvflash.store.interface import BlockStore
 
 _CONTINUOUS_BATCHING = (
     "generate_batch",

@@ -17,6 +17,7 @@ from kvflash.adapters.transformers.support import (
     check_length,
     check_vocabulary,
 )
+from kvflash.client.interface import BlockStore
 from kvflash.core.labels import Labels
 from kvflash.paged.codecs import Codec
 from kvflash.paged.layout import Layout
@@ -24,7 +25,6 @@ from kvflash.paged.passes import run_in_passes
 from kvflash.paged.pool import PagedSequence, PagePool, Policy
 from kvflash.paged.spill import ForwardPass, SpillingPool
 from kvflash.paged.step import Step
-from kvflash.store.interface import BlockStore
 
 _PROBE = [3, 4, 5, 6, 7]
 

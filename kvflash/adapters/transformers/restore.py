@@ -10,10 +10,10 @@ from kvflash.adapters.transformers.chains import MARKER, Chains
 from kvflash.adapters.transformers.host_planes import copier, is_plain_on_host, prefaulting
 from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.schema import Schema
+from kvflash.client.interface import BlockStore, Candidates
 from kvflash.core.buffers import allocate
 from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager, count_leading, drop, drop_non_finite
-from kvflash.store.interface import BlockStore, Candidates
 
 # A failing drive may take its whole deadline over each attempt.
 _ATTEMPTS = 6

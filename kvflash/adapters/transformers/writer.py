@@ -15,12 +15,12 @@ import torch
 from kvflash.adapters.transformers.cache import RecordingCache
 from kvflash.adapters.transformers.chains import MARKER, Chains
 from kvflash.adapters.transformers.restore import Found
+from kvflash.client.interface import BlockStore
 from kvflash.core.errors import Error
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager
-from kvflash.store.interface import BlockStore
 
 BACKLOG_BYTES = 256 * MIB
 """Of KV that window layers have dropped, and that waits in memory to be written."""

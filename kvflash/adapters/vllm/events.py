@@ -17,8 +17,8 @@ from vllm.v1.kv_offload.base import (
 
 from kvflash.adapters.backend import Backend, EventFeed, Scope, result_of
 from kvflash.adapters.vllm import releases
+from kvflash.client.interface import Candidates
 from kvflash.core.errors import Error
-from kvflash.store.interface import Candidates
 
 # A restart announces the whole store, and vLLM builds a router's events on the scheduler's thread.
 _MAX_NAMES_PER_STEP = 2048

@@ -10,7 +10,7 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, result_of
 from kvflash.adapters.vllm.request import Request
-from kvflash.store.interface import Lease
+from kvflash.client.interface import Lease
 
 logger = logging.getLogger("kvflash")
 

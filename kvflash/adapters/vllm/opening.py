@@ -15,7 +15,7 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, Scope, Settings
 from kvflash.core.units import format_size
-from kvflash.store.options import largest_block_bytes, parse_capacity
+from kvflash.volume.options import largest_block_bytes, parse_capacity
 
 logger = logging.getLogger("kvflash")
 

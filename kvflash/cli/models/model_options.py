@@ -6,9 +6,9 @@ import os
 import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
+from kvflash.client.control import has_server
 from kvflash.core.errors import respelling
 from kvflash.core.labels import pack_labels
-from kvflash.server.control import has_server
 from kvflash.volume.paths import parse_path
 
 

@@ -17,7 +17,7 @@ from kvflash.cli.arguments import add_drive_paths, add_label_option, drive_paths
 from kvflash.cli.failures import CommandError
 from kvflash.cli.store.open_options import add_open_options, given_options
 from kvflash.core.units import MIB, format_size
-from kvflash.store.options import Options
+from kvflash.volume.options import Options
 
 _MIN_BUFFER_BYTES = 256 * MIB
 # Without a timeout, vLLM kills its engine at a stop, and the last second's chunks are lost.

@@ -7,8 +7,8 @@ from typing import Any
 
 from kvflash.cli.failures import CommandError
 from kvflash.cli.store.existing import explaining_in_use, find_server, folders_of, has_drive
+from kvflash.client.control import change_closed
 from kvflash.core.units import format_size
-from kvflash.server.control import change_closed
 from kvflash.volume.survey import describe_store
 
 _DRIVE_FIELDS = ("path", "capacity_bytes", "failure")

@@ -6,8 +6,8 @@ import sys
 from kvflash.cli.arguments import add_drive_paths, size
 from kvflash.cli.store.changing import change_store
 from kvflash.cli.store.existing import folders_of, has_drive
-from kvflash.store.options import parse_capacity
 from kvflash.volume.folders import LOG_NAME
+from kvflash.volume.options import parse_capacity
 from kvflash.volume.paths import parse_path, parse_paths, same_path_in
 from kvflash.volume.survey import removed_paths
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import kvflash
 from kvflash.cli.arguments import drive_paths
 from kvflash.cli.failures import CommandError
-from kvflash.server.control import LiveStore, join_server
+from kvflash.client.control import LiveStore, join_server
 from kvflash.volume.folders import LOG_NAME, holds_store
 
 

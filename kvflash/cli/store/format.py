@@ -9,7 +9,7 @@ import json
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths, size
 from kvflash.core.units import format_size
-from kvflash.store.options import parse_capacity
+from kvflash.volume.options import parse_capacity
 from kvflash.volume.raw import format_devices
 
 

@@ -12,7 +12,7 @@ from kvflash.cli.arguments import add_drive_paths, size
 from kvflash.cli.failures import CommandError
 from kvflash.cli.store.changing import change_store
 from kvflash.core.units import parse_size
-from kvflash.store.options import parse_capacity
+from kvflash.volume.options import parse_capacity
 from kvflash.volume.paths import parse_paths
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kvflash.server.control import LiveStore
+from kvflash.client.control import LiveStore
 from kvflash.volume.survey import Finding
 
 

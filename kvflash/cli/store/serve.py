@@ -15,7 +15,7 @@ from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.cli.store.open_options import add_open_options, given_options
 from kvflash.server.monitor import Monitor
 from kvflash.server.server import serve
-from kvflash.store.options import Options
+from kvflash.volume.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

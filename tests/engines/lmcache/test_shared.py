@@ -36,8 +36,8 @@ def test_stopped_server_holds_up_no_call_of_a_controller(start, path, monkeypatc
     adapter = server.adapter
     assert server.store(keys)
     memory = list(server.manager.reserve_write(new := chain("b", 2), LAYOUT).values())
-    monkeypatch.setattr("kvflash.server.client._REPORT_TIMEOUT_S", 600)
-    monkeypatch.setattr("kvflash.server.events._REPLY_TIMEOUT_S", 600)
+    monkeypatch.setattr("kvflash.client.shared.transport._REPORT_TIMEOUT_S", 600)
+    monkeypatch.setattr("kvflash.client.shared.events._REPLY_TIMEOUT_S", 600)
     with stopped_server(path):
         lookup = adapter.submit_lookup_and_lock_task(keys, {0: LAYOUT})
         load = adapter.submit_load_task(keys[:1], memory[:1])

@@ -126,8 +126,8 @@ def test_stopped_server_holds_up_no_step(start, path, monkeypatch):
     engine.forget()
     engine.serve(warm := prompt(2, 2))
     # These waits are short, so only making them endless shows that a step does not take them.
-    monkeypatch.setattr("kvflash.server.client._REPORT_TIMEOUT_S", 600)
-    monkeypatch.setattr("kvflash.server.events._REPLY_TIMEOUT_S", 600)
+    monkeypatch.setattr("kvflash.client.shared.transport._REPORT_TIMEOUT_S", 600)
+    monkeypatch.setattr("kvflash.client.shared.events._REPLY_TIMEOUT_S", 600)
     with stopped_server(path):
         waiting, served = engine.add(prompt(1, 2)), engine.add(warm)
         engine.run_until(served.is_finished)

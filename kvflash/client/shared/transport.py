@@ -12,28 +12,28 @@ from typing import Any
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.client.interface import Lease
+from kvflash.client.local import HEAP_IDLE_S
+from kvflash.client.puts import PutArguments
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.durability import Durability
+from kvflash.client.shared.events import SharedEvents
+from kvflash.client.shared.link import Link, UnavailableError, body_of
+from kvflash.client.shared.outbox import Staged
+from kvflash.client.shared.pins import PinContext, Pins
+from kvflash.client.shared.reader import Reader
+from kvflash.client.shared.requests import Requests
+from kvflash.client.shared.ticket import Writer
+from kvflash.client.shared.traffic import Traffic
 from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
 from kvflash.core.loop_limit import time_left_s
 from kvflash.core.stats import PutStatus, Stats
+from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.server.connector import Connector
-from kvflash.server.durability import Durability
-from kvflash.server.events import SharedEvents
-from kvflash.server.link import Link, UnavailableError, body_of
-from kvflash.server.pins import PinContext, Pins
 from kvflash.server.protocol import Op, pack_int, unpack_ints
-from kvflash.server.reader import Reader
-from kvflash.server.requests import Requests
-from kvflash.server.staged import Staged
-from kvflash.server.traffic import Traffic
-from kvflash.server.writer import Writer
-from kvflash.store.interface import Lease
-from kvflash.store.lifetime import Lifetime
-from kvflash.store.local import HEAP_IDLE_S
-from kvflash.store.options import Options
-from kvflash.store.puts import PutArguments
+from kvflash.volume.options import Options
 
 _REPORT_TIMEOUT_S = 1.0
 

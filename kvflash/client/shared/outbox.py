@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.client.shared.link import UnavailableError, body_of
+from kvflash.client.shared.requests import Requests
 from kvflash.core.removals import Kind, Removal, host_time_ns
 from kvflash.io.waiting import Waiter
-from kvflash.server.link import UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_int
-from kvflash.server.requests import Requests
 
 
 class StagedPut:

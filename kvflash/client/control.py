@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kvflash.client.api import SyncStore
+from kvflash.client.shared.connector import LONGEST_CHANGE_S
+from kvflash.client.shared.link import UnavailableError, body_of
+from kvflash.client.shared.transport import SharedStore
 from kvflash.core.errors import DriveError, Error
 from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.server.changes import Change
-from kvflash.server.client import SharedStore
-from kvflash.server.connector import LONGEST_CHANGE_S
-from kvflash.server.link import UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_int
 from kvflash.server.sockets import has_server as has_server
-from kvflash.store.api import SyncStore
-from kvflash.store.options import Options
+from kvflash.volume.options import Options
 from kvflash.volume.survey import describe_usage
 
 

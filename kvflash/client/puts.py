@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from kvflash import _native
+from kvflash.client.ram import RamTier
+from kvflash.client.staging import Staging
 from kvflash.core.buffers import Block, borrow
 from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import KIB, format_size
 from kvflash.io.waiting import Waiter
-from kvflash.store.options import largest_block_bytes
-from kvflash.store.quotas import Quotas
-from kvflash.store.ram import RamTier
-from kvflash.store.staging import Staging
+from kvflash.volume.options import largest_block_bytes
+from kvflash.volume.quotas import Quotas
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Put, Volume, WriteRemote
 
 # A smaller put is copied and merged with others; a larger one is a good write as it is.

@@ -6,10 +6,10 @@ import logging
 import threading
 
 from kvflash import _native
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.link import Link, UnavailableError
 from kvflash.core.errors import DriveError
 from kvflash.io.waiting import Waiter
-from kvflash.server.connector import Connector
-from kvflash.server.link import Link, UnavailableError
 from kvflash.server.protocol import Op
 from kvflash.volume.losses import Losses, LossReports
 

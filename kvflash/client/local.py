@@ -10,27 +10,27 @@ from time import monotonic_ns
 from typing import Any, TypeVar
 
 from kvflash import _native
+from kvflash.client.interface import BlockEvent, Lease
+from kvflash.client.puts import PutArguments, PutPath
+from kvflash.client.ram import RamTier
+from kvflash.client.staging import Staging
 from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, usage_of
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import whole_pages
+from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking, run_on_thread
 from kvflash.policy import EvictionDestination
 from kvflash.policy.tier import STEP_KEYS, Tier, to_ns
-from kvflash.store.expiry import Expiry
-from kvflash.store.interface import BlockEvent, Lease
-from kvflash.store.learning import SavedLearning
-from kvflash.store.lifetime import Lifetime
-from kvflash.store.options import Options, largest_block_bytes
-from kvflash.store.purge import Purger
-from kvflash.store.puts import PutArguments, PutPath
-from kvflash.store.quotas import Quotas
-from kvflash.store.ram import RamTier
-from kvflash.store.staging import Staging
-from kvflash.store.stats import StatsCollector
 from kvflash.volume.deletions import DeletionLog
+from kvflash.volume.expiry import Expiry
+from kvflash.volume.learning import SavedLearning
 from kvflash.volume.metadata import Metadata
+from kvflash.volume.options import Options, largest_block_bytes
+from kvflash.volume.purge import Purger
+from kvflash.volume.quotas import Quotas
+from kvflash.volume.stats import StatsCollector
 from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")

@@ -11,13 +11,13 @@ from typing import Any
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.link import Link, UnavailableError, body_of
+from kvflash.client.shared.outbox import Staged
+from kvflash.client.shared.requests import Requests
+from kvflash.client.shared.traffic import Traffic
 from kvflash.io.waiting import Waiter
-from kvflash.server.connector import Connector
-from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.protocol import Op, pack_ints, unpack_int, unpack_ints
-from kvflash.server.requests import Requests
-from kvflash.server.staged import Staged
-from kvflash.server.traffic import Traffic
 
 logger = logging.getLogger("kvflash")
 

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from kvflash.client.shared.link import Link, UnavailableError, body_of
 from kvflash.core.errors import Error
 from kvflash.core.units import format_size
 from kvflash.io.device import Opener
@@ -21,11 +22,10 @@ from kvflash.io.waiting import BLOCKING, Waiter, Wakeup, run_blocking
 from kvflash.log.layout import UNCLAIMED
 from kvflash.server import sockets
 from kvflash.server.daemon import start_server
-from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.protocol import MAX_SLOW_REQUESTS, Op, pack_json, unpack
 from kvflash.server.settings import Settings, check_conflicts, settings_of
-from kvflash.store.options import Options
 from kvflash.volume.discovery import store_paths
+from kvflash.volume.options import Options
 from kvflash.volume.survey import read_superblock
 
 logger = logging.getLogger("kvflash")

@@ -5,14 +5,14 @@ import threading
 import time
 
 from kvflash import _native
+from kvflash.client.interface import BlockEvent
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.link import Link, UnavailableError, body_of, fields_of
+from kvflash.client.shared.requests import Requests
 from kvflash.core.loop_limit import time_left_s
 from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.policy.tier import STEP_KEYS
-from kvflash.server.connector import Connector
-from kvflash.server.link import Link, UnavailableError, body_of, fields_of
 from kvflash.server.protocol import Op
-from kvflash.server.requests import Requests
-from kvflash.store.interface import BlockEvent
 
 _REPLY_TIMEOUT_S = 0.25
 # Each listing of the store happens this much later, in the mirror's time, than the one before.

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Sequence
 
 from kvflash import _native
+from kvflash.client.staging import Staging
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import Waiter
 from kvflash.policy.tier import STEP_KEYS, Tier
-from kvflash.store.expiry import Expiry
-from kvflash.store.staging import Staging
+from kvflash.volume.expiry import Expiry
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from kvflash.store.api import StoreCore
+from kvflash.client.api import StoreCore
 
 
 class _Closable(Protocol):

@@ -3,7 +3,7 @@
 import threading
 
 from kvflash import _native
-from kvflash.server.link import Link
+from kvflash.client.shared.link import Link
 from kvflash.server.protocol import TRAFFIC_FIELDS, Op, pack_json
 
 

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from kvflash._native import Chain
+from kvflash.client.interface import BlockEvent, Candidates, EventStream, Keys, Lease
+from kvflash.client.puts import PutArguments
 from kvflash.core.buffers import Block
 from kvflash.core.errors import StoreClosedError
 from kvflash.core.labels import (
@@ -25,11 +27,9 @@ from kvflash.core.loop_limit import call_limited
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.io.futures import FutureWaiter
+from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
-from kvflash.store.interface import BlockEvent, Candidates, EventStream, Keys, Lease
-from kvflash.store.lifetime import Lifetime
-from kvflash.store.options import parse_flag
-from kvflash.store.puts import PutArguments
+from kvflash.volume.options import parse_flag
 
 T = TypeVar("T")
 

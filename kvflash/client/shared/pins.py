@@ -6,8 +6,8 @@ import itertools
 import weakref
 
 from kvflash import _native
-from kvflash.server.connector import Connector
-from kvflash.server.link import Link, body_of
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.link import Link, body_of
 from kvflash.server.protocol import MAX_PINNED_KEYS, MAX_PINS, Op, pack_int
 
 

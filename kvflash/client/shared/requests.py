@@ -3,10 +3,10 @@
 import time
 
 from kvflash import _native
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.link import Link, UnavailableError, body_of
 from kvflash.core.loop_limit import time_left_s
 from kvflash.io.waiting import Waiter
-from kvflash.server.connector import Connector
-from kvflash.server.link import Link, UnavailableError, body_of
 from kvflash.server.protocol import Op
 
 _MAX_PATIENCE_S = 0.4

@@ -10,21 +10,21 @@ from concurrent.futures import Future
 
 from kvflash import _native
 from kvflash._native import Chain
+from kvflash.client.puts import STATUSES, PutArguments, check_put, settle_repeats
+from kvflash.client.shared.connector import Connector
+from kvflash.client.shared.durability import Durability
+from kvflash.client.shared.link import UnavailableError, body_of
+from kvflash.client.shared.outbox import Staged, StagedPut
+from kvflash.client.shared.requests import Requests
+from kvflash.client.shared.traffic import Traffic
 from kvflash.core.buffers import borrow
 from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.io.futures import FutureWaiter
 from kvflash.io.waiting import BLOCKING, Waiter, completion_of, run_blocking
-from kvflash.server.connector import Connector
-from kvflash.server.durability import Durability
-from kvflash.server.link import UnavailableError, body_of
 from kvflash.server.protocol import Op, OvertakenError, pack_int, pack_ints, unpack_ints
-from kvflash.server.requests import Requests
-from kvflash.server.staged import Staged, StagedPut
-from kvflash.server.traffic import Traffic
-from kvflash.store.options import Options, largest_block_bytes
-from kvflash.store.puts import STATUSES, PutArguments, check_put, settle_repeats
 from kvflash.volume.compression import EncodingMemory
+from kvflash.volume.options import Options, largest_block_bytes
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED
 
 # `put_nowait` waits this long to hear which blocks are new, and then not again until it has.

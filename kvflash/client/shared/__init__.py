@@ -1,0 +1,1 @@
+"""The socket transport: what only a client of a shared store needs."""

@@ -1,1 +1,0 @@
-"""`BlockStore`, the local store, and its async and blocking APIs. May import volume and below."""
