@@ -15,6 +15,7 @@ _R = TypeVar("_R", bound=Resource)
 HAS_URING: bool
 BODY_BYTES: int
 STREAMS: int
+SMALL_PUT_BYTES: int
 
 def allocate(size: int, /) -> memoryview: ...
 def trim_heap(idle_s: float, /) -> None: ...
@@ -78,6 +79,10 @@ class Meter:
     reads: Latencies
     writes: Latencies
     flushes: Latencies
+    def counts(self) -> dict[str, int]:
+        """Those of `Stats` that count traffic, and `put_bytes`."""
+    def count_misses(self, count: int, /) -> None: ...
+    def count_put(self, blocks: Blocks, outcomes: bytes, /) -> None: ...
     def count_lookup(self, asked: int, found: int, /) -> None: ...
     def note_match(self, began_ns: int, chain: Chain, found: int, /) -> int:
         """Counts and times a lookup, and passes its result on. So does `note_sizes`."""
@@ -123,8 +128,9 @@ class Blocks:
         to_buffer: Callable[[Any, str], Any],
     ) -> None: ...
     @staticmethod
-    def remote(sizes: Sequence[int], /) -> Blocks:
-        """Blocks in a client's memory. A `Write` only gives them places."""
+    def remote(sizes: Sequence[int], payload: bytes, /) -> Blocks:
+        """A client's blocks. With a `payload` they can be staged; a write only gives extents."""
+    def join(self, positions: Sequence[int], /) -> bytes: ...
     def may_compress(self, positions: Sequence[int], /) -> bool:
         """Whether a sample of any of these promises a gain."""
     def stored_sizes(self, positions: Sequence[int], /) -> list[int]:
@@ -133,14 +139,14 @@ class Blocks:
         """Of remote blocks, in place of an `Encoding`."""
     @property
     def sizes(self) -> list[int]: ...
-    @property
-    def padded_sizes(self) -> list[int]: ...
 
 class Copy:
     """A block in the store's own memory, with its checksum."""
 
     key: bytes
     size: int
+    position: int
+    """Among the blocks of its put."""
     def view(self) -> memoryview: ...
 
 class Notifier:
@@ -191,10 +197,6 @@ class Queue:
     def close_descriptors(self) -> None: ...
 
 class Counters:
-    memory_hits: int
-    flash_hits: int
-    misses: int
-    flash_bytes_read: int
     corrupt_blocks: int
     read_errors: int
     write_errors: int
@@ -236,8 +238,6 @@ class Index:
     """The blocks of one tier. One that is marked as evictable hits until it is reclaimed."""
 
     counters: Counters
-    meter: Meter
-    """A `Read` adds the ages of its hits."""
     stored_bytes: int
     compression_ratio: float
     kept_bytes: int
@@ -268,9 +268,6 @@ class Index:
     def advance(self, now_ns: int, /) -> None: ...
     def track(self, chain: Chain, now_ns: int, /) -> list[bytes]: ...
     def hold(self, copy: Copy, now_ns: int, tags: Tags | None) -> bool: ...
-    def stage(
-        self, copy: Copy, room: Reservation, drive: int, stream: int, now_ns: int, tags: Tags | None
-    ) -> bool: ...
     def touch(self, chain: Chain, now_ns: int, quietly: bool = False) -> None: ...
     def mark_evictable(self, chain: Chain, /) -> list[bytes]: ...
     def evict(self, chain: Chain, /) -> list[bytes]: ...
@@ -301,7 +298,6 @@ class Index:
     def fill_quotas(self, at: int, /) -> int | None: ...
     def start_quotas(self) -> None: ...
     def quota_usage(self, selector: bytes, /) -> int: ...
-    def quota_room(self, tags: Tags, chain: Chain, /) -> int | None: ...
     def enforce_quotas(self, tags: Tags, new_bytes: int, most: int, /) -> tuple[Chain, bool]: ...
     def enforce_quota(self, selector: bytes, most: int, /) -> tuple[Chain, bool]:
         """What it has evicted, and whether it stopped after `most` steps."""
@@ -346,11 +342,14 @@ class SegmentAllocator:
     freeing_count: int
     writing_count: int
     staged_total_bytes: int
+    waiting_bytes: int
+    new_bytes: int
     def __init__(
         self, index: Index, queue: Queue, first_byte: int, segment_pages: int, count: int, /
     ) -> None: ...
     def cheapest(self, count: int, /) -> list[tuple[int, int]]:
         """Sealed segments, with the bytes that emptying each would copy."""
+    def set_has_waiters(self, any: bool, /) -> None: ...
     def confine(self, count: int, /) -> None: ...
     def residents(self, segment: int, /) -> tuple[list[bytes], list[bytes]]:
         """The keys of the kept and of the evictable blocks that have bytes in the segment."""
@@ -375,7 +374,7 @@ class SegmentAllocator:
 class Read(Pending):
     """A `background` read leaves the blocks that are not in `keep` as they are stored."""
 
-    suspects: list[bytes]
+    suspects: list[int]
     dropped: list[bytes]
     def __init__(
         self,
@@ -386,6 +385,9 @@ class Read(Pending):
         upper: Index | None = None,
         keep: Sequence[int] = (),
         background: bool = False,
+        extents: Extents | None = None,
+        only: Sequence[int] | None = None,
+        meter: Meter | None = None,
     ) -> None: ...
     def finish(self) -> None: ...
     def hits(self) -> list[bool]: ...
@@ -395,9 +397,6 @@ class Read(Pending):
 class Write(Pending):
     staged_bytes: int
     blocked_bytes: int
-    places: bytes
-    ranges: list[tuple[int, int]]
-    drive: int
     def __init__(self, allocator: SegmentAllocator, reserve: int, /) -> None: ...
     def __len__(self) -> int: ...
     def add_borrowed(
@@ -410,8 +409,6 @@ class Write(Pending):
         tags: Tags,
         /,
     ) -> None: ...
-    def resolve(self, results: bytes, /) -> None:
-        """Settles a write of remote blocks, with its part of `PlacedIo.results`."""
     def add_staged(self, max_bytes: int, give_up: bool = False) -> None: ...
     def add_moved(self, read: Read, streams: Sequence[int], /) -> None: ...
     def finish(self) -> bytes:
@@ -436,30 +433,107 @@ class Copying(Pending):
     def run(self) -> None: ...
     def finish(self) -> list[Copy]: ...
 
-def locate(index: Index, chain: Chain, positions: Sequence[int] | None = None) -> bytes:
-    """The places of the blocks that are on a drive."""
+class Allocator:
+    capacity_bytes: int
+    def __init__(self, index: Index, copier: Queue, staging_bytes: int, /) -> None: ...
+    def add_drive(
+        self,
+        reserve: int,
+        ahead: int,
+        keep_bytes: int,
+        min_run_bytes: int,
+        wake_worker: Callable[[], None],
+        wake_appender: Callable[[], None],
+        /,
+    ) -> None: ...
+    def stage(
+        self, copies: Sequence[Copy], streams: Sequence[int], room: Reservation, now_ns: int, /
+    ) -> bytes:
+        """Of blocks that sink from the RAM tier. Gives their outcomes."""
 
+class Ticket(Resource):
+    """One put, from its deduplication until its blocks are visible."""
+
+    wanted: list[int]
+    wanted_bytes: int
+    streams: list[int]
+    outcomes: bytes
+    writes: list[Write]
+    blocked: tuple[int, int] | None
+    has_quota: bool
+    has_claimed_key: bool
+    is_small: bool
+    def __init__(
+        self,
+        allocator: Allocator,
+        chain: Chain,
+        start: int,
+        blocks: Blocks,
+        tags: Tags,
+        upper: Index | None,
+    ) -> None: ...
+    def admit(self, end: int, /) -> None: ...
+    def settle(self, positions: Sequence[int], outcomes: Sequence[int], /) -> None:
+        """Gives wanted blocks their outcomes. Only those that are dropped stay wanted."""
+    def stage(self, now_ns: int, /) -> list[Copy]: ...
+    def plan(self, positions: Sequence[int], /) -> None: ...
+    def place(self, now_ns: int, /) -> None: ...
+    def skip_drive(self) -> None: ...
+    def publish(self) -> None: ...
+
+def locate(index: Index, chain: Chain, positions: Sequence[int], /) -> bytes:
+    """The packed extents of the blocks at these positions, which must be in order."""
+
+def unpack_sizes(packed: bytes, /) -> list[int | None]: ...
 def take_packed_events(watcher: Watcher, most: int, /) -> bytes: ...
 def apply_packed_events(mirror: Index, events: bytes, now_ns: int, /) -> None: ...
 
 class Responder:
-    """Answers the lookups that come on the sockets that are added."""
+    """Answers its peers' lookups, pins and plain puts."""
 
-    def __init__(self, index: Index, ttl_ns: int, /) -> None: ...
-    def add(self, fd: int, /) -> None: ...
-    def discard(self, fd: int, /) -> None: ...
-    def answer_lookups(self, epoll_fd: int, timeout_s: float, /) -> None:
-        """Until the time is up, or a descriptor of `epoll_fd` is ready with anything else."""
+    may_reserve: bool
+    latest_removal_ns: int
+    def __init__(self, allocator: Allocator, ttl_ns: int, **limits: int) -> None: ...
+    def trust_labels(self, labels: bytes, /) -> None: ...
+    def serve(self, epoll_fd: int, timeout_s: float, /) -> list[int]:
+        """Until the time is up or Python is needed. Gives the sockets whose peers need it."""
+
+class Peer:
+    """A server's end of one connection."""
+
+    has_moved: bool
+    has_output: bool
+    holds_any: bool
+    failure: str | None
+    pinned_count: int
+    lent_writes: list[int]
+    def __init__(self, responder: Responder, fd: int, drive_fds: Sequence[int], /) -> None: ...
+    def exchange(self) -> None: ...
+    def next_message(self) -> tuple[int, int, bytes] | None:
+        """Answers what it can, up to a message for Python: its code, id and body."""
+    def send(self, code: int, request_id: int, body: bytes, /) -> None: ...
+    def lend(self, ticket: Ticket, /) -> bytes: ...
+    def take_back(self, ticket: Ticket, /) -> None: ...
+    @staticmethod
+    def resolve(ticket: Ticket, results: bytes, /) -> None: ...
+    def pack_pinned(self) -> bytes: ...
+    def stop_serving(self) -> None: ...
+    def close(self) -> None: ...
 
 class Reply(Pending):
     code: int
     body: bytes
 
-class PlacedIo(Pending):
-    def collect(self, results: list[Any], meter: Meter, /) -> tuple[list[int], int]:
-        """Enters each hit, as a view or as True. Gives the failed positions and the hits' bytes."""
+class Extents:
+    """Where a server says that blocks are."""
+
+    def __len__(self) -> int: ...
+    def size_at(self, position: int, /) -> int: ...
+    def has(self, position: int, copy: Copy, /) -> bool: ...
+
+class ExtentWrite(Pending):
     def results(self) -> bytes:
-        """Of a write: 8 bytes for each block."""
+        """The checksum and the errno of each block."""
 
 class Channel:
     """A connection to a server, whose socket it takes over, with the queues of its drives."""
@@ -474,10 +548,8 @@ class Channel:
         """Ends the channel if a queue has failed, since the kernel may still have its writes."""
     def post_after_io(self, code: int, body: bytes, /) -> None:
         """`check_drives`, and then `post`."""
-    def read(
-        self, chain: Chain, buffers: Blocks | None, places: bytes, skip: Sequence[int]
-    ) -> PlacedIo: ...
-    def write(self, chain: Chain, start: int, blocks: Blocks, places: bytes, /) -> PlacedIo: ...
+    def unpack_extents(self, packed: bytes, /) -> Extents: ...
+    def write(self, chain: Chain, start: int, blocks: Blocks, extents: bytes, /) -> ExtentWrite: ...
     def wait(self, timeout_s: float, /) -> bool:
         """Whether it has ended."""
     def close(self) -> None: ...

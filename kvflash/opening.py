@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from kvflash.client.api import Store, StoreCore, SyncStore
-from kvflash.client.local import LocalStore
+from kvflash.client.client import Client
+from kvflash.client.direct import DirectTransport
 from kvflash.client.opening import Opening, open_on_thread
-from kvflash.client.shared.transport import SharedStore
+from kvflash.client.shared.store import SharedStore
 from kvflash.volume.options import OpenOptions, Options, PathArgument
 
 
@@ -34,4 +35,4 @@ def open_parsed(options: Options) -> SyncStore:
 
 
 def _open_core(options: Options) -> StoreCore:
-    return SharedStore(options) if options.shared else LocalStore(options)
+    return SharedStore(options) if options.shared else Client(options, DirectTransport)

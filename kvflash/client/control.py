@@ -10,7 +10,7 @@ from typing import Any
 from kvflash.client.api import SyncStore
 from kvflash.client.shared.connector import LONGEST_CHANGE_S
 from kvflash.client.shared.link import UnavailableError, body_of
-from kvflash.client.shared.transport import SharedStore
+from kvflash.client.shared.store import SharedStore
 from kvflash.core.errors import DriveError, Error
 from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.server.changes import Change
@@ -95,3 +95,15 @@ def join_server(paths: Sequence[Path]) -> LiveStore | None:
         return LiveStore(SharedStore(Options.parse(list(paths), None, {"shared": True}), False))
     except UnavailableError:
         return None
+
+
+def resize_running(paths: Sequence[Path], capacity_bytes: int) -> None:
+    """Leaves the resize to the running server, since only that knows its clients' pins."""
+    try:
+        running = join_server(paths)
+    except Error:  # It may speak another version of the protocol. Then our own open resizes.
+        return
+    if running is not None:
+        with running:
+            if running.status()["log"]:  # Otherwise it is `kvflash serve`, and will not give way.
+                running.change({"capacity": capacity_bytes})

@@ -1,12 +1,11 @@
 """Opening a store of any kind without blocking an event loop."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from kvflash.client.api import StoreCore
+from kvflash.io.waiting import start_thread
 
 
 class _Closable(Protocol):
@@ -44,18 +43,10 @@ class Opening(Coroutine[Any, Any, Opened]):
 
 
 async def open_on_thread(make: Callable[[], Core], api: Callable[[Core], Opened]) -> Opened:
-    opened: Future[Core] = Future()
-    opened.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            opened.set_result(make())
-        except Exception as error:
-            opened.set_exception(error)
-
-    threading.Thread(target=work, name="kvflash-open").start()
+    opened = start_thread(make, "open", daemon=False)
     try:
         return api(await asyncio.wrap_future(opened))
     except asyncio.CancelledError:
-        opened.add_done_callback(lambda _: opened.exception() or opened.result().begin_close())
+        if not opened.cancel():
+            opened.add_done_callback(lambda _: opened.exception() or opened.result().begin_close())
         raise

@@ -18,7 +18,7 @@ from kvflash._native import Chain
 from kvflash.client.api import SyncStore
 from kvflash.client.control import LiveStore
 from kvflash.client.interface import BlockStore
-from kvflash.client.shared.transport import SharedStore
+from kvflash.client.shared.store import SharedStore
 from kvflash.cluster import node_dirs
 from kvflash.cluster.changes import Change, ChangeApplier, Outcome
 from kvflash.cluster.membership import find_actor, live_nodes, own_node_id

@@ -11,7 +11,7 @@ from typing import TypeVar
 import ray
 
 from kvflash.client.shared.link import UnavailableError
-from kvflash.client.shared.transport import SharedStore
+from kvflash.client.shared.store import SharedStore
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Link
 from kvflash.cluster.node import Opened

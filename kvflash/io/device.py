@@ -142,6 +142,14 @@ def enable_direct_io(fd: int) -> str | None:
     return None
 
 
+def start_copier(deadline_s: float, undo: contextlib.ExitStack) -> _native.Queue:
+    """The threads that copy and compress blocks. `undo` gets what ends them."""
+    copier = _native.Queue(-1, deadline_s)
+    undo.callback(copier.close)
+    copier.start_threads(min(8, len(os.sched_getaffinity(0))))
+    return copier
+
+
 def rings_per_drive() -> int:
     return 2 if len(os.sched_getaffinity(0)) < 16 else 4
 

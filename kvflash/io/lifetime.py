@@ -20,6 +20,7 @@ from kvflash.io.waiting import BLOCKING, Waiter, Wakeup, run_blocking
 logger = logging.getLogger("kvflash")
 
 _TICK_S = 0.25
+_HEAP_IDLE_S = 2.0
 _CLOSER = "kvflash-exit"
 
 
@@ -98,6 +99,7 @@ class Lifetime:
             self._release()
         except Exception as error:
             self._failure = error
+        _native.trim_heap(0)
         _open.discard(self)
         del self._tick, self._release
         self._ended = True
@@ -109,6 +111,7 @@ class Lifetime:
             self._tick()
         except Exception:
             logger.exception("kvflash: housekeeping failed")
+        _native.trim_heap(_HEAP_IDLE_S)
         # Finished I/O holds segments until its call goes on, which a stopped loop prevents.
         return self._calls.poll()
 

@@ -9,16 +9,10 @@ import contextlib
 import fcntl
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 _FLOCK = struct.Struct("hhqqi4x")
-
-
-def lock_ranges(fd: int, ranges: Iterable[tuple[int, int]], locked: bool) -> None:
-    kind = fcntl.F_RDLCK if locked else fcntl.F_UNLCK
-    for start, end in ranges:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, end - start, 0))
 
 
 def locked_ranges(fd: int) -> Iterator[tuple[int, int]]:

@@ -1,12 +1,13 @@
 """Blocking work on all of a store's drives at once."""
 
 import errno
-import threading
+import functools
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Protocol, TypeVar
 
 from kvflash.io.device import Device
+from kvflash.io.waiting import start_thread
 
 
 class _OnDevice(Protocol):
@@ -23,19 +24,10 @@ def on_each_drive(work: Callable[[Item], T], drives: Sequence[Item]) -> list[fut
 
     Ctrl-C takes the drives out of service, so that the threads end before anything is closed.
     """
-
-    def run(drive: Item, outcome: futures.Future[T]) -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work(drive))
-            except BaseException as error:
-                outcome.set_exception(error)
-
     outcomes = [futures.Future[T]() for _ in drives]
     try:
-        # Not an executor, which refuses work once the main thread has ended.
-        for pair in zip(drives, outcomes, strict=True):
-            threading.Thread(target=run, args=pair, name="kvflash-drive", daemon=True).start()
+        for drive, outcome in zip(drives, outcomes, strict=True):
+            start_thread(functools.partial(work, drive), "drive", outcome)
         futures.wait(outcomes)
     except BaseException:
         for drive in drives:

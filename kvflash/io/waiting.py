@@ -64,18 +64,29 @@ async def succeeded(work: _native.Completion, waiter: Waiter) -> bool:
     return not work.error
 
 
-async def run_on_thread(work: Callable[[], T], waiter: Waiter) -> T:
-    """On a thread of its own, where it goes on if the caller is cancelled."""
-    done: Future[T] = Future()
+def start_thread(
+    work: Callable[[], T], name: str, outcome: Future[T] | None = None, daemon: bool = True
+) -> Future[T]:
+    """Runs `work` on a thread of its own, unless its `outcome` is cancelled first.
+
+    An executor would not do, since it refuses work once the main thread has ended.
+    """
+    done = outcome or Future[T]()
 
     def run() -> None:
-        try:
-            done.set_result(work())
-        except BaseException as error:
-            done.set_exception(error)
+        if done.set_running_or_notify_cancel():
+            try:
+                done.set_result(work())
+            except BaseException as error:
+                done.set_exception(error)
 
-    threading.Thread(target=run, name="kvflash-labels", daemon=True).start()
-    await waiter.wait(done, None)
+    threading.Thread(target=run, name=f"kvflash-{name}", daemon=daemon).start()
+    return done
+
+
+async def run_on_thread(work: Callable[[], T], waiter: Waiter) -> T:
+    """The work goes on if the caller is cancelled."""
+    await waiter.wait(done := start_thread(work, "labels"), None)
     return done.result()
 
 

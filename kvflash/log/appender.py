@@ -29,8 +29,8 @@ class Appender:
         self._worker = worker
         self._copier = copier
         self._allocator = worker.drive.allocator
-        self._min_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
-        self._wake = Wakeup()
+        self.min_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
+        self.wakeup = Wakeup()
         # Running totals. Staged blocks leave in the order in which they came.
         self._taken_bytes = self._done_bytes = 0
         self._drains: deque[tuple[int, _native.Completion]] = deque()
@@ -40,18 +40,12 @@ class Appender:
     def start(self) -> None:
         self._thread.start()
 
-    def staged(self, nbytes: int) -> None:
-        """Tells of blocks that have just been staged for this drive."""
-        waiting = self.waiting_bytes()
-        if waiting <= nbytes or waiting - nbytes < self._min_run_bytes <= waiting:
-            self._wake.set()
-
     def drained(self) -> _native.Completion:
         """Resolved when all that has been staged so far is written or dropped."""
         done, staged_bytes = _native.Completion(), self._allocator.staged_total_bytes
         if self._done_bytes < staged_bytes:
             self._drains.append((staged_bytes, done))
-            self._wake.set()
+            self.wakeup.set()
         if self._done_bytes >= staged_bytes or self._ended:
             done.resolve(True)
         return done
@@ -59,7 +53,7 @@ class Appender:
     def stop(self) -> None:
         """Writes what is staged, and ends."""
         self._stopping = True
-        self._wake.set()
+        self.wakeup.set()
         if self._thread.is_alive():
             self._thread.join()
 
@@ -91,20 +85,17 @@ class Appender:
         return not room.error
 
     def _wait_for_work(self) -> bool:
-        while not self.waiting_bytes() and not self._stopping:
-            self._wake.wait(1.0)  # A caller that is interrupted may stage blocks and never tell.
+        while not self._allocator.waiting_bytes and not self._stopping:
+            self.wakeup.wait(1.0)  # A caller that is interrupted may stage blocks and never tell.
         due = time.monotonic() + _LINGER_S
         while not (self._stopping or self._has_run()) and (left_s := due - time.monotonic()) > 0:
-            self._wake.wait(left_s)
-        return self.waiting_bytes() > 0
-
-    def waiting_bytes(self) -> int:
-        return self._allocator.staged_total_bytes - self._taken_bytes
+            self.wakeup.wait(left_s)
+        return self._allocator.waiting_bytes > 0
 
     def _has_run(self) -> bool:
-        waiting = self.waiting_bytes()
+        waiting = self._allocator.waiting_bytes
         flushing = bool(self._drains) and self._drains[-1][0] > self._taken_bytes
-        return waiting >= self._min_run_bytes or bool(waiting and (flushing or self._stopping))
+        return waiting >= self.min_run_bytes or bool(waiting and (flushing or self._stopping))
 
     def _take(self, give_up: bool = False) -> _native.Write:
         nbytes = 1 if give_up else self._encode()
@@ -112,7 +103,7 @@ class Appender:
         write.add_staged(nbytes, give_up)
         self._taken_bytes += write.staged_bytes
         write.submit()
-        self._worker.placed(write.nbytes)
+        self._worker.wake_if_short()
         return write
 
     def _encode(self) -> int:

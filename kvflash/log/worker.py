@@ -26,11 +26,10 @@ class DriveWorker:
     def __init__(self, drive: Drive, evictor: Evictor, copier: _native.Queue) -> None:
         self.drive = drive
         self.headroom = Headroom.plan(drive.geometry, evictor.predicts_lifetimes)
-        self.new_bytes = 0
         self._allocator = drive.allocator
         self._evictor = evictor
-        self._reclaimer = Reclaimer(drive, evictor, copier, lambda: self.new_bytes)
-        self._wake = Wakeup()
+        self._reclaimer = Reclaimer(drive, evictor, copier, lambda: drive.allocator.new_bytes)
+        self.wakeup = Wakeup()
         self._tasks: deque[tuple[Callable[[], None] | None, _native.Completion]] = deque()
         self._waiters: deque[tuple[int, _native.Completion]] = deque()
         self._recency_due = time.monotonic() + _RECENCY_INTERVAL_S
@@ -40,21 +39,16 @@ class DriveWorker:
     def start(self) -> None:
         self._thread.start()
 
-    @property
-    def has_waiters(self) -> bool:
-        """Someone waits for room, and a new write should queue behind them."""
-        return bool(self._waiters)
-
-    def placed(self, nbytes: int) -> None:
-        """Counts newly allocated bytes, and wakes the thread if free segments run short."""
-        self.new_bytes += nbytes
+    def wake_if_short(self) -> None:
+        """Wakes the thread if free segments run short."""
         if self._shortfall(0) > 0:
-            self._wake.set()
+            self.wakeup.set()
 
     def room(self, nbytes: int) -> _native.Completion:
         """Succeeds when a block of this size is likely to fit, and fails if none can."""
         done = _native.Completion()
         self._waiters.append((-(-nbytes // self.drive.geometry.payload_bytes), done))
+        self._allocator.set_has_waiters(True)
         self._notify()
         return done
 
@@ -68,13 +62,13 @@ class DriveWorker:
     def stop(self) -> None:
         """Ends the thread. The caller may then commit the drive itself."""
         self._stopping = True
-        self._wake.set()
+        self.wakeup.set()
         if self._thread.is_alive():
             self._thread.join()
         self._refuse_all()
 
     def _notify(self) -> None:
-        self._wake.set()
+        self.wakeup.set()
         if self._stopping:
             self._refuse_all()
 
@@ -89,7 +83,7 @@ class DriveWorker:
     def _run(self) -> None:
         while not self._stopping:
             # Poll while a write waits for room: a read that ends frees segments, with no signal.
-            self._wake.wait(0.002 if self._waiters else _COMMIT_INTERVAL_S)
+            self.wakeup.wait(0.002 if self._waiters else _COMMIT_INTERVAL_S)
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
             with self._failing_on_any_error():
                 if not self.drive.failure:
@@ -102,6 +96,7 @@ class DriveWorker:
             if self.drive.failure:
                 while self._waiters:
                     self._waiters.popleft()[1].resolve(False)
+            self._allocator.set_has_waiters(bool(self._waiters))
 
     @contextlib.contextmanager
     def _failing_on_any_error(self) -> Iterator[None]:
@@ -116,16 +111,16 @@ class DriveWorker:
         self.drive.check_file()
         if self.drive.quarantined:
             self.drive.update_quarantine()
-        new_bytes = self.new_bytes
+        new_bytes = self._allocator.new_bytes
         more = self._round(final=bool(tasks))
         # A flush finishes compaction, so that no block is evicted after it returns. If new writes
         # keep coming that would never end, and it stops early.
-        while more and tasks and new_bytes == self.new_bytes:
+        while more and tasks and new_bytes == self._allocator.new_bytes:
             more = self._round(final=True)
         for task in filter(None, tasks):
             task()
         if more:
-            self._wake.set()
+            self.wakeup.set()
 
     def _round(self, final: bool) -> bool:
         """Reclaims and commits once. True if another round may have more to do."""
@@ -157,6 +152,7 @@ class DriveWorker:
             if segments > max(demand, spare):
                 self._waiters.append(waiter)  # It came during this round.
             else:
+                self._allocator.set_has_waiters(bool(self._waiters))
                 done.resolve(segments <= spare)
 
     def _shortfall(self, demand: int) -> int:

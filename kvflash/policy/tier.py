@@ -124,6 +124,12 @@ class Tier:
     def predicts_lifetimes(self) -> bool:
         return predicts_lifetimes(self._policy)
 
+    @property
+    def judges_puts(self) -> bool:
+        """Whether the policy has a say in which blocks are written, or where."""
+        admit = getattr(type(self._policy), "admit", None)
+        return self.predicts_lifetimes or admit not in (None, EvictionPolicy.admit)
+
     def make_room(self, nbytes: int) -> None:
         """Marks blocks as evictable until `nbytes` more fit the capacity."""
         while (excess := self.index.kept_bytes + nbytes - self.capacity_bytes) > 0:

@@ -1,5 +1,6 @@
 """Changes to a store that need it closed: its capacity, and its set of drives."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from kvflash import _native
-from kvflash.client.api import SyncStore
 from kvflash.core.errors import CapacityError, DriveError, Error, NotAStoreError
 from kvflash.io.device import Opener
 from kvflash.log.layout import UNCLAIMED, Member, Superblock
@@ -200,12 +200,12 @@ class Change:
         """Opens and closes the store. Gives its capacity, and the sum of these drives' shares."""
         core = ServedStore(self._options_for(paths, capacity_bytes))
         # Pinned until the store has closed, or its housekeeping could let these blocks expire.
-        with _native.Pin(core.index, _native.Chain(self.options.pinned)), SyncStore(core) as store:
+        with _native.Pin(core.index, _native.Chain(self.options.pinned)), contextlib.closing(core):
             serving = {Path(drive.name) for drive in core.drives if not drive.failure}
             for path in {*self._added, *(self.paths if self._removed else ())} - serving:
                 raise DriveError(f"{path} fails when it is written to; see `kvflash stat`")
             held_bytes = sum(drive.superblock.capacity_bytes for drive in core.drives)
-            return store.stats().capacity_bytes, held_bytes
+            return core.stats().capacity_bytes, held_bytes
 
 
 def _plan(options: Options, found: dict[Path, Superblock], new: list[Path]) -> dict[Path, int]:

@@ -1,6 +1,8 @@
-"""A server's side of HELLO: who may come in, and what a client is given."""
+"""Both sides of HELLO: who may come in, and what a client is given."""
 
+import array
 import asyncio
+import contextlib
 import json
 import os
 import pwd
@@ -9,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvflash.core.errors import Error
+from kvflash.core.errors import Error, StoreInUseError
 from kvflash.server import sockets
 from kvflash.server.protocol import (
     HEADER,
@@ -21,10 +23,13 @@ from kvflash.server.protocol import (
     pack,
     pack_json,
     unpack,
+    unpack_error,
 )
 
 _MAX_HELLO_BYTES = 4096
 _HELLO_TIMEOUT_S = 10
+_TAKE_OVER_TIMEOUT_S = 30
+_MAX_FDS = 1 + 64
 
 
 class Hello(NamedTuple):
@@ -72,6 +77,47 @@ def send_welcome(peer: socket.socket, welcome: dict[str, Any], fds: list[int]) -
     peer.settimeout(1)  # It fits the socket's buffer, unless the paths are very long.
     peer.sendall(data[socket.send_fds(peer, [data], fds) :])
     peer.setblocking(False)
+
+
+def ask_to_end(peer: socket.socket) -> bool:
+    """Has a server that a client started close its store and end. Another raises."""
+    try:
+        greet(peer, {"take_over": True}, _TAKE_OVER_TIMEOUT_S, [])
+    except TimeoutError:
+        pid = sockets.credentials(peer)[0]
+        raise StoreInUseError(f"the running server (process {pid}) does not answer") from None
+    except ConnectionError:
+        pass
+    return True
+
+
+def greet(peer: socket.socket, extra: dict[str, Any], timeout_s: float, fds: list[int]) -> bytes:
+    """Blocks until the server's welcome, and gives that. `fds` gets its descriptors."""
+    command = Path("/proc/self/comm").read_text(errors="replace").strip()
+    hello = {"protocol": VERSION, "command": command, **extra}
+    peer.settimeout(timeout_s)
+    with contextlib.suppress(BrokenPipeError):  # A server that failed to start has said why.
+        peer.sendall(message(Op.HELLO, 0, pack(pack_json(hello))), socket.MSG_NOSIGNAL)
+    while True:
+        size, code, _ = HEADER.unpack(_receive_with_fds(peer, HEADER.size, fds))
+        body = _receive_with_fds(peer, size, fds)
+        if code == Status.ERROR:
+            raise unpack_error(body)
+        if code == Status.OK:
+            return unpack(body)[0]
+
+
+def _receive_with_fds(peer: socket.socket, size: int, fds: list[int]) -> bytes:
+    data, room = b"", socket.CMSG_SPACE(4 * _MAX_FDS)
+    while len(data) < size:
+        # `socket.recv_fds` drops its flags, and a child process must not inherit a drive.
+        more, parts, _, _ = peer.recvmsg(size - len(data), room, socket.MSG_CMSG_CLOEXEC)
+        for *_, part in parts:
+            fds += array.array("i", part)
+        if not more:
+            raise ConnectionResetError
+        data += more
+    return data
 
 
 async def _receive(peer: socket.socket, size: int) -> bytes:

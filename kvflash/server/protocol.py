@@ -1,4 +1,4 @@
-"""The messages between a server and its clients. No payload is among them.
+"""The messages between a server and its clients. Only a small put has payload.
 
 A message is a header and a body. The header has the body's size, a code, and the id of a request,
 which its reply repeats; a message with id 0 gets no reply. A body is a list of fields, each a u32
@@ -14,26 +14,20 @@ from typing import Any
 
 from kvflash.core import errors
 
-VERSION = 4
+VERSION = 5
 HEADER = struct.Struct("<IIQ")
 MAX_BODY_BYTES = 16 << 20
 MAX_SLOW_REQUESTS = 64
 """Of one client at a time: those that may wait for a drive."""
 MAX_PINS, MAX_PINNED_KEYS = 200_000, 2_000_000
 """Of one client."""
-WRITE_RESULT_BYTES = 8
-TRAFFIC_FIELDS = (
-    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
-    *("stored_blocks", "duplicate_blocks", "dropped_blocks", "put_bytes"),
-)
-"""What each client counts for itself."""
 _SIZE = struct.Struct("<I")
 
 
 class Op(enum.IntEnum):
     """The codes of a client's messages, with their fields and those of the reply.
 
-    `native/ipc/channel.h` repeats those of the heartbeat and the lookups.
+    `native/ipc/wire.h` repeats those that the responder answers.
     """
 
     PING = 1  # The answer is an empty message with id 0.
@@ -41,16 +35,17 @@ class Op(enum.IntEnum):
     BYE = 3
     MATCH = 4  # keys -> count
     SIZES = 5  # keys -> sizes
-    LOCATE = 6  # keys, whether only the leading run is wanted -> places
-    RECHECK = 7  # keys, the positions that failed -> their places, if the server can read them
+    LOCATE = 6  # keys, whether only the leading run is wanted -> extents
+    RECHECK = 7  # keys, the positions that failed -> their extents, if the server can read them
     TOUCH = 8  # keys
-    PIN = 9  # pin, keys
+    PIN = 9  # pin, keys -> sizes. With a reply, it is a lease.
     UNPIN = 10  # pin
     PREVIEW = 11  # keys, start, sizes, labels -> outcomes
-    # The time is that of `StagedPut.checked_ns`, or empty if the caller still waits for the put.
-    PUT = 12  # put, keys, start, sizes, labels, time, names... -> places or nothing, outcomes
-    WRITTEN = 13  # put, results, and the sizes of any blocks that it was to compress -> the same
-    ABORT = 14  # put
+    # The time is `Removable.checked_ns` for a put from the outbox, and otherwise empty. The payload
+    # is empty unless the put is small. The reply has extents to write to, or else the outcomes.
+    RESERVE = 12  # ticket, keys, start, sizes, labels, time, payload, names... -> extents, outcomes
+    PUBLISH = 13  # ticket, results, the sizes of any blocks that it was to compress -> the same
+    ABORT = 14  # ticket
     DELETE = 15  # keys
     FLUSH = 16  # -> JSON of the losses
     KEEP = 17  # keys, seconds
@@ -59,15 +54,15 @@ class Op(enum.IntEnum):
     QUOTAS = 20  # -> JSON
     USAGE = 21  # where to go on -> JSON
     STATS = 22  # keys -> JSON, their sizes
-    TRAFFIC = 23  # JSON of what to add to the client's counters, and to its packed meter
+    TRAFFIC = 23  # what the client's meter has gained, packed
     EVENTS = 24  # stream -> whether it has begun anew, events
     UNWATCH = 25  # stream
     STATUS = 26  # -> JSON
     SCRUB = 27  # drive, segment -> JSON
     CHANGE = 28  # JSON of a request for `changes.Change`. If it closed the store, FAREWELL follows.
     DISCARD = 29  # keys
-    # As PUT. A reply may also have the positions of the blocks to compress next.
-    PUT_COMPRESSED = 30
+    # As RESERVE. A reply may also have the positions of the blocks to compress next.
+    RESERVE_COMPRESSED = 30
     REMOVALS = 31  # time -> each purge and deletion after it
     # The client has pinned its keys again, so the server may release those that it held for it.
     REPINNED = 32  # the ticket of a FAREWELL

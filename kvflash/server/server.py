@@ -19,19 +19,17 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvflash.client.control import join_server
-from kvflash.client.shared.link import ask_to_end
 from kvflash.core.errors import DriveError, Error, NotAStoreError, StoreInUseError
 from kvflash.io.waiting import LoopWaiter, Waiter
 from kvflash.server import sockets, systemd
 from kvflash.server.changes import Change
+from kvflash.server.connection import AnsweringSelector
 from kvflash.server.daemon import log_to
-from kvflash.server.greeting import Hello, read_hello, send_welcome
+from kvflash.server.greeting import Hello, ask_to_end, read_hello, send_welcome
 from kvflash.server.handover import PinHandover
-from kvflash.server.loop import AnsweringSelector
 from kvflash.server.monitor import Monitor
-from kvflash.server.placement import ClientFiles
 from kvflash.server.protocol import Status, message, pack, pack_error, pack_json
+from kvflash.server.puts import ClientFiles
 from kvflash.server.served import ServedStore
 from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
@@ -49,6 +47,9 @@ _MIN_CLIENT_TIMEOUT_S = 1.0
 _WAIT_NOTICE_S = 0.25
 _ACCEPT_PAUSE_S = 0.25
 
+Resize = Callable[[Sequence[Path], int], None]
+"""Has the server that runs at these paths resize its store. That takes a client."""
+
 
 def serve(
     options: Options,
@@ -56,6 +57,7 @@ def serve(
     starter: socket.socket | None = None,
     log: str | None = None,
     monitor: Monitor | None = None,
+    resize_running: Resize | None = None,
 ) -> None:
     """Runs a server in this process, until SIGTERM or SIGINT.
 
@@ -67,7 +69,10 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
     async def run() -> None:
-        await Server(options, group, starter, log, selector, monitor or Monitor()).run()
+        server = Server(
+            options, group, starter, log, selector, monitor or Monitor(), resize_running
+        )
+        await server.run()
 
     selector = AnsweringSelector()
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
@@ -97,10 +102,10 @@ class Server:
         log: str | None,
         selector: AnsweringSelector,
         monitor: Monitor,
+        resize_running: Resize | None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.waiter: Waiter = LoopWaiter(self._loop)
-        self.keys_in_flight: dict[bytes, asyncio.Future[None]] = {}
         self.options = options
         self.monitor = monitor
         self.store: ServedStore | None = None
@@ -109,6 +114,7 @@ class Server:
         self._group = group
         self._starter = starter
         self._log = log
+        self._resize_running = resize_running
         self._selector = selector
         self._listeners = sockets.Listeners(group)
         self._sessions: set[Session] = set()
@@ -170,11 +176,11 @@ class Server:
             "log": self._log,
             "uptime_s": time.time() - self._since,
             "settings": self._settings(),
-            "stats": vars(self.monitor.stats()) | self.monitor.traffic,
+            "stats": vars(self.monitor.stats()) | self.monitor.meter.counts(),
             "clients": [
                 each.client
-                | {"connected_s": time.time() - each.since, "pinned_keys": each.pinned_keys}
-                | each.traffic
+                | {"connected_s": time.time() - each.since, "pinned_keys": each.peer.pinned_count}
+                | each.meter.counts()
                 for each in others
             ],
         }
@@ -184,7 +190,7 @@ class Server:
         if self._starter and self._sessions == {session} and not self._expects_client():
             self._end()  # The connection ends with the server, so the client then knows it has.
         else:
-            session.transport.send(Status.OK, request_id)
+            session.connection.send(Status.OK, request_id)
             session.end()
 
     def note_end(self, session: Session) -> None:
@@ -212,7 +218,7 @@ class Server:
             self._tickets = {
                 each: self.handover.hold(each.pinned())
                 for each in self._sessions
-                if each.pinned_keys
+                if each.peer.pinned_count
             }
             await self._close(asker, change.paths)
             try:
@@ -226,7 +232,7 @@ class Server:
             reply = Status.ERROR, pack_error(error)
         if was_closed := self.store is None:
             await self._open()
-        asker.transport.send(reply[0], request_id, reply[1])
+        asker.connection.send(reply[0], request_id, reply[1])
         if was_closed:
             self._dismiss(asker, self._paths)
 
@@ -264,8 +270,8 @@ class Server:
             raise NotAStoreError(
                 f"{path} is no drive of the running store; `kvflash drive add` makes it one"
             )
-        if self.options.resize and self.options.capacity_bytes:
-            _resize_running(self._paths, self.options.capacity_bytes)
+        if self._resize_running and self.options.resize and self.options.capacity_bytes:
+            self._resize_running(self._paths, self.options.capacity_bytes)
         return ask_to_end(other)
 
     def _stop_listening(self) -> None:
@@ -316,7 +322,7 @@ class Server:
     def _dismiss(self, session: Session, paths: Sequence[Path]) -> None:
         sequel = {"paths": list(map(str, paths)), "ticket": self._tickets.pop(session, None)}
         body = pack(pack_json(self._causes_at_close), pack_json(sequel))
-        session.transport.send(Status.FAREWELL, 0, body)
+        session.connection.send(Status.FAREWELL, 0, body)
         session.end()
 
     def _notify(self, state: str) -> None:
@@ -454,18 +460,6 @@ def _may_listen(probe: Probe) -> bool:
     with contextlib.suppress(OSError):
         return os.geteuid() in (0, probe.path.stat().st_uid) and os.access(probe.path, os.W_OK)
     return False
-
-
-def _resize_running(paths: Sequence[Path], capacity_bytes: int) -> None:
-    """Leaves the resize to the running server, since only that knows its clients' pins."""
-    try:
-        running = join_server(paths)
-    except Error:  # It may speak another version of the protocol. Then our own open resizes.
-        return
-    if running is not None:
-        with running:
-            if running.status()["log"]:  # Otherwise it is `kvflash serve`, and will not give way.
-                running.change({"capacity": capacity_bytes})
 
 
 def _refuse(peer: socket.socket, error: Error) -> None:

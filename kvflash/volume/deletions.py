@@ -18,9 +18,9 @@ from kvflash import _native
 from kvflash.core.labels import pack_selector
 from kvflash.core.units import MIB, PAGE_BYTES, whole_pages
 from kvflash.io.waiting import Waiter, run_on_thread
+from kvflash.volume.drive_writer import DriveWriter
 from kvflash.volume.metadata import Metadata
 from kvflash.volume.records import Kind, MetadataRecord
-from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")

@@ -13,14 +13,16 @@ class Expiry:
     Any thread may call.
     """
 
-    def __init__(self, retention_s: float | None, tiers: Sequence[Tier]) -> None:
-        """The first tier holds the pins."""
+    def __init__(
+        self, retention_s: float | None, tiers: Sequence[Tier], pins: _native.Index
+    ) -> None:
+        self._pins = pins
         self._ttl_ns = to_ns(retention_s) if retention_s else None
         self._tiers = tiers
 
     def step(self, chain: _native.Chain | None = None) -> bool:
         """Expires some of the oldest blocks, and all of `chain` that are due. True if more are."""
-        pins = self._tiers[0].index
+        pins = self._pins
         if self._ttl_ns is None and not pins.keep_count:
             return False
         now_ns = self._tiers[0].now_ns()

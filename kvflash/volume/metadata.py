@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from kvflash import _native
 from kvflash.core.buffers import borrow
 from kvflash.io.waiting import wait_for
+from kvflash.volume.drive_writer import DriveWriter
 from kvflash.volume.records import Kind, MetadataRecord, read_records
-from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import STORED, Volume
 
 

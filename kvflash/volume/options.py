@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from kvflash import _native
 from kvflash.core.units import MIB, format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
 from kvflash.log.layout import MIN_CAPACITY_BYTES
-from kvflash.policy import EvictionPolicy
+from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
+from kvflash.policy.tier import Tier
 from kvflash.volume.paths import PathArgument as PathArgument
 from kvflash.volume.paths import parse_paths
 
@@ -90,7 +92,7 @@ class Options:
         if not callable(values["clock"]) or not isinstance(values["clock"](), numbers.Real):
             raise TypeError("clock must be a function that gives the time in seconds")
         write_back = parse_flag(values["write_back"], "write_back")
-        if write_back and not parse_size(values["ram"], "ram") and values["shared"] is not True:
+        if write_back and not parse_size(values["ram"], "ram"):
             raise ValueError('write_back needs a RAM tier, such as ram="8GiB"')
         retention = _optional(values["retention"], "retention")
         budget = _optional(values["write_budget"], "write_budget")
@@ -126,6 +128,11 @@ class Options:
             raise TypeError(f"policy must be a name, a policy or its class, not {make!r}")
         return _checked_policy(make()), _checked_policy(make()) if self.ram_bytes else None
 
+    def make_ram_tier(self, policy: EvictionPolicy | None) -> Tier | None:
+        if not self.ram_bytes:
+            return None
+        return Tier(_native.Index(), self.ram_bytes, self.clock, policy, EvictionDestination.FLASH)
+
 
 def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
     for name in given:
@@ -136,11 +143,6 @@ def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
 
 
 def _check_sharable(values: dict[str, Any]) -> None:
-    if parse_size(values["ram"], "ram") or values["write_back"]:
-        raise ValueError(
-            "a shared store has no RAM tier, so it takes neither ram nor write_back; "
-            "leave them out, and give that memory to the engine's own CPU tier"
-        )
     if not isinstance(values["policy"], str):
         raise ValueError(
             "a shared store's policy runs in its server, so it must be a name: "

@@ -13,9 +13,9 @@ from kvflash.core.labels import PurgeResult
 from kvflash.core.units import PAGE_BYTES
 from kvflash.io.waiting import BLOCKING, run_blocking, wait_for
 from kvflash.log.eraser import Eraser
+from kvflash.volume.drive_writer import DriveWriter
 from kvflash.volume.metadata import Metadata
 from kvflash.volume.records import Kind, MetadataRecord
-from kvflash.volume.striping import DriveWriter
 from kvflash.volume.volume import Volume
 
 _STEP_BLOCKS = 96  # A read that wants the GIL waits for one step.

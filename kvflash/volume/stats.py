@@ -1,5 +1,6 @@
 """Reporting on an open store: its stats, and the log line for lost blocks."""
 
+import dataclasses
 import errno
 import logging
 import operator
@@ -8,8 +9,7 @@ from typing import Any
 from kvflash import _native
 from kvflash.core.stats import DriveStats, Stats
 from kvflash.log.drive import Drive
-from kvflash.policy.tier import STEP_KEYS
-from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
+from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")
 
@@ -17,12 +17,9 @@ logger = logging.getLogger("kvflash")
 class StatsCollector:
     """Any thread may ask for stats."""
 
-    def __init__(self, volume: Volume, ram: _native.Index | None, puts: dict[int, int]) -> None:
-        self.unmatched = 0
-        """Keys past the end of a prefix, which are misses too."""
+    def __init__(self, volume: Volume, ram: _native.Index | None) -> None:
         self._volume = volume
         self._ram = _native.Index() if ram is None else ram
-        self._puts = puts
         self._errors = (0, 0, 0)
         self._evictions = (0, 0.0)
         self._eviction_age_s: float | None = None
@@ -42,13 +39,8 @@ class StatsCollector:
             self._errors = errors
         self._measure_eviction_age()
 
-    def close(self) -> None:
-        """Reports for the last time, and empties RAM."""
-        self.tick()
-        while keys := self._ram.coldest(STEP_KEYS):
-            self._ram.remove(_native.Chain(keys))
-
     def stats(self) -> Stats:
+        """Without traffic, which each client counts for itself."""
         self._measure_eviction_age()
         index, drives = self._volume.index, self._volume.drives
         counters, written = index.counters, index.counters.bytes_written
@@ -60,18 +52,9 @@ class StatsCollector:
             staged_bytes=index.memory_bytes,
             ram_bytes=self._ram.memory_bytes,
             pinned_bytes=index.pinned_bytes + index.pinned_above_bytes,
-            ram_hits=self._ram.counters.memory_hits,
-            flash_hits=counters.flash_hits + counters.memory_hits,
-            misses=counters.misses + self.unmatched,
-            looked_up_blocks=index.meter.looked_up_blocks,
-            found_blocks=index.meter.found_blocks,
-            stored_blocks=self._puts[STORED],
-            duplicate_blocks=self._puts[DUPLICATE],
-            dropped_blocks=self._puts[DROPPED],
             evicted_blocks=counters.evicted_blocks,
             expired_blocks=counters.expired_blocks,
             eviction_age_s=self._eviction_age_s,
-            read_bytes=counters.flash_bytes_read,
             written_bytes=written,
             moved_bytes=counters.bytes_moved,
             write_amplification=1 + self._volume.overhead_bytes() / written if written else 1.0,
@@ -84,8 +67,8 @@ class StatsCollector:
             failed_drives=self._volume.failed_count(),
             ioengine=drives[0].device.ioengine,
             direct_io=all(drive.device.direct for drive in drives),
-            histograms=index.meter.histograms(),
             drive_stats=self._drive_stats(),
+            **_traffic_of(_native.Meter()),
         )
 
     def _drive_stats(self) -> list[DriveStats]:
@@ -103,6 +86,14 @@ class StatsCollector:
         before, self._evictions = self._evictions, now
         if now[0] > before[0]:
             self._eviction_age_s = (now[1] - before[1]) / (now[0] - before[0])
+
+
+def with_traffic(stats: Stats, meter: _native.Meter) -> Stats:
+    return dataclasses.replace(stats, **_traffic_of(meter), histograms=meter.histograms())
+
+
+def _traffic_of(meter: _native.Meter) -> dict[str, Any]:
+    return {name: count for name, count in meter.counts().items() if name in Stats.__annotations__}
 
 
 def _stats_of(drive: Drive) -> DriveStats:

@@ -4,13 +4,12 @@ import contextlib
 import errno
 import functools
 import logging
-import os
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 
 from kvflash import _native
+from kvflash.io.device import start_copier
 from kvflash.io.waiting import Waiter, succeeded, wait_for
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Member
@@ -18,50 +17,17 @@ from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.tier import Tier, predicts_lifetimes, to_ns
 from kvflash.volume import members
-from kvflash.volume.compression import EncodingMemory, steps_of
+from kvflash.volume.drive_writer import DriveWriter
 from kvflash.volume.losses import Losses, LossReports
 from kvflash.volume.mount import mount
 from kvflash.volume.options import Options
 from kvflash.volume.paths import same_path_in
-from kvflash.volume.striping import DriveWriter, Striper
 from kvflash.volume.write_budget import WriteBudget
 
 logger = logging.getLogger("kvflash")
 
 STORED, DUPLICATE, DROPPED = range(3)  # As `_native.Write.finish` gives them.
 _DEBT_INTERVAL_S = 60
-
-WriteRemote = Callable[[list[_native.Write], list[int]], Awaitable[list[int]]]
-"""Has a client write blocks to their places, and settles the writes. Meanwhile the client
-compresses the blocks at the given positions; it gives their sizes.
-"""
-
-
-@dataclass
-class Put:
-    """A checked put on its way. Positions count from `start`, as `blocks` do."""
-
-    call: _native.Call
-    chain: _native.Chain
-    blocks: _native.Blocks
-    tags: _native.Tags
-    start: int
-    sizes: list[int]
-    padded_sizes: list[int]
-    outcomes: bytearray
-    repeats: list[tuple[int, int]]
-    """The position of each repeat of a new key, with that of its first."""
-    wanted: list[int] = field(default_factory=list)
-    """The new blocks that were admitted, and that no tier has taken yet."""
-    streams: list[int] | None = None
-    write_remote: WriteRemote | None = None
-    compress: bool = False
-
-    def bytes_of(self, positions: Iterable[int]) -> int:
-        return sum(map(self.padded_sizes.__getitem__, positions))
-
-    def streams_of(self, positions: list[int]) -> list[int]:
-        return [self.streams[i] for i in positions] if self.streams else [0] * len(positions)
 
 
 class Volume:
@@ -79,15 +45,13 @@ class Volume:
         keep_bytes = sum(plan.keep_bytes for plan in plans)
         self.tier = Tier(self.index, keep_bytes, options.clock, policy)
         self.index.resume(self.tier.now_ns())
-        self.copier = _native.Queue(-1, options.deadline_s)
-        undo.callback(self.copier.close)
-        self.copier.start_threads(min(8, len(os.sched_getaffinity(0))))
+        self.copier = start_copier(options.deadline_s, undo)
         saved = max((drive.superblock for drive in drives), key=lambda each: each.debt_ns)
         self.budget = WriteBudget(
             *(options.write_budget_bytes, options.clock, self._unadmitted_bytes),
             *(saved.debt_bytes, saved.debt_ns / 1e9),
         )
-        self._compress, self._encoding_memory = options.compress, EncodingMemory()
+        self.compress = options.compress
         self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
         self.before_sync: Callable[[Waiter], Awaitable[None]] | None = None
         """Makes deletions durable for the drives that are away."""
@@ -95,8 +59,10 @@ class Volume:
         """Accepted into RAM, and then taken by no drive."""
         self.loss_reports = LossReports(self.losses)
         self.writers = [DriveWriter(drive, self.tier, self.copier, options) for drive in drives]
-        self.stripe = Striper(self.writers).stripe
+        self.allocator = _native.Allocator(self.index, self.copier, options.staging_bytes)
+        self.allocator.capacity_bytes = keep_bytes
         for writer in self.writers:
+            writer.add_to(self.allocator)
             undo.callback(writer.stop)
             writer.start()
 
@@ -165,26 +131,11 @@ class Volume:
     def tick(self) -> None:
         if serving := self.serving():
             self.tier.capacity_bytes = sum(writer.keep_bytes for writer in serving)
-        self._encoding_memory.tick()
+            self.allocator.capacity_bytes = self.tier.capacity_bytes
         if self.budget.limited and time.monotonic() > self._debt_due:
             self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
             for writer in serving:
                 writer.worker.commit(functools.partial(writer.drive.update, **self._debt()))
-
-    async def write(self, put: Put, waiter: Waiter) -> None:
-        """Writes the wanted blocks straight from the caller's memory, waiting for room."""
-        in_flight: list[tuple[_native.Write, list[int]]] = []
-        if self._compress and not put.write_remote and put.blocks.may_compress(put.wanted):
-            put.compress = True
-            await self._encoding_memory.reserve(
-                put.call, [put.sizes[i] for i in put.wanted], waiter
-            )
-        self.index.advance(self.tier.now_ns())
-        for step in steps_of(put.wanted, put.sizes) if put.compress else [put.wanted]:
-            if put.compress:
-                await self._complete(put, in_flight, waiter, to_encode=step)
-            await self._place(put, step, in_flight, waiter)
-        await self._complete(put, in_flight, waiter)
 
     async def drain(self, waiter: Waiter) -> None:
         """Waits until all that is staged now has been written."""
@@ -224,65 +175,6 @@ class Volume:
     def _unadmitted_bytes(self) -> int:
         """What was written beyond the sizes at which blocks were admitted, which are as put."""
         return self.overhead_bytes() - self.index.counters.saved_bytes
-
-    async def _place(
-        self,
-        put: Put,
-        positions: list[int],
-        in_flight: list[tuple[_native.Write, list[int]]],
-        waiter: Waiter,
-    ) -> None:
-        runs = deque(self.stripe(positions, put.sizes))
-        full: set[DriveWriter] = set()
-        had_to_wait = False
-        while runs:
-            writer, run = runs.popleft()
-            write = put.call.hold(
-                _native.Write(writer.drive.allocator, writer.worker.headroom.reserve)
-            )
-            if had_to_wait or not writer.worker.has_waiters:
-                in_flight.append((write, run))
-                write.add_borrowed(
-                    put.chain, put.blocks, put.start, run, put.streams_of(run), put.tags
-                )
-                write.submit()
-                writer.worker.placed(write.nbytes)
-            had_to_wait = len(write) < len(run)
-            if had_to_wait:
-                rest = run[len(write) :]
-                runs.appendleft((writer, rest))
-                # Space that is being written cannot be reclaimed, so none is held while waiting.
-                await self._complete(put, in_flight, waiter)
-                self.index.touch(put.chain, self.tier.now_ns(), quietly=True)
-                (size,) = put.blocks.stored_sizes(rest[:1])
-                if not await succeeded(writer.worker.room(size), waiter):
-                    full.add(writer)  # Pins fill it, or it has failed. Another may have room.
-                    runs = deque(self.stripe([i for _, run in runs for i in run], put.sizes, full))
-
-    async def _complete(
-        self,
-        put: Put,
-        in_flight: list[tuple[_native.Write, list[int]]],
-        waiter: Waiter,
-        to_encode: Sequence[int] = (),
-    ) -> None:
-        """Waits for the writes, and meanwhile compresses the blocks that are to be placed next."""
-        writes = [write for write, _ in in_flight]
-        if put.write_remote:
-            sizes = await put.write_remote(writes, list(to_encode))
-            if to_encode:
-                put.blocks.set_stored_sizes(to_encode, sizes)
-        elif to_encode:
-            encoding = _native.Encoding(self.copier, put.chain, put.blocks, put.start, to_encode)
-            put.call.hold(encoding).submit()
-            await waiter.settle([*writes, encoding])
-            encoding.finish()
-        else:
-            await waiter.settle(writes)
-        for write, run in in_flight:
-            for position, outcome in zip(run, write.finish(), strict=False):
-                put.outcomes[position] = outcome
-        in_flight.clear()
 
     def _edit_members(self, edit: Callable[[Member], Member]) -> None:
         def update(drive: Drive) -> None:

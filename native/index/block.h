@@ -4,7 +4,10 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <random>
+#include <stdexcept>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -14,6 +17,7 @@ namespace kvflash {
 
 using Key = std::array<char, 32>;
 using Keys = std::vector<Key>;
+using Positions = std::vector<uint32_t>;
 
 // Mixes all of the key, with a secret seed: callers may use counters as keys.
 struct KeyHash {
@@ -49,11 +53,33 @@ struct Blocks {
   std::vector<size_t> first_piece;
   std::vector<size_t> sizes;
   bool remote = false;  // They are in a client's memory, so only their sizes are known.
+  std::string payload;  // Of remote blocks that came with their request: their bytes, in order.
   std::unordered_map<uint32_t, EncodedRef> encoded;  // Those that are to be written compressed.
 
   EncodedRef encoded_at(uint32_t position) const {
     auto found = encoded.find(position);
     return found == encoded.end() ? nullptr : found->second;
+  }
+
+  size_t stored_size(uint32_t position) const {
+    EncodedRef form = encoded_at(position);
+    return form ? form->size : sizes.at(position);
+  }
+
+  // `bytes` is the payload, or empty.
+  void make_remote(std::vector<size_t> remote_sizes, std::string_view bytes) {
+    remote = true;
+    sizes = std::move(remote_sizes);
+    if (bytes.empty()) return;
+    if (std::accumulate(sizes.begin(), sizes.end(), size_t(0)) != bytes.size())
+      throw std::invalid_argument("the payload does not have the size of its blocks");
+    payload = bytes;
+    char* next = payload.data();
+    for (size_t size : sizes) {
+      first_piece.push_back(pieces.size());
+      pieces.push_back({next, size});
+      next += size;
+    }
   }
 };
 

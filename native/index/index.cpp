@@ -30,6 +30,47 @@ const Record* Index::find(const Key& key) const {
   return id == kNone ? nullptr : &records_[id];
 }
 
+size_t Index::match(const Keys& keys, const Index* upper) const {
+  auto is_present = [&](const Key& key) { return (upper && upper->find(key)) || find(key); };
+  return std::find_if_not(keys.begin(), keys.end(), is_present) - keys.begin();
+}
+
+std::vector<uint32_t> Index::sizes(const Keys& keys, const Index* upper) const {
+  std::vector<uint32_t> found = upper ? upper->sizes(keys) : std::vector<uint32_t>(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i)
+    if (Id id = found[i] ? kNone : records_.find(keys[i]); id != kNone) found[i] = raw_size(id);
+  return found;
+}
+
+std::pair<Positions, Repeats> Index::absent(const Keys& keys, size_t start,
+                                            const Index* upper) const {
+  Positions positions;
+  Repeats repeats;
+  std::unordered_map<Key, uint32_t, KeyHash> seen;
+  for (size_t i = start; i < keys.size(); ++i) {
+    if ((upper && upper->find(keys[i])) || find(keys[i])) continue;
+    if (auto [first, fresh] = seen.emplace(keys[i], i - start); fresh)
+      positions.push_back(i - start);
+    else
+      repeats.emplace_back(i - start, first->second);
+  }
+  return {positions, repeats};
+}
+
+Keys Index::present(Keys keys) const {
+  auto is_absent = [&](const Key& key) { return !find(key); };
+  keys.erase(std::remove_if(keys.begin(), keys.end(), is_absent), keys.end());
+  return keys;
+}
+
+size_t Index::unpinned_pages(const Keys& keys) const {
+  size_t pages = 0;
+  for (const Key& key : keys)
+    if (const Record* record = find(key); record && !record->pinned)
+      pages += pages_of(record->size);
+  return pages;
+}
+
 bool Index::track(const Key& key, uint64_t now_ns) {
   if (find(key)) return false;
   enter(records_.allocate(key, 0), stamp(now_ns));
@@ -73,6 +114,7 @@ bool Index::stage(const Copy& copy, uint8_t drive, uint8_t stream, uint64_t now_
   records_[id].busy = true;
   target.staged.push_back(id);
   target.staged_pages += pages_of(copy.memory->size);
+  target.waiting_pages += pages_of(copy.memory->size);
   return true;
 }
 
@@ -301,13 +343,13 @@ void Reservation::release(size_t pages) {
 
 void Pin::acquire() {
   ++depth_;
-  for (const Key& key : keys_) index_.pin(key, +1);
+  for (const Key& key : keys) index_.pin(key, +1);
 }
 
 void Pin::release() {
   if (!depth_) return;
   --depth_;
-  for (const Key& key : keys_) index_.pin(key, -1);
+  for (const Key& key : keys) index_.pin(key, -1);
 }
 
 }  // namespace kvflash

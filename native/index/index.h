@@ -29,13 +29,15 @@ enum class Change : uint8_t {
 };
 
 struct Counters {
-  uint64_t memory_hits = 0, flash_hits = 0, misses = 0, flash_bytes_read = 0;
   uint64_t corrupt_blocks = 0, read_errors = 0, write_errors = 0;
   uint64_t bytes_written = 0, bytes_moved = 0;
   uint64_t evicted_blocks = 0, expired_blocks = 0;
   uint64_t saved_pages = 0;  // That compression spared the new blocks which were stored.
   double evicted_age_s = 0;  // Summed over the evicted blocks.
 };
+
+// The position of each repeat of a key, with that of its first occurrence.
+using Repeats = std::vector<std::pair<uint32_t, uint32_t>>;
 
 class Index {
  public:
@@ -49,6 +51,14 @@ class Index {
   void advance(uint64_t now_ns);
 
   const Record* find(const Key& key) const;
+  // These three lookups also see the blocks of `upper`. How many leading keys are present:
+  size_t match(const Keys& keys, const Index* upper = nullptr) const;
+  // The bytes of each block as it was put, or 0 if it is absent.
+  std::vector<uint32_t> sizes(const Keys& keys, const Index* upper = nullptr) const;
+  // Where each absent key first stands, counted from `start`, and where it stands again.
+  std::pair<Positions, Repeats> absent(const Keys& keys, size_t start, const Index* upper) const;
+  Keys present(Keys keys) const;
+  size_t unpinned_pages(const Keys& keys) const;
   size_t size() const { return records_.live_count() - internal_.size(); }
   // Of a live record's block, as it was put.
   uint32_t raw_size(const Record& record) const {
@@ -132,7 +142,6 @@ class Index {
   std::deque<SegmentAllocator> drives;
   std::shared_ptr<Labels> labels = std::make_shared<Labels>();
   Counters counters;
-  Meter meter;
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, unmarked_count = 0;
   uint64_t raw_bytes = 0;  // What `stored_bytes` would be without compression.
   uint64_t shared_count = 0;  // Keys that the other tier has too.
@@ -209,16 +218,17 @@ class Reservation : public Resource {
 // Keeps blocks from eviction from each `acquire` to its `release`.
 class Pin : public Resource {
  public:
-  Pin(Index& index, Keys keys) : index_(index), keys_(std::move(keys)) {}
+  Pin(Index& index, Keys keys) : keys(std::move(keys)), index_(index) {}
   ~Pin() {
     while (depth_) release();
   }
   void acquire();
   void release() override;
 
+  const Keys keys;
+
  private:
   Index& index_;
-  const Keys keys_;
   size_t depth_ = 0;
 };
 

@@ -38,6 +38,8 @@ using Latencies = Histogram<kLatencyBoundsNs>;
 // Only 64-bit counts, so that meters are added and subtracted as arrays.
 struct Meter {
   uint64_t looked_up_blocks = 0, found_blocks = 0;
+  uint64_t ram_hits = 0, flash_hits = 0, misses = 0, read_bytes = 0;
+  uint64_t stored_blocks = 0, duplicate_blocks = 0, dropped_blocks = 0, put_bytes = 0;
   Latencies lookups, reads, writes, flushes;
   Histogram<kAgeBoundsS> hit_ages;
 };

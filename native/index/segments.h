@@ -93,6 +93,8 @@ class SegmentAllocator {
 
   // The sealed segments that are cheapest to empty, cheapest first, with the bytes that each keeps.
   std::vector<std::pair<uint32_t, uint64_t>> cheapest(size_t count) const;
+  // The payload that a free segment takes.
+  int64_t fresh_pages() const { return segment_pages_ - 2; }
   size_t free_count() const { return free_.size(); }
   // Empty already, and free after the next commit or read.
   size_t freeing_count() const { return emptied_.size() + retired_.size() + draining_; }
@@ -105,6 +107,9 @@ class SegmentAllocator {
   std::deque<Id> staged;  // Records that wait for a place.
   size_t writing = 0;     // Records that have one and are being written.
   uint64_t staged_pages = 0;  // All that have ever been staged.
+  uint64_t waiting_pages = 0;  // Those of them that no write has taken yet.
+  uint64_t new_bytes = 0;      // Of all the new blocks that were given pages.
+  bool has_waiters = false;    // A write waits for room, and new ones should queue behind it.
 
  private:
   size_t payload_pages(const Segment& segment) const {

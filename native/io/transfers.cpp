@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "codec/payload.h"
-#include "ipc/places.h"
+#include "ipc/extents.h"
 #include "io/queue.h"
 
 namespace kvflash {
@@ -22,7 +22,8 @@ Transfer& add_payload(Batch& batch, const Key& key, const Blocks& blocks, size_t
   return encoded ? batch.add(std::move(encoded)) : add_block(batch, key, blocks, number);
 }
 
-void check_room(size_t position, size_t room, size_t size) {
+// Throws unless a buffer has the size of its block.
+static void check_room(size_t position, size_t room, size_t size) {
   if (room != size)
     throw std::invalid_argument("buffers[" + std::to_string(position) + "] has " +
                                 std::to_string(room) + " bytes but its block has " +
@@ -44,28 +45,43 @@ void Pending::stop() {
 
 Read::Read(Index& index, const std::shared_ptr<Queue>& copier, const Keys& keys,
            std::shared_ptr<const Blocks> buffers, const Options& options)
-    : index_(index), background_(options.background), parts_(keys.size()) {
+    : index_(index), background_(options.background), meter_(options.meter), parts_(keys.size()) {
   borrowed = std::move(buffers);
   if (background_) batch->priority = Batch::Priority::kFirstOfBulk;
+  if (options.only) {
+    for (Part& part : parts_) part.skipped = true;
+    for (uint32_t position : *options.only) parts_.at(position).skipped = false;
+  }
   for (size_t i = 0; i < keys.size(); ++i) {
-    const Record* upper = options.upper ? options.upper->find(keys[i]) : nullptr;
-    const Record* record = upper ? upper : index.find(keys[i]);
-    size_t room = borrowed ? borrowed->sizes.at(i) : 0;
-    parts_[i].skipped = record && borrowed && !room;
-    if (!record || parts_[i].skipped) continue;
-    Index* from = upper ? options.upper : &index;
-    parts_[i] = {from, *record, from->raw_size(*record)};
-    if (borrowed) check_room(i, room, parts_[i].raw_size);
+    Part& part = parts_[i];
+    if (part.skipped) continue;
+    Index* from = options.upper && options.upper->find(keys[i]) ? options.upper : &index;
+    const BlockExtents* listed = options.extents ? options.extents->find(i) : nullptr;
+    const Record* record = from->find(keys[i]);
+    if ((record || listed) && borrowed && !borrowed->sizes.at(i)) {
+      part.skipped = true;
+    } else if (record) {
+      part = {from, *record, from->raw_size(*record)};
+    } else if (listed) {
+      part.record.key = keys[i];
+      part.record.size = listed->size;
+      part.record.crc = listed->crc;
+      part.record.compressed = listed->size < listed->raw_size;
+      part.raw_size = listed->raw_size;
+    }
+    if (listed) part.age_s = listed->age_s;
+    if (borrowed && part.raw_size) check_room(i, borrowed->sizes[i], part.raw_size);
   }
   for (uint32_t position : options.keep) parts_.at(position).kept = true;
   for (size_t i = 0; i < keys.size(); ++i)
-    if (parts_[i].from) plan(parts_[i], copier, i);
+    if (parts_[i].raw_size) plan(i, copier, options.extents);
   for (auto [allocator, segment] : held_) ++segment->readers;  // Last, when nothing can throw.
 }
 
-void Read::plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position) {
+void Read::plan(size_t position, const std::shared_ptr<Queue>& copier, const Extents* extents) {
+  Part& part = parts_[position];
   const Record& record = part.record;
-  bool as_stored = background_ && !borrowed && !part.kept && !record.copied;
+  bool as_stored = background_ && !borrowed && !part.kept && !record.copied && part.from;
   size_t size = as_stored ? record.size : part.raw_size;
   part.transfer = borrowed ? &add_block(*batch, record.key, *borrowed, position)
                            : &batch->add(&record.key, std::make_shared<Memory>(size), 0, size);
@@ -77,6 +93,7 @@ void Read::plan(Part& part, const std::shared_ptr<Queue>& copier, size_t positio
   }
   if (record.compressed)
     as_stored ? batch->check_decoding(part.raw_size) : batch->decode(record.size);
+  if (!part.from) return extents->route(*batch, Action::kRead, *extents->find(position));
   SegmentAllocator& allocator = part.from->allocator(record.drive);
   allocator.walk(record, [&](Segment& segment, uint64_t offset, size_t size) {
     if (held_.empty() || held_.back().second != &segment) held_.emplace_back(&allocator, &segment);
@@ -95,31 +112,37 @@ Id Read::still_there(const Part& part) {
 void Read::finish() {
   if (!batch->settled()) throw std::logic_error("a read is finished after it has settled");
   if (std::exchange(finished_, true)) return;
-  for (Part& part : parts_) {
-    Counters& counters = (part.from ? *part.from : index_).counters;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    Part& part = parts_[i];
     int error = part.transfer ? part.transfer->error.load() : 0;
     if (part.transfer && part.transfer->gave(part.record.crc)) {
-      if (background_) continue;
-      // A prefetch has made the copy in RAM younger than the block.
-      uint32_t age_s = index_.take_age_s(part.record.key);
-      if (part.from != &index_) age_s = std::max(age_s, part.from->take_age_s(part.record.key));
-      index_.meter.hit_ages.add(age_s);
-      ++(part.record.copied ? counters.memory_hits : counters.flash_hits);
-      if (!part.record.copied) counters.flash_bytes_read += part.record.size;
+      if (meter_) count_hit(part);
       continue;
     }
-    bool failed = part.transfer && error != ECANCELED && error != ENOMEM;
-    if (failed && borrowed) {
-      suspects.push_back(part.record.key);
-    } else if (failed) {
+    bool failed = std::exchange(part.transfer, nullptr) && error != ECANCELED && error != ENOMEM;
+    if (failed && (borrowed || !part.from)) {
+      suspects.push_back(i);
+      continue;
+    }
+    if (failed) {
+      Counters& counters = part.from->counters;
       Id id = still_there(part);  // If it is not, a purge may have erased it under the read.
       if (error || id != kNone) ++(error ? counters.read_errors : counters.corrupt_blocks);
       if (id != kNone) part.from->leave(id), dropped.push_back(part.record.key);
     }
-    if (!background_ && !part.skipped && error != ECANCELED) ++index_.counters.misses;
-    part.transfer = nullptr;
+    if (meter_ && !part.skipped && error != ECANCELED) ++meter_->misses;
   }
   for (auto [allocator, segment] : std::exchange(held_, {})) allocator->end_read(*segment);
+}
+
+void Read::count_hit(const Part& part) {
+  bool is_from_ram = part.from && part.from != &index_;
+  // A prefetch has made the copy in RAM younger than the block.
+  uint32_t age_s = std::max(part.age_s, index_.take_age_s(part.record.key));
+  if (is_from_ram) age_s = std::max(age_s, part.from->take_age_s(part.record.key));
+  meter_->hit_ages.add(age_s);
+  ++(is_from_ram ? meter_->ram_hits : meter_->flash_hits);
+  if (!part.record.copied) meter_->read_bytes += part.record.size;
 }
 
 // The segments of a read that is given up may be reused at once, since nobody sees its result.
@@ -178,15 +201,15 @@ bool Write::place_new(const Key& key, size_t size, uint8_t stream, const Tag& ta
 
 void Write::route() {
   ++allocator_.writing;
-  allocator_.walk(index_.records_[ids_.back()],
-                  [&](Segment& segment, uint64_t offset, size_t size) {
-                    ++segment.writers;
-                    if (!remote_)
-                      return batch->route(allocator_.queue, Action::kWrite, offset, size);
-                    if (ranges.empty() || ranges.back().second != offset)
-                      ranges.emplace_back(offset, offset);
-                    ranges.back().second += pages_of(size) * kPage;
-                  });
+  const Record& record = index_.records_[ids_.back()];
+  bool is_moved = batch->priority == Batch::Priority::kFirstOfBulk;
+  if (!is_moved && !record.internal) allocator_.new_bytes += record.size;
+  allocator_.walk(record, [&](Segment& segment, uint64_t offset, size_t size) {
+    ++segment.writers;
+    if (!remote_) return batch->route(allocator_.queue, Action::kWrite, offset, size);
+    if (ranges.empty() || ranges.back().second != offset) ranges.emplace_back(offset, offset);
+    ranges.back().second += pages_of(size) * kPage;
+  });
 }
 
 void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
@@ -205,7 +228,7 @@ void Write::add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks,
     if (!place_new(key, size, streams.at(ids_.size()), tag, tags.internal)) return;
     if (remote_) {
       batch->add(nullptr, nullptr, size);
-      append_place(places, index_, index_.records_[ids_.back()], position, raw_size);
+      append_extents(extents, index_, index_.records_[ids_.back()], position, raw_size);
     } else {
       add_payload(*batch, key, *blocks, position);
     }
@@ -246,6 +269,7 @@ void Write::add_staged(size_t max_bytes, bool give_up) {
       index_.discard(id);
     }
     staged_pages += pages;
+    allocator_.waiting_pages -= pages;
   }
 }
 
@@ -266,7 +290,7 @@ void Write::add_moved(const Read& read, const Streams& streams) {
   }
 }
 
-const std::vector<Write::Outcome>& Write::finish() {
+const std::vector<Outcome>& Write::finish() {
   if (!batch->settled()) throw std::logic_error("a write is finished after it has settled");
   for (size_t i = outcomes_.size(); i < ids_.size(); ++i) {
     outcomes_.push_back(Outcome::kStored);

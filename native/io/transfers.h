@@ -9,14 +9,15 @@
 
 namespace kvflash {
 
-using Positions = std::vector<uint32_t>;
+class Extents;
+struct BlockExtents;
+
 using Streams = std::vector<uint8_t>;
+enum class Outcome : uint8_t { kStored, kDuplicate, kDropped };
 
 Transfer& add_block(Batch& batch, const Key& key, const Blocks& blocks, size_t number);
 // In its encoded form, if it has one.
 Transfer& add_payload(Batch& batch, const Key& key, const Blocks& blocks, size_t number);
-// Throws unless a buffer has the size of its block.
-void check_room(size_t position, size_t room, size_t size);
 
 // Owns a batch. If that still runs when this goes, it is cancelled.
 class Pending : public Resource {
@@ -45,9 +46,12 @@ class Read : public Pending {
   struct Options {
     Index* upper = nullptr;  // A tier in memory, asked first.
     Positions keep;          // These also get a copy, for that tier.
-    // Gives way to other reads, and is not counted as hits or misses. The blocks that are not in
-    // `keep` are checked, and stay as they are stored.
+    // Gives way to other reads. The blocks that are not in `keep` are checked, and those that
+    // the index lists stay as they are stored.
     bool background = false;
+    const Extents* extents = nullptr;  // From a server, for the blocks that neither index has.
+    std::optional<Positions> only;     // The other keys are skipped.
+    Meter* meter = nullptr;            // Counts the hits and the misses, but not the `suspects`.
   };
 
   // Without `buffers`, each block gets memory of its own. A buffer of size 0 skips its key.
@@ -65,29 +69,32 @@ class Read : public Pending {
   // Of the blocks in `keep`.
   std::vector<Copy> copies() const;
 
-  // Blocks that failed in the caller's memory, which may itself be at fault: unmapped, say, or
-  // written by another thread. Only a read into the store's own memory can tell.
-  Keys suspects;
+  // Blocks that failed, but may be intact. The caller's memory may be at fault: unmapped, say, or
+  // written by another thread. And a server may have moved a block, or not have written it yet.
+  Positions suspects;
   Keys dropped;  // Those that failed, and have left their index.
 
  private:
   friend class Write;
 
   struct Part {
-    Index* from = nullptr;
+    Index* from = nullptr;  // Null if it is absent, or read from a server's extents.
     Record record{};
     uint32_t raw_size = 0;
     Transfer* transfer = nullptr;
     bool kept = false;
-    bool skipped = false;  // Present, but the caller gave no buffer for it.
+    bool skipped = false;  // Not among `only`, or present but without a buffer.
+    uint32_t age_s = 0;    // How long it had lain unused, as far as a server knows.
   };
 
-  void plan(Part& part, const std::shared_ptr<Queue>& copier, size_t position);
+  void plan(size_t position, const std::shared_ptr<Queue>& copier, const Extents* extents);
+  void count_hit(const Part& part);
   // The part's record, if its index still has it where it was read.
   static Id still_there(const Part& part);
 
   Index& index_;
   const bool background_;
+  Meter* const meter_;
   bool finished_ = false;
   std::vector<Part> parts_;
   std::vector<std::pair<SegmentAllocator*, Segment*>> held_;
@@ -95,14 +102,12 @@ class Read : public Pending {
 
 class Write : public Pending {
  public:
-  enum class Outcome : uint8_t { kStored, kDuplicate, kDropped };
-
   // It takes blocks for as long as `reserve` segments stay free.
   Write(Index& index, uint8_t drive, uint32_t reserve);
   ~Write() { release(); }
 
   // One of these fills it. First, straight from the caller's memory. Remote blocks are only
-  // given their `places`; the write then settles at `resolve`, and fails if it is released first.
+  // given their `extents`; the write then settles at `resolve`, and fails if it is released first.
   void add_borrowed(const Keys& keys, std::shared_ptr<const Blocks> blocks, size_t start,
                     const Positions& positions, const Streams& streams, const PutTags& tags);
   // From the drive's staged blocks. With `give_up`, they are dropped instead.
@@ -121,8 +126,8 @@ class Write : public Pending {
 
   size_t staged_pages = 0;  // Taken from staging, whether or not they were still wanted.
   size_t blocked_bytes = 0;  // The size of the block that found no room, if one did not.
-  std::string places;
-  std::vector<std::pair<uint64_t, uint64_t>> ranges;  // Of those places: each start and end.
+  std::string extents;
+  std::vector<std::pair<uint64_t, uint64_t>> ranges;  // Of those extents: each start and end.
 
  private:
   bool place(Id id);

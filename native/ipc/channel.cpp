@@ -17,7 +17,7 @@ constexpr size_t kMaxUnsentBytes = 256 << 20;
 // Passing a reply from thread to thread takes about as long as a lookup does.
 constexpr std::chrono::microseconds kQuickReply{500};
 // So does waking from sleep.
-constexpr std::chrono::microseconds kLookupSpin{100};
+constexpr std::chrono::microseconds kSpin{100};
 
 void poll_until(pollfd* watched, size_t count, Clock::time_point until) {
   int64_t ns = std::max<int64_t>(0, std::chrono::nanoseconds(until - Clock::now()).count());
@@ -60,18 +60,20 @@ void Channel::request(uint32_t code, std::string_view body, std::shared_ptr<Batc
   if (failure_) return batch->resolve(failure_);
   waiting_[++last_id_] = {batch, std::move(reply)};
   send(code, last_id_, body);
-  if (quick && !overdue_ && output_.empty()) await_reply(*batch, is_lookup(code));
+  if (quick && !overdue_ && output_.empty()) await_reply(*batch);
   wake_thread();
 }
 
-void Channel::await_reply(const Batch& batch, bool spin) {
+void Channel::await_reply(const Batch& batch) {
+  awaiting_ = true;
   auto began = Clock::now();
   for (auto now = began; !batch.settled() && now < began + kQuickReply; now = Clock::now()) {
     pollfd socket{fd_, POLLIN, 0};
-    poll_until(&socket, 1, spin && now < began + kLookupSpin ? now : began + kQuickReply);
+    poll_until(&socket, 1, now < began + kSpin ? now : began + kQuickReply);
     if (socket.revents) receive();
   }
   overdue_ = !batch.settled();
+  awaiting_ = false;
 }
 
 void Channel::check(const std::vector<std::shared_ptr<Queue>>& queues) {
@@ -139,8 +141,7 @@ void Channel::wake_thread() {
 void Channel::send(uint32_t code, uint64_t id, std::string_view body) {
   if (output_.size() > kMaxUnsentBytes) fail(ENOBUFS);
   if (failure_) return;
-  Header header{uint32_t(body.size()), code, id};
-  output_.append(reinterpret_cast<char*>(&header), sizeof header).append(body);
+  append_frame(output_, code, id, body);
   send_backlog();
 }
 
@@ -175,20 +176,17 @@ void Channel::receive() {
     silent_beats_ = 0;
     overdue_ = false;
   }
-  size_t at = 0;
-  for (Header header; input_.size() - at >= sizeof header;) {
-    memcpy(&header, input_.data() + at, sizeof header);
-    if (input_.size() - at - sizeof header < header.body_bytes) break;
-    std::string body = input_.substr(at + sizeof header, header.body_bytes);
-    at += sizeof header + header.body_bytes;
-    if (auto waiting = waiting_.extract(header.id)) {
-      *waiting.mapped().reply = {header.code, std::move(body)};
+  std::string_view rest = input_;
+  for (auto frame = first_frame(rest); frame && frame->is_whole(); frame = first_frame(rest)) {
+    rest.remove_prefix(frame->size());
+    if (auto waiting = waiting_.extract(frame->header.id)) {
+      *waiting.mapped().reply = {frame->header.code, std::string(frame->body)};
       waiting.mapped().batch->resolve(0);
-    } else if (!body.empty()) {
-      farewell_ = std::move(body);
+    } else if (!frame->body.empty()) {
+      farewell_ = frame->body;
     }
   }
-  input_.erase(0, at);
+  input_.erase(0, input_.size() - rest.size());
   if (error && error != EAGAIN) fail(error);
 }
 

@@ -10,17 +10,9 @@
 #include <unordered_map>
 
 #include "io/queue.h"
+#include "ipc/wire.h"
 
 namespace kvflash {
-
-struct Header {
-  uint32_t body_bytes, code;
-  uint64_t id;
-};
-
-enum Code : uint32_t { kOk = 0, kPing = 1, kMatch = 4, kSizes = 5, kLocate = 6 };
-
-inline bool is_lookup(uint32_t code) { return code == kMatch || code == kSizes || code == kLocate; }
 
 struct Message {
   uint32_t code = 0;
@@ -50,6 +42,8 @@ class Channel {
 
   // The errno that ended it, or 0.
   int failure() const { return failure_; }
+  // Whether a thread is waiting for a quick reply. Other calls then wait that moment too.
+  bool is_awaiting() const { return awaiting_; }
   // What the server said before it closed the connection, if anything.
   std::string farewell();
   const std::shared_ptr<Batch> ended = std::make_shared<Batch>();
@@ -67,7 +61,7 @@ class Channel {
   void send(uint32_t code, uint64_t id, std::string_view body);
   void send_backlog();
   void receive();
-  void await_reply(const Batch& batch, bool spin);
+  void await_reply(const Batch& batch);
   void wake_thread();
   void fail(int error);
 
@@ -75,6 +69,7 @@ class Channel {
   const int pid_;
   const double deadline_s_, heartbeat_s_;
   std::atomic<int> failure_{0};
+  std::atomic<bool> awaiting_{false};
 
   std::mutex mutex_;
   std::unordered_map<uint64_t, Waiting> waiting_;

@@ -1,84 +1,297 @@
 #include "ipc/responder.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 
-#include "ipc/channel.h"
-#include "ipc/places.h"
+#include <system_error>
+#include <utility>
+
+#include "ipc/extents.h"
 
 namespace kvflash {
 namespace {
 
-// A Unix socket takes a reply of this size whole, or not at all.
-constexpr size_t kMaxRequestBytes = 64 << 10, kMaxReplyBytes = 16 << 10;
+constexpr size_t kReadBytes = 256 << 10;
+// Python takes a put beyond these, and counts it against the client's limits on memory.
+constexpr size_t kMaxTickets = 64, kMaxReserveBytes = 1 << 20;
+constexpr size_t kNumberBytes = 8;
 
 uint64_t wall_clock_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-bool take_field(std::string_view& body, std::string_view& field) {
-  uint32_t size;
-  if (body.size() < sizeof size) return false;
-  memcpy(&size, body.data(), sizeof size);
-  field = body.substr(sizeof size, size);
-  body.remove_prefix(sizeof size + field.size());
-  return field.size() == size;
+template <typename T>
+std::string_view bytes_in(const std::vector<T>& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)};
+}
+
+std::string number_in(const Fields& fields) {
+  return std::string(fields.at(0).substr(0, kNumberBytes));
 }
 
 }  // namespace
 
-bool Responder::answer(int fd) {
-  char request[kMaxRequestBytes];
-  Header header;
-  if (!sockets.count(fd)) return false;
-  ssize_t count = recv(fd, request, sizeof request, MSG_PEEK | MSG_DONTWAIT);
-  if (count < ssize_t(sizeof header)) return false;
-  memcpy(&header, request, sizeof header);
-  size_t request_bytes = sizeof header + header.body_bytes;
-  if (!is_lookup(header.code) || !header.id || request_bytes > size_t(count)) return false;
-
-  std::string_view body(request + sizeof header, header.body_bytes), packed, only_prefix;
-  if (!take_field(body, packed) || packed.size() % sizeof(Key)) return false;
-  if ((header.code == kLocate && !take_field(body, only_prefix)) || !body.empty()) return false;
-  auto* first = reinterpret_cast<const Key*>(packed.data());
-  Keys keys(first, first + packed.size() / sizeof(Key));
-  std::string field = look_up(header.code, keys, !only_prefix.empty()), reply;
-  if (field.size() > kMaxReplyBytes) return false;
-
-  append(reply, Header{uint32_t(sizeof(uint32_t) + field.size()), kOk, header.id});
-  append(reply, uint32_t(field.size()));
-  reply += field;
-  ssize_t sent = send(fd, reply.data(), reply.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent < 0) return false;
-  if (size_t(sent) < reply.size()) shutdown(fd, SHUT_RDWR);
-  recv(fd, request, request_bytes, MSG_DONTWAIT);
-  if (header.code == kLocate) {
-    index_.touch(keys, wall_clock_ns());
-    for (const Key& key : keys) index_.take_age_s(key);
-  }
-  return true;
+Peer::Peer(Responder& responder, int fd, std::vector<int> drive_fds)
+    : responder_(responder),
+      index_(responder.allocator.index),
+      fd_(fd),
+      drive_fds_(std::move(drive_fds)) {
+  responder.peers[fd] = this;
 }
 
-std::string Responder::look_up(uint32_t code, Keys& keys, bool only_prefix) {
-  uint64_t now_ns = wall_clock_ns();
-  if (ttl_ns_) {
-    index_.advance(now_ns);
-    for (const Key& key : keys) index_.expire(key, ttl_ns_, index_);
+void Peer::exchange() {
+  send_backlog();
+  input_.erase(0, std::exchange(consumed_, 0));
+  auto frame = first_frame(input_);
+  if (failure || has_output() || (frame && frame->is_whole())) return;
+  char chunk[kReadBytes];
+  ssize_t count = recv(fd_, chunk, sizeof chunk, MSG_DONTWAIT);
+  if (count > 0) {
+    input_.append(chunk, count);
+    has_moved = true;
+  } else if (!count || errno != EAGAIN) {
+    failure = "";
   }
-  if (code == kMatch || only_prefix) {
-    auto is_present = [&](const Key& key) { return index_.find(key); };
-    keys.erase(std::find_if_not(keys.begin(), keys.end(), is_present), keys.end());
+}
+
+std::optional<Frame> Peer::answer() try {
+  while (!failure && !has_output()) {
+    auto frame = first_frame(std::string_view(input_).substr(consumed_));
+    if (frame && frame->header.body_bytes > responder_.limits.body_bytes)
+      throw std::length_error("it sent a message of " + std::to_string(frame->header.body_bytes) +
+                              " bytes");
+    if (!frame || !frame->is_whole()) break;
+    Reply reply = is_declined_ ? std::nullopt : reply_to(*frame);
+    is_declined_ = !reply;
+    if (is_declined_) return frame;
+    if (frame->header.id || frame->header.code == kPing) send(kOk, frame->header.id, *reply);
+    pop(*frame);
   }
-  std::string field;
-  if (code == kMatch) append(field, uint64_t(keys.size()));
-  for (uint32_t i = 0; code != kMatch && i < keys.size(); ++i) {
-    const Record* record = index_.find(keys[i]);
-    if (code == kSizes)
-      append(field, record ? index_.raw_size(*record) : 0);
-    else if (record && !record->busy)
-      append_place(field, index_, *record, i, index_.raw_size(*record),
-                   unpack_age_s(record->idle_at(now_ns)));
+  return std::nullopt;
+} catch (const std::exception& error) {
+  failure = error.what();
+  return std::nullopt;
+}
+
+void Peer::pop(const Frame& frame) {
+  is_declined_ = false;
+  consumed_ += frame.size();
+  if (consumed_ < input_.size()) return;
+  consumed_ = 0;
+  std::string().swap(input_);
+}
+
+void Peer::send(uint32_t code, uint64_t id, std::string_view body) {
+  if (fd_ < 0) return;
+  append_frame(output_, code, id, body);
+  send_backlog();
+}
+
+void Peer::send_backlog() {
+  while (sent_ < output_.size()) {
+    ssize_t count =
+        ::send(fd_, output_.data() + sent_, output_.size() - sent_, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (count < 0 && errno == EAGAIN) return;
+    if (count < 0) break;  // The next read finds that the client has gone.
+    sent_ += count;
+    has_moved = true;
   }
-  return field;
+  std::string().swap(output_);
+  sent_ = 0;
+}
+
+Peer::Reply Peer::reply_to(const Frame& frame) {
+  auto [body_bytes, code, id] = frame.header;
+  if (code == kPing) return "";
+  auto fields = fields_of(frame.body);
+  if (!is_serving_ || !fields) return std::nullopt;
+  switch (code) {
+    case kMatch:
+    case kSizes:
+    case kLocate:
+    case kTouch:
+      return look_up(code, *fields);
+    case kPin:
+      return pin(*fields, id != 0);
+    case kUnpin:
+      if (auto held = pins_.extract(number_in(*fields))) pinned_count -= held.mapped().keys.size();
+      return "";
+    case kReserve:
+      return id && body_bytes <= kMaxReserveBytes ? reserve(*fields) : std::nullopt;
+    case kPublish:
+      return publish(*fields);
+    case kAbort:
+      if (auto held = tickets_.extract(number_in(*fields))) {
+        take_back(*held.mapped());
+        return "";
+      }
+  }
+  return std::nullopt;
+}
+
+Keys Peer::keys_of(std::string_view field) {
+  if (field.size() % sizeof(Key)) throw std::invalid_argument("it sent keys that are not whole");
+  Keys keys = array_of<Key>(field);
+  if (responder_.ttl_ns) {
+    index_.advance(wall_clock_ns());
+    for (const Key& key : keys) index_.expire(key, responder_.ttl_ns, index_);
+  }
+  return keys;
+}
+
+Peer::Reply Peer::look_up(uint32_t code, const Fields& fields) {
+  Keys keys = keys_of(fields.at(0));
+  if (code == kMatch) return body_of({bytes_in(std::vector<uint64_t>{index_.match(keys)})});
+  if (code == kSizes) return body_of({bytes_in(index_.sizes(keys))});
+  bool only_prefix = code == kLocate && !fields.at(1).empty();
+  if (only_prefix) keys.resize(index_.match(keys));
+  index_.touch(keys, wall_clock_ns());
+  return code == kTouch ? "" : body_of({locate(index_, keys)});
+}
+
+Peer::Reply Peer::pin(const Fields& fields, bool wants_sizes) {
+  Keys keys = keys_of(fields.at(1));
+  if (std::string number = number_in(fields); !pins_.count(number)) {
+    const Responder::Limits& limits = responder_.limits;
+    if (pinned_count + keys.size() > limits.pinned_keys || pins_.size() >= limits.pins)
+      throw std::length_error("too many pins");
+    pins_.try_emplace(number, index_, keys).first->second.acquire();
+    pinned_count += keys.size();
+  }
+  return wants_sizes ? body_of({bytes_in(index_.sizes(keys))}) : "";
+}
+
+// It takes only a put that is valid and needs no waiting, and changes nothing for any other.
+Peer::Reply Peer::reserve(const Fields& fields) {
+  enum { kNumber, kKeys, kStart, kBlockSizes, kLabels, kCheckedNs, kPayload, kNames };
+  const Responder::Limits& limits = responder_.limits;
+  if (!responder_.may_reserve || fields.size() < kNames || fields[kNumber].size() != kNumberBytes ||
+      tickets_.size() >= kMaxTickets || tickets_.count(number_in(fields)) ||
+      !responder_.checked_labels.count(std::string(fields[kLabels])) ||
+      index_.labels->sets.count() >= limits.label_sets)
+    return std::nullopt;
+
+  auto sizes = array_of<uint32_t>(fields[kBlockSizes]);
+  Fields names(fields.begin() + kNames, fields.end());
+  for (uint32_t size : sizes)
+    if (size > limits.block_bytes) return std::nullopt;
+  for (std::string_view name : names)
+    if (name.size() > limits.name_bytes || names.size() != sizes.size()) return std::nullopt;
+
+  std::unique_ptr<Ticket> ticket;
+  try {
+    auto blocks = std::make_shared<Blocks>();
+    blocks->make_remote({sizes.begin(), sizes.end()}, fields[kPayload]);
+    auto tags = std::make_shared<PutTags>(index_.labels, fields[kLabels], names);
+    size_t start = array_of<uint64_t>(fields[kStart]).at(0);
+    ticket = std::make_unique<Ticket>(responder_.allocator, keys_of(fields[kKeys]), start, blocks,
+                                      tags, nullptr);
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;  // Python tells the client what is wrong.
+  }
+  if (ticket->has_quota() || ticket->has_claimed_key()) return std::nullopt;
+  ticket->admit(sizes.size());
+
+  // A put from the client's outbox may be overtaken by a removal at any time until it is visible.
+  auto checked_ns = array_of<uint64_t>(fields[kCheckedNs]);
+  if (!checked_ns.empty() && (checked_ns[0] < responder_.latest_removal_ns || !ticket->is_small()))
+    return std::nullopt;
+  if (ticket->is_small()) ticket->stage(wall_clock_ns(), [](Batch& batch) { batch.run(); });
+  if (ticket->wanted.empty()) return finish(*ticket);
+  if (!ticket->has_room()) return std::nullopt;
+  ticket->plan(ticket->wanted);
+  ticket->place(wall_clock_ns());
+  if (ticket->writes.empty()) return finish(*ticket);
+  return body_of({lend(*(tickets_[number_in(fields)] = std::move(ticket))), ""});
+}
+
+Peer::Reply Peer::publish(const Fields& fields) {
+  auto found = tickets_.find(number_in(fields));
+  if (found == tickets_.end()) return std::nullopt;
+  Ticket& ticket = *found->second;
+  resolve(ticket, fields.at(1));
+  take_back(ticket);
+  ticket.publish();
+  Reply reply = finish(ticket);
+  tickets_.erase(found);
+  return reply;
+}
+
+Peer::Reply Peer::finish(Ticket& ticket) {
+  ticket.release();
+  index_.touch(ticket.chain, wall_clock_ns());
+  // A quota may have been set while the client was writing.
+  Keys evicted;
+  for (auto& quota : index_.labels->sets[ticket.tags->set()].quotas)
+    index_.enforce(*quota, 0, SIZE_MAX, evicted);
+  return body_of({"", bytes_in(ticket.final_outcomes())});
+}
+
+std::string Peer::lend(const Ticket& ticket) {
+  std::string packed;
+  for (const auto& write : ticket.writes) {
+    lent_writes.insert(write->drive());
+    set_locks(*write, F_RDLCK);
+    packed += write->extents;
+  }
+  return packed;
+}
+
+void Peer::take_back(const Ticket& ticket) {
+  for (const auto& write : ticket.writes) {
+    auto lent = lent_writes.find(write->drive());
+    if (lent == lent_writes.end()) continue;
+    set_locks(*write, F_UNLCK);
+    lent_writes.erase(lent);
+  }
+}
+
+void Peer::resolve(Ticket& ticket, std::string_view results) {
+  size_t count = 0;
+  for (const auto& write : ticket.writes) count += write->size();
+  if (results.size() != count * sizeof(WriteResult))
+    throw std::runtime_error("results for a write that was not asked for");
+  for (const auto& write : ticket.writes) {
+    write->resolve(results.substr(0, write->size() * sizeof(WriteResult)));
+    results.remove_prefix(write->size() * sizeof(WriteResult));
+  }
+}
+
+void Peer::set_locks(const Write& write, short kind) {
+  for (auto [start, end] : write.ranges) {
+    struct flock lock{};
+    lock.l_type = kind;
+    lock.l_whence = SEEK_SET;
+    lock.l_start = start;
+    lock.l_len = end - start;
+    if (fcntl(drive_fds_.at(write.drive()), F_OFD_SETLK, &lock))
+      throw std::system_error(errno, std::generic_category(), "cannot lock its extents");
+  }
+}
+
+void Peer::stop_serving() {
+  is_serving_ = false;
+  drive_fds_.clear();
+  lent_writes.clear();
+  tickets_.clear();
+  pins_.clear();
+  pinned_count = 0;
+}
+
+void Peer::close() {
+  if (fd_ < 0) return;
+  stop_serving();
+  responder_.peers.erase(std::exchange(fd_, -1));
+  failure = "";
+  std::string().swap(input_);
+  std::string().swap(output_);
+  consumed_ = sent_ = 0;
+}
+
+Keys Peer::pinned() const {
+  Keys keys;
+  for (const auto& [number, pin] : pins_) keys.insert(keys.end(), pin.keys.begin(), pin.keys.end());
+  return keys;
 }
 
 }  // namespace kvflash

@@ -109,9 +109,9 @@ BorrowedBlocks::BorrowedBlocks(nb::handle sequence, bool writable, bool gaps,
   if (writable) refuse_overlap();
 }
 
-BorrowedBlocks::BorrowedBlocks(std::vector<size_t> remote_sizes) : writable_(false) {
-  sizes = std::move(remote_sizes);
-  remote = true;
+BorrowedBlocks::BorrowedBlocks(std::vector<size_t> remote_sizes, std::string_view payload)
+    : writable_(false) {
+  make_remote(std::move(remote_sizes), payload);
 }
 
 std::string BorrowedBlocks::name() const {
@@ -148,6 +148,12 @@ nb::object to_memoryview(MemoryRef memory) {
   PyObject* view = PyMemoryView_FromObject(nb::cast(OwnedBuffer{std::move(memory)}).ptr());
   if (!view) throw nb::python_error();
   return nb::steal(view);
+}
+
+nb::list list_of_sizes(const std::vector<uint32_t>& sizes) {
+  nb::list list;
+  for (uint32_t size : sizes) size ? list.append(size) : list.append(nb::none());
+  return list;
 }
 
 void bind_arguments(nb::module_& module) {
@@ -193,7 +199,20 @@ void bind_arguments(nb::module_& module) {
   nb::class_<BorrowedBlocks>(module, "Blocks")
       .def(nb::init<nb::handle, bool, bool, nb::handle>(), "blocks"_a.none(), "writable"_a,
            "gaps"_a, "to_buffer"_a)
-      .def_static("remote", [](std::vector<size_t> sizes) { return new BorrowedBlocks(sizes); })
+      .def_static("remote",
+                  [](std::vector<size_t> sizes, nb::bytes payload) {
+                    return new BorrowedBlocks(sizes, view_of(payload));
+                  })
+      .def("join",
+           [](const BorrowedBlocks& blocks, const Positions& positions) {
+             std::string joined;
+             for (uint32_t position : positions) {
+               size_t end = joined.size() + blocks.sizes.at(position);
+               for (size_t i = blocks.first_piece.at(position); joined.size() < end; ++i)
+                 joined.append(blocks.pieces[i].data, blocks.pieces[i].size);
+             }
+             return bytes_of(joined);
+           })
       .def("may_compress",
            [](const BorrowedBlocks& blocks, const std::vector<uint32_t>& positions) {
              return std::any_of(positions.begin(), positions.end(), [&](uint32_t i) {
@@ -203,22 +222,15 @@ void bind_arguments(nb::module_& module) {
       .def("stored_sizes",
            [](const BorrowedBlocks& blocks, const std::vector<uint32_t>& positions) {
              std::vector<size_t> sizes;
-             for (uint32_t position : positions) {
-               EncodedRef encoded = blocks.encoded_at(position);
-               sizes.push_back(encoded ? encoded->size : blocks.sizes.at(position));
-             }
+             for (uint32_t position : positions) sizes.push_back(blocks.stored_size(position));
              return sizes;
            })
       .def("set_stored_sizes", &set_stored_sizes)
-      .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; })
-      .def_prop_ro("padded_sizes", [](const BorrowedBlocks& blocks) {
-        auto sizes = blocks.sizes;
-        for (size_t& size : sizes) size = pages_of(size) * kPage;
-        return sizes;
-      });
+      .def_prop_ro("sizes", [](const BorrowedBlocks& blocks) { return blocks.sizes; });
 
   nb::class_<Copy>(module, "Copy")
       .def_prop_ro("key", [](const Copy& copy) { return to_bytes(copy.key); })
+      .def_ro("position", &Copy::position)
       .def("view", [](const Copy& copy) { return to_memoryview(copy.memory); })
       .def_prop_ro("size", [](const Copy& copy) { return copy.memory->size; });
 }

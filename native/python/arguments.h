@@ -19,6 +19,7 @@ namespace nb = nanobind;
 
 namespace kvflash {
 
+class Batch;
 class Index;
 
 // Lets other threads run Python for as long as this lives.
@@ -69,7 +70,7 @@ class View {
 class BorrowedBlocks : public Blocks {
  public:
   BorrowedBlocks(nb::handle sequence, bool writable, bool gaps, nb::handle to_buffer);
-  explicit BorrowedBlocks(std::vector<size_t> remote_sizes);
+  BorrowedBlocks(std::vector<size_t> remote_sizes, std::string_view payload);
   BorrowedBlocks(const BorrowedBlocks&) = delete;
 
  private:
@@ -84,11 +85,21 @@ class BorrowedBlocks : public Blocks {
 inline std::string_view view_of(const nb::bytes& text) { return {text.c_str(), text.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
+template <typename T>
+nb::bytes as_bytes(const std::vector<T>& items) {
+  return nb::bytes(items.data(), items.size() * sizeof(T));
+}
+
+// With None for each size of 0.
+nb::list list_of_sizes(const std::vector<uint32_t>& sizes);
+// Does a batch of copies on this thread.
+void run_copies(Batch& batch);
 Key parse_key(nb::handle object, ptrdiff_t position = -1);
 nb::bytes to_bytes(const Key& key);
 nb::object to_memoryview(MemoryRef memory);
 
 void bind_adaptive(nb::module_& module);
+void bind_allocator(nb::module_& module);
 void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);

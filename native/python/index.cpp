@@ -2,6 +2,7 @@
 #include "arguments.h"
 #include "io/queue.h"
 #include "io/transfers.h"
+#include "ipc/extents.h"
 
 namespace kvflash {
 namespace {
@@ -10,21 +11,11 @@ using namespace nb::literals;
 using BlocksRef = std::shared_ptr<BorrowedBlocks>;
 using QueueRef = std::shared_ptr<Queue>;
 
-const Record* find_in(const Index& index, const Index* upper, const Key& key) {
-  const Record* record = upper ? upper->find(key) : nullptr;
-  return record ? record : index.find(key);
-}
-
 template <typename T>
 std::pair<T*, size_t> items_in(const View& view, size_t per_item = 1) {
   if (view.size() % (sizeof(T) * per_item) || reinterpret_cast<uintptr_t>(view.data()) % alignof(T))
     throw std::invalid_argument("not an array of the expected layout");
   return {reinterpret_cast<T*>(view.data()), view.size() / (sizeof(T) * per_item)};
-}
-
-template <typename T>
-nb::bytes as_bytes(const std::vector<T>& items) {
-  return nb::bytes(items.data(), items.size() * sizeof(T));
 }
 
 nb::list to_list(const Keys& keys) {
@@ -56,36 +47,19 @@ void bind_lookups(nb::class_<Index>& type) {
       .def(
           "match",
           [](const Index& index, const Chain& chain, const Index* upper) {
-            size_t count = 0;
-            while (count < chain.keys.size() && find_in(index, upper, chain.keys[count])) ++count;
-            return count;
+            return index.match(chain.keys, upper);
           },
           "chain"_a, "upper"_a.none())
       .def(
           "sizes",
           [](const Index& index, const Chain& chain, const Index* upper) {
-            std::vector<std::optional<uint32_t>> sizes;
-            for (const Key& key : chain.keys) {
-              const Record* record = find_in(index, upper, key);
-              sizes.push_back(record ? std::optional(index.raw_size(*record)) : std::nullopt);
-            }
-            return sizes;
+            return list_of_sizes(index.sizes(chain.keys, upper));
           },
           "chain"_a, "upper"_a.none())
       .def(
           "absent",
           [](const Index& index, const Chain& chain, size_t start, const Index* upper) {
-            Positions positions;
-            std::vector<std::pair<uint32_t, uint32_t>> repeats;
-            std::unordered_map<Key, uint32_t, KeyHash> seen;
-            for (size_t i = start; i < chain.keys.size(); ++i) {
-              if (find_in(index, upper, chain.keys[i])) continue;
-              if (auto [first, fresh] = seen.emplace(chain.keys[i], i - start); fresh)
-                positions.push_back(i - start);
-              else
-                repeats.emplace_back(i - start, first->second);
-            }
-            return std::pair(positions, repeats);
+            return index.absent(chain.keys, start, upper);
           },
           "chain"_a, "start"_a, "upper"_a.none())
       .def("copies",
@@ -107,19 +81,12 @@ void bind_lookups(nb::class_<Index>& type) {
            })
       .def("unpinned_bytes",
            [](const Index& index, const Chain& chain) {
-             size_t pages = 0;
-             for (const Key& key : chain.keys)
-               if (const Record* record = index.find(key); record && !record->pinned)
-                 pages += pages_of(record->size);
-             return pages * kPage;
+             return index.unpinned_pages(chain.keys) * kPage;
            })
       .def("present",
-           [](const Index& index, const Chain& chain) {
-             Chain present = chain;
-             auto absent = [&](const Key& key) { return !index.find(key); };
-             auto& keys = present.keys;
-             keys.erase(std::remove_if(keys.begin(), keys.end(), absent), keys.end());
-             return present;
+           [](const Index& index, Chain chain) {
+             chain.keys = index.present(std::move(chain.keys));
+             return chain;
            })
       .def("has",
            [](const Index& index, const Copy& copy) {
@@ -144,7 +111,6 @@ void bind_lookups(nb::class_<Index>& type) {
       .def_prop_ro("pinned_above_bytes",
                    [](const Index& index) { return index.pinned_above_pages * kPage; })
       .def_ro("counters", &Index::counters)
-      .def_ro("meter", &Index::meter)
       .def_ro("stored_bytes", &Index::stored_bytes)
       .def_prop_ro("compression_ratio",
                    [](const Index& index) {
@@ -162,13 +128,6 @@ void bind_changes(nb::class_<Index>& type) {
       .def("evict", for_each_key(&Index::evict))
       .def("mark_evictable", for_each_key(&Index::mark_evictable))
       .def("hold", &Index::hold, "copy"_a, "now_ns"_a, "tags"_a.none())
-      .def("stage",
-           [](Index& index, const Copy& copy, Reservation& reservation, uint8_t drive,
-              uint8_t stream, uint64_t now_ns, const PutTags* tags) {
-             reservation.release(pages_of(copy.memory->size));
-             return index.stage(copy, drive, stream, now_ns, tags);
-           },
-           "copy"_a, "room"_a, "drive"_a, "stream"_a, "now_ns"_a, "tags"_a.none())
       .def("stack_on", &Index::stack_on)
       .def("resume", &Index::resume, nb::call_guard<ReleasedGil>())
       .def("advance", &Index::advance)
@@ -207,7 +166,7 @@ struct DriveSegments {
   SegmentAllocator* operator->() const { return &index.allocator(number); }
 };
 
-void bind_allocator(nb::module_& module) {
+void bind_segments(nb::module_& module) {
   nb::class_<DriveSegments>(module, "SegmentAllocator")
       .def(
           "__init__",
@@ -223,6 +182,9 @@ void bind_allocator(nb::module_& module) {
       .def_prop_ro("freeing_count", [](DriveSegments& self) { return self->freeing_count(); })
       .def_prop_ro("staged_total_bytes",
                    [](DriveSegments& self) { return self->staged_pages * kPage; })
+      .def_prop_ro("waiting_bytes", [](DriveSegments& self) { return self->waiting_pages * kPage; })
+      .def_prop_ro("new_bytes", [](DriveSegments& self) { return self->new_bytes; })
+      .def("set_has_waiters", [](DriveSegments& self, bool any) { self->has_waiters = any; })
       .def_prop_ro("writing_count", [](DriveSegments& self) { return self->writing; })
       .def("cheapest", [](DriveSegments& self, size_t count) { return self->cheapest(count); })
       .def("confine", [](DriveSegments& self, uint32_t count) { self->confine(count); })
@@ -298,15 +260,17 @@ void bind_transfers(nb::module_& module) {
       .def(
           "__init__",
           [](Read* self, Index& index, QueueRef copier, const Chain& chain, BlocksRef buffers,
-             Index* upper, Positions keep, bool background) {
+             Index* upper, Positions keep, bool background, const Extents* extents,
+             std::optional<Positions> only, Meter* meter) {
             new (self) Read(index, copier, chain.keys, std::move(buffers),
-                            {upper, std::move(keep), background});
+                            {upper, std::move(keep), background, extents, std::move(only), meter});
           },
           "index"_a, "copier"_a, "chain"_a, "buffers"_a = nb::none(), "upper"_a = nb::none(),
-          "keep"_a = Positions(), "background"_a = false, nb::keep_alive<1, 2>(),
-          nb::keep_alive<1, 6>())
+          "keep"_a = Positions(), "background"_a = false, "extents"_a = nb::none(),
+          "only"_a = nb::none(), "meter"_a = nb::none(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 6>(), nb::keep_alive<1, 11>())
       .def("finish", &Read::finish)
-      .def_prop_ro("suspects", [](const Read& read) { return to_list(read.suspects); })
+      .def_ro("suspects", &Read::suspects)
       .def_prop_ro("dropped", [](const Read& read) { return to_list(read.dropped); })
       .def("copies", &Read::copies)
       .def("hits",
@@ -335,12 +299,6 @@ void bind_transfers(nb::module_& module) {
               const Positions& positions, const Streams& streams, const PutTags& tags) {
              write.add_borrowed(chain.keys, std::move(blocks), start, positions, streams, tags);
            })
-      .def("resolve",
-           [](Write& write, nb::bytes results) { write.resolve(view_of(results)); })
-      .def_prop_ro("places",
-                   [](Write& write) { return bytes_of(write.places); })
-      .def_prop_ro("drive", &Write::drive)
-      .def_ro("ranges", &Write::ranges)
       .def("add_staged", &Write::add_staged, "max_bytes"_a, "give_up"_a = false)
       .def("add_moved", &Write::add_moved)
       .def("finish", [](Write& write) { return as_bytes(write.finish()); })
@@ -369,13 +327,7 @@ void bind_transfers(nb::module_& module) {
               const Positions& positions) {
              new (self) Copying(copier, chain.keys, std::move(blocks), start, positions);
            })
-      .def("run",
-           [](Copying& copying) {
-             // Getting the GIL back from a busy thread takes longer than a small copy does.
-             std::optional<ReleasedGil> released;
-             if (copying.batch->bytes > (8 << 20)) released.emplace();
-             copying.batch->run();
-           })
+      .def("run", [](Copying& copying) { run_copies(*copying.batch); })
       .def("finish", &Copying::finish);
 }
 
@@ -383,10 +335,6 @@ void bind_transfers(nb::module_& module) {
 
 void bind_index(nb::module_& module) {
   nb::class_<Counters>(module, "Counters")
-      .def_ro("memory_hits", &Counters::memory_hits)
-      .def_ro("flash_hits", &Counters::flash_hits)
-      .def_ro("misses", &Counters::misses)
-      .def_ro("flash_bytes_read", &Counters::flash_bytes_read)
       .def_ro("corrupt_blocks", &Counters::corrupt_blocks)
       .def_ro("read_errors", &Counters::read_errors)
       .def_ro("write_errors", &Counters::write_errors)
@@ -424,7 +372,7 @@ void bind_index(nb::module_& module) {
                               bytes_of(each.name));
         return events;
       });
-  bind_allocator(module);
+  bind_segments(module);
   bind_transfers(module);
 }
 

@@ -83,11 +83,6 @@ void bind_quotas(nb::class_<Index>& type) {
              auto found = quotas.find(std::string(view_of(selector)));
              return found == quotas.end() ? 0 : found->second->usage.pages * kPage;
            })
-      .def("quota_room",
-           [](Index& index, const PutTags& tags, const Chain& chain) -> std::optional<int64_t> {
-             if (index.labels->sets[tags.set()].quotas.empty()) return std::nullopt;
-             return index.quota_room_pages(tags.set(), chain.keys) * int64_t(kPage);
-           })
       .def("enforce_quotas",
            [](Index& index, const PutTags& tags, size_t new_bytes, size_t most) {
              Keys evicted;

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "arguments.h"
+#include "io/transfers.h"
 
 namespace kvflash {
 namespace {
@@ -30,6 +31,32 @@ nb::dict histograms(const Meter& meter) {
   all["flush"] = describe(meter.flushes, 1e9);
   all["hit_age"] = describe(meter.hit_ages, 1);
   return all;
+}
+
+nb::dict counts(const Meter& meter) {
+  nb::dict all;
+  all["ram_hits"] = meter.ram_hits;
+  all["flash_hits"] = meter.flash_hits;
+  all["misses"] = meter.misses;
+  all["read_bytes"] = meter.read_bytes;
+  all["looked_up_blocks"] = meter.looked_up_blocks;
+  all["found_blocks"] = meter.found_blocks;
+  all["stored_blocks"] = meter.stored_blocks;
+  all["duplicate_blocks"] = meter.duplicate_blocks;
+  all["dropped_blocks"] = meter.dropped_blocks;
+  all["put_bytes"] = meter.put_bytes;
+  return all;
+}
+
+void count_put(Meter& meter, const BorrowedBlocks& blocks, nb::bytes outcomes) {
+  for (size_t i = 0; i < blocks.sizes.size(); ++i) {
+    if (!blocks.sizes[i]) continue;  // A gap counts as nothing.
+    auto outcome = Outcome(view_of(outcomes).at(i));
+    meter.stored_blocks += outcome == Outcome::kStored;
+    meter.duplicate_blocks += outcome == Outcome::kDuplicate;
+    meter.dropped_blocks += outcome == Outcome::kDropped;
+    if (outcome == Outcome::kStored) meter.put_bytes += blocks.sizes[i];
+  }
 }
 
 void add(Meter& meter, nb::bytes packed, int sign) {
@@ -68,7 +95,10 @@ void bind_meter(nb::module_& module) {
       .def_ro("reads", &Meter::reads)
       .def_ro("writes", &Meter::writes)
       .def_ro("flushes", &Meter::flushes)
+      .def("counts", &counts)
       .def("count_lookup", &count_lookup)
+      .def("count_misses", [](Meter& self, size_t count) { self.misses += count; })
+      .def("count_put", &count_put)
       .def("note_match",
            [](Meter& self, uint64_t began_ns, const Chain& chain, size_t found) {
              self.lookups.add(monotonic_ns() - began_ns);

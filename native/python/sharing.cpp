@@ -3,14 +3,15 @@
 
 #include "arguments.h"
 #include "ipc/channel.h"
-#include "ipc/places.h"
+#include "ipc/extents.h"
 #include "ipc/responder.h"
 
 namespace kvflash {
 namespace {
 
 using namespace nb::literals;
-using Queues = std::vector<std::shared_ptr<Queue>>;
+
+constexpr size_t kMaxCheckedLabels = 4096;
 
 struct Reply : Pending {
   const std::shared_ptr<Message> message = std::make_shared<Message>();
@@ -20,6 +21,13 @@ struct Reply : Pending {
 struct Connection : Channel {
   using Channel::Channel;
   Queues queues;
+
+  void post_from_python(uint32_t code, nb::bytes body) {
+    std::string_view bytes = view_of(body);
+    std::optional<ReleasedGil> released;
+    if (is_awaiting()) released.emplace();
+    post(code, bytes);
+  }
 };
 
 // The name follows.
@@ -51,59 +59,86 @@ void apply_events(Index& index, nb::bytes events, uint64_t now_ns) {
   }
 }
 
-nb::bytes locate(Index& index, const Chain& chain, const std::optional<Positions>& positions) {
-  std::string places;
-  for (size_t i = 0; i < (positions ? positions->size() : chain.keys.size()); ++i) {
-    uint32_t position = positions ? (*positions)[i] : i;
-    const Record* record = index.find(chain.keys.at(position));
-    if (record && !record->busy)
-      append_place(places, index, *record, position, index.raw_size(*record),
-                   index.take_age_s(record->key));
-  }
-  return bytes_of(places);
-}
-
-std::pair<Positions, size_t> collect(const PlacedIo& read, nb::list results, Meter& meter) {
-  if (!read.batch->settled()) throw std::logic_error("a read is collected after it has settled");
-  Positions failed;
-  size_t hit_bytes = 0;
-  for (auto [place, transfer] : read.parts) {
-    if (!transfer->gave(place.crc)) {
-      failed.push_back(place.position);
-      continue;
-    }
-    results[place.position] = transfer->memory ? to_memoryview(transfer->memory) : nb::cast(true);
-    hit_bytes += place.size;
-    meter.hit_ages.add(place.age_s);
-  }
-  return {failed, hit_bytes};
-}
-
-nb::bytes write_results(const PlacedIo& write) {
-  if (!write.batch->settled()) throw std::logic_error("a write has results once it has settled");
-  std::vector<WriteResult> results;
-  for (auto& part : write.parts) {
-    results.push_back({part.transfer->crc(), part.transfer->error});
-    part.transfer->encoded.reset();
-  }
-  return nb::bytes(results.data(), results.size() * sizeof(WriteResult));
-}
-
-// Returns when the time is up, or a descriptor of the level-triggered `epoll_fd` needs Python.
-void answer_lookups(Responder& responder, int epoll_fd, double timeout_s) {
+// Answers clients until the time is up, or a descriptor of the level-triggered `epoll_fd` needs
+// Python. Gives the sockets among those that it has read from, since epoll will not list them.
+std::vector<int> serve(Responder& responder, int epoll_fd, double timeout_s) {
   using namespace std::chrono;
   auto until = steady_clock::now() + duration<double>(timeout_s);
   epoll_event ready[64];
-  for (bool all_answered = true; all_answered;) {
+  std::vector<int> waiting;
+  for (bool all_answered = true; all_answered && waiting.empty();) {
     int count, timeout_ms = ceil<milliseconds>(until - steady_clock::now()).count();
-    if (timeout_ms <= 0) return;
+    if (timeout_ms <= 0) break;
     {
       ReleasedGil released;
       count = epoll_wait(epoll_fd, ready, std::size(ready), timeout_ms);
     }
     all_answered = count > 0;
-    for (int i = 0; i < count; ++i) all_answered &= responder.answer(ready[i].data.fd);
+    for (int i = 0; i < count; ++i) {
+      auto found = responder.peers.find(ready[i].data.fd);
+      if (found == responder.peers.end() || (ready[i].events & EPOLLOUT)) {
+        all_answered = false;
+        continue;
+      }
+      auto [fd, peer] = *found;
+      peer->exchange();
+      if (peer->answer() || peer->has_output() || peer->failure) waiting.push_back(fd);
+    }
   }
+  return waiting;
+}
+
+std::optional<std::tuple<uint32_t, uint64_t, nb::bytes>> next_message(Peer& peer) {
+  std::optional<Frame> frame = peer.answer();
+  if (!frame) return std::nullopt;
+  std::tuple message(frame->header.code, frame->header.id, bytes_of(frame->body));
+  peer.pop(*frame);
+  return message;
+}
+
+void bind_responder(nb::module_& module) {
+  nb::class_<Responder>(module, "Responder")
+      .def(
+          "__init__",
+          [](Responder* self, Allocator& allocator, uint64_t ttl_ns, size_t body_bytes, size_t pins,
+             size_t pinned_keys, size_t block_bytes, size_t name_bytes, size_t label_sets) {
+            new (self) Responder{allocator, ttl_ns,
+                                 {body_bytes, pins, pinned_keys, block_bytes, name_bytes,
+                                  label_sets}};
+          },
+          "allocator"_a, "ttl_ns"_a, "body_bytes"_a, "pins"_a, "pinned_keys"_a, "block_bytes"_a,
+          "name_bytes"_a, "label_sets"_a, nb::keep_alive<1, 2>())
+      .def_rw("may_reserve", &Responder::may_reserve)
+      .def_rw("latest_removal_ns", &Responder::latest_removal_ns)
+      .def("trust_labels",
+           [](Responder& self, nb::bytes labels) {
+             if (self.checked_labels.size() >= kMaxCheckedLabels) self.checked_labels.clear();
+             self.checked_labels.emplace(view_of(labels));
+           })
+      .def("serve", &serve);
+
+  nb::class_<Peer>(module, "Peer")
+      .def(nb::init<Responder&, int, std::vector<int>>(), nb::keep_alive<1, 2>())
+      .def_rw("has_moved", &Peer::has_moved)
+      .def_ro("failure", &Peer::failure)
+      .def_ro("pinned_count", &Peer::pinned_count)
+      .def_prop_ro("has_output", &Peer::has_output)
+      .def_prop_ro("holds_any", &Peer::holds_any)
+      .def_prop_ro("lent_writes",
+                   [](Peer& self) {
+                     return std::vector(self.lent_writes.begin(), self.lent_writes.end());
+                   })
+      .def("exchange", &Peer::exchange)
+      .def("next_message", &next_message)
+      .def("send", [](Peer& self, uint32_t code, uint64_t id,
+                      nb::bytes body) { self.send(code, id, view_of(body)); })
+      .def("lend", [](Peer& self, const Ticket& ticket) { return bytes_of(self.lend(ticket)); })
+      .def("take_back", &Peer::take_back)
+      .def_static("resolve", [](Ticket& ticket,
+                                nb::bytes results) { Peer::resolve(ticket, view_of(results)); })
+      .def("pack_pinned", [](Peer& self) { return as_bytes(self.pinned()); })
+      .def("stop_serving", &Peer::stop_serving)
+      .def("close", &Peer::close);
 }
 
 void bind_channel(nb::module_& module) {
@@ -111,41 +146,49 @@ void bind_channel(nb::module_& module) {
       .def_prop_ro("code", [](Reply& self) { return self.message->code; })
       .def_prop_ro("body", [](Reply& self) { return bytes_of(self.message->body); });
 
-  nb::class_<PlacedIo, Pending>(module, "PlacedIo")
-      .def("collect", &collect)
-      .def("results", &write_results);
+  nb::class_<Extents>(module, "Extents")
+      .def("__len__", [](const Extents& self) { return self.blocks.size(); })
+      .def("size_at",
+           [](const Extents& self, uint32_t position) {
+             const BlockExtents* block = self.find(position);
+             return block ? block->raw_size : 0;
+           })
+      .def("has", [](const Extents& self, uint32_t position, const Copy& copy) {
+        const BlockExtents* block = self.find(position);
+        return block && block->crc == copy.crc && block->raw_size == copy.memory->size;
+      });
+
+  nb::class_<ExtentWrite, Pending>(module, "ExtentWrite")
+      .def("results", [](ExtentWrite& self) { return bytes_of(self.results()); });
 
   nb::class_<Connection>(module, "Channel")
       .def(nb::init<int, double, double>())
       .def("add_drive",
            [](Connection& self, std::shared_ptr<Queue> queue) { self.queues.push_back(queue); },
            "queue"_a.none())
-      .def("post",
-           [](Connection& self, uint32_t code, nb::bytes body) { self.post(code, view_of(body)); })
+      .def("post", &Connection::post_from_python)
       .def("post_after_io",
            [](Connection& self, uint32_t code, nb::bytes body) {
              self.check(self.queues);
-             self.post(code, view_of(body));
+             self.post_from_python(code, body);
            })
       .def("request",
            [](Connection& self, uint32_t code, nb::bytes body, bool quick) {
              auto reply = std::make_unique<Reply>();
-             self.request(code, view_of(body), reply->batch, reply->message, quick);
+             std::string_view bytes = view_of(body);
+             ReleasedGil released;
+             self.request(code, bytes, reply->batch, reply->message, quick);
              return reply.release();
            })
-      .def(
-          "read",
-          [](Connection& self, const Chain& chain, std::shared_ptr<BorrowedBlocks> buffers,
-             nb::bytes places, const Positions& skip) {
-            return new PlacedIo(Action::kRead, self.queues, chain.keys, 0, std::move(buffers),
-                                view_of(places), skip);
-          },
-          "chain"_a, "buffers"_a.none(), "places"_a, "skip"_a)
+      .def("unpack_extents",
+           [](Connection& self, nb::bytes packed) {
+             return new Extents(self.queues, view_of(packed));
+           })
       .def("write",
            [](Connection& self, const Chain& chain, size_t start,
-              std::shared_ptr<BorrowedBlocks> blocks, nb::bytes places) {
-             return new PlacedIo(Action::kWrite, self.queues, chain.keys, start, std::move(blocks),
-                                 view_of(places), {});
+              std::shared_ptr<BorrowedBlocks> blocks, nb::bytes packed) {
+             Extents extents(self.queues, view_of(packed));
+             return new ExtentWrite(extents, chain.keys, start, std::move(blocks));
            })
       .def("check_drives", [](Connection& self) { self.check(self.queues); })
       .def("wait", [](Connection& self, double timeout_s) { return self.ended->wait(timeout_s); },
@@ -159,14 +202,14 @@ void bind_channel(nb::module_& module) {
 }  // namespace
 
 void bind_sharing(nb::module_& module) {
-  module.def("locate", &locate, "index"_a, "chain"_a, "positions"_a = nb::none());
+  module.def("locate", [](Index& index, const Chain& chain, const Positions& positions) {
+    return bytes_of(locate(index, chain.keys, positions));
+  });
+  module.def("unpack_sizes",
+             [](nb::bytes packed) { return list_of_sizes(array_of<uint32_t>(view_of(packed))); });
   module.def("take_packed_events", &take_packed);
   module.def("apply_packed_events", &apply_events);
-  nb::class_<Responder>(module, "Responder")
-      .def(nb::init<Index&, uint64_t>(), nb::keep_alive<1, 2>())
-      .def("add", [](Responder& self, int fd) { self.sockets.insert(fd); })
-      .def("discard", [](Responder& self, int fd) { self.sockets.erase(fd); })
-      .def("answer_lookups", &answer_lookups);
+  bind_responder(module);
   bind_channel(module);
 }
 

@@ -181,7 +181,7 @@ def test_keep_ends_even_if_the_rest_of_the_prompt_does_not_fit(kv):
 
 
 def test_labels_that_the_store_refuses_do_not_stop_a_pool(kv, monkeypatch, caplog):
-    monkeypatch.setattr("kvflash.client.puts.MAX_LABEL_SETS", 1)
+    monkeypatch.setattr("kvflash.volume.placement.MAX_LABEL_SETS", 1)
     paged, prompt = PagedModel(tiny(), kv, capacity="64KiB"), tokens(70)[0]
     for tenant in "abcdefgh":
         with paged.open(salt=tenant, labels={"tenant": tenant}) as sequence:

@@ -18,6 +18,7 @@ LOCAL_OPTIONS = {
     "threads": {"ioengine": "threads"},
     "write_back": {"ram": 8 * MIB, "write_back": True},
     "shared": {"shared": True},
+    "shared_write_back": {"shared": True, "ram": 8 * MIB, "write_back": True},
     "compress": {"compress": True},
 }
 

@@ -29,7 +29,7 @@ class Implementation:
 
 
 def coldest_first(local_store):
-    index = local_store._core._index
+    index = local_store._core.transport.index
     return index.coldest(len(index))
 
 

@@ -101,11 +101,8 @@ def test_gap_is_a_duplicate_that_stores_and_counts_nothing(store):
 
 @pytest.mark.parametrize("flush_between", [False, True])
 def test_chain_put_with_gaps_is_evicted_tail_first_and_after_older_blocks(
-    store, implementation, flush_between, request
+    store, implementation, flush_between
 ):
-    if flush_between and implementation.ram_bytes:
-        reason = "a tail that is written back later looks more recent on flash than its head"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     chain, older = keys(6), key("older")
     store.submit_put(chain, [b"a", None] * 3).result()
     store.put([older], [b"a"])

@@ -81,7 +81,7 @@ class Simulation:
                 finally:
                     store.close()
                     self.ledger, self._store = self._promised(), None
-            self.moved_bytes += store._core._index.counters.bytes_moved
+            self.moved_bytes += store._core.transport.index.counters.bytes_moved
 
     def work(self, load, steps):
         for _ in range(steps):
@@ -155,7 +155,7 @@ class Simulation:
         ledger = self.ledger
         numbers = list(ledger.flushed)
         if self._store is not None:
-            size_of = self._store._core._index.size_of
+            size_of = self._store._core.transport.index.size_of
             numbers = [n for n in numbers if n in ledger.hot or size_of(cached_key(n))]
         return ledger.narrowed(numbers)
 

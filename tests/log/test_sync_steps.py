@@ -13,7 +13,7 @@ def store(open_sync, monkeypatch):
 
 
 def unsynced_bytes(store):
-    return store._core._volume.drives[0].device.queue.unsynced_bytes
+    return store._core.transport.volume.drives[0].device.queue.unsynced_bytes
 
 
 def put(store, start, count):

@@ -26,7 +26,7 @@ STOPS_BEFORE_WRITING = """
             return write(*arguments)
 
         def request(self, code, *arguments, request=link.channel.request):
-            if code == kvflash.server.protocol.Op.WRITTEN:
+            if code == kvflash.server.protocol.Op.PUBLISH:
                 written.set()
             return request(code, *arguments)
 

@@ -8,7 +8,7 @@ from kvflash import _native
 @contextlib.contextmanager
 def held_back(core):
     """Its staged puts are not sent meanwhile, as in a process that gets no CPU."""
-    futures = core._writer._futures
+    futures = core.transport.outbox._futures
     gate = _native.Completion()
 
     async def block():

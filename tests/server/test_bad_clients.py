@@ -12,8 +12,7 @@ import pytest
 
 import kvflash
 from kvflash._native import Chain
-from kvflash.client.shared import link
-from kvflash.server import sockets
+from kvflash.server import greeting, sockets
 from kvflash.server.protocol import HEADER, Op, message, pack, pack_int, pack_ints
 from tests.server.rig import descriptors, quarantined, server_pid, shared, status
 from tests.support import KIB, MIB, PATIENCE_S, eventually, fill, keys, readable
@@ -51,7 +50,7 @@ def connected(path, greet=True):
     with sockets.connect([path]) as peer:
         fds = []
         if greet:
-            link._greet(peer, {}, PATIENCE_S, fds)
+            greeting.greet(peer, {}, PATIENCE_S, fds)
         for fd in fds:
             os.close(fd)
         peer.settimeout(PATIENCE_S)
@@ -105,8 +104,8 @@ def test_puts_that_are_never_written_take_bounded_memory(path):
     with connected(path) as peer, contextlib.suppress(ConnectionError):
         for number in range(100):
             chain = Chain(keys(5000 + number, 5001 + number)).pack()
-            body = pack(pack_int(number) + filler, chain, pack_int(0), sizes, b"", b"")
-            peer.sendall(message(Op.PUT, 1 + number, body))
+            body = pack(pack_int(number) + filler, chain, pack_int(0), sizes, b"", b"", b"")
+            peer.sendall(message(Op.RESERVE, 1 + number, body))
 
 
 def test_requests_with_bad_fields_harm_nobody(path):
@@ -119,8 +118,8 @@ def test_requests_with_bad_fields_harm_nobody(path):
         Op.RECHECK: [KEYS, pack_ints([1])],
         Op.PIN: [numbers[0], KEYS],
         Op.PREVIEW: [KEYS, numbers[0], sizes[0], b""],
-        Op.PUT: [numbers[0], KEYS, numbers[0], sizes[0], b"", b"", b"a", b"b", b"c", b"d"],
-        Op.WRITTEN: [numbers[0], bytes(32)],
+        Op.RESERVE: [numbers[0], KEYS, numbers[0], sizes[0], b"", b"", b"", b"a", b"b", b"c", b"d"],
+        Op.PUBLISH: [numbers[0], bytes(32)],
         Op.KEEP: [KEYS, b"0"],
         Op.SET_QUOTA: [b"", numbers[0]],
         Op.SCRUB: [numbers[0], numbers[0]],
@@ -128,7 +127,7 @@ def test_requests_with_bad_fields_harm_nobody(path):
     for op in set(Op) - {Op.BYE, Op.CHANGE, Op.PING}:
         fields = good.get(op, [KEYS])
         cases = [fields[:-1], [*fields, b""]]
-        for at in range(min(len(fields), 6)):
+        for at in range(min(len(fields), 7)):
             cases += [[*fields[:at], bad, *fields[at + 1 :]] for bad in numbers + sizes + texts]
         for case in cases:
             with connected(path) as peer, contextlib.suppress(ConnectionError):

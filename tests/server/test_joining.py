@@ -98,8 +98,7 @@ def test_conflict_names_both_values_and_what_is_left_out_is_the_servers(tmp_path
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"ram": "1GiB"}, "no RAM tier"),
-        ({"write_back": True}, "no RAM tier"),
+        ({"write_back": True}, "needs a RAM tier"),
         ({"policy": LruPolicy}, "must be a name"),
         ({"clock": lambda: 0}, "no clock"),
     ],
@@ -121,7 +120,7 @@ def test_failure_to_open_is_that_of_a_local_store_and_leaves_nothing(tmp_path):
 
 def test_other_version_of_the_protocol_is_named(path, monkeypatch):
     with join(path, "8MiB"):
-        monkeypatch.setattr("kvflash.client.shared.link.VERSION", 99)
+        monkeypatch.setattr("kvflash.server.greeting.VERSION", 99)
         with pytest.raises(kvflash.Error, match=r"version 99, but .* version \d+;"):
             join(path)
 

@@ -1,8 +1,11 @@
 """The commands on a store that other processes use meanwhile, and on a closed one."""
 
 import contextlib
+import fcntl
 import json
+import os
 import shutil
+import struct
 import threading
 import time
 from unittest.mock import Mock
@@ -14,7 +17,6 @@ from kvflash.cli import fsck
 from kvflash.cli.main import main
 from kvflash.cli.store import scrub
 from kvflash.client.control import join_server
-from kvflash.io.locks import lock_ranges
 from tests.faults.rig import Rig
 from tests.server.rig import client_process, server_pid, status
 from tests.support import (
@@ -253,7 +255,8 @@ def test_refused_change_leaves_the_store_as_it_was(drives, hits, run, tmp_path):
 def test_removal_is_refused_while_a_stopped_client_may_still_write(drives, run):
     a, b, _ = drives
     with open(log_file(a), "rb") as stopped:
-        lock_ranges(stopped.fileno(), [(MIB, MIB + 4096)], True)
+        lock = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, MIB, 4096, 0)
+        fcntl.fcntl(stopped, fcntl.F_OFD_SETLK, lock)
         with kvflash.open_sync([a, b], shared=True, deadline_s=1) as store:
             assert "1 in quarantine" in run("stat", a)
             assert "stopped process" in run("drive", "remove", a, b, status=1)

@@ -47,7 +47,7 @@ def test_late_write_harms_no_block_of_a_local_store(path):
         with kvflash.open_sync(path) as store:
             numbers = overfill(store)
             client.send_signal(signal.SIGCONT)
-            (drive,) = store._core._volume.drives
+            (drive,) = store._core.transport.volume.drives
             eventually(lambda: not drive.device.locked_ranges() and not drive.quarantined)
             assert_intact(store, numbers)
         assert client.wait() == 0

@@ -14,6 +14,7 @@ from kvflash.cli import fsck
 from kvflash.core.buffers import borrow
 from kvflash.io.waiting import wait_for
 from kvflash.log.eraser import Eraser
+from kvflash.volume.placement import Placement
 from tests.support import (
     KIB,
     MIB,
@@ -107,7 +108,7 @@ def test_pinned_blocks_with_long_labels_fill_the_store_and_no_put_hangs(path):
 
 
 def test_put_past_the_limit_of_distinct_sets_is_refused(path, monkeypatch):
-    monkeypatch.setattr("kvflash.client.puts.MAX_LABEL_SETS", 2)
+    monkeypatch.setattr("kvflash.volume.placement.MAX_LABEL_SETS", 2)
     with kvflash.open_sync(path, "4MiB") as store:
         put(store, [0], ACME)
         put(store, [1], ZEN)
@@ -173,7 +174,7 @@ def test_drive_that_was_away_applies_a_purge_once_and_keeps_the_other_blocks(pai
             assert len(store) == 50 or len(paths) == 1
     assert traces(pair, range(40)) == []
     with kvflash.open_sync(pair) as store:
-        assert store._core._index.internal_records() == []
+        assert store._core.transport.index.internal_records() == []
 
 
 def test_purge_names_a_drive_that_fails(pair):
@@ -193,7 +194,7 @@ def test_drive_that_misses_more_purges_than_fit_is_wiped_and_erased(pair):
         store.purge(ACME, erase=True)
         for number in range(30):
             store.purge({"tenant": str(number)})
-        assert len(store._core._index.internal_records()) < 30
+        assert len(store._core.transport.index.internal_records()) < 30
     kvflash.open_sync(pair).close()
     assert traces(pair, range(20)) == []
 
@@ -272,7 +273,7 @@ def test_erasure_waits_for_a_write_that_has_yet_to_cover_old_bytes(
         put(store, range(60), ACME)
         store.purge(ACME)
         # A put that has its place on the drive, and has not been written there yet.
-        index, drive = store._core._index, store._core._volume.drives[0]
+        index, drive = store._core.transport.index, store._core.transport.volume.drives[0]
         write = _native.Write(drive.allocator, 0)
         blocks = borrow([bytes(SIZE)] * 4, writable=False)
         tags = _native.Tags(index, b"", [], False)
@@ -289,7 +290,7 @@ def test_erasure_waits_for_a_read_of_a_block_that_has_moved(open_sync, let_erasu
         put(store, [0], ZEN, 4 * KIB)
         store.flush()
         store.purge(ACME, erase=True)  # It ends the segment.
-        volume, chain = store._core._volume, _native.Chain([key(0)])
+        volume, chain = store._core.transport.volume, _native.Chain([key(0)])
         read = _native.Read(volume.index, volume.copier, chain)
         worker = volume.writers[0].worker
         wait_for(worker.commit(lambda: worker._reclaimer.move([key(0)])))
@@ -329,13 +330,13 @@ def test_concurrent_puts_under_a_quota_do_not_flush_the_others_out(path):
 
 def test_quota_holds_for_a_put_that_began_before_it_was_set(open_sync, monkeypatch):
     with open_sync("16MiB") as store:
-        write = store._core._volume.write
+        reserve = Placement.reserve
 
-        async def write_later(*arguments):
+        async def reserve_later(*arguments):
             store.set_quota(ACME, 4 * SIZE)
-            await write(*arguments)
+            return await reserve(*arguments)
 
-        monkeypatch.setattr(store._core._volume, "write", write_later)
+        monkeypatch.setattr(Placement, "reserve", reserve_later)
         store.put(keys(16), [bytes(SIZE)] * 16, labels=ACME)
         assert (len(store), store.match(keys(16))) == (4, 4)
 

@@ -71,7 +71,7 @@ def test_call_expires_few_blocks_but_never_finds_an_expired_one(path, monkeypatc
             clock.now += DAY
             assert store.sizes(keys(2)) == [None, None]  # A chain's head is the last to expire.
             assert store.stats().expired_blocks < count / 2
-        eventually(lambda: store._core._index.counters.expired_blocks == count)
+        eventually(lambda: store._core.transport.index.counters.expired_blocks == count)
 
 
 @pytest.mark.parametrize("options", [{}, {"ram": "1MiB", "write_back": True}], ids=["flash", "ram"])
@@ -173,13 +173,13 @@ async def test_cancelled_put_gives_back_the_write_budget_that_it_did_not_use(pat
 
 
 async def test_flush_lets_the_loop_run_while_it_passes_over_expired_blocks(path, monkeypatch):
-    monkeypatch.setattr("kvflash.client.local.LocalStore._tick", lambda _: None)
+    monkeypatch.setattr("kvflash.client.client.Client._tick", lambda _: None)
     options = {"ram": "64MiB", "write_back": True, "retention": "1h", "clock": Clock()}
     async with kvflash.open(path, "64MiB", **options) as store:
         await store.put(keys(12_000), [b"x"] * 12_000)
         options["clock"].now += DAY
         flush = asyncio.create_task(store.flush())
         await asyncio.sleep(0)
-        assert store._core._ram.index.counters.expired_blocks < 6000
+        assert store._core.transport.ram.index.counters.expired_blocks < 6000
         await flush
         assert (len(store), store.stats().written_bytes) == (0, 0)

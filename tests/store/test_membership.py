@@ -10,7 +10,8 @@ import pytest
 import kvflash
 from kvflash.cli.main import main
 from kvflash.client.api import SyncStore
-from kvflash.client.local import LocalStore
+from kvflash.client.client import Client
+from kvflash.client.direct import DirectTransport
 from kvflash.io.device import Opener
 from kvflash.log import files
 from kvflash.volume.discovery import store_paths
@@ -205,7 +206,7 @@ def test_shrinking_keeps_cold_pinned_and_kept_blocks(path, old, new):
     with kvflash.open_sync(path, old) as store:
         fill(store, range(90))
         store.keep(keys(6), "1h")
-    with SyncStore(LocalStore(with_pins(path, new, range(6, 12)))) as store:
+    with SyncStore(Client(with_pins(path, new, range(6, 12)), DirectTransport)) as store:
         assert readable(store, range(12)) == list(range(12)) and len(store) < 90
 
 
@@ -218,7 +219,7 @@ def test_shrink_that_would_break_a_promise_is_refused_and_writes_nothing(path, p
             store.set_quota({"tenant": str(number)}, "1MiB")
     before = contents(path)
     with pytest.raises(kvflash.CapacityError, match="quotas"):
-        LocalStore(with_pins(path, "1MiB", ALL if promise == "pins" else []))
+        Client(with_pins(path, "1MiB", ALL if promise == "pins" else []), DirectTransport)
     assert contents(path) == before
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from kvflash.cli.arguments import add_drive_paths, drive_paths
 from kvflash.cli.store.open_options import add_open_options, given_options
+from kvflash.client.control import resize_running
 from kvflash.server.monitor import Monitor
 from kvflash.server.server import serve
 from kvflash.volume.options import Options
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
         host, port = args.metrics
         start_endpoint(host, port, monitor, str(options.paths[0]))
-    serve(options, args.group, monitor=monitor)
+    serve(options, args.group, monitor=monitor, resize_running=resize_running)
     return 0
 
 

@@ -1,6 +1,5 @@
 """One connection of a client: the greeting, the drives that come with it, and its requests."""
 
-import array
 import contextlib
 import errno
 import json
@@ -13,32 +12,25 @@ from pathlib import Path
 from typing import Any
 
 from kvflash import _native
-from kvflash.core.errors import StoreInUseError
 from kvflash.io.device import Opener, closed_at_fork
 from kvflash.io.waiting import BLOCKING, Waiter
+from kvflash.server.greeting import greet
 from kvflash.server.protocol import (
-    HEADER,
     MAX_BODY_BYTES,
-    VERSION,
     Op,
     Status,
-    message,
     pack,
-    pack_json,
     unpack,
     unpack_error,
 )
-from kvflash.server.sockets import credentials
 
-_MAX_FDS = 1 + 64
 _HEARTBEATS_PER_DEADLINE = 8
 _MIN_DEADLINE_S = 0.25
-_TAKE_OVER_TIMEOUT_S = 30
 _SILENT_AFTER_S = 1.0
 _POLL_S = 0.005
 # A working server answers these without waiting for a drive or for room.
 _ANSWERED_AT_ONCE = frozenset(
-    {Op.MATCH, Op.SIZES, Op.LOCATE, Op.PREVIEW, Op.DELETE}
+    {Op.MATCH, Op.SIZES, Op.PIN, Op.LOCATE, Op.PREVIEW, Op.DELETE}
     | {Op.QUOTAS, Op.USAGE, Op.STATS, Op.EVENTS, Op.STATUS}
 )
 
@@ -57,7 +49,7 @@ class Link:
         # The oldest unanswered request of those, and the time from which it is overdue.
         self._unanswered: tuple[_native.Reply, float] | None = None
         with peer, contextlib.ExitStack() as undo, _received_fds() as fds:
-            self.server: dict[str, Any] = json.loads(_greet(peer, {}, timeout_s, fds))
+            self.server: dict[str, Any] = json.loads(greet(peer, {}, timeout_s, fds))
             deadline_s = max(opener.deadline_s, _MIN_DEADLINE_S)
             heartbeat_s = (
                 min(deadline_s, self.server["client_timeout_s"]) / _HEARTBEATS_PER_DEADLINE
@@ -141,46 +133,6 @@ def fields_of(reply: _native.Reply) -> list[bytes]:
     if reply.code == Status.ERROR:
         raise unpack_error(reply.body)
     return unpack(reply.body)
-
-
-def ask_to_end(peer: socket.socket) -> bool:
-    """Has a server that a client started close its store and end. Another raises."""
-    try:
-        _greet(peer, {"take_over": True}, _TAKE_OVER_TIMEOUT_S, [])
-    except TimeoutError:
-        pid = credentials(peer)[0]
-        raise StoreInUseError(f"the running server (process {pid}) does not answer") from None
-    except ConnectionError:
-        pass
-    return True
-
-
-def _greet(peer: socket.socket, extra: dict[str, Any], timeout_s: float, fds: list[int]) -> bytes:
-    command = Path("/proc/self/comm").read_text(errors="replace").strip()
-    hello = {"protocol": VERSION, "command": command, **extra}
-    peer.settimeout(timeout_s)
-    with contextlib.suppress(BrokenPipeError):  # A server that failed to start has said why.
-        peer.sendall(message(Op.HELLO, 0, pack(pack_json(hello))), socket.MSG_NOSIGNAL)
-    while True:
-        size, code, _ = HEADER.unpack(_receive(peer, HEADER.size, fds))
-        body = _receive(peer, size, fds)
-        if code == Status.ERROR:
-            raise unpack_error(body)
-        if code == Status.OK:
-            return unpack(body)[0]
-
-
-def _receive(peer: socket.socket, size: int, fds: list[int]) -> bytes:
-    data, room = b"", socket.CMSG_SPACE(4 * _MAX_FDS)
-    while len(data) < size:
-        # `socket.recv_fds` drops its flags, and a child process must not inherit a drive.
-        more, parts, _, _ = peer.recvmsg(size - len(data), room, socket.MSG_CMSG_CLOEXEC)
-        for *_, part in parts:
-            fds += array.array("i", part)
-        if not more:
-            raise ConnectionResetError
-        data += more
-    return data
 
 
 @contextlib.contextmanager

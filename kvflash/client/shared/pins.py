@@ -18,9 +18,12 @@ class Hold:
         self.number = number
         self.key_count = key_count
         self.body = body
+        self.local: _native.Pin | None = None
         self._pins = pins
 
     def release(self) -> None:
+        if self.local is not None:
+            self.local.release()
         self._pins.release(self.number)
 
 
@@ -31,16 +34,23 @@ class Pins:
         self._connector = connector
         self._numbers = itertools.count()
         self._held: dict[bytes, weakref.ref[Hold]] = {}
-        self._max_keys = 0  # No fewer than are pinned.
+        self._max_keys = 0  # Of the keys pinned. It is too high after releases, until a recount.
+        self.local: _native.Index | None = None
+        """Gets each pin too, for the blocks that only the RAM tier has."""
 
-    def acquire(self, chain: _native.Chain) -> Hold:
+    def acquire(self, chain: _native.Chain, will_ask: bool = False) -> Hold:
+        """With `will_ask`, the caller sends the hold's body itself, to get the sizes back."""
         number = pack_int(next(self._numbers))
         hold = Hold(self, number, body_of(number, chain.pack()), len(chain))
         self._check_room(len(chain))
         self._held[number] = weakref.ref(hold)
         link = self._connector.link
         link.pins.add(number)
-        link.channel.post(Op.PIN, hold.body)
+        if not will_ask:
+            link.channel.post(Op.PIN, hold.body)
+        if self.local is not None:
+            hold.local = _native.Pin(self.local, chain)
+            hold.local.acquire()
         return hold
 
     def release(self, number: bytes) -> None:

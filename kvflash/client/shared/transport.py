@@ -1,174 +1,184 @@
-"""A store that a server shares among the processes of a host, as one of them sees it."""
+"""The transport of a shared store, whose allocator is in a server behind a Unix socket."""
 
 import contextlib
 import dataclasses
+import errno
 import itertools
 import json
-import os
-import time
+import threading
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
 
 from kvflash import _native
 from kvflash._native import Chain
-from kvflash.client.interface import Lease
-from kvflash.client.local import HEAP_IDLE_S
-from kvflash.client.puts import PutArguments
+from kvflash.client.puts import write_blocks
 from kvflash.client.shared.connector import Connector
 from kvflash.client.shared.durability import Durability
 from kvflash.client.shared.events import SharedEvents
 from kvflash.client.shared.link import Link, UnavailableError, body_of
-from kvflash.client.shared.outbox import Staged
+from kvflash.client.shared.outbox import Outbox
 from kvflash.client.shared.pins import PinContext, Pins
-from kvflash.client.shared.reader import Reader
+from kvflash.client.shared.ram import SharedRam
 from kvflash.client.shared.requests import Requests
-from kvflash.client.shared.ticket import Writer
-from kvflash.client.shared.traffic import Traffic
-from kvflash.core.buffers import Block, borrow_buffers
-from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.client.shared.ticket import SocketTicket
+from kvflash.client.transport import Located, Sizes
+from kvflash.core.errors import DriveError, Error
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, unpack_labels
 from kvflash.core.loop_limit import time_left_s
-from kvflash.core.stats import PutStatus, Stats
+from kvflash.core.removals import Kind, Removal, host_time_ns
+from kvflash.core.stats import Stats
+from kvflash.io.device import start_copier
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
-from kvflash.server.protocol import Op, pack_int, unpack_ints
-from kvflash.volume.options import Options
+from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_int
+from kvflash.volume.compression import EncodingMemory
+from kvflash.volume.options import Options, largest_block_bytes
+from kvflash.volume.placement import Put
+from kvflash.volume.volume import DROPPED
 
 _REPORT_TIMEOUT_S = 1.0
 
 
-class SharedStore:
+class SocketTransport:
     """Making one blocks. Any thread may call it."""
 
-    def __init__(self, options: Options, may_start: bool = True) -> None:
-        self.lifetime = Lifetime(self._tick, self._release, options.deadline_s, "store")
+    def __init__(
+        self, options: Options, lifetime: Lifetime, undo: contextlib.ExitStack, may_start: bool
+    ) -> None:
+        self.options = options
+        self._lifetime = lifetime
         self.connector = connector = Connector(options, may_start)
-        with contextlib.ExitStack() as undo:
-            self._pins = Pins(connector)
-            connector.start(self._pins.restore)
-            undo.callback(connector.close)
-            self._copier = copier = _native.Queue(-1, options.deadline_s)
-            undo.callback(copier.close)
-            copier.start_threads(min(8, len(os.sched_getaffinity(0))))
-            self._durability = durability = Durability(connector)
-            self._requests = requests = Requests(connector)
-            self._staged = staged = Staged(requests, durability.note_lost_blocks)
-            self._meter = meter = staged.index.meter  # So it has the hits on staged blocks too.
-            self._reads, self._writes = meter.reads, meter.writes
-            self._traffic = traffic = Traffic(meter)
-            self._writer = Writer(connector, requests, staged, copier, durability, traffic, options)
-            self._reader = Reader(connector, requests, staged, copier, traffic)
-            self._streams: weakref.WeakValueDictionary[int, SharedEvents]
-            self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
-            self._stats = Stats(**connector.link.server["stats"])
-            undo.callback(self.lifetime.begin_close)
-            self.lifetime.start()
-            undo.pop_all()
+        self._pins = Pins(connector)
+        connector.start(self._pins.restore)
+        undo.callback(connector.close)
+        self.copier = start_copier(options.deadline_s, undo)
+        self.meter, self.encoding_memory = _native.Meter(), EncodingMemory()
+        self.durability = durability = Durability(connector)
+        self.loss_reports = durability.reports
+        self.requests = Requests(connector)
+        self.outbox = Outbox(
+            self.requests, options.staging_bytes, self._send, durability.note_lost_blocks
+        )
+        self.ram: SharedRam | None = None
+        if tier := options.make_ram_tier(options.make_policies()[1]):
+            retention_s = connector.link.server["settings"]["retention"]
+            self.ram = self.outbox.ram = SharedRam(tier, self.outbox, retention_s)
+            self._pins.local = self.ram.pins
+        self._streams: weakref.WeakValueDictionary[int, SharedEvents]
+        self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
+        self._stats = Stats(**connector.link.server["stats"])
+        self._reported, self._reporting = self.meter.pack(), threading.Lock()
 
     @property
     def largest_block_bytes(self) -> int:
-        return self._writer.largest_block_bytes
-
-    def count(self) -> int:
-        self.lifetime.check()
-        return self._ask_for_stats(None).blocks
-
-    def stats(self) -> Stats:
-        with contextlib.suppress(StoreClosedError):
-            self.lifetime.check()
-            self._ask_for_stats(min(_REPORT_TIMEOUT_S, self.connector.deadline_s))
-        fields: dict[str, Any] = vars(self._stats) | self._traffic.counts()
-        fields["histograms"] = self._meter.histograms()
-        return Stats(**{name: fields[name] for name in vars(self._stats)})
+        return largest_block_bytes(self.connector.link.server["settings"]["capacity"])
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
-        self.lifetime.check()
-        began_ns = time.monotonic_ns()
-        return self._meter.note_match(began_ns, chain, await self._reader.match(chain, waiter))
-
-    async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
-        self.lifetime.check()
-        began_ns = time.monotonic_ns()
-        return self._meter.note_sizes(began_ns, chain, await self._reader.sizes(chain, waiter))
-
-    async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
-        self.lifetime.check()
-        began_ns = time.monotonic_ns()
-        hold = self._pins.acquire(chain)
+        if self.outbox.copies(chain):
+            return [*await self.sizes(chain, waiter), None].index(None)
         try:
-            sizes = await self._reader.sizes(chain, waiter)
+            _, (count,) = await self.requests.ask(Op.MATCH, body_of(chain.pack()), waiter)
+        except UnavailableError:
+            return 0
+        return unpack_int(count)
+
+    async def sizes(self, chain: Chain, waiter: Waiter) -> Sizes:
+        return await self._ask_for_sizes(chain, Op.SIZES, body_of(chain.pack()), waiter)
+
+    async def lease(self, chain: Chain, waiter: Waiter) -> tuple[Sizes, Callable[[], None]]:
+        hold = self._pins.acquire(chain, will_ask=True)
+        try:
+            return await self._ask_for_sizes(chain, Op.PIN, hold.body, waiter), hold.release
         except BaseException:
             hold.release()
             raise
-        return Lease(self._meter.note_sizes(began_ns, chain, sizes), hold.release)
+
+    async def locate(self, chain: Chain, only_prefix: bool, waiter: Waiter) -> Located:
+        own = self.outbox.nothing
+        try:
+            own = await self.outbox.snapshot(chain, waiter)
+            if only_prefix and len(own):
+                chain, only_prefix = chain.head(await self.match(chain, waiter)), False
+            body = body_of(chain.pack(), b"1" * only_prefix)
+            link, (packed,) = await self.connector.ask(Op.LOCATE, body, waiter)
+        except UnavailableError:
+            return Located(chain.head(0) if only_prefix else chain, own, None)
+        extents = link.channel.unpack_extents(packed)
+        chain = chain.head(len(extents)) if only_prefix else chain
+        located = Located(chain, own, self.ram.index if self.ram else None, extents)
+        if self.ram:
+            self.ram.drop_unlisted(located)
+        return located
+
+    async def recheck(
+        self, call: _native.Call, located: Located, suspects: list[int], waiter: Waiter
+    ) -> Located:
+        link, body = self.connector.link, body_of(located.chain.pack(), pack_ints(suspects))
+        if self.ram:  # The copy may be what is damaged.
+            self.ram.drop_clean(map(located.chain.to_list().__getitem__, suspects))
+        located = located._replace(ram=None, extents=None)
+        if any(device.queue.failure == errno.ETIMEDOUT for device in link.devices):
+            link.channel.request(Op.RECHECK, body, False)  # So that the server finds the hang too.
+            link.channel.check_drives()
+            return located
+        try:
+            link, (packed,) = await self._ask_slowly(Op.RECHECK, body, waiter, patient=False)
+        except UnavailableError:
+            return located
+        return located._replace(extents=link.channel.unpack_extents(packed))
+
+    def begin_put(self, call: _native.Call, put: Put) -> SocketTicket:
+        return SocketTicket(call, put, self)
 
     def touch(self, chain: Chain) -> None:
-        self.lifetime.check()
+        if self.ram:
+            self.ram.expiry.step(chain)
         self.connector.link.post(Op.TOUCH, chain.pack())
 
     def discard(self, chain: Chain) -> None:
-        self.lifetime.check()
+        if self.ram:
+            self.ram.discard(chain)
         self.connector.link.post(Op.DISCARD, chain.pack())
 
     def pin(self, chain: Chain) -> PinContext:
-        self.lifetime.check()
         return PinContext(self._pins, chain)
 
+    def count(self) -> int:
+        return self._ask_for_stats(None).blocks
+
+    def stats(self, is_open: bool) -> Stats:
+        if is_open:
+            self._ask_for_stats(min(_REPORT_TIMEOUT_S, self.connector.deadline_s))
+        ram_bytes = self.ram.index.memory_bytes if self.ram else 0
+        return dataclasses.replace(self._stats, ram_bytes=ram_bytes)
+
     def watch(self) -> SharedEvents:
-        self.lifetime.check()
         number = next(self._stream_numbers)
-        stream = SharedEvents(self.connector, self._requests, pack_int(number))
+        stream = SharedEvents(self.connector, self.requests, pack_int(number))
         self._streams[number] = stream
         return stream
 
-    async def prefetch(self, chain: Chain, waiter: Waiter) -> int:
-        self.touch(chain)
-        return 0
-
-    async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
-        with self.lifetime.call(self._reads) as call:
-            return await self._reader.read(call, chain, None, waiter)
-
-    async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
-        with self.lifetime.call(self._reads) as call:
-            views = await self._reader.read(call, chain, None, waiter, only_prefix=True)
-        whole = list(itertools.takewhile(lambda view: view is not None, views))
-        self._meter.count_lookup(len(chain), len(whole))
-        return whole
-
-    async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
-        with self.lifetime.call(self._reads) as call:
-            borrowed = borrow_buffers(buffers, len(chain))
-            return list(map(bool, await self._reader.read(call, chain, borrowed, waiter)))
-
-    def put_nowait(self, put: PutArguments) -> list[PutStatus]:
-        with self.lifetime.call(self._writes) as call:
-            return self._writer.put_nowait(call, put)
-
-    async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
-        with self.lifetime.call(self._writes) as call:
-            return await self._writer.put(call, put, waiter)
-
     async def delete(self, chain: Chain, waiter: Waiter) -> None:
         body = body_of(chain.pack())
-        with self.lifetime.call():
-            self._durability.reports.note_put()
-            if self._staged.has_any(chain):
-                await self._writer.drain(waiter)
-            try:
-                link, _ = await self.connector.ask(Op.DELETE, body, waiter, patient=True)
-            except UnavailableError:
-                self._durability.note_unsent("a deletion")
-            else:
-                self._durability.note_change(link)
+        self.loss_reports.note_put()
+        self._remove_from_ram(Kind.DELETE, chain.pack())
+        if self.outbox.copies(chain):
+            await self.outbox.drain(waiter)
+        try:
+            link, _ = await self.connector.ask(Op.DELETE, body, waiter, patient=True)
+        except UnavailableError:
+            self.durability.note_unsent("a deletion")
+        else:
+            self.durability.note_change(link)
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        dirty_count = self._remove_from_ram(Kind.PURGE, selector)
         try:
             (result,) = await self._administer(Op.PURGE, [selector, b"1" * erase], waiter)
         except UnavailableError:
-            return PurgeResult(0, list(map(str, self.connector.paths)))
-        return PurgeResult(**json.loads(result))
+            return PurgeResult(dirty_count, list(map(str, self.connector.paths)))
+        purged = PurgeResult(**json.loads(result))
+        return PurgeResult(purged.blocks + dirty_count, purged.unreached)
 
     async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
         limit = b"" if limit_bytes is None else pack_int(min(limit_bytes, 2**62))
@@ -179,17 +189,19 @@ class SharedStore:
             raise DriveError(f"cannot save the quota: the server of {path} is away") from None
 
     async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None:
+        if self.ram and for_s:
+            await self.ram.write(chain, waiter)
         try:
             await self._administer(Op.KEEP, [chain.pack(), repr(float(for_s)).encode()], waiter)
         except UnavailableError:
-            self._durability.note_unsent("a keep")
+            self.durability.note_unsent("a keep")
 
     def usage(self) -> list[LabelUsage]:
         usage: list[LabelUsage] = []
         at: int | None = 0
         server = None
         while at is not None:
-            link, (head, *sets) = self._ask_after_staged("usage", Op.USAGE, pack_int(at))
+            link, (head, *sets) = self._ask_after_outbox("usage", Op.USAGE, pack_int(at))
             if server != (server := link.server["id"]) and at:  # It lists in another order.
                 usage, at = [], 0
                 continue
@@ -199,36 +211,95 @@ class SharedStore:
         return usage
 
     def quotas(self) -> list[Quota]:
-        _, (amounts, *selectors) = self._ask_after_staged("quotas", Op.QUOTAS)
+        _, (amounts, *selectors) = self._ask_after_outbox("quotas", Op.QUOTAS)
         rows = zip(selectors, json.loads(amounts), strict=True)
         return [Quota(unpack_labels(selector), *counts) for selector, counts in rows]
 
     def drain(self) -> bool:
-        """Waits for what is staged. False if a call that holds an event loop has no time for it."""
-        self.lifetime.check()
-        if (timeout_s := time_left_s()) is not None and self._requests.is_away():
-            return not len(self._staged.index)
-        return self._writer.drain_within(timeout_s)
+        """Waits for the outbox. False if a call that holds an event loop has no time for it."""
+        if (timeout_s := time_left_s()) is not None and self.requests.is_away():
+            return not len(self.outbox.index)
+        return self.outbox.drain_within(timeout_s)
 
     async def flush(self, waiter: Waiter) -> None:
-        with self.lifetime.call(self._meter.flushes) as call:
-            await self._flush(call, waiter)
+        known = self.loss_reports.known()
+        if self.ram:
+            await self.ram.write_back(waiter)
+        await self.outbox.drain(waiter)
+        self._report_traffic()
+        with _native.Scope(_native.Calls()) as call:
+            await self.durability.flush(call, known, waiter)
 
-    def begin_close(self) -> None:
-        self._durability.reports.note_close()
-        self.lifetime.begin_close()
+    def tick(self) -> None:
+        self.connector.slots.tick()
+        if link := self.connector.live():
+            self._pins.restore(link)
+            self._report_traffic()
+        if self.ram:
+            self.ram.expiry.finish()
+            self.ram.tier.notify()
+            if self.ram.dirty_count:  # Before the server's log forgets a removal.
+                run_blocking(self.outbox.refresh(BLOCKING, _REPORT_TIMEOUT_S))
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.copier.close)
+            cleanup.callback(self.outbox.close)
+            cleanup.callback(self.connector.close)
+            cleanup.callback(self._ask_for_stats, _REPORT_TIMEOUT_S)
+            for stream in filter(None, [each() for each in self._streams.valuerefs()]):
+                cleanup.callback(stream.catch_up, _REPORT_TIMEOUT_S)
+            run_blocking(self.flush(BLOCKING))
+
+    async def _ask_for_sizes(self, chain: Chain, op: Op, body: bytes, waiter: Waiter) -> Sizes:
+        own = self.outbox.nothing
+        try:
+            own = await self.outbox.snapshot(chain, waiter)
+            _, (packed,) = await self.requests.ask(op, body, waiter)
+        except UnavailableError:
+            if op == Op.PIN:  # The request may never have been sent.
+                self.connector.link.channel.post(op, body)
+            return own.sizes(chain, None)
+        sizes = _native.unpack_sizes(packed)
+        if not len(own):
+            return sizes
+        return [held or size for held, size in zip(own.sizes(chain, None), sizes, strict=True)]
+
+    async def _send(self, put: Put, checked_ns: int, waiter: Waiter) -> None:
+        """Writes a put from the outbox."""
+        with _native.Scope(_native.Calls()) as call:
+            ticket = SocketTicket(call, put, self, checked_ns)
+            try:
+                await write_blocks(call, put, ticket, self, waiter)
+            except ValueError:  # The store has shrunk, or has reached its limit of labels.
+                ticket.has_failed = True
+        # Blocks for which there was no room after all count as evicted, as in a local store.
+        if ticket.has_failed and (count := ticket.outcomes.count(DROPPED)):
+            self.durability.note_lost_blocks(count)
+
+    def _remove_from_ram(self, kind: Kind, body: bytes) -> int:
+        """Counts the dirty blocks that it drops, which it does even if the server is away."""
+        with _native.Locked(self.outbox.lock):
+            return self.ram.apply(Removal(host_time_ns(), kind, body)) if self.ram else 0
+
+    async def _ask_slowly(
+        self, op: Op, body: bytes, waiter: Waiter, patient: bool
+    ) -> tuple[Link, list[bytes]]:
+        """For a request that waits for a drive."""
+        with _native.Scope(_native.Calls()) as call:
+            await self.connector.slots.take(call, waiter)
+            return await self.connector.ask(op, body, waiter, quick=False, patient=patient)
 
     async def _administer(self, op: Op, fields: list[bytes], waiter: Waiter) -> list[bytes]:
         body = body_of(*fields)
-        with self.lifetime.call() as call:
-            await self._writer.drain(waiter)
-            await self.connector.slots.take(call, waiter)
-            return (await self.connector.ask(op, body, waiter, quick=False, patient=True))[1]
+        with self._lifetime.call():
+            await self.outbox.drain(waiter)
+            return (await self._ask_slowly(op, body, waiter, patient=True))[1]
 
-    def _ask_after_staged(self, subject: str, op: Op, *fields: bytes) -> tuple[Link, list[bytes]]:
+    def _ask_after_outbox(self, subject: str, op: Op, *fields: bytes) -> tuple[Link, list[bytes]]:
         with contextlib.suppress(UnavailableError):
             if self.drain() and time_left_s() != 0:
-                return run_blocking(self._requests.ask(op, body_of(*fields), BLOCKING))
+                return run_blocking(self.requests.ask(op, body_of(*fields), BLOCKING))
         advice = "" if time_left_s() is None else "; `asyncio.to_thread` lets the call wait longer"
         raise Error(
             f"cannot tell the {subject}: the server of {self.connector.paths[0]} has gone or "
@@ -237,48 +308,36 @@ class SharedStore:
 
     def _ask_for_stats(self, timeout_s: float | None) -> Stats:
         """Without an answer they are the last known, and all drives count as failed."""
-        staged = self._staged.index
-        stats = dataclasses.replace(self._stats, failed_drives=self._stats.drives)
-        self._traffic.report(self.connector.live())
+        unsent = self.outbox.index
+        stats = dataclasses.replace(self._stats, failed_drives=self._stats.drives, staged_bytes=0)
+        self._report_traffic()
         with contextlib.suppress(UnavailableError):
-            if not run_blocking(self._staged.refresh(BLOCKING, timeout_s)):
+            if not run_blocking(self.outbox.refresh(BLOCKING, timeout_s)):
                 raise UnavailableError
-            keys = Chain(staged.coldest(len(staged)))
-            own_sizes = staged.sizes(keys, None)
-            asking = self._requests.ask(Op.STATS, body_of(keys.pack()), BLOCKING, timeout_s)
+            keys = Chain(unsent.coldest(len(unsent)))
+            own_sizes = unsent.sizes(keys, None)
+            asking = self.requests.ask(Op.STATS, body_of(keys.pack()), BLOCKING, timeout_s)
             _, (fields, sizes) = run_blocking(asking)
-            pairs = zip(own_sizes, unpack_ints(sizes), strict=True)
-            unsent = [own for own, size in pairs if own and not size]
+            pairs = zip(own_sizes, _native.unpack_sizes(sizes), strict=True)
+            only_here = [own for own, size in pairs if own and not size]
             stats = Stats(**json.loads(fields))
             stats = dataclasses.replace(
                 stats,
-                blocks=stats.blocks + len(unsent),
-                stored_bytes=stats.stored_bytes + sum(unsent),
+                blocks=stats.blocks + len(only_here) + (self.ram.dirty_count if self.ram else 0),
+                stored_bytes=stats.stored_bytes + sum(only_here),
             )
-        self._stats = dataclasses.replace(stats, staged_bytes=staged.memory_bytes)
+        staged_bytes = stats.staged_bytes + unsent.memory_bytes
+        self._stats = dataclasses.replace(stats, staged_bytes=staged_bytes)
         return self._stats
 
-    async def _flush(self, call: _native.Call, waiter: Waiter) -> None:
-        known = self._durability.reports.known()
-        await self._writer.drain(waiter)
-        self._traffic.report(self.connector.live())
-        await self._durability.flush(call, known, waiter)
-
-    def _tick(self) -> None:
-        self.connector.slots.tick()
-        self._writer.encoding_memory.tick()
-        if link := self.connector.live():
-            self._pins.restore(link)
-            self._traffic.report(link)
-        _native.trim_heap(HEAP_IDLE_S)
-
-    def _release(self) -> None:
-        with contextlib.ExitStack() as cleanup, _native.Scope(_native.Calls()) as call:
-            cleanup.callback(_native.trim_heap, 0)
-            cleanup.callback(self._copier.close)
-            cleanup.callback(self._writer.close)
-            cleanup.callback(self.connector.close)
-            cleanup.callback(self._ask_for_stats, _REPORT_TIMEOUT_S)
-            for stream in filter(None, [each() for each in self._streams.valuerefs()]):
-                cleanup.callback(stream.catch_up, _REPORT_TIMEOUT_S)
-            run_blocking(self._flush(call, BLOCKING))
+    def _report_traffic(self) -> None:
+        """Sends what the meter has gained since the last report."""
+        with _native.Locked(self._reporting):
+            link, before, now = self.connector.live(), self._reported, self.meter.pack()
+            if link is None or now == before:
+                return
+            self._reported = now
+        gained = _native.Meter()
+        gained.add(now, 1)
+        gained.add(before, -1)
+        link.post(Op.TRAFFIC, gained.pack())

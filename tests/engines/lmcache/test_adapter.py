@@ -198,7 +198,7 @@ def test_head_of_a_chain_is_hottest_on_every_rank(start, path, ranks, last):
     own = KeyReader(Settings.parse({"path": path} | NAMESPACE)).read(by_depth)
     wanted = names.make_scope(**NAMESPACE).keys(names.name_of(key, tag) for key in own)
     with kvflash.open_sync(path) as store:
-        coldest = store._core._index.coldest(len(store))
+        coldest = store._core.transport.index.coldest(len(store))
     assert [key for key in reversed(coldest) if key in wanted] == wanted
 
 

@@ -33,7 +33,7 @@ def test_chunks_that_cannot_be_labelled_are_not_stored(start, monkeypatch, caplo
     engine.serve(prompt(0, 1), params={"tenant": "acme"})
     for seed, tenant in enumerate(["x" * 513, 7, False, ["acme"]], 1):
         assert engine.serve(prompt(seed, 1), params={"tenant": tenant}) == 0
-    monkeypatch.setattr("kvflash.client.puts.MAX_LABEL_SETS", 1)
+    monkeypatch.setattr("kvflash.volume.placement.MAX_LABEL_SETS", 1)
     assert engine.serve(prompt(8, 1), params={"tenant": "one too many"}) == 0
     engine.serve(prompt(9, 1), params={"tenant": "acme"})
     assert usage(engine.store) == {"acme": 2}

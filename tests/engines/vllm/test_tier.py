@@ -217,7 +217,7 @@ def test_prefix_longer_than_vllms_buffer_loads_as_far_as_it_fits(start):
 
 
 def eviction_order(engine):
-    return engine.store._core._index.coldest(len(engine.store))
+    return engine.store._core.transport.index.coldest(len(engine.store))
 
 
 def test_tail_is_next_to_be_evicted_though_later_jobs_stored_it(start):
