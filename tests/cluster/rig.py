@@ -16,6 +16,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 from kvflash.adapters import ray as adapter  # noqa: E402
 from kvflash.cluster import control, membership, supervisor  # noqa: E402
+from kvflash.cluster import node as node_actor  # noqa: E402, F401
 
 PATIENT_S = 30  # No loaded machine makes a healthy node miss this deadline.
 _numbers = itertools.count(0, 100_000)

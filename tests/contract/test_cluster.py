@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 import kvflash
-from tests.cluster.rig import PATIENT_S, Rig, adapter
+from tests.cluster.rig import PATIENT_S, Rig, adapter, node_actor
 from tests.contract.implementations import CAPACITY, Implementation, coldest_first
 from tests.contract.test_bad_input import *  # noqa: F403
 from tests.contract.test_calls import *  # noqa: F403
@@ -21,7 +21,7 @@ from tests.contract.test_labels import *  # noqa: F403
 from tests.support import keys
 
 NAME = "contract"
-COUNTERS = adapter.node.COUNTERS
+COUNTERS = node_actor.COUNTERS
 
 
 @pytest.fixture(scope="module")

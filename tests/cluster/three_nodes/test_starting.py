@@ -8,7 +8,7 @@ import pytest
 import kvflash
 from kvflash.cli.main import main
 from kvflash.log.files import SOCKET_NAME
-from tests.cluster.rig import PATIENT_S, adapter, control, fresh, ray
+from tests.cluster.rig import PATIENT_S, adapter, control, fresh, node_actor, ray
 from tests.cluster.three_nodes.support import (
     CAPACITY,
     DROPPED,
@@ -61,7 +61,7 @@ def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):
     client.put_nowait(chain := [*chain, *fresh(1)], blocks(chain[6:], SIZE), 6)
     rig.in_store(1, NAME, lambda node: node._store._core._durability.note_lost_blocks(1))
     # The sockets go only if the client has left before its node stops waiting for that.
-    rig.in_store(0, NAME, lambda _: setattr(adapter.node, "_LEAVING_TIMEOUT_S", PATIENT_S))
+    rig.in_store(0, NAME, lambda _: setattr(node_actor, "_LEAVING_TIMEOUT_S", PATIENT_S))
     with pytest.raises(kvflash.DriveError, match=rig.id(1)[:8]):
         adapter.stop(NAME)
     assert not list(home.glob(f"*/{SOCKET_NAME}"))
