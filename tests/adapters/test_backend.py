@@ -11,6 +11,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 import kvflash
 from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
 from kvflash.adapters.prometheus import METRICS, Exporter
+from kvflash.server.control import has_server
 from tests.faults.conftest import rig  # noqa: F401
 from tests.server.rig import client_process
 from tests.support import (
@@ -29,6 +30,7 @@ from tests.support import (
 )
 
 SCOPE = Scope("engine", "")
+LOCAL = {"capacity": "4MiB", "shared": False}
 
 
 class Router:
@@ -36,7 +38,7 @@ class Router:
 
     def __init__(self, path, scope=SCOPE, **config):
         self.sizes, self.scope = {}, scope
-        self.backend = Backend(Settings.parse({"path": path, "capacity": "4MiB", **config}))
+        self.backend = Backend(Settings.parse({"path": path, **LOCAL, **config}))
         self.feed = self.backend.follow(scope, self.hear)
 
     def __enter__(self):
@@ -94,7 +96,7 @@ def test_damaged_and_deleted_blocks_are_announced_as_removed(path):
 
 
 def test_expired_blocks_are_announced_as_removed(path):
-    settings, clock, events = Settings.parse({"path": path, "capacity": "4MiB"}), Clock(), []
+    settings, clock, events = Settings.parse({"path": path, **LOCAL}), Clock(), []
     vars(settings.options).update(clock=clock, retention_s=60)
     backend = Backend(settings)
     backend.follow(SCOPE, lambda stored, *_: events.append(stored))
@@ -143,7 +145,7 @@ def test_engine_that_only_stores_costs_a_drive_that_is_away_none_of_its_blocks(t
 
 def test_longest_labels_option_leaves_room_for_any_model_and_tenant(path):
     labels = {chr(97 + n): "x" * (68 + 3 * (n == 0)) for n in range(13)}
-    settings = Settings.parse({"path": path, "capacity": "4MiB", "labels": labels})
+    settings = Settings.parse({"path": path, **LOCAL, "labels": labels})
     backend = Backend(settings)
     job = Writer(backend.store, "lmcache", settings.labels).put([key(0)], [b"x"], *["y" * 512] * 2)
     assert backend.jobs.start(job).result() == [kvflash.PutStatus.STORED]
@@ -169,6 +171,49 @@ def test_longest_labels_option_leaves_room_for_any_model_and_tenant(path):
 def test_bad_configuration_is_refused_by_name(config, message):
     with pytest.raises((TypeError, ValueError), match=f"^kvflash: {message}"):
         Settings.parse(config)
+
+
+def test_engines_share_by_default_and_leave_no_server_running(path):
+    one, other = (Backend(Settings.parse({"path": path, "capacity": "4MiB"})) for _ in range(2))
+    put(one.store, SCOPE, [b"name"])
+    assert other.store.sizes([SCOPE.key(b"name")]) == [16 * KIB]
+    one.close()
+    other.close()
+    eventually(lambda: not has_server(path))
+
+
+@pytest.mark.parametrize(("first", "second"), [(False, False), (False, True), (True, False)])
+def test_second_engine_is_told_what_to_change_if_one_does_not_share(path, first, second):
+    advice = r'^kvflash: .* in use.*Remove "shared": false from every engine, replica and rank'
+    with Router(path, shared=first) as router:
+        with pytest.raises(kvflash.StoreInUseError, match=advice):
+            Router(path, shared=second)
+        router.put(names(1))
+        assert list(router.present(names(1))) == names(1)
+
+
+@pytest.mark.parametrize("pattern", ["replica-{}", "rank-{}-of-2"])
+def test_stores_of_single_replicas_or_ranks_are_named_and_each_still_opens(path, pattern):
+    folders = [path / pattern.format(number) for number in range(2)]
+    for folder in folders:
+        with kvflash.open_sync(folder, "2MiB") as store:
+            put(store, SCOPE, names(3))
+    for shared in (True, False):
+        with pytest.raises(kvflash.NotAStoreError, match=f"remove {folders[0]} {folders[1]}$"):
+            Router(path, shared=shared)
+    assert sorted(path.iterdir()) == folders
+    with Router(folders[0], shared=True, resize=True) as router:  # As the error advises.
+        assert list(router.present(names(3))) == names(3)
+    with kvflash.open_sync(folders[1]) as store:
+        keys = SCOPE.keys(names(3))
+        assert list(map(bytes, store.get(keys))) == [block(each, 16 * KIB) for each in keys]
+
+
+def test_store_that_has_a_replicas_store_in_its_folder_opens_with_a_warning(path, caplog):
+    for folder in (path, path / "replica-0"):
+        kvflash.open_sync(folder, "4MiB").close()
+    with Router(path):
+        assert f"does not use {path / 'replica-0'}; remove" in caplog.text
 
 
 def test_label_series_are_set_at_closing_and_go_after_a_purge_between_two_runs(path):
@@ -204,7 +249,7 @@ def test_every_number_in_the_stats_has_a_metric():
 
 
 def test_close_runs_every_job_though_together_they_outlast_the_deadline(path):
-    backend = Backend(Settings.parse({"path": path, "capacity": "4MiB", "deadline_s": 1}))
+    backend = Backend(Settings.parse({"path": path, **LOCAL, "deadline_s": 1}))
 
     async def job(number):
         threading.Timer(number / 32, (due := Future()).set_result, [None]).start()
@@ -225,7 +270,8 @@ def test_load_that_a_drive_holds_stops_neither_close_nor_exit(rig, ioengine, clo
         import mmap
         from kvflash.adapters.backend import Backend, Settings, result_of
         path, switches, ioengine, closes = sys.argv[1:]
-        backend = Backend(Settings.parse({"path": path, "deadline_s": 1, "ioengine": ioengine}))
+        config = {"path": path, "deadline_s": 1, "ioengine": ioengine, "shared": False}
+        backend = Backend(Settings.parse(config))
         Path(switches, "read.hang").touch()
         async def read():
             await result_of(backend.store.submit_get_into([key(0)], [mmap.mmap(-1, 64 * KIB)]))

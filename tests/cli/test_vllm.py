@@ -47,9 +47,18 @@ def test_it_makes_the_store_and_becomes_vllm_serve(run, tmp_path):
         assert store.stats().capacity_bytes == 8 * MIB
 
 
-def test_replicas_with_stores_of_their_own_get_no_store_above_them(run, tmp_path):
+def test_store_of_a_single_process_is_made_and_released_before_vllm_starts(run, tmp_path):
     done = run("kv", "--capacity", "8MiB", "--extra-config", '{"shared": false}', "--", "m")
-    assert extra_config(done)["shared"] is False and not (tmp_path / "kv").exists()
+    assert extra_config(done)["shared"] is False
+    with kvflash.open_sync(tmp_path / "kv") as store:
+        assert store.stats().capacity_bytes == 8 * MIB
+
+
+def test_no_store_is_made_beside_those_of_single_replicas(run, tmp_path):
+    kvflash.open_sync(folder := tmp_path / "kv" / "replica-0", "4MiB").close()
+    done = run("kv", "--capacity", "8MiB", "--", "m")
+    assert done.returncode == 1 and f"remove {folder}" in done.stderr
+    assert list(folder.parent.iterdir()) == [folder]
 
 
 def test_users_own_flags_win(run):

@@ -2,12 +2,14 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.server.rig import status
 
+_EXIT_TIMEOUT_S = 10
 _engine = None
 
 
@@ -36,7 +38,12 @@ class EngineProcess:
         return self
 
     def __exit__(self, *exception):
-        self.kill()
+        """Lets the process exit, so that kvflash closes its store and the store's server ends."""
+        children = [each for each in multiprocessing.active_children() if each.pid == self._pid]
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for child in children:
+            if not multiprocessing.connection.wait([child.sentinel], _EXIT_TIMEOUT_S):
+                self.kill()
 
     def submit(self, function, *arguments):
         """Calls `function(engine, *arguments)` there."""

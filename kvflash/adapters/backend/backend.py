@@ -9,10 +9,10 @@ from pathlib import Path
 from kvflash.adapters.backend.feed import EventFeed, Listener
 from kvflash.adapters.backend.jobs import Jobs
 from kvflash.adapters.backend.scope import Scope
-from kvflash.adapters.backend.settings import JSON_SPELLINGS, Settings
+from kvflash.adapters.backend.settings import Settings, engine_errors
 from kvflash.adapters.backend.store_counters import StoreCounters
 from kvflash.adapters.prometheus import Exporter
-from kvflash.core.errors import DriveError, NotAStoreError, respelling
+from kvflash.core.errors import DriveError, NotAStoreError, StoreInUseError
 from kvflash.core.stats import Stats
 from kvflash.opening import open_parsed
 from kvflash.store.interface import BlockStore
@@ -42,9 +42,10 @@ class Backend:
         else:
             self.store, name = _open(settings.options), str(settings.options.paths[0])
         self.jobs = Jobs()
-        self._is_local = not (settings.shared or settings.cluster)
+        self._is_local = settings.is_local
         self._counters = None
-        if settings.shared and (folder := os.getenv("PROMETHEUS_MULTIPROC_DIR")):
+        folder = os.getenv("PROMETHEUS_MULTIPROC_DIR")
+        if folder and settings.options and settings.options.shared:
             self._counters = StoreCounters(self.store, name, Path(folder))
         self.exporter = Exporter(self._counters or self.store, name)
         self._opened = contextlib.ExitStack()
@@ -80,21 +81,27 @@ class Backend:
                 self._counters.close()
 
 
-def _open(options: Options) -> BlockStore:
-    if options.shared:
-        for path in options.paths:
-            _refuse_divided(path)
-    with respelling(JSON_SPELLINGS):
-        return open_parsed(options)
-
-
-def _refuse_divided(path: Path) -> None:
+def check_for_nested_stores(path: Path) -> None:
+    """Refuses to put a new store beside those of single replicas or ranks, which take its room."""
     with contextlib.suppress(OSError):  # The store reports a failed drive when it opens.
         folders = sorted([*path.glob("replica-*"), *path.glob("rank-*-of-*")])
-        if (stores := list(filter(holds_store, folders))) and not holds_store(path):
+        if not (stores := " ".join(map(str, filter(holds_store, folders)))):
+            return
+        if not holds_store(path):
             raise NotAStoreError(
-                f"kvflash: {path} holds a separate store for each replica or rank, and these "
-                'cannot be merged into a shared one. To keep their blocks, leave "shared" out. '
-                "To start an empty shared store, give another path, or stop their engines and "
-                f"remove {' '.join(map(str, stores))}"
+                f"{path} holds a store for each replica or rank, but engines use one store, and "
+                'these cannot be merged. To go on with one of them, give its folder as "path", '
+                f'with "resize": true. To start empty, stop their engines and remove {stores}'
             )
+        logger.warning("kvflash: this engine does not use %s; remove them to free room", stores)
+
+
+@engine_errors()
+def _open(options: Options) -> BlockStore:
+    for path in options.paths:
+        check_for_nested_stores(path)
+    try:
+        return open_parsed(options)
+    except StoreInUseError as error:
+        advice = 'Remove "shared": false from every engine, replica and rank that has this path'
+        raise StoreInUseError(f"{error}. {advice}") from None

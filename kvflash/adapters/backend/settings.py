@@ -1,22 +1,38 @@
 """An adapter's configuration, which has the same names in every engine."""
 
-import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 from kvflash.adapters.backend.writer import parse_labels
-from kvflash.core.errors import respell
-from kvflash.store.options import OpenOptions, Options, parse_capacity, refuse_unknown
+from kvflash.core.errors import Error, respell
+from kvflash.store.options import OpenOptions, Options, refuse_unknown
 
 _STORE_OPTIONS = ("capacity", *(name for name in OpenOptions.__annotations__ if name != "clock"))
-JSON_SPELLINGS = {
+_JSON_SPELLINGS = {
     r"(resize|shared|compress|write_back)=True": r'"\1": true',
     r'(ram|ioengine)=("\w+")': r'"\1": \2',
     "True or False": "true or false",
 }
 """How an engine's configuration spells what the store's errors name."""
+
+
+@contextlib.contextmanager
+def engine_errors() -> Iterator[None]:
+    """Words a refusal for an engine's log: it names kvflash, and spells options as JSON does."""
+    try:
+        yield
+    except (Error, TypeError, ValueError) as error:
+        text = respell(str(error).removeprefix("kvflash: "), _JSON_SPELLINGS)
+        error.args = (f"kvflash: {text}",)
+        raise
+
+
+def parse_namespace(config: Mapping[str, Any]) -> str:
+    if not isinstance(namespace := config.get("namespace", ""), str):
+        raise TypeError(f"namespace must be text, not {namespace!r}")
+    return namespace
 
 
 @dataclass(frozen=True)
@@ -29,28 +45,18 @@ class Settings:
     labels: dict[str, str]
 
     @property
-    def shared(self) -> bool:
-        """Whether all processes of the host use one store, which is then never divided."""
-        return bool(self.options and self.options.shared)
+    def is_local(self) -> bool:
+        """Whether this process has the store to itself, with no server and no cluster."""
+        return bool(self.options and not self.options.shared)
 
     @classmethod
+    @engine_errors()
     def parse(cls, config: Mapping[str, Any], others: Collection[str] = ()) -> "Settings":
-        """Raises `TypeError` or `ValueError`. The caller reads the `others` itself."""
-        try:
-            known = ["path", "cluster", "namespace", "labels", *_STORE_OPTIONS, *others]
-            refuse_unknown(config, known)
-            return cls._parse(config)
-        except (TypeError, ValueError) as error:  # The engine's log would not name kvflash.
-            raise type(error)(f"kvflash: {respell(str(error), JSON_SPELLINGS)}") from None
-
-    @classmethod
-    def _parse(cls, config: Mapping[str, Any]) -> "Settings":
-        namespace, cluster = config.get("namespace", ""), config.get("cluster")
-        if not isinstance(namespace, str):
-            raise TypeError(f"namespace must be text, not {namespace!r}")
-        labels = parse_labels(config.get("labels"))
+        """Raises `TypeError` or `ValueError`. `others` are options that the caller reads itself."""
+        refuse_unknown(config, ["path", "cluster", "namespace", "labels", *_STORE_OPTIONS, *others])
+        namespace, labels = parse_namespace(config), parse_labels(config.get("labels"))
         given = {name: config[name] for name in ("path", *_STORE_OPTIONS) if name in config}
-        if cluster is not None:
+        if (cluster := config.get("cluster")) is not None:
             if not isinstance(cluster, str) or not cluster:
                 raise TypeError(f'cluster must be a name such as "kvflash", not {cluster!r}')
             if given:
@@ -62,21 +68,5 @@ class Settings:
         if "path" not in given:
             raise ValueError('path is required, such as "path": "/mnt/nvme/kv"')
         path, capacity = given.pop("path"), given.pop("capacity", None)
-        options = Options.parse(path, capacity, cast(OpenOptions, given))
+        options = Options.parse(path, capacity, cast(OpenOptions, {"shared": True} | given))
         return cls(options, None, namespace, labels)
-
-    def share(self, paths: Sequence[Path], ranks: int) -> "Settings":
-        """The settings of one of `ranks` stores, each with an equal share of the budgets."""
-        whole = self.options
-        if whole is None:
-            return self
-        budget_bytes = whole.write_budget_bytes
-        options = dataclasses.replace(
-            whole,
-            paths=tuple(paths),
-            capacity_bytes=whole.capacity_bytes and parse_capacity(whole.capacity_bytes // ranks),
-            ram_bytes=whole.ram_bytes // ranks,
-            staging_bytes=whole.staging_bytes // ranks,
-            write_budget_bytes=budget_bytes and budget_bytes // ranks,
-        )
-        return dataclasses.replace(self, options=options)

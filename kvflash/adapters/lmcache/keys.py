@@ -53,7 +53,7 @@ class KeyReader:
 
     def __init__(self, settings: Settings) -> None:
         self._is_vouched_for = bool(settings.namespace)
-        self._is_shared = bool(settings.shared or settings.cluster)
+        self._is_shared = not settings.is_local
         self._run = os.urandom(16)
         self._warn = functools.cache(logger.warning)
 
@@ -73,7 +73,7 @@ class KeyReader:
             self._warn(
                 "kvflash: no restart or other server will hit on the KV of an engine with several "
                 "lmcache.mp.server_urls, because its servers give different ranks the same keys. "
-                'To keep it, give each server a "path" of its own, without "shared" or "cluster"'
+                'To keep it, give each server a "path" of its own, and "shared": false'
             )
         elif identity:
             return _MARK + identity, client

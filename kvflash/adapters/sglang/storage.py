@@ -16,14 +16,14 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.runtime_context import get_parallel
 
-from kvflash.adapters.backend import Settings, Writer
+from kvflash.adapters.backend import Backend, Settings, Writer
 from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
 from kvflash.adapters.sglang.identity import Server
 from kvflash.adapters.sglang.keys import Keys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
-from kvflash.adapters.sglang.ranks import Rank
 from kvflash.adapters.sglang.updates import Updates, watch
 from kvflash.core.errors import CapacityError
 from kvflash.core.stats import PutStatus
@@ -69,12 +69,11 @@ class KVFlashStorage(HiCacheStorage):
             raise ValueError(_NEEDS_V1)
         server = Server.of_this_process()
         watch()
-        rank = Rank.of_this_process()
         # Under context parallelism the ranks have different pages.
         self._is_replicated = config.is_rank_replicated and config.attn_cp_size == 1
         # SGLang can let one rank write for all, if they all read its store. On several hosts each
         # writes, and a host's store keeps the first copy.
-        one_store = settings.cluster or (settings.shared and rank.local_count == rank.count)
+        one_store = settings.cluster or (not settings.is_local and get_parallel().nnodes == 1)
         self._has_one_writer = bool(one_store and self._is_replicated)
         # SGLang ends the name with the type that it chose for the KV, which a pool may not show.
         self._kv_dtype = (config.model_name or "").rpartition("dtype_")[2]
@@ -84,10 +83,9 @@ class KVFlashStorage(HiCacheStorage):
         self._spoiled: dict[str, None] = {}
         """The hashes of the latest pages that were not finite, oldest first."""
         self._warned_of_order = False
-        self._backend = rank.open(rank.share(settings))
+        self._backend = Backend(settings)
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
-        has_other_users = settings.shared or settings.cluster
-        self._clearing = Clearing(self._backend.store) if has_other_users else None
+        self._clearing = None if settings.is_local else Clearing(self._backend.store)
 
     @property
     def requires_rank_local_backup(self) -> bool:
@@ -205,7 +203,7 @@ class KVFlashStorage(HiCacheStorage):
         if pages.nbytes > largest:
             raise CapacityError(
                 f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
-                f"the largest block that this rank's store takes is {format_size(largest)}; "
+                f"the largest block that this store takes is {format_size(largest)}; "
                 "lower --page-size, or raise capacity"
             )
         is_replicated = self._is_replicated and not _differs_by_rank(pool, name)

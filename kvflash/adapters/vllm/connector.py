@@ -60,7 +60,7 @@ def _add_tier(config: VllmConfig) -> None:
     options = {name: value for name, value in given.items() if name not in extra}
     tiers = extra.get("secondary_tiers", [])
     if options or not any(tier.get("type") == _TIER["type"] for tier in tiers):
-        tiers = [_TIER | ({} if "cluster" in options else {"shared": True}) | options, *tiers]
+        tiers = [_TIER | options, *tiers]
     transfer.kv_connector_extra_config = (
         {"spec_name": "TieringOffloadingSpec", "self_describing_kv_events": True}
         | extra

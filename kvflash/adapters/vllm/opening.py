@@ -4,13 +4,12 @@ import contextlib
 import contextvars
 import inspect
 import logging
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vllm import envs
 from vllm.config import VllmConfig
+from vllm.v1.kv_offload.base import Locality
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, Scope, Settings
@@ -19,7 +18,6 @@ from kvflash.store.options import largest_block_bytes, parse_capacity
 
 logger = logging.getLogger("kvflash")
 
-_OWN_OPTIONS = ("min_tokens", "replicas", "access_mode", "locality")
 _ADD_CONNECTOR = 'add "kv_connector_module_path": "kvflash.adapters.vllm" to --kv-transfer-config'
 _connectors_config = contextvars.ContextVar[VllmConfig]("kvflash_vllm_config")
 
@@ -49,33 +47,16 @@ def find_engine_config() -> VllmConfig:
     raise ValueError(f"kvflash: a tier alone cannot tell which model this is; {_ADD_CONNECTOR}")
 
 
-def parse_settings(
-    options: Mapping[str, Any], config: OffloadingConfig, engine: VllmConfig
-) -> Settings:
-    """The settings of this engine's own store, which is one of several if it is not shared."""
-    settings = Settings.parse(options, _OWN_OPTIONS)
-    if settings.options is None or settings.shared:
-        parse_count(options, "replicas", 1)
-        return settings
-    replicas = _count_replicas(options, config)
-    if replicas == 1:
-        return settings
-    paths = settings.options.paths
-    if devices := [path for path in paths if path.is_block_device()]:
-        raise ValueError(
-            f"kvflash: {replicas} replicas cannot share the raw device {devices[0]}; "
-            'add "shared": true, or give them directories'
-        )
-    folder = f"replica-{config.parallel.data_parallel_index % replicas}"
-    here = replicas if "replicas" in options else _count_local_replicas(engine)
-    return settings.share([path / folder for path in paths], here)
-
-
-def parse_count(options: Mapping[str, Any], name: str, minimum: int) -> int:
-    count = options.get(name, minimum)
-    if not isinstance(count, int) or isinstance(count, bool) or count < minimum:
-        raise ValueError(f"kvflash: {name} must be a whole number from {minimum} up, not {count!r}")
-    return count
+def parse_options(options: Mapping[str, Any]) -> tuple[Settings, int, Locality]:
+    """The options that every engine has, and the tier's `min_tokens` and `locality`."""
+    settings = Settings.parse(options, ("min_tokens", "access_mode", "locality"))
+    tokens = options.get("min_tokens", 0)
+    if type(tokens) is not int or tokens < 0:
+        raise ValueError(f"kvflash: min_tokens must be a whole number from 0 up, not {tokens!r}")
+    locality = options.get("locality", "REMOTE" if settings.cluster else "LOCAL")
+    if locality not in ("LOCAL", "REMOTE"):
+        raise ValueError(f'kvflash: locality must be "LOCAL" or "REMOTE", not {locality!r}')
+    return settings, tokens, Locality(locality)
 
 
 def warn_if_states_are_skipped(config: OffloadingConfig, engine: VllmConfig) -> None:
@@ -133,33 +114,6 @@ def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str, engin
         layout=[config.kv_cache_layout, config.canonical_layout, config.replicated_layout],
         parallel=None if any_parallelism else sizes,
     )
-
-
-def _count_replicas(options: Mapping[str, Any], config: OffloadingConfig) -> int:
-    if "replicas" in options:
-        return parse_count(options, "replicas", 1)
-    replicas: int = config.parallel.data_parallel_size
-    # A replica of a dense model is told that it is alone. Only its id shows otherwise.
-    if replicas == 1 and re.search(r"_dp\d+$", config.engine_id):
-        raise ValueError(
-            "kvflash: vLLM does not tell a tier how many data-parallel engines share path and "
-            'capacity; add "shared": true, or their number on this host, such as "replicas": 4'
-        )
-    return replicas
-
-
-def _count_local_replicas(engine: Any) -> int:
-    """The replicas on this host, or all of them where vLLM's local count is unreliable."""
-    parallel = engine.parallel_config
-    here: int = parallel.data_parallel_size_local
-    started_separately = (
-        parallel.data_parallel_external_lb
-        or envs.VLLM_DP_SIZE > 1
-        or (here == 1 and parallel.data_parallel_master_ip == "127.0.0.1")
-    )
-    # Under Ray, the count is that of the head node, whichever node this is.
-    unknown = not here or started_separately or parallel.data_parallel_backend == "ray"
-    return parallel.data_parallel_size if unknown else here
 
 
 def _check_fit(chunk_bytes: int, largest_bytes: int) -> None:

@@ -1,14 +1,12 @@
 """The tier that vLLM's tiering manager calls."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import (
     OffloadingConnectorStats,
 )
 from vllm.v1.kv_offload.base import (
-    Locality,
     LookupResult,
     Medium,
     OffloadingEvent,
@@ -52,11 +50,9 @@ class KVFlashTier(SecondaryTierManager):
         parent = options.pop(releases.BUFFER_ARGUMENT)
         super().__init__(offloading_spec, parent, tier_type, backpressure_detector, access_mode)
         buffer, engine = releases.buffer_of(parent), opening.find_engine_config()
-        settings = opening.parse_settings(options, config, engine)
-        min_tokens = opening.parse_count(options, "min_tokens", 0)
+        settings, min_tokens, self.locality = opening.parse_options(options)
         opening.warn_if_states_are_skipped(config, engine)
         store_options = settings.options
-        self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
         self.identity = EngineIdentity.of(engine, settings.namespace)
         self.identity.has_buffer = True
         self._make_scope = functools.partial(
@@ -154,10 +150,3 @@ class KVFlashTier(SecondaryTierManager):
             self._requests[context.req_id] = request
         request.context = context
         return request
-
-
-def _parse_locality(options: Mapping[str, Any], default: str) -> Locality:
-    given = options.get("locality", default)
-    if given not in ("LOCAL", "REMOTE"):
-        raise ValueError(f'kvflash: locality must be "LOCAL" or "REMOTE", not {given!r}')
-    return Locality(given)

@@ -11,13 +11,13 @@ import sys
 import sysconfig
 from typing import Any
 
-import kvflash
 from kvflash.adapters.vllm import defaults
 from kvflash.cli.arguments import add_drive_paths, add_label_option, drive_paths, positive_int, size
 from kvflash.cli.failures import CommandError
 from kvflash.cli.store.open_options import add_open_options, given_options
 from kvflash.core.units import MIB, format_size
-from kvflash.store.options import Options
+from kvflash.opening import open_parsed
+from kvflash.store.options import OpenOptions, Options
 
 _MIN_BUFFER_BYTES = 256 * MIB
 # Without a timeout, vLLM kills its engine at a stop, and the last second's chunks are lost.
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     paths = [os.path.abspath(path) for path in drive_paths(args)]
-    options: Any = given_options(args, "staging")
+    options = given_options(args, "staging")
     if misplaced := sorted(args.extra_config.keys() & {"path", "capacity", "cluster"}):
         raise CommandError(
             f"--extra-config cannot set {misplaced[0]}: PATH and --capacity describe the store. "
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
     for_engine = {"namespace": args.namespace, "labels": args.labels, "min_tokens": args.min_tokens}
     extra = {"path": paths[0] if len(paths) == 1 else paths, **options}
     extra |= {name: value for name, value in for_engine.items() if value} | args.extra_config
-    capacity = options.pop("capacity", None)
-    Options.parse(paths, capacity, options | {"shared": True})
+    for_store: Any = {name: extra[name] for name in extra.keys() & OpenOptions.__annotations__}
+    store_options = Options.parse(paths, extra.get("capacity"), {"shared": True} | for_store)
     if args.print_config:
         print(json.dumps(defaults.transfer_config(extra)))
         return 0
@@ -66,17 +66,25 @@ def run(args: argparse.Namespace) -> int:
     program = _find_vllm()
     _check_allocator(engine)
     _fit_buffer(extra, engine)
-    # vLLM would find a fault of the store only after it has loaded the model.
-    if extra.get("shared", True):  # Or else each replica makes a store of its own under the path.
-        with kvflash.open_sync(paths, capacity, shared=True, **options) as store:
-            room = format_size(store.stats().capacity_bytes)
-        print(f"kvflash: {', '.join(paths)} holds up to {room}", file=sys.stderr)
+    _try_store(store_options)
     added = ["--kv-transfer-config", json.dumps(defaults.transfer_config(extra))]
     if engine.shutdown_timeout is None:
         added += ["--shutdown-timeout", str(_SHUTDOWN_TIMEOUT_S)]
     if engine.enable_prompt_tokens_details is None:
         added += ["--enable-prompt-tokens-details"]
     return os.execv(program, [program, "serve", *args.after_dashes, *added])
+
+
+def _try_store(options: Options) -> None:
+    """Opens the store once, since vLLM would find a fault only after it has loaded the model."""
+    # This needs prometheus_client, which comes with vLLM. --print-config must work without either.
+    from kvflash.adapters.backend.backend import check_for_nested_stores
+
+    for path in options.paths:
+        check_for_nested_stores(path)
+    with open_parsed(options) as store:
+        room = format_size(store.stats().capacity_bytes)
+    print(f"kvflash: {', '.join(map(str, options.paths))} holds up to {room}", file=sys.stderr)
 
 
 def _read_engine_arguments(arguments: list[str]) -> argparse.Namespace:

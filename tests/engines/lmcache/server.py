@@ -53,7 +53,9 @@ def documented_arguments():
 
 def adapter_json(params, spec=()):
     documented = json.loads(documented_arguments()["--l2-adapter"])
-    assert set(documented["adapter_params"]) == {"path", "capacity", "shared"}
+    assert set(documented["adapter_params"]) == {"path", "capacity"}
+    if "path" in params:  # A server is slow to start, so a test opts in with "shared": None.
+        params = {k: v for k, v in ({"shared": False} | params).items() if v is not None}
     return json.dumps({**documented, "adapter_params": params, **dict(spec)})
 
 

@@ -6,8 +6,8 @@ from tests.support import eventually
 
 
 def test_server_hits_on_and_hears_of_another_process_across_a_restart_of_the_store(start, path):
-    server, keys = start(shared=True, capacity="8MiB"), chain("a", 4)
-    with EngineProcess(Server, {"path": str(path), "shared": True}, {}) as other:
+    server, keys = start(shared=None, capacity="8MiB"), chain("a", 4)
+    with EngineProcess(Server, {"path": str(path), "shared": None}, {}) as other:
         assert other.run(Server.store, keys)
         assert server.fetch(keys) == list(map(payload, keys))
         eventually(lambda: server.listener.sizes == dict.fromkeys(keys, OBJECT_BYTES))

@@ -22,13 +22,13 @@ except RuntimeError:
 
 @pytest.fixture
 def start(path):
-    """Starts a rank on this test's path. All are stopped at the end. `shared` is opt-in."""
+    """Starts a rank on this test's path. All are stopped at the end. Sharing is opt-in here."""
     from tests.engines.sglang.scheduler import Scheduler
 
     started = []
 
     def start(*flags, options=None, **keywords):
-        options = {"path": str(path), "capacity": "16MiB", "shared": None, **(options or {})}
+        options = {"path": str(path), "capacity": "16MiB", "shared": False, **(options or {})}
         started.append(Scheduler(flags, options, **keywords))
         return started[-1]
 

@@ -10,7 +10,7 @@ from tests.support import eventually, key
 @pytest.fixture
 def cluster(path):
     ray.start(path, "16MiB", name="sglang")
-    yield {"cluster": "sglang", "path": None, "capacity": None}
+    yield {"cluster": "sglang", "path": None, "capacity": None, "shared": None}
     ray.stop("sglang")
 
 

@@ -11,7 +11,7 @@ from tests.engines.sglang import pools
 from tests.engines.sglang.scheduler import Scheduler
 from tests.support import MIB, eventually, key
 
-SHARED = {"shared": True}
+SHARED = {"shared": None}  # The default.
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_mla_ranks_whose_weights_are_not_established_each_hit_their_own_pages(st
 
 
 def test_folders_of_ranks_are_named(start, path):
-    start("--tp-size", "2").stop()
+    start("--tp-size", "2", options={"path": str(path / "rank-0-of-2")}).stop()
     with pytest.raises(kvflash.NotAStoreError, match=r"^kvflash: /.*remove .*/rank-0-of-2"):
         start("--tp-size", "2", options=SHARED)
 

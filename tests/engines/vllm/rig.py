@@ -141,16 +141,18 @@ class Worker:
 
 
 def make_transfer(tier, extra, bare):
+    tier = tier if "cluster" in tier else {"shared": False} | tier  # A server is slow to start.
     if bare:
         transfer = documented_config()
         connector = transfer["kv_connector_extra_config"]
         (documented,) = connector["secondary_tiers"]
-        connector["secondary_tiers"] = [{k: documented[k] for k in ("type", "module_path")} | tier]
+        own = {k: v for k, v in tier.items() if v is not None}
+        connector["secondary_tiers"] = [{k: documented[k] for k in ("type", "module_path")} | own]
     elif "access_mode" in tier:  # Beside `path`, it would be that of vLLM's whole connector.
         transfer = make_transfer(tier, extra, bare=True)
         return transfer | {"kv_connector_module_path": "kvflash.adapters.vllm"}
     else:
-        transfer = transfer_config(({} if "cluster" in tier else {"shared": False}) | tier)
+        transfer = transfer_config(tier)
     merged = transfer["kv_connector_extra_config"] | extra
     transfer["kv_connector_extra_config"] = {k: v for k, v in merged.items() if v is not None}
     return transfer

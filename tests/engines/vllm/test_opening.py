@@ -1,7 +1,6 @@
-"""Options, keys and data parallelism."""
+"""Options and keys."""
 
 import dataclasses
-import uuid
 
 import pytest
 from vllm.v1.kv_offload.base import make_offload_key
@@ -18,7 +17,7 @@ from kvflash.adapters.vllm.opening import make_scope
 from kvflash.core import versions
 from tests.engines.vllm.rig import CHUNK_BYTES, prompt
 from tests.engines.vllm.test_tier import fill
-from tests.support import MIB, disk_bytes
+from tests.support import MIB
 
 CONFIG = OffloadingConfig(
     groups=(OffloadingGroupConfig(16, ("layers.0", "layers.1"), 0),),
@@ -88,7 +87,7 @@ def test_engines_that_differ_share_a_store_and_no_chunk(start):
         ({"capacity": "lots"}, "capacity"),
         ({"min_tokens": "512"}, "min_tokens must be a whole number from 0 up, not '512'"),
         ({"min_tokens": -1}, "min_tokens must be"),
-        ({"replicas": 0}, "replicas must be a whole number from 1 up"),
+        ({"replicas": 2}, "unknown option 'replicas'"),
         ({"locality": "near"}, 'locality must be "LOCAL" or "REMOTE"'),
         ({"access_mode": "append"}, "Invalid access_mode"),
         ({"capacity": 8 * CHUNK_BYTES - 1}, "the largest block that this store takes"),
@@ -106,67 +105,6 @@ def test_existing_store_that_is_too_small_is_refused_and_released(start, path):
     with pytest.raises(ValueError, match="raise capacity"):
         start({"capacity": None})
     kvflash.open_sync(path).close()
-
-
-def replica(index, size):
-    """As vLLM starts one: it gives the size only to the replicas of a mixture of experts."""
-
-    def adjust(config):
-        config.kv_transfer_config.engine_id = f"{uuid.uuid4()}_dp{index}"
-        config.parallel_config.data_parallel_index = index
-        config.parallel_config.data_parallel_size = size
-
-    return adjust
-
-
-@pytest.mark.parametrize(
-    ("tier", "indexes", "size"), [({}, (0, 1), 2), ({"replicas": 2}, (2, 3), 1)]
-)
-def test_capacity_holds_for_all_replicas_together(start, path, tier, indexes, size):
-    for expected in (0, 2):
-        with (
-            start(tier, adjust=replica(indexes[0], size)) as first,
-            start(tier, adjust=replica(indexes[1], size)) as second,
-        ):
-            assert first.serve(prompt(1, 2)) == second.serve(prompt(2, 2)) == expected
-    assert sorted(folder.name for folder in path.iterdir()) == ["replica-0", "replica-1"]
-    assert 30 * MIB < sum(map(disk_bytes, path.iterdir())) <= 32 * MIB
-
-
-def test_replica_that_is_not_told_of_the_others_asks_for_their_number(start):
-    with pytest.raises(ValueError, match='"replicas": 4'):
-        start(adjust=replica(0, 1))
-
-
-def test_lone_replica_of_a_host_takes_the_path_itself(start):
-    fill(start, prompt(1, 2))
-    assert start({"replicas": 1}, adjust=replica(3, 1)).serve(prompt(1, 2)) == 2
-
-
-def on_hosts(index, **changes):
-    """One of four replicas of a mixture of experts, as vLLM starts them on several hosts."""
-
-    def adjust(config):
-        replica(index, 4)(config)
-        vars(config.parallel_config).update({"data_parallel_master_ip": "127.0.0.2"} | changes)
-
-    return adjust
-
-
-@pytest.mark.parametrize(
-    ("changes", "sharing"),
-    [
-        ({"data_parallel_size_local": 2}, 2),
-        ({"data_parallel_size_local": 1}, 1),
-        # In these, vLLM's count for the host is not the true one.
-        ({"data_parallel_size_local": 1, "data_parallel_external_lb": True}, 4),
-        ({"data_parallel_size_local": 2, "data_parallel_backend": "ray"}, 4),
-        ({"data_parallel_size_local": 1, "data_parallel_master_ip": "127.0.0.1"}, 4),
-    ],
-)
-def test_capacity_is_divided_among_the_replicas_of_this_host(start, changes, sharing):
-    engine = start(adjust=on_hosts(3, **changes))
-    assert engine.store.stats().capacity_bytes == 32 * MIB // sharing
 
 
 def test_untested_release_is_warned_of_once(start, monkeypatch, caplog):

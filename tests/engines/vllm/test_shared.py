@@ -1,18 +1,18 @@
 """Replicas that share one store."""
 
 import contextlib
+import uuid
 
 import pytest
 
 import kvflash
 from tests.engines.processes import EngineProcess, kill_server, stopped_server
 from tests.engines.vllm.rig import CHUNK_BYTES, Engine, prompt
-from tests.engines.vllm.test_opening import replica
 from tests.engines.vllm.test_reports import DESCRIBED, hashes, routed
 from tests.engines.vllm.test_tier import SMALL, fill, flood
 from tests.support import MIB, eventually
 
-SHARED = {"shared": None}  # The connector's default.
+SHARED = {"shared": None}  # The default.
 CANONICAL = {"extra": {"canonical_layout": True}}
 
 
@@ -25,6 +25,17 @@ def spawn(path, model):
             return running.enter_context(EngineProcess(Engine, model, tier, **arguments))
 
         yield spawn
+
+
+def replica(index, size):
+    """As vLLM starts one: it gives the size only to the replicas of a mixture of experts."""
+
+    def adjust(config):
+        config.kv_transfer_config.engine_id = f"{uuid.uuid4()}_dp{index}"
+        config.parallel_config.data_parallel_index = index
+        config.parallel_config.data_parallel_size = size
+
+    return adjust
 
 
 def serve_from_flash(engine, seeds):
@@ -49,20 +60,27 @@ def test_rolling_restart_fails_no_request_and_each_new_replica_hits_at_once(spaw
         assert [each.result(60) for each in traffic] == [expected] * 10
 
 
-def test_replicas_have_the_whole_capacity_and_no_folders(start, path):
-    first, second = (start(SHARED, adjust=replica(n, size)) for n, size in [(0, 2), (1, 1)])
+@pytest.mark.parametrize("bare", [False, True], ids=["connector", "tier alone"])
+def test_replicas_have_the_whole_capacity_and_no_folders(start, path, bare):
+    first, second = (start(SHARED, bare=bare, adjust=replica(*each)) for each in [(0, 2), (1, 1)])
     assert (first.serve(prompt(1, 2)), second.serve(prompt(1, 2))) == (0, 2)
     assert first.store.stats().capacity_bytes == 32 * MIB
     assert not any(each.is_dir() for each in path.iterdir())
 
 
 def test_folders_of_replicas_are_named_and_kept(start, path):
-    fill(start, prompt(1, 2), adjust=replica(1, 2))
-    with pytest.raises(
-        kvflash.NotAStoreError, match=f'leave "shared" out.*remove {path}/replica-1'
-    ):
+    own = {"path": str(path / "replica-1")}
+    with start(own) as engine:
+        engine.serve(prompt(1, 2))
+    with pytest.raises(kvflash.NotAStoreError, match=f'as "path".*remove {path}/replica-1'):
         start(SHARED, adjust=replica(1, 2))
-    assert start(adjust=replica(1, 2)).serve(prompt(1, 2)) == 2
+    assert start(SHARED | own, adjust=replica(1, 2)).serve(prompt(1, 2)) == 2
+
+
+def test_second_replica_that_does_not_share_is_told_what_to_change(start):
+    start(adjust=replica(0, 2))
+    with pytest.raises(kvflash.StoreInUseError, match='Remove "shared": false'):
+        start(adjust=replica(1, 2))
 
 
 def test_store_keeps_its_hits_when_it_is_shared_and_when_it_no_longer_is(start, path):
