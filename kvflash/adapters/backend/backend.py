@@ -12,8 +12,9 @@ from kvflash.adapters.backend.scope import Scope
 from kvflash.adapters.backend.settings import Settings, engine_errors
 from kvflash.adapters.backend.store_counters import StoreCounters
 from kvflash.adapters.prometheus import Exporter
-from kvflash.core.errors import DriveError, NotAStoreError, StoreInUseError
+from kvflash.core.errors import CapacityError, DriveError, NotAStoreError, StoreInUseError
 from kvflash.core.stats import Stats
+from kvflash.core.units import format_size
 from kvflash.opening import open_parsed
 from kvflash.store.interface import BlockStore
 from kvflash.store.options import Options
@@ -25,24 +26,24 @@ _CLUSTER_TIMEOUT_S = 10.0
 
 
 class Backend:
-    """Opening blocks. Any thread may call.
+    """Making one waits until the store is open. Any thread may call.
 
     `store` may be the client of a server or a cluster, whose plain calls wait for an answer, so
     `jobs` use its `submit_` calls. The engine's own buffers bound their number.
     """
 
     def __init__(self, settings: Settings) -> None:
+        self.settings, name = settings, settings.store_name
         self.store: BlockStore
         self._timeout_s = settings.options.deadline_s if settings.options else _CLUSTER_TIMEOUT_S
         if settings.options is None:
             # Each process reports its node's totals, so a shared label would count them twice.
-            name = f"{settings.cluster}/{os.getpid()}"
+            name += f"/{os.getpid()}"
             cluster = importlib.import_module("kvflash.adapters.ray")
             self.store = cluster.connect_sync(settings.cluster)
         else:
-            self.store, name = _open(settings.options), str(settings.options.paths[0])
+            self.store = _open(settings.options)
         self.jobs = Jobs()
-        self._is_local = settings.is_local
         self._counters = None
         folder = os.getenv("PROMETHEUS_MULTIPROC_DIR")
         if folder and settings.options and settings.options.shared:
@@ -51,8 +52,8 @@ class Backend:
         self._opened = contextlib.ExitStack()
 
     def recent_stats(self) -> Stats:
-        """Never waits. Where they take a round trip, they are up to a second old."""
-        if self._is_local:
+        """Never waits. The stats of a shared store or a cluster are up to a second old."""
+        if self.settings.is_local:
             return self.store.stats()
         return self._counters.latest if self._counters else self.exporter.stats
 
@@ -63,7 +64,7 @@ class Backend:
         """
         if (events := self.store.watch()) is None:
             return None
-        feed = EventFeed(self.store, events, scope, listener, self._is_local)
+        feed = EventFeed(self.store, events, scope, listener, self.settings.is_local)
         self._opened.callback(feed.close)
         return feed
 
@@ -79,6 +80,15 @@ class Backend:
             self.exporter.close()
             if self._counters:
                 self._counters.close()
+
+
+def check_block_size(what: str, nbytes: int, largest_bytes: int, smaller: str) -> None:
+    """Refuses blocks that the store would not take. `smaller` is the setting that shrinks them."""
+    if nbytes > largest_bytes:
+        raise CapacityError(
+            f"kvflash: {what} has {format_size(nbytes)}, and the largest block that this store "
+            f"takes is {format_size(largest_bytes)}; raise capacity, or lower {smaller}"
+        )
 
 
 def check_for_nested_stores(path: Path) -> None:

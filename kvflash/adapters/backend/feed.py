@@ -47,8 +47,8 @@ class EventFeed:
         self._lock = threading.Lock()
         """Never held while the store is asked, so a job may take it."""
         self._polling = threading.Lock()
-        self._waiting: list[Future[None]] | None = []
-        """Jobs that wait for the next poll. It is None once the thread has ended."""
+        self._next_poll: Future[None] = Future()
+        """Done when the thread's next poll has ended, and for good once the thread has."""
         self._wake = threading.Event()
         self._closing = threading.Event()
         self.poll()
@@ -68,11 +68,7 @@ class EventFeed:
         """`poll` for a job. If a server does not answer, it ends without the changes."""
         if self._is_local:
             return self.poll()
-        polled: Future[None] = Future()
-        with self._lock:
-            if self._waiting is None:
-                return None
-            self._waiting.append(polled)
+        polled = self._next_poll
         self._wake.set()
         return await result_of(polled)
 
@@ -105,19 +101,15 @@ class EventFeed:
             self._wake.wait(_POLL_INTERVAL_S)
             self._wake.clear()
             ending = self._closing.is_set()
-            with self._lock:
-                waiting, self._waiting = self._waiting or [], []
+            polled, self._next_poll = self._next_poll, Future()
             try:
                 self.poll()
             except StoreClosedError:
                 ending = True
             except Exception:
                 logger.exception("kvflash: cannot pass the store's events on")
-            if ending:
-                with self._lock:
-                    waiting, self._waiting = waiting + self._waiting, None
-            for polled in waiting:
-                polled.set_result(None)
+            polled.set_result(None)
+        self._next_poll.set_result(None)
 
     def _tell(self, listener: Listener, events: Iterable[BlockEvent]) -> None:
         changes = [

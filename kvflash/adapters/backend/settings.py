@@ -45,6 +45,11 @@ class Settings:
     labels: dict[str, str]
 
     @property
+    def store_name(self) -> str:
+        """What metrics call the store."""
+        return str(self.options.paths[0] if self.options else self.cluster)
+
+    @property
     def is_local(self) -> bool:
         """Whether this process has the store to itself, with no server and no cluster."""
         return bool(self.options and not self.options.shared)

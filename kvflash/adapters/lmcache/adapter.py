@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import heapq
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 from lmcache.lmcache_native import Bitmap
 from lmcache.v1.distributed import api
@@ -17,7 +17,7 @@ from lmcache.v1.memory_management import MemoryObj
 from lmcache.v1.mp_observability.event import Event, EventType
 from lmcache.v1.mp_observability.event_bus import get_event_bus
 
-from kvflash.adapters.backend import Backend, Settings, Writer, result_of
+from kvflash.adapters.backend import Backend, Settings, result_of
 from kvflash.adapters.lmcache.keys import Key, KeyReader, for_lmcache
 from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of, make_scope
@@ -28,6 +28,9 @@ from kvflash.store.interface import Candidates
 _SUBSCRIBER_POLL_S = 0.2
 _KEYS_PER_EVENT = 4096
 _FAILED = L2StoreResult(False, 0)
+
+_Announce: TypeAlias = Callable[[bool, list[ObjectKey], list[int]], None]
+"""Gets `stored`, keys and sizes. Unlike the base class's notifications, it leaves usage alone."""
 
 
 class KVFlashAdapter(L2AdapterInterface):
@@ -51,7 +54,6 @@ class KVFlashAdapter(L2AdapterInterface):
         self._scope = scope = make_scope(settings.namespace)
         self._read = KeyReader(settings).read
         self._layouts = Layouts()
-        self._on_cluster = settings.cluster is not None
         self._bus = get_event_bus()
         # Events carry the back end's name, so they are dropped until `set_backend_identity`.
         self._event_bus = SimpleNamespace(publish=lambda event: None)
@@ -62,8 +64,7 @@ class KVFlashAdapter(L2AdapterInterface):
         except BaseException:
             backend.close()
             raise
-        writer = Writer(backend.store, "lmcache", settings.labels)
-        self._objects = Objects(backend, writer, scope, self._layouts, self._feed)
+        self._objects = Objects(backend, scope, self._layouts, self._feed)
         self._stores: Tasks[L2StoreResult] = Tasks("store", backend.jobs)
         self._loads: Tasks[Bitmap] = Tasks("load", backend.jobs)
         self._lookups: Tasks[Bitmap] = Tasks("lookup", backend.jobs)
@@ -129,7 +130,7 @@ class KVFlashAdapter(L2AdapterInterface):
         """The listener is first called with the objects that are already stored."""
         if self._feed:
             super().register_listener(listener)
-            self._feed.replay(functools.partial(self._repeat, [listener], False))
+            self._replay(functools.partial(_tell_listener, listener))
 
     def set_backend_identity(self, name: str, shared: bool = False) -> None:
         super().set_backend_identity(name, shared)
@@ -142,7 +143,7 @@ class KVFlashAdapter(L2AdapterInterface):
 
     # The type is quoted because LMCache 0.5.6, which never calls this, has no memory tags.
     def get_memory_tags(self) -> "api.MemoryTags":
-        remote = self._on_cluster or self._shared
+        remote = self._backend.settings.cluster or self._shared
         residency = api.MemoryResidency.REMOTE if remote else api.MemoryResidency.LOCAL
         return api.MemoryTags(api.MemorySegment.STORAGE, residency)
 
@@ -203,7 +204,7 @@ class KVFlashAdapter(L2AdapterInterface):
             self._notify_keys_stored(for_lmcache(keys), sizes)
         else:
             self._notify_keys_deleted(for_lmcache(keys), sizes)
-            self._announce_other_layouts(self._listeners, True, keys)
+            self._announce_other_layouts(keys, self._tell_everyone)
 
     def _publish_existing(self) -> None:
         """Publishes an earlier run's objects, once the event bus has a subscriber.
@@ -213,61 +214,56 @@ class KVFlashAdapter(L2AdapterInterface):
         while not self._bus.has_subscribers(EventType.L2_KEYS_STORED):
             if self._closing.wait(_SUBSCRIBER_POLL_S):
                 return
+        self._replay(self._publish)
+
+    def _replay(self, announce: _Announce) -> None:
+        """Announces the stored objects, and the changes meanwhile. `_on_change` counts them."""
+
+        def pass_on(stored: bool, records: list[bytes], sizes: list[int]) -> None:
+            announce(stored, for_lmcache(keys := list(map(key_of, records))), sizes)
+            if not stored:
+                self._announce_other_layouts(keys, announce)
+
         assert self._feed
-        self._feed.replay(functools.partial(self._repeat, [], True))
+        self._feed.replay(pass_on)
 
-    def _repeat(
-        self,
-        listeners: list[L2AdapterListener],
-        publish: bool,
-        stored: bool,
-        records: list[bytes],
-        sizes: list[int],
-    ) -> None:
-        """Passes on a change from a replay, which `_on_change` has counted or will count."""
-        self._announce(listeners, publish, stored, keys := list(map(key_of, records)), sizes)
-        if not stored:
-            self._announce_other_layouts(listeners, publish, keys)
+    def _tell_everyone(self, stored: bool, keys: list[ObjectKey], sizes: list[int]) -> None:
+        for listener in self._listeners:
+            _tell_listener(listener, stored, keys, sizes)
+        self._publish(stored, keys, sizes)
 
-    def _announce(
-        self,
-        listeners: list[L2AdapterListener],
-        publish: bool,
-        stored: bool,
-        own: list[Key],
-        sizes: list[int],
-    ) -> None:
-        """Unlike the base class's notifications, it leaves usage alone."""
-        keys = for_lmcache(own)
-        for listener in listeners:
-            if stored:
-                listener.on_l2_keys_stored(keys, sizes)
-            else:
-                listener.on_l2_keys_deleted(keys)
+    def _publish(self, stored: bool, keys: list[ObjectKey], sizes: list[int]) -> None:
         kind = EventType.L2_KEYS_STORED if stored else EventType.L2_KEYS_DELETED
-        for start in range(0, len(keys) if publish else 0, _KEYS_PER_EVENT):
+        for start in range(0, len(keys), _KEYS_PER_EVENT):
             part = slice(start, start + _KEYS_PER_EVENT)
             metadata = {"keys": keys[part], "backend": self._backend_name, "shared": self._shared}
             if stored:
                 metadata["sizes"] = sizes[part]
             self._event_bus.publish(Event(event_type=kind, metadata=metadata))
 
-    def _announce_other_layouts(
-        self, listeners: list[L2AdapterListener], publish: bool, deleted: list[Key]
-    ) -> None:
-        """LMCache's key has no layout, so it is stored while it has an object in any."""
+    def _announce_other_layouts(self, deleted: list[Key], announce: _Announce) -> None:
+        """Announces a deleted key as stored again if it still has an object in another layout."""
         positions, candidates = self._layouts.candidates(deleted, {})
 
-        async def announce() -> None:
+        async def look_for_others() -> None:
             # Leased, or an object might be announced after its eviction was.
             asked = self._backend.store.submit_lease(Candidates(self._scope.keys(candidates)))
             with await result_of(asked) as lease:
                 found = zip(positions, lease.sizes, strict=True)
                 if left := {deleted[i]: size for i, size in found if size}:
-                    self._announce(listeners, publish, True, list(left), list(left.values()))
+                    announce(True, for_lmcache(left), list(left.values()))
 
         if len(candidates) > len(deleted):
-            self._backend.jobs.start(announce())
+            self._backend.jobs.start(look_for_others())
+
+
+def _tell_listener(
+    listener: L2AdapterListener, stored: bool, keys: list[ObjectKey], sizes: list[int]
+) -> None:
+    if stored:
+        listener.on_l2_keys_stored(keys, sizes)
+    else:
+        listener.on_l2_keys_deleted(keys)
 
 
 def _tenant_of(key: ObjectKey) -> object:

@@ -1,6 +1,5 @@
 """The connector that vLLM loads: LMCache's own, with the identity of the KV in its keys."""
 
-import dataclasses
 import functools
 import uuid
 from collections.abc import Callable
@@ -17,9 +16,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvflash.adapters.backend import Harmless, Identity
+from kvflash.adapters.backend.attributes import missing_attributes
+from kvflash.adapters.backend.settings import engine_errors, parse_namespace
 from kvflash.adapters.lmcache import salts
 from kvflash.adapters.vllm.identity import EngineIdentity
-from kvflash.adapters.vllm.lora import Adapter, salt_hashes
+from kvflash.adapters.vllm.lora import Adapter
 from kvflash.core.versions import require
 from kvflash.store.options import refuse_unknown
 
@@ -38,6 +39,13 @@ _VARIABLES = Harmless(
     LMCACHE_*_HOST LMCACHE_*API_KEY* LMCACHE_COORDINATOR_*
     """
 )
+# Without any of these, LMCache would ignore the identity.
+_NEEDED: dict[type, str] = {
+    LMCacheMPRequestTracker: "cache_salt max_offload_tokens",
+    upstream.LMCacheMPConnector: (
+        "on_new_request _get_or_create_request_tracker _cleanup_request_tracker"
+    ),
+}
 
 
 @dataclass
@@ -65,7 +73,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
-        _check_release()
+        require("lmcache", missing_attributes(_NEEDED))
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
         namespace = _parse_namespace(extra)
         super().__init__(vllm_config, role, kv_cache_config)
@@ -79,12 +87,10 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         self._follow_identity()
 
     def on_new_request(self, request: Request) -> None:
+        client_salt = request.cache_salt or ""  # Read first, since `admit` may replace it.
         adapter = self._identity.adapters.admit(request)
-        self._origins[request.request_id] = _Origin(
-            request.cache_salt or "", adapter, request.prompt_embeds is not None
-        )
-        if adapter:
-            salt_hashes(request, adapter.salt)
+        has_embeddings = request.prompt_embeds is not None
+        self._origins[request.request_id] = _Origin(client_salt, adapter, has_embeddings)
         if self._identity.facts is not None:  # Or its lookup waits until the weights are checked.
             super().on_new_request(request)
 
@@ -144,31 +150,13 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         )
 
 
-def _check_release() -> None:
-    """Stops start-up if LMCache lacks anything without which the identity would be ignored."""
-    fields = {field.name for field in dataclasses.fields(LMCacheMPRequestTracker)}
-    missing = [
-        f"LMCacheMPRequestTracker.{name}"
-        for name in ("cache_salt", "max_offload_tokens")
-        if name not in fields
-    ]
-    missing += [
-        f"LMCacheMPConnector.{name}"
-        for name in ("on_new_request", "_get_or_create_request_tracker", "_cleanup_request_tracker")
-        if not hasattr(upstream.LMCacheMPConnector, name)
-    ]
-    require("lmcache", missing)
-
-
+@engine_errors()
 def _parse_namespace(extra: dict[str, Any]) -> str:
-    own = {name: value for name, value in extra.items() if not name.startswith("lmcache.")}
     try:
-        refuse_unknown(own, ["namespace"])
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"kvflash: {error}. A store's options go in adapter_params") from None
-    if not isinstance(namespace := own.get("namespace", ""), str):
-        raise TypeError(f"kvflash: namespace must be text, not {namespace!r}")
-    return namespace
+        refuse_unknown((name for name in extra if not name.startswith("lmcache.")), ["namespace"])
+    except TypeError as error:
+        raise TypeError(f"{error}. A store's options go in adapter_params") from None
+    return parse_namespace(extra)
 
 
 def _describe_layout(

@@ -21,19 +21,14 @@ class Objects:
     """Any thread may call. A position is an index into the call's `keys`."""
 
     def __init__(
-        self,
-        backend: Backend,
-        writer: Writer,
-        scope: Scope,
-        layouts: Layouts,
-        feed: EventFeed | None,
+        self, backend: Backend, scope: Scope, layouts: Layouts, feed: EventFeed | None
     ) -> None:
         self.locks = Locks(backend.store)
         self._store = backend.store
         self._jobs = backend.jobs
         self._scope = scope
         self._layouts = layouts
-        self._writer = writer
+        self._writer = Writer(backend.store, "lmcache", backend.settings.labels)
         self._feed = feed
         self._chains = RecentChains()
 

@@ -19,15 +19,14 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.runtime_context import get_parallel
 
 from kvflash.adapters.backend import Backend, Settings, Writer
+from kvflash.adapters.backend.backend import check_block_size
 from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
 from kvflash.adapters.sglang.identity import Server
 from kvflash.adapters.sglang.keys import Keys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.updates import Updates, watch
-from kvflash.core.errors import CapacityError
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import format_size
 from kvflash.core.versions import warn_if_untested
 from kvflash.store.interface import Candidates
 
@@ -200,12 +199,7 @@ class KVFlashStorage(HiCacheStorage):
         config, is_draft = self._config, name in _DRAFTS
         pages = pages_of(pool, name, "" if is_draft else self._kv_dtype)
         largest = self._backend.store.largest_block_bytes
-        if pages.nbytes > largest:
-            raise CapacityError(
-                f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
-                f"the largest block that this store takes is {format_size(largest)}; "
-                "lower --page-size, or raise capacity"
-            )
+        check_block_size(f"a page of SGLang's {name} pool", pages.nbytes, largest, "--page-size")
         is_replicated = self._is_replicated and not _differs_by_rank(pool, name)
         facts = {
             "page": pages.facts,
@@ -217,11 +211,21 @@ class KVFlashStorage(HiCacheStorage):
         self._keys.add_pool(name, facts)
         self._pools[name] = pages
 
+    def _chain(
+        self, name: str, hashes: Sequence[str], indices: torch.Tensor | None, prefix: Sequence[str]
+    ) -> list[bytes]:
+        """The keys of the prefix and the pages. Empty if no page may be read or written."""
+        slots = 0 if indices is None else len(indices)
+        if hashes and slots != len(hashes) * self._pools[name].slots:
+            logger.error("kvflash: got %d slots for %d pages of pool %s", slots, len(hashes), name)
+            return []
+        return self._keys.of(name, [*prefix, *hashes]) if hashes else []
+
     def _read(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, chain = self._pools[name], self._keys.of(name, [*prefix, *hashes])
-        if not (chain and _slots_match(name, hashes, indices, pages)):
+        pages, chain = self._pools[name], self._chain(name, hashes, indices, prefix)
+        if not chain:
             return [False] * len(hashes)
         targets = pages.targets(indices)
         hits = self._backend.store.get_into(chain, [*[None] * len(prefix), *targets])[len(prefix) :]
@@ -239,10 +243,8 @@ class KVFlashStorage(HiCacheStorage):
         with_kv: bool = False,
     ) -> list[bool]:
         """`with_kv` says that the main pool has the same tokens' KV at these `indices`."""
-        pages, chain = self._pools[name], self._keys.of(name, [*prefix, *hashes])
-        if not (chain and _slots_match(name, hashes, indices, pages)):
-            return [False] * len(hashes)
-        if self._spoiled and any(each in self._spoiled for each in prefix):
+        pages, chain = self._pools[name], self._chain(name, hashes, indices, prefix)
+        if not chain or (self._spoiled and any(each in self._spoiled for each in prefix)):
             return [False] * len(hashes)
         blocks = pages.sources(indices)
         count = pages.count_finite(blocks)
@@ -257,9 +259,8 @@ class KVFlashStorage(HiCacheStorage):
         put = self._writer.put(
             chain[: start + count], blocks[:count], self._model, start=start, more_labels=labels
         )
-        kept = [
-            status is not PutStatus.DROPPED for status in self._backend.jobs.start(put).result()
-        ]
+        statuses = self._backend.jobs.start(put).result()
+        kept = [status is not PutStatus.DROPPED for status in statuses]
         return kept + [False] * (len(hashes) - count)
 
     def _spoil(self, page_hash: str) -> None:
@@ -276,17 +277,6 @@ class KVFlashStorage(HiCacheStorage):
 
 def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
     return (extra_info and extra_info.prefix_keys) or ()
-
-
-def _slots_match(
-    name: str, hashes: Sequence[str], indices: torch.Tensor | None, pages: Pages
-) -> bool:
-    """Whether there is something to move, and a whole page of the pool for each hash."""
-    slots = 0 if indices is None else len(indices)
-    if hashes and slots != len(hashes) * pages.slots:
-        logger.error("kvflash: got %d slots for %d pages of pool %s", slots, len(hashes), name)
-        return False
-    return bool(hashes)
 
 
 def _differs_by_rank(pool: Any, name: str) -> bool:

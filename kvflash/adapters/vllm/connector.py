@@ -9,7 +9,6 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvflash.adapters.vllm import defaults, opening, releases
-from kvflash.adapters.vllm.lora import salt_hashes
 from kvflash.adapters.vllm.tier import KVFlashTier
 
 _TIER = {"type": KVFlashTier.__name__, "module_path": "kvflash.adapters.vllm"}
@@ -34,8 +33,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         self._tiers = [tier for tier in tiers if isinstance(tier, KVFlashTier)]
 
     def on_new_request(self, request: Request) -> None:
-        if adapter := self._tiers[0].identity.adapters.admit(request):
-            salt_hashes(request, adapter.salt)
+        adapter = self._tiers[0].identity.adapters.admit(request)
         super().on_new_request(request)
         for tier in self._tiers:
             tier.set_adapter(request.request_id, adapter)

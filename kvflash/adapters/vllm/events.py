@@ -41,12 +41,8 @@ class KvEventPublisher:
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        config: OffloadingKVEventsConfig,
-        locality: Locality,
+        self, backend: Backend, config: OffloadingKVEventsConfig, locality: Locality
     ) -> None:
-        self._store = backend.store
         self._backend = backend
         self._locality = locality
         self._describes = config.self_describing_kv_events
@@ -91,7 +87,8 @@ class KvEventPublisher:
         if not self._describes or self._with_tokens.issuperset(chunks):
             return
         # Leased, or a chunk might be announced after its eviction was.
-        with await result_of(self._store.submit_lease(Candidates(chunks.values()))) as lease:
+        leased = self._backend.store.submit_lease(Candidates(chunks.values()))
+        with await result_of(leased) as lease:
             present = [name for name, size in zip(chunks, lease.sizes, strict=True) if size]
             with self._lock:
                 names = [name for name in present if name not in self._with_tokens]

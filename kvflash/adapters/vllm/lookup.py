@@ -24,11 +24,7 @@ class Lookup:
     """Only vLLM's threads may call, one at a time."""
 
     def __init__(
-        self,
-        backend: Backend,
-        config: OffloadingConfig,
-        buffer_chunks: int,
-        min_tokens: int,
+        self, backend: Backend, config: OffloadingConfig, buffer_chunks: int, min_tokens: int
     ) -> None:
         self._backend = backend
         self._buffer_chunks = buffer_chunks
@@ -98,13 +94,12 @@ class Lookup:
 
     async def _lease(self, request: Request, name: bytes) -> Answer:
         chain = request.chain([name])
-        if not request.has_its_adapter():
-            return list(chain), Lease([None] * len(chain), lambda: None)
+        lease = Lease([None] * len(chain), lambda: None)  # All miss, unless the store answers.
         try:
-            lease = await result_of(self._backend.store.submit_lease(chain.values()))
+            if request.has_its_adapter():
+                lease = await result_of(self._backend.store.submit_lease(chain.values()))
         except Exception:
             logger.exception("kvflash: cannot look chunks up; they are recomputed")
-            lease = Lease([None] * len(chain), lambda: None)
         return list(chain), lease
 
     def _may_load(self, name: bytes, request: Request) -> bool:

@@ -50,7 +50,10 @@ class LoraAdapters:
         self._foreign = ""
 
     def admit(self, request: Request) -> Adapter | None:
-        """The version that a new request will run with. It may read the adapter's files."""
+        """Salts a new request's hashes with the version that it will run with, and gives that.
+
+        It may read the adapter's files.
+        """
         if (lora := request.lora_request) is None:
             return None
         adapter = self._loaded.get(lora.lora_int_id)
@@ -63,6 +66,7 @@ class LoraAdapters:
         elif adapter.loader and not adapter.loader.num_output_tokens and not lora.load_inplace:
             adapter = self._replace(lora, is_known=False)
         adapter.users.add(request)
+        _salt_hashes(request, adapter.salt)
         return adapter
 
     def add(self, lora: LoRARequest, load: Callable[[], Any]) -> Any:
@@ -103,7 +107,7 @@ class LoraAdapters:
         return adapter
 
 
-def salt_hashes(request: Request, salt: str) -> None:
+def _salt_hashes(request: Request, salt: str) -> None:
     """Hashes a new request's blocks again with `salt`, for the GPU's cache and for every tier."""
     own = request.cache_salt
     request.cache_salt = json.dumps([salt, own])

@@ -44,9 +44,9 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
 class Metrics:
     """Only vLLM's threads may call, one at a time."""
 
-    def __init__(self, backend: Backend, store_name: str) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._labels = (store_name,)
+        self._labels = (backend.settings.store_name,)
         self._sent: Stats | None = None
 
     def take(self) -> OffloadingConnectorStats | None:

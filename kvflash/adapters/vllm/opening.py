@@ -13,7 +13,7 @@ from vllm.v1.kv_offload.base import Locality
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, Scope, Settings
-from kvflash.core.units import format_size
+from kvflash.adapters.backend.backend import check_block_size
 from kvflash.store.options import largest_block_bytes, parse_capacity
 
 logger = logging.getLogger("kvflash")
@@ -79,11 +79,13 @@ def max_chunk_bytes(options: Mapping[str, Any]) -> int:
 
 def open_backend(settings: Settings, chunk_bytes: int) -> Backend:
     """Raises if a chunk exceeds the store's largest block, if possible before the store is made."""
+    smaller = "blocks_per_chunk or block_size in kv_connector_extra_config"
     capacity_bytes = settings.options.capacity_bytes if settings.options else None
-    _check_fit(chunk_bytes, largest_block_bytes(capacity_bytes or sys.maxsize))
+    largest_bytes = largest_block_bytes(capacity_bytes or sys.maxsize)
+    check_block_size("a chunk", chunk_bytes, largest_bytes, smaller)
     backend = Backend(settings)
     try:
-        _check_fit(chunk_bytes, backend.store.largest_block_bytes)
+        check_block_size("a chunk", chunk_bytes, backend.store.largest_block_bytes, smaller)
     except ValueError:
         backend.close()
         raise
@@ -114,12 +116,3 @@ def make_scope(config: OffloadingConfig, chunk_bytes: int, namespace: str, engin
         layout=[config.kv_cache_layout, config.canonical_layout, config.replicated_layout],
         parallel=None if any_parallelism else sizes,
     )
-
-
-def _check_fit(chunk_bytes: int, largest_bytes: int) -> None:
-    if chunk_bytes > largest_bytes:
-        raise ValueError(
-            f"kvflash: a chunk has {format_size(chunk_bytes)}, and the largest block that this "
-            f"store takes is {format_size(largest_bytes)}; raise capacity, or lower "
-            "blocks_per_chunk or block_size in kv_connector_extra_config"
-        )

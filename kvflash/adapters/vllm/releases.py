@@ -1,6 +1,5 @@
 """All that differs between the supported releases of vLLM, and what kvflash needs of any other."""
 
-import dataclasses
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 from vllm.v1.request import Request
 
+from kvflash.adapters.backend.attributes import missing_attributes
 from kvflash.core.versions import require, warn_if_untested
 
 _IS_0_35 = "primary_kv_view" in inspect.signature(SecondaryTierManager.__init__).parameters
@@ -45,12 +45,7 @@ _NEEDED: dict[type, str] = {
 
 def check() -> None:
     """Stops start-up if the release lacks anything whose absence would show later, or never."""
-    missing = [
-        f"{owner.__name__}.{name}"
-        for owner, names in _NEEDED.items()
-        for name in names.split()
-        if not hasattr(owner, name) and name not in _fields(owner)
-    ]
+    missing = missing_attributes(_NEEDED)
     if BUFFER_ARGUMENT not in inspect.signature(SecondaryTierManager.__init__).parameters:
         missing.append(f"the argument {BUFFER_ARGUMENT} of SecondaryTierManager")
     require("vllm", missing)
@@ -91,7 +86,3 @@ def event_origin(context: ReqContext, names: Collection[bytes]) -> Mapping[str, 
         return {"req_context": context}
     positions = list(map(context.get_offload_key_position, names))
     return {"req_id": context.req_id, "positions": positions}
-
-
-def _fields(owner: type) -> list[str]:
-    return [f.name for f in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []

@@ -18,7 +18,7 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
-from kvflash.adapters.backend import Scope, Writer
+from kvflash.adapters.backend import Scope
 from kvflash.adapters.vllm import opening, releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.identity import EngineIdentity
@@ -52,7 +52,6 @@ class KVFlashTier(SecondaryTierManager):
         buffer, engine = releases.buffer_of(parent), opening.find_engine_config()
         settings, min_tokens, self.locality = opening.parse_options(options)
         opening.warn_if_states_are_skipped(config, engine)
-        store_options = settings.options
         self.identity = EngineIdentity.of(engine, settings.namespace)
         self.identity.has_buffer = True
         self._make_scope = functools.partial(
@@ -61,28 +60,18 @@ class KVFlashTier(SecondaryTierManager):
         self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
         self._lookup = Lookup(backend, config, len(buffer), min_tokens)
         self._publisher = KvEventPublisher(backend, offloading_spec.kv_events_config, self.locality)
-        self._transfers = Transfers(
-            backend,
-            Writer(backend.store, "vllm", settings.labels),
-            str(engine.model_config.model_weights or config.model.name),
-            config.model.dtype,
-            self._publisher,
-            buffer,
-            store_options.deadline_s if store_options else None,
-        )
-        self._metrics = Metrics(
-            backend, str(store_options.paths[0] if store_options else settings.cluster)
-        )
+        model = str(engine.model_config.model_weights or config.model.name)
+        self._transfers = Transfers(backend, self._publisher, buffer, model, config.model.dtype)
+        self._metrics = Metrics(backend)
         self._requests: dict[str, Request] = {}
-        self._adapters: dict[str, Adapter] = {}
+        self._adapters: dict[str, Adapter | None] = {}
         self._scope: Scope
         self._follow_identity()
         self.identity.listeners.append(self._follow_identity)
 
     def set_adapter(self, req_id: str, adapter: Adapter | None) -> None:
         """The connector tells the tier which version of a LoRA adapter a request has."""
-        if adapter:
-            self._adapters[req_id] = adapter
+        self._adapters[req_id] = adapter
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         if self.identity.facts is None:

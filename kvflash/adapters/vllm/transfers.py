@@ -1,6 +1,7 @@
 """Runs vLLM's jobs as reads and writes of its shared buffer, with no copy."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -29,6 +30,7 @@ class _Transfer:
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
     done: set[bytes] = field(default_factory=set)
+    """The job's chunks that were loaded, or that are now on flash."""
     transferred_chunks: int = 0
     elapsed_s: float = 0.0
     ended: threading.Event = field(default_factory=threading.Event)
@@ -39,23 +41,16 @@ class Transfers:
     """Only vLLM's threads may call, one at a time. Only `drain` waits."""
 
     def __init__(
-        self,
-        backend: Backend,
-        writer: Writer,
-        model: str,
-        dtype: str,
-        publisher: KvEventPublisher,
-        buffer: memoryview,
-        deadline_s: float | None,
+        self, backend: Backend, events: KvEventPublisher, buffer: memoryview, model: str, dtype: str
     ) -> None:
-        self._backend = backend
-        self._writer = writer
+        self._backend, options = backend, backend.settings.options
+        self._writer = Writer(backend.store, "vllm", backend.settings.labels)
         self._model = model
         self._dtype = _FP8_DTYPES.get(dtype, dtype)
-        self._publisher = publisher
+        self._publisher = events
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
-        self._deadline_s = deadline_s
+        self._deadline_s = options.deadline_s if options else None
         self._transfers: list[_Transfer] = []
         self._abandoned: list[_Transfer] = []
         self._refused: list[JobResult] = []
@@ -63,9 +58,8 @@ class Transfers:
     def submit_load(self, job: TransferJob, request: Request) -> None:
         transfer = self._begin(job, request)
         request.loaded_chunks += len(transfer.rows)
-        self._backend.jobs.start(
-            self._run(transfer, self._load(transfer, request.leases.pop_all()))
-        )
+        load = self._load(transfer, request.leases.pop_all())
+        self._backend.jobs.start(self._run(transfer, load))
 
     def submit_store(self, job: TransferJob, request: Request) -> None:
         transfer = self._begin(job, request)
@@ -114,6 +108,8 @@ class Transfers:
         try:
             with self._publisher.moving(transfer.rows, transfer.request.context):
                 await io
+                on_flash = {n: key for n, key in transfer.chain.items() if n in transfer.done}
+                await self._publisher.catch_up(on_flash, transfer.request.context)
         except Exception:
             logger.exception("kvflash: a job of %d chunks failed", len(transfer.rows))
         finally:
@@ -122,33 +118,26 @@ class Transfers:
 
     async def _load(self, transfer: _Transfer, leases: contextlib.ExitStack) -> None:
         with leases:
-            chain, rows = transfer.chain, transfer.rows
-            buffers = [self._row(rows[name]) if name in rows else None for name in chain]
-            hits = await result_of(self._backend.store.submit_get_into(chain.values(), buffers))
-        loaded = {n: key for (n, key), hit in zip(chain.items(), hits, strict=True) if hit}
-        transfer.done = rows.keys() & loaded.keys()
+            keys, blocks = transfer.chain.values(), self._blocks(transfer)
+            hits = await result_of(self._backend.store.submit_get_into(keys, blocks))
+        transfer.done = transfer.rows.keys() & itertools.compress(transfer.chain, hits)
         transfer.transferred_chunks = len(transfer.done)
-        chunks = {name: loaded[name] for name in rows if name in loaded}
-        await self._publisher.catch_up(chunks, transfer.request.context)
 
     async def _store(self, transfer: _Transfer) -> None:
-        chain, rows = transfer.chain, transfer.rows
-        blocks = [self._row(rows[name]) if name in rows else None for name in chain]
-        keys, names = list(chain.values()), transfer.request.scope.stored_names(chain)
-        tenant = transfer.request.tenant
+        chain, request = transfer.chain, transfer.request
+        keys, names = list(chain.values()), request.scope.stored_names(chain)
+        blocks = self._blocks(transfer)
         statuses = await self._writer.put(
-            keys, blocks, self._model, tenant, names=names, dtype=self._dtype
+            keys, blocks, self._model, request.tenant, names=names, dtype=self._dtype
         )
-        kept = {
-            name: key
-            for (name, key), status in zip(chain.items(), statuses, strict=True)
-            if name in rows and status != PutStatus.DROPPED
-        }
-        transfer.done, transfer.transferred_chunks = set(kept), statuses.count(PutStatus.STORED)
-        await self._publisher.catch_up(kept, transfer.request.context)
+        kept = (status != PutStatus.DROPPED for status in statuses)
+        transfer.done = transfer.rows.keys() & itertools.compress(chain, kept)
+        transfer.transferred_chunks = statuses.count(PutStatus.STORED)
 
-    def _row(self, number: int) -> memoryview:
-        return self._bytes[number * self._chunk_bytes : (number + 1) * self._chunk_bytes]
+    def _blocks(self, transfer: _Transfer) -> list[memoryview | None]:
+        """The row of the buffer for each chunk of the chain, or None if it is not the job's."""
+        size, rows = self._chunk_bytes, map(transfer.rows.get, transfer.chain)
+        return [None if n is None else self._bytes[n * size : (n + 1) * size] for n in rows]
 
     def _finish(self, transfer: _Transfer) -> JobResult:
         job, failed = transfer.job, transfer.rows.keys() - transfer.done

@@ -22,10 +22,8 @@ def test_full_ranks_keep_to_one_capacity_and_each_finds_its_own_pages(start, pat
             yield start(*layout.split(), options=options, rank=rank, replica=replica)
 
     running = list(start_all())
-    if "--attn-dp-size" in layout:  # The two groups hold the same heads, and so the same KV.
-        seeds = ["0", "1", "0", "1"]
-    else:
-        seeds = [rank.seed for rank in running]
+    # Under attention DP, the two groups hold the same heads, and so compute the same KV.
+    seeds = ["0", "1"] * 2 if "--attn-dp-size" in layout else [rank.seed for rank in running]
     for number in range(5):
         for rank, seed in zip(running, seeds, strict=True):
             rank.seed = seed
