@@ -1,48 +1,55 @@
 """Value types for the commands' options."""
 
 import argparse
+import contextlib
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kvflash.core.units import parse_duration, parse_size
 from kvflash.volume.paths import parse_paths
 
-MODEL_DTYPES = ("auto", "float32", "bfloat16", "float16")
+T = TypeVar("T")
 
 
-def size(text: str) -> int:
-    try:
-        return parse_size(text, "it")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _option_type(parse: Callable[[str, str], T]) -> Callable[[str], T]:
+    """argparse would replace the message of a `ValueError` with one of its own."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text, "it")
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
 
 
-def duration(text: str) -> float:
-    try:
-        return parse_duration(text, "it")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def checked(
+    convert: Callable[[str], T], is_valid: Callable[[T], bool], expectation: str
+) -> Callable[[str], T]:
+    """A type that says "it must be `expectation`" of any text that gives no valid value."""
+
+    def check(text: str) -> T:
+        with contextlib.suppress(ValueError):
+            if is_valid(value := convert(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"it must be {expectation}, not {text!r}")
+
+    return check
 
 
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"it must be a whole number above zero, not {text!r}")
+def digits(text: str) -> int:
+    """Unlike `int`, it takes no sign, space or underscore."""
+    if not text.isdecimal():
+        raise ValueError(text)
     return int(text)
 
 
-def float_or_nan(text: str) -> float:
-    """NaN fails every check of a range, so one message serves for both mistakes."""
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def non_negative_float(text: str) -> float:
-    if not 0 <= (value := float_or_nan(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"it must be a number, zero or above, not {text!r}")
-    return value
+size = _option_type(parse_size)
+duration = _option_type(parse_duration)
+positive_int = checked(digits, lambda n: n > 0, "a whole number above zero")
+non_negative_float = checked(float, lambda n: 0 <= n < math.inf, "a number, zero or above")
 
 
 def add_drive_paths(

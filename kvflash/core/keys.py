@@ -10,8 +10,10 @@ Integers are little-endian.
 
 import hashlib
 import numbers
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -56,7 +58,7 @@ class Namespace:
         `token_ids` is a list, an array or a tensor. `extra` maps a block's number to data that
         its tokens do not show, such as an image's hash; it changes that key and all after it.
         """
-        tokens = _token_bytes(token_ids)
+        tokens = token_array(token_ids).astype("<i8").tobytes()
         step = 8 * int(self.block_tokens)
         extra = _checked_extra(extra or {}, blocks=-(-len(tokens) // step))
         key, chain = self._root(), []
@@ -74,7 +76,18 @@ class Namespace:
         return digest.digest()
 
 
-def _token_bytes(token_ids: Any) -> bytes:
+def count_leading(flags: Iterable[bool]) -> int:
+    """How many are true before the first that is false."""
+    return sum(takewhile(bool, flags))
+
+
+def common_prefix_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """Of two chains, or of two lists of tokens."""
+    return count_leading(map(operator.eq, first, second))
+
+
+def token_array(token_ids: Any) -> np.ndarray:
+    """From a list, an array or a tensor, of one dimension or of one row."""
     if isinstance(token_ids, str | bytes):
         raise TypeError("token_ids must be integers, not text; tokenize it first")
     if hasattr(token_ids, "detach"):  # A torch tensor, on any device.
@@ -83,8 +96,8 @@ def _token_bytes(token_ids: Any) -> bytes:
     if tokens.size and tokens.dtype.kind not in "iu":
         raise TypeError(f"token_ids must be a sequence of 64-bit integers, got {tokens.dtype}")
     if tokens.ndim != 1 and not (tokens.ndim == 2 and len(tokens) == 1):
-        raise ValueError(f"token_ids must be one sequence, got shape {tokens.shape}")
-    return tokens.astype("<i8").tobytes()
+        raise ValueError(f"token_ids must be one list of tokens, got shape {tokens.shape}")
+    return tokens.ravel()
 
 
 def _checked_extra(extra: Mapping[int, bytes], blocks: int) -> Mapping[int, bytes]:

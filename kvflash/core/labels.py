@@ -80,6 +80,11 @@ def unpack_labels(packed: bytes) -> dict[str, Any]:
     return labels
 
 
+def selects(selector: Selector, labels: Labels) -> bool:
+    """None in a selector matches a label that is missing."""
+    return all(labels.get(name) == value for name, value in selector.items())
+
+
 def usage_of(index: _native.Index) -> list[LabelUsage]:
     usage: list[LabelUsage] = []
     at: int | None = 0

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 PAGE_BYTES = 4 * KIB
+DAY_S = 86400
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-zA-Z]*)\s*", re.ASCII)
 _BYTES_PER_UNIT = {"": 1, "b": 1} | {
@@ -14,7 +15,9 @@ _BYTES_PER_UNIT = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_DECIMAL_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": DAY_S, "w": 604800}
 
 
 def whole_pages(nbytes: int) -> int:
@@ -46,13 +49,14 @@ def parse_duration(value: float | str, name: str = "duration") -> float:
     return seconds
 
 
-def format_size(nbytes: float) -> str:
-    """A size for a message, such as `1.5 GiB`."""
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if abs(nbytes) < 1024:
+def format_size(nbytes: float, *, decimal: bool = False) -> str:
+    """A size for a message, such as `1.5 GiB`. `decimal` is powers of 1000, as drives are sold."""
+    base, units = (1000, _DECIMAL_UNITS) if decimal else (1024, _BINARY_UNITS)
+    for unit in units[:-1]:
+        if abs(nbytes) < base:
             return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.4g} PiB"
+        nbytes /= base
+    return f"{nbytes:.4g} {units[-1]}"
 
 
 def _parse(text: str, units: dict[str, int], expectation: str) -> Fraction:

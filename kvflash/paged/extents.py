@@ -19,13 +19,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kvflash.core.buffers import allocate
 from kvflash.core.errors import Error
 from kvflash.core.keys import KEY_BYTES
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
 from kvflash.paged.allocator import PoolFullError
+from kvflash.paged.host_buffers import host_buffer
 from kvflash.paged.layout import Layout
 from kvflash.paged.owners import OWNER_LABEL, new_owner, purge_dead_owners
 from kvflash.paged.tenants import with_labels
@@ -56,16 +56,6 @@ def token_bytes(layout: Layout) -> int:
     return sum(plane.token_bytes for plane in layout.planes[:2])
 
 
-def host_rows(layout: Layout, tokens: int) -> torch.Tensor:
-    """A row of `token_bytes` for each token, page-aligned so that a drive needs no copy."""
-    shape = tokens, token_bytes(layout)
-    with torch.inference_mode(False):
-        if layout.device.type != "cuda":
-            return torch.frombuffer(allocate(shape[0] * shape[1]), dtype=torch.uint8).view(shape)
-        with torch.cuda.device(layout.device):  # Or pinning creates a context on GPU 0.
-            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
 def split_rows(layout: Layout, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
     """The keys and values of extents of `tokens` each, as `[head, extent, token, channel]`."""
     planes, extents = layout.planes[:2], rows.view(len(rows) // tokens, -1)
@@ -84,7 +74,7 @@ class ExtentStore:
     ) -> None:
         self._store, self._layout, self._ram_limit_bytes = store, layout, ram_bytes
         self._layers = len(layout.planes) // 2
-        self._rows = host_rows(layout, max_tokens)
+        self._rows = host_buffer(layout.device, max_tokens, token_bytes(layout))
         self._owner = new_owner()
         self._extents: set[Extent] = set()
         self._ram_bytes = 0

@@ -163,7 +163,7 @@ class Layout:
             if quantizer:
                 quantizer.encode(stored, part)
                 continue
-            source = _as_bytes(stored)
+            source = as_bytes(stored)
             if rows.is_cpu and source.is_cpu:
                 # A torch copy off the model's thread would start a second OpenMP team, and more
                 # OpenMP threads than cores slow every later step of decoding.
@@ -179,7 +179,7 @@ class Layout:
                 largest = min(torch.finfo(plane.dtype).max, torch.finfo(torch.float32).max)
                 stored.copy_(quantizer.decode(part).clamp_(-largest, largest))
             else:
-                _as_bytes(stored).copy_(part)
+                as_bytes(stored).copy_(part)
             if self.heads is not None:
                 plane[:, list(self.heads)] = stored
 
@@ -267,6 +267,7 @@ def _canonical_codec(codec: Codec, planes: Sequence[Plane], stored: Sequence[int
     return Codec(codec.name) if len(named) == len(stored) else codec
 
 
-def _as_bytes(values: torch.Tensor) -> torch.Tensor:
+def as_bytes(values: torch.Tensor) -> torch.Tensor:
+    """A view of the same memory, with a last axis for the bytes of each value."""
     # Viewing as bytes needs a last axis of stride 1, which the added axis is.
     return values.unsqueeze(-1).view(torch.uint8)

@@ -1,5 +1,6 @@
 """Offloads a pool's blocks to a store and restores them, gathering and scattering their pages."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +30,8 @@ class PageOffloader:
         self._log_due = 0.0
         self.is_model_unchanged: Callable[[], bool] = lambda: True
         """May be slow: it is asked only for blocks that were computed since it last was."""
+        self.ignored_errors: tuple[type[Exception], ...] = ()
+        """Those that end an `offload` without being raised."""
         self._unchanged_until_ns = 0
         self._has_model_changed = False
 
@@ -37,7 +40,10 @@ class PageOffloader:
 
     def offload(self, blocks: Sequence[Block], wait: bool = False) -> None:
         """Puts those that the store lacks. Without `wait`, it drops what it cannot stage."""
-        blocks = self._of_unchanged_model(blocks)
+        with contextlib.suppress(*self.ignored_errors):
+            self._put_missing(self._of_unchanged_model(blocks), wait)
+
+    def _put_missing(self, blocks: Sequence[Block], wait: bool) -> None:
         stored = self.has(Candidates(block.key for block in blocks))
         for run in _runs([block for block, has in zip(blocks, stored, strict=True) if not has]):
             chain, first, labels = run[0].chain, run[0].number, run[0].labels

@@ -15,14 +15,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kvflash.core.keys import Namespace
-from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector
+from kvflash.core.keys import Namespace, count_leading, token_array
+from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector, selects
 from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, Numbers
 from kvflash.paged.extents import Extent, ExtentStore
 from kvflash.paged.layout import Layout
 from kvflash.paged.offload import PageOffloader
-from kvflash.paged.stager import BATCH_BYTES, check_store, count_leading
+from kvflash.paged.stager import BATCH_BYTES, check_store
 from kvflash.paged.tenants import with_labels, with_salt
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.names import POLICIES
@@ -95,7 +95,7 @@ class PagePool:
             """Keys and values, `[page, token, channel]`. The last page stays zero, as padding."""
             self._offloader = None if store is None else PageOffloader(store, layout, self.kv)
         ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
-        offload = self._eviction_offload()
+        offload = self._offloader.offload if self._offloader else None
         self.allocator = Allocator(pages, self.page_bytes, made, offload, ahead_pages)
         self.open_sequences: OpenSequences | None = None
         """Only in a pool that spills."""
@@ -151,13 +151,8 @@ class PagePool:
         After a purge of the store alone, the pool would offload its copies again.
         """
         pack_selector(labels)
-        self.allocator.discard(
-            [
-                block
-                for block in self.allocator.blocks.values()
-                if all(block.labels.get(name) == value for name, value in labels.items())
-            ]
-        )
+        blocks = self.allocator.blocks.values()
+        self.allocator.discard([block for block in blocks if selects(labels, block.labels)])
         return self._offloader.store.purge(labels, erase) if self._offloader else PurgeResult(0, [])
 
     def stats(self) -> PoolStats:
@@ -199,9 +194,6 @@ class PagePool:
         pairs = zip(blocks, torch.cat(flags).tolist(), strict=True)
         self.allocator.discard([block for block, is_finite in pairs if not is_finite])
         self.allocator.unchecked.clear()
-
-    def _eviction_offload(self) -> Callable[[list[Block]], None] | None:
-        return self._offloader.offload if self._offloader else None
 
     def _load(self, sequence: "PagedSequence", tokens: list[int], chain: list[bytes]) -> None:
         """Extends a sequence that has the chain's first blocks by the others, up to a miss."""
@@ -363,14 +355,7 @@ def pages_of(table: Numbers) -> Numbers:
 
 def as_tokens(token_ids: Any) -> list[int]:
     """From a list, an array or a tensor, of one dimension or of one row."""
-    if isinstance(token_ids, str | bytes):
-        raise TypeError("token_ids must be integers, not text; tokenize it first")
-    tokens = np.asarray(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
-    if tokens.size and tokens.dtype.kind not in "iu":
-        raise TypeError(f"token_ids must be integers, not {tokens.dtype}")
-    if tokens.ndim != 1 and not (tokens.ndim == 2 and len(tokens) == 1):
-        raise ValueError(f"token_ids must be a list of tokens, not of shape {list(tokens.shape)}")
-    return list(tokens.ravel().tolist())
+    return list(token_array(token_ids).tolist())
 
 
 def _finite_rows(kv: torch.Tensor) -> torch.Tensor:

@@ -15,16 +15,15 @@ import numpy as np
 import torch
 
 from kvflash.core.errors import StoreClosedError
-from kvflash.core.keys import Namespace
+from kvflash.core.keys import Namespace, count_leading
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB, parse_size
-from kvflash.paged.allocator import Block
 from kvflash.paged.attention import RunningAttention
 from kvflash.paged.extents import Extent, ExtentStore, token_bytes
+from kvflash.paged.host_buffers import BufferRing
 from kvflash.paged.layout import Layout
 from kvflash.paged.pool import OpenSequences, PagedSequence, PagePool, Policy, PoolStats, pages_of
-from kvflash.paged.stager import count_leading
-from kvflash.paged.streaming import ChunkReader, PagesLostError
+from kvflash.paged.streaming import PagesLostError, SpillReader
 from kvflash.store.interface import BlockStore
 
 logger = logging.getLogger("kvflash")
@@ -32,6 +31,7 @@ logger = logging.getLogger("kvflash")
 T = TypeVar("T")
 
 CHUNK_BYTES = 8 * MIB
+_CHUNK_BUFFERS = 3
 
 
 class ForwardPass(Protocol):
@@ -73,6 +73,9 @@ class SpillingPool(PagePool):
         ram_bytes = parse_size(spill_ram, "spill_ram")
         super().__init__(layout, namespace, store, capacity=capacity, policy=policy, labels=labels)
         self._run = run
+        if self._offloader:
+            # Sequences outlive a store that is closed under them, as they do one that fails.
+            self._offloader.ignored_errors = (StoreClosedError,)
         layer_bytes = self.block_tokens * token_bytes(layout)
         chunk_blocks = max(1, min(CHUNK_BYTES, self.allocator.capacity_bytes // 8) // layer_bytes)
         # Larger extents are read faster, and leave more of the pool unused after a spill.
@@ -80,7 +83,9 @@ class SpillingPool(PagePool):
         if store is not None:
             max_blocks = min(max_blocks, store.largest_block_bytes // layer_bytes)
         self._extent_blocks = max(1, max_blocks)
-        self.reader = ChunkReader(store, layout, chunk_blocks * self.block_tokens)
+        chunk_tokens = chunk_blocks * self.block_tokens
+        self._store = store
+        self._ring = BufferRing(layout.device, chunk_tokens, token_bytes(layout), _CHUNK_BUFFERS)
         self._extents = ExtentStore(
             store, layout, self._extent_blocks * self.block_tokens, ram_bytes
         )
@@ -135,22 +140,18 @@ class SpillingPool(PagePool):
                 if not recomputed:
                     logger.warning("kvflash: recomputing spilled pages that cannot be read")
 
+    def start_reading(self, contexts: Sequence[Sequence[Extent]], layer: int = 0) -> SpillReader:
+        """Begins to read these sequences' extents, at this layer. Close the reader in the end."""
+        return SpillReader(self._store, self.layout, self._ring, contexts, layer)
+
     def read_layer(self, sequence: PagedSequence, layer: int) -> list[torch.Tensor]:
         """All its keys and values on the host, `[head, slot, channel]`, padded to whole pages."""
         cpu, pages = torch.device("cpu"), self.on_device(sequence.table[layer])
-        plan = self.reader.start([sequence.extents], layer)
-        try:
-            chunks = self.reader.chunks(plan, layer, 0, cpu)
+        with contextlib.closing(self.start_reading([sequence.extents], layer)) as reader:
+            chunks = reader.chunks(layer, 0, cpu)
             parts = [[half.flatten(1, 2).clone() for half in kv] for kv in chunks]
-        finally:
-            self.reader.stop()
         parts.append([self.read(half, pages).cpu() for half in (0, 1)])
         return [torch.cat(halves, 1) for halves in zip(*parts, strict=True)]
-
-    def _eviction_offload(self) -> Callable[[list[Block]], None] | None:
-        offload = super()._eviction_offload()
-        # Sequences outlive a store that is closed under them, as they do one that fails.
-        return offload and functools.partial(_unless_closed, offload)
 
     def _load(self, sequence: PagedSequence, tokens: list[int], chain: list[bytes]) -> None:
         self._extents.labels(sequence.labels)
@@ -206,24 +207,16 @@ class SpillingPool(PagePool):
     def _offload_now(self, keys: list[bytes]) -> None:
         """A long prompt outruns staging, and an eviction that found it full would leave a gap."""
         if self._offloader:
-            with contextlib.suppress(StoreClosedError):
-                blocks = [self.allocator.blocks[key] for key in keys if key in self]
-                self._offloader.offload(blocks, wait=True)
+            blocks = [self.allocator.blocks[key] for key in keys if key in self]
+            self._offloader.offload(blocks, wait=True)
 
     def _recompute(self, sequence: PagedSequence, number: int, use_store: bool) -> None:
         extent = sequence.extents[number]
         write = functools.partial(self._extents.write, extent, use_store=use_store)
-        try:
-            self._run(_Recomputation(self, sequence, number, write))
-        finally:
-            self.reader.stop()
+        with contextlib.closing(self.start_reading([sequence.extents[:number]])) as reader:
+            self._run(_Recomputation(sequence, extent, reader, write))
         extent.is_lost = False
         self._recomputed_tokens += extent.tokens
-
-
-def _unless_closed(offload: Callable[[list[Block]], None], blocks: list[Block]) -> None:
-    with contextlib.suppress(StoreClosedError):
-        offload(blocks)
 
 
 class _Recomputation:
@@ -231,16 +224,15 @@ class _Recomputation:
 
     def __init__(
         self,
-        pool: SpillingPool,
         sequence: PagedSequence,
-        number: int,
+        extent: Extent,
+        reader: SpillReader,
         write: Callable[[int, Iterable[torch.Tensor]], None],
     ) -> None:
-        self._reader, self._write, extent = pool.reader, write, sequence.extents[number]
+        self._reader, self._write, device = reader, write, sequence.pool.layout.device
         start, stop = extent.start, extent.start + extent.tokens
-        self.token_ids = torch.tensor(sequence.token_ids[start:stop], device=pool.layout.device)
-        self.positions = torch.arange(start, stop, device=pool.layout.device)
-        self._plan = pool.reader.start([sequence.extents[:number]])
+        self.token_ids = torch.tensor(sequence.token_ids[start:stop], device=device)
+        self.positions = torch.arange(start, stop, device=device)
 
     def attend(
         self,
@@ -253,6 +245,6 @@ class _Recomputation:
         self._write(layer, (keys, values))
         attention = RunningAttention(queries, len(keys), scale)
         attention.add(keys, values, causal=True)
-        for chunk_keys, chunk_values in self._reader.chunks(self._plan, layer, 0, keys.device):
+        for chunk_keys, chunk_values in self._reader.chunks(layer, 0, keys.device):
             attention.add_runs(chunk_keys, chunk_values)
         return attention.result()

@@ -1,18 +1,17 @@
 """Moves blocks between a device and a store, in batches, through host memory of a fixed size."""
 
-import concurrent.futures
 import contextlib
 import functools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 
 import torch
 
-from kvflash.core.buffers import allocate
+from kvflash.core.keys import count_leading
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB, whole_pages
+from kvflash.paged.host_buffers import BufferRing, Read
 from kvflash.paged.layout import Layout
 from kvflash.store.interface import BlockStore, Candidates
 
@@ -26,10 +25,6 @@ def check_store(store: object) -> None:
             "store must be a BlockStore, from kvflash.open_sync or a cluster's connect_sync, "
             f"not {type(store).__name__}"
         )
-
-
-def count_leading(flags: Iterable[bool]) -> int:
-    return sum(takewhile(bool, flags))
 
 
 def drop(store: BlockStore, keys: list[bytes]) -> None:
@@ -84,8 +79,9 @@ class HostStager:
         raw_bytes = layout.block_tokens * sum(plane.token_bytes for plane in layout.planes)
         batch_bytes = min(batch_bytes, BATCH_BYTES)
         self._batch = max(1, min(max_blocks, batch_bytes // max(raw_bytes, layout.block_bytes)))
-        self._hosts = [self._allocate() for _ in self.batches(range(max_blocks))[:depth]]
-        self._reads: deque[concurrent.futures.Future[list[bool]]] = deque()
+        depth = min(depth, len(self.batches(range(max_blocks))))
+        # Rows are whole pages, so that the drive reads straight into each.
+        self._ring = BufferRing(layout.device, self._batch, whole_pages(layout.block_bytes), depth)
         self.read_non_finite = False
         """Whether the last `read` ended at a block that is not finite. See `drop_non_finite`."""
         self._side = None
@@ -110,8 +106,8 @@ class HostStager:
         It stops before a block that is not finite, and then gives fewer statuses than blocks.
         Without `wait`, the store drops what does not fit its staging.
         """
-        self._drain()
-        host, device = self._hosts[0][: len(batch)], self._layout.device
+        self._ring.drain()
+        host, device = self._ring.buffers[0][: len(batch)], self._layout.device
         with self._copy_stream():
             rows = host if device.type == "cpu" else torch.zeros_like(host, device=device)
             self._layout.encode(map(self._share_with_side_stream, planes), rows)
@@ -133,35 +129,30 @@ class HostStager:
         `decode` gets each batch's rows, on the device, and their indices in `positions`. Meanwhile
         the store fills the other host buffers.
         """
-        self._drain()
         self.read_non_finite = False
-        batches, depth = self.batches(range(len(positions))), len(self._hosts)
+        batches = self.batches(range(len(positions)))
+
+        def submit(number: int, host: torch.Tensor) -> Read:
+            # Given only this batch's keys, the store would rank the chain's head as older than its
+            # tail, and evict it first.
+            wanted = [positions[index] for index in batches[number]]
+            buffers = dict(zip(wanted, self._buffers(host[: len(wanted)]), strict=True))
+            return self._store.submit_get_into(chain, map(buffers.get, range(len(chain))))
+
         try:
             for number, batch in enumerate(batches):
-                for ahead in range(number + len(self._reads), min(number + depth, len(batches))):
-                    wanted = [positions[index] for index in batches[ahead]]
-                    self._submit_read(chain, wanted, self._hosts[ahead % depth])
-                hits = self._reads[0].result()
-                self._reads.popleft()
+                hits, host = self._ring.take(submit, number, len(batches))
                 read = count_leading(hits[positions[index]] for index in batch)
-                host = self._hosts[number % depth][:read]
-                if valid := batch[
-                    : count_leading(map(self._layout.is_finite, self._buffers(host)))
-                ]:
+                finite = count_leading(map(self._layout.is_finite, self._buffers(host[:read])))
+                if finite:
                     with self._copy_stream():
-                        decode(self._upload(host[: len(valid)]), valid)
-                if valid != batch:
-                    self.read_non_finite = len(valid) < read
-                    return batch.start + len(valid)
+                        decode(self._upload(host[:finite]), batch[:finite])
+                if finite < len(batch):
+                    self.read_non_finite = finite < read
+                    return batch.start + finite
         finally:
-            self._drain()
+            self._ring.drain()
         return len(positions)
-
-    def _submit_read(self, chain: list[bytes], positions: list[int], host: torch.Tensor) -> None:
-        # Given only this batch's keys, the store would rank the chain's head as older than its
-        # tail, and evict it first.
-        buffers = dict(zip(positions, self._buffers(host[: len(positions)]), strict=True))
-        self._reads.append(self._store.submit_get_into(chain, map(buffers.get, range(len(chain)))))
 
     def _upload(self, host: torch.Tensor) -> torch.Tensor:
         if self._side is not None:
@@ -169,21 +160,12 @@ class HostStager:
             self._side.wait_stream(self._compute)
         return host.to(self._layout.device, non_blocking=self._side is not None)
 
-    def _drain(self) -> None:
-        """Waits for reads that a miss or an interrupt left running: they still fill the buffers."""
-        concurrent.futures.wait(self._reads)
-        self._reads.clear()
-
     @contextlib.contextmanager
     def _copy_stream(self) -> Iterator[None]:
-        if self._side is None:
+        with on_stream(self._side):
             yield
-            return
-        # A new thread's device is GPU 0, and leaving `torch.cuda.stream` would switch back to it
-        # and create a CUDA context there. Leaving `torch.cuda.device` creates none.
-        with torch.cuda.device(self._layout.device), torch.cuda.stream(self._side):
-            yield
-            self._side.synchronize()
+            if self._side is not None:
+                self._side.synchronize()
 
     def _share_with_side_stream(self, plane: torch.Tensor) -> torch.Tensor:
         if self._side is not None:
@@ -196,13 +178,17 @@ class HostStager:
     def _buffers(self, host: torch.Tensor) -> list[memoryview]:
         return [row[: self._layout.block_bytes].data for row in host.numpy()]
 
-    def _allocate(self) -> torch.Tensor:
-        # Rows are page-aligned, so that the drive reads straight into them.
-        shape = self._batch, whole_pages(self._layout.block_bytes)
-        if self._layout.device.type != "cuda":
-            return torch.frombuffer(allocate(shape[0] * shape[1]), dtype=torch.uint8).view(shape)
-        with torch.cuda.device(self._layout.device):  # Or pinning creates a context on GPU 0.
-            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Makes a CUDA stream current on this thread. None stands for the CPU."""
+    if stream is None:
+        yield
+        return
+    # A new thread's device is GPU 0, and leaving `torch.cuda.stream` would switch back to it
+    # and create a CUDA context there. Leaving `torch.cuda.device` creates none.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from kvflash.paged.allocator import Numbers
 from kvflash.paged.attention import RunningAttention
 from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, as_tokens, pages_of
 from kvflash.paged.spill import SpillingPool
-from kvflash.paged.streaming import ReadPlan
+from kvflash.paged.streaming import SpillReader
 
 __all__ = ["Step"]
 
@@ -62,8 +62,7 @@ class Step:
         self._starts = [sequence.tokens for sequence in self.sequences]
         self._queries: dict[int, torch.Tensor] = {}
         self._groups: list[_Group] = []
-        self._reader = pool.reader if isinstance(pool, SpillingPool) else None
-        self._plan: ReadPlan | None = None
+        self._reader: SpillReader | None = None
 
     def __enter__(self) -> Self:
         for sequence, start in zip(self.sequences, self._starts, strict=True):
@@ -74,9 +73,9 @@ class Step:
             self._make_room()
             self._reserve()
             self._index()
-            if self._reader and any(group.spilled for group in self._groups):
+            if isinstance(self.pool, SpillingPool) and any(group.spilled for group in self._groups):
                 contexts = [g.spilled.extents if g.spilled else () for g in self._groups]
-                self._plan = self._reader.start(contexts)
+                self._reader = self.pool.start_reading(contexts)
         except BaseException:
             self._end()
             raise
@@ -139,7 +138,7 @@ class Step:
         """Of one sequence, whose queries, keys and values are `[head, token, channel]`."""
         queries, keys, values = new
         group = self._groups[number]
-        assert group.spilled and self._reader and self._plan
+        assert group.spilled and self._reader
         attention = RunningAttention(queries, len(keys), scale)
         held = int(group.spilled.lengths[0, 0])
         if group.count == 1:
@@ -149,7 +148,7 @@ class Step:
         if held:
             pages = group.pages[layer]
             attention.add(self.pool.read(0, pages)[:, :held], self.pool.read(1, pages)[:, :held])
-        for keys, values in self._reader.chunks(self._plan, layer, number, queries.device):
+        for keys, values in self._reader.chunks(layer, number, queries.device):
             attention.add_runs(keys, values)
         return attention.result()[None]
 
@@ -233,7 +232,7 @@ class Step:
 
     def _end(self) -> None:
         """Gives back the pages that an unfinished step took."""
-        plan, self._plan, self._groups, self._queries = self._plan, None, [], {}
+        reader, self._reader, self._groups, self._queries = self._reader, None, [], {}
         for sequence, start in zip(self.sequences, self._starts, strict=True):
             sequence.stepping = False
             if sequence.tokens == start and not sequence.closed:
@@ -241,8 +240,8 @@ class Step:
                 spare = np.arange(sequence.table.shape[2]) >= ends[..., None]
                 self.pool.allocator.release(pages_of(sequence.table[spare]))
                 sequence.table = np.where(spare, NO_PAGE, sequence.table)[:, :, : ends.max()]
-        if self._reader and plan:
-            self._reader.stop()
+        if reader:
+            reader.close()
 
 
 def count_new_pages(sequence: PagedSequence, tokens: int) -> int:

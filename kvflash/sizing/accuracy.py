@@ -6,18 +6,16 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvflash.core.units import PAGE_BYTES
-from kvflash.opening import open_sync
+from kvflash.core.units import DAY_S, PAGE_BYTES
 from kvflash.sizing import costs
 from kvflash.sizing.fleet import Fleet
-from kvflash.sizing.replay import STAGING_DIVISOR, scratch
+from kvflash.sizing.replay import scratch_store
 from kvflash.sizing.traces.trace import Request
 from kvflash.sizing.workload import TracedWorkload
-from kvflash.volume.paths import parse_path
 
 # Long enough for one round to spend the day's budget that a new store starts with.
 _ROUND_DAYS = 4
-_ROUND_S = _ROUND_DAYS * 86400
+_ROUND_S = _ROUND_DAYS * DAY_S
 
 
 class Comparison(NamedTuple):
@@ -85,17 +83,8 @@ def _replay(
         others = {key: hashlib.sha256(key).digest() for _, chain in served for key in chain}
         rounds.insert(0, [(time_s, [others[key] for key in chain]) for time_s, chain in served])
     block, now_s, totals = bytes(block_bytes), 0.0, [0.0]
-    with (
-        scratch(parse_path(directory)) as path,
-        open_sync(
-            path,
-            capacity_bytes,
-            policy="lru",
-            staging=capacity_bytes // STAGING_DIVISOR,
-            write_budget=budget_bytes,
-            clock=lambda: now_s,
-        ) as store,
-    ):
+    options = {"policy": "lru", "write_budget": budget_bytes, "clock": lambda: now_s}
+    with scratch_store(directory, capacity_bytes, **options) as store:
         for number, requests in enumerate(rounds):
             hits = 0
             for time_s, chain in requests:

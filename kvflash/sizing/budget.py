@@ -5,14 +5,13 @@ not all fit stores none. What is dropped depends on the capacity, so each needs 
 """
 
 import dataclasses
-import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
+from kvflash.core.keys import count_leading
+from kvflash.core.units import DAY_S
 from kvflash.sizing.curve import Point
-
-_DAY_S = 86400
 
 
 def budgeted_point(
@@ -34,11 +33,11 @@ def budgeted_point(
     def play(credit_blocks: float) -> tuple[Point, float]:
         return _play(chains, times_s, span_s, capacity_blocks, blocks_per_s, credit_blocks)
 
-    if unlimited.write_ratio <= max_ratio and span_s <= _DAY_S:
+    if unlimited.write_ratio <= max_ratio and span_s <= DAY_S:
         return unlimited
     # The day's worth that a new store starts with would hide the limit from a short trace. What
     # lasts is the credit that one round of the traffic leaves to the next.
-    _, left_blocks = play(blocks_per_s * _DAY_S if unlimited.write_ratio <= max_ratio else 0)
+    _, left_blocks = play(blocks_per_s * DAY_S if unlimited.write_ratio <= max_ratio else 0)
     point, _ = play(left_blocks)
     return dataclasses.replace(
         point,
@@ -56,7 +55,7 @@ def _play(
     credit_blocks: float,
 ) -> tuple[Point, float]:
     """Also gives the credit that is left at the end."""
-    max_blocks = blocks_per_s * _DAY_S
+    max_blocks = blocks_per_s * DAY_S
     last_used_s: OrderedDict[Hashable, float] = OrderedDict()
     ages_s = []
     hits = writes = total = 0
@@ -65,7 +64,7 @@ def _play(
         credit_blocks = min(max_blocks, credit_blocks + (time_s - before_s) * blocks_per_s)
         before_s = time_s
         total += len(chain)
-        hits += len(list(itertools.takewhile(last_used_s.__contains__, chain)))
+        hits += count_leading(map(last_used_s.__contains__, chain))
         present = list(filter(last_used_s.__contains__, chain))
         new = len(chain) - len(present)
         admitted = new <= credit_blocks

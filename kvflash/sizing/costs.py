@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from kvflash.core.units import DAY_S
 from kvflash.sizing.curve import Point
 
 USABLE_SHARE = 0.92
@@ -10,7 +11,6 @@ USABLE_SHARE = 0.92
 TARGET_REDUCTION = 0.25
 WARRANTY_YEARS = 5
 
-_DAY_S = 86400
 _YEAR_DAYS = 365
 WARRANTY_DAYS = WARRANTY_YEARS * _YEAR_DAYS
 
@@ -85,7 +85,7 @@ def target_read_bytes_per_s(setup: Setup, point: Point, ram_hit_ratio: float = 0
 
 def budget_tokens_per_s(setup: Setup, budget_bytes_per_day: float) -> float:
     """A write budget in tokens, new ones and those that compaction copies."""
-    return budget_bytes_per_day / _DAY_S / setup.stored_bytes_per_token
+    return budget_bytes_per_day / DAY_S / setup.stored_bytes_per_token
 
 
 def _flash_ratio(point: Point, ram_hit_ratio: float) -> float:
@@ -109,7 +109,7 @@ def evaluate(
     load *= host_share
 
     rated_bytes = capacity_bytes * setup.dwpd * WARRANTY_DAYS
-    life_days = rated_bytes / (written_bytes_per_s * _DAY_S) if written_bytes_per_s else math.inf
+    life_days = rated_bytes / (written_bytes_per_s * DAY_S) if written_bytes_per_s else math.inf
     price = capacity_bytes / 1e12 * setup.drive_price_per_tb
     gpus_spared = setup.tokens_per_s * flash_ratio / setup.prefill_tokens_per_s
     return Outcome(
@@ -120,7 +120,7 @@ def evaluate(
         ttft_s=baseline_ttft_s(setup, ram_hit_ratio) * (1 - reduction),
         ttft_reduction=reduction,
         drive_load=load,
-        written_bytes_per_day=written_bytes_per_s * _DAY_S,
+        written_bytes_per_day=written_bytes_per_s * DAY_S,
         drive_life_years=life_days / _YEAR_DAYS,
         drive_cost_per_day=price / min(life_days, WARRANTY_DAYS),
         gpu_saving_per_day=gpus_spared * 24 * setup.gpu_price_per_hour,

@@ -11,11 +11,11 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
+from kvflash import SyncStore, open_sync
 from kvflash.core.errors import DriveError
 from kvflash.core.units import KIB
-from kvflash.opening import open_sync
 from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
@@ -27,7 +27,7 @@ OPTIMAL = "optimal"
 BLOCK_BYTES = 64 * KIB
 MIN_STORE_BLOCKS = MIN_CAPACITY_BYTES // BLOCK_BYTES
 # A replay keeps staging full, and staged blocks hit too. A large one would inflate the hit ratio.
-STAGING_DIVISOR = 50
+_STAGING_DIVISOR = 50
 
 
 @dataclass(frozen=True)
@@ -128,17 +128,13 @@ def replay_through_store(
     block_of = _block if kv is None else functools.partial(_block_from, memoryview(kv))
     policy = _make_policy(policy_name, requests)
     now_s, hits = 0.0, 0
-    with (
-        scratch(parse_path(directory)) as path,
-        open_sync(
-            path,
-            capacity_blocks * BLOCK_BYTES,
-            policy=policy_name if policy_name in POLICIES else policy,
-            staging=capacity_blocks * BLOCK_BYTES // STAGING_DIVISOR,
-            clock=lambda: now_s,
-            compress=kv is not None,
-        ) as store,
-    ):
+    with scratch_store(
+        directory,
+        capacity_blocks * BLOCK_BYTES,
+        policy=policy_name if policy_name in POLICIES else policy,
+        clock=lambda: now_s,
+        compress=kv is not None,
+    ) as store:
         for request in requests:
             now_s, chain = request.time_s, request.keys
             if chain:
@@ -182,8 +178,11 @@ def _verify(
 
 
 @contextlib.contextmanager
-def scratch(directory: Path) -> Iterator[str]:
-    """A new folder under `directory`. Afterwards it is removed, with any parents made for it."""
+def scratch_store(
+    parent: str | os.PathLike[str], capacity_bytes: int, **options: Any
+) -> Iterator[SyncStore]:
+    """A new store under `parent`. Afterwards it is removed, with any folders made for it."""
+    directory, staging = parse_path(parent), capacity_bytes // _STAGING_DIVISOR
     if holds_store(directory):
         raise ValueError(f"{directory} holds a store; a replay makes its own, so pass another one")
     if directory.exists() and not directory.is_dir():
@@ -191,8 +190,11 @@ def scratch(directory: Path) -> Iterator[str]:
     missing = [each for each in (directory, *directory.parents) if not each.exists()]
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="kvflash-replay-", dir=directory) as path:
-            yield path
+        with (
+            tempfile.TemporaryDirectory(prefix="kvflash-replay-", dir=directory) as path,
+            open_sync(path, capacity_bytes, staging=staging, **options) as store,
+        ):
+            yield store
     finally:
         for each in missing:
             with contextlib.suppress(OSError):  # Someone else has put something there meanwhile.

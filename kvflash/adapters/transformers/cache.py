@@ -11,6 +11,7 @@ import torch
 
 from kvflash.adapters.transformers.prefill import new_cache
 from kvflash.adapters.transformers.schema import Group, Schema
+from kvflash.paged.layout import as_bytes
 
 
 @dataclass
@@ -77,7 +78,7 @@ class RecordingCache:
             tensors += [
                 p[:, :, -rest:] for group in self._schema.groups for p in self.planes(group)
             ]
-        return torch.cat([_as_bytes(tensor[row].contiguous()) for tensor in tensors])
+        return torch.cat([as_bytes(tensor[row].contiguous()).view(-1) for tensor in tensors])
 
     @contextlib.contextmanager
     def extending(self, start: int, stop: int) -> Iterator[None]:
@@ -136,7 +137,7 @@ def with_checkpoint(
     for shape, dtype in schema.checkpoint_tensors(tokens):
         tensors.append(torch.empty(shape, dtype=dtype, device=schema.device))
         if count := math.prod(shape) * dtype.itemsize:
-            _as_bytes(tensors[-1]).copy_(checkpoint[start : start + count])
+            as_bytes(tensors[-1]).view(-1).copy_(checkpoint[start : start + count])
             start += count
     if tokens % schema.block_tokens:
         rests = iter(tensors[len(schema.states) :])
@@ -178,7 +179,3 @@ def merge(
         planes.append([stack([c.pop(0) for c in columns], length) for _ in group.layout.planes])
     states = [stack([row.states.pop(0) for row in filled]) for _ in schema.states]
     return Contents(tokens, planes, states)
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1, 1).view(torch.uint8).view(-1)

@@ -14,10 +14,10 @@ from kvflash.adapters.transformers.chains import PART_BYTES, Chains
 from kvflash.adapters.transformers.prefill import CACHE_NAME, run_prompt
 from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.report import Report, RowReport, summed
-from kvflash.adapters.transformers.restore import Found, Reader, shared_blocks
+from kvflash.adapters.transformers.restore import Found, Reader
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.writer import BackgroundWriter, Sequence
-from kvflash.core.keys import Namespace
+from kvflash.core.keys import Namespace, common_prefix_length
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB
 from kvflash.store.interface import BlockStore
@@ -195,7 +195,7 @@ class Call:
         """Where later rows part from this one."""
         prompt, size, forks = self._prompts[row], self._schema.block_tokens, set()
         for other, chains in zip(self._prompts[row + 1 :], self._chains[row + 1 :], strict=True):
-            tokens = size * shared_blocks(self._chains[row].first, chains.first)
+            tokens = size * common_prefix_length(self._chains[row].first, chains.first)
             tokens = min(tokens, prompt.head(size), other.head(size))
             while not prompt.can_split(tokens):
                 tokens -= size

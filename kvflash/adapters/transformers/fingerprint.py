@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from kvflash.core.units import MIB
+from kvflash.paged.layout import as_bytes
 
 # A prime, so that the rows of a weight matrix start in different columns of the checksum.
 _CHECKSUM_WORDS = 1021
@@ -75,14 +76,14 @@ class Snapshot:
 
 def hash_tensor(tensor: torch.Tensor) -> bytes:
     digest = hashlib.sha256()
-    for chunk in _as_bytes(tensor).split(_CHUNK_BYTES):  # type: ignore[no-untyped-call]
+    for chunk in _flat_bytes(tensor).split(_CHUNK_BYTES):  # type: ignore[no-untyped-call]
         digest.update(chunk.cpu().numpy())
     return digest.digest()
 
 
 def _checksum(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Cuts the bytes into rows of 64-bit words. Gives each column's sum, and what fills no row."""
-    data = _as_bytes(tensor)
+    data = _flat_bytes(tensor)
     end = len(data) - len(data) % (8 * _CHECKSUM_WORDS)
     if not end:
         return [data]
@@ -90,8 +91,8 @@ def _checksum(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [rows.view(torch.int64).view(-1, _CHECKSUM_WORDS).sum(0).view(torch.uint8), data[end:]]
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return as_bytes(tensor.detach().contiguous()).view(-1)
 
 
 def _config_text(config: Any) -> str:

@@ -102,8 +102,7 @@ class CachedModel:
             if name in _CONTINUOUS_BATCHING and self._store is not None:
                 reason = f"{name} keeps a cache of its own; pass the batch to generate"
                 self.report = Report(uncached_reason=reason)
-                message = f"generating without the KV store: {reason}"
-                warnings.warn(message, UncachedWarning, stacklevel=2)
+                self._warn(f"generating without the KV store: {reason}")
             result = value(*args, **kwargs)
             return self if result is model else result
 
@@ -154,12 +153,9 @@ class CachedModel:
                 output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
             self._count(call.report())
             if call.failure:
-                message = f"some KV was not stored: {call.failure}"
-                warnings.warn(message, UncachedWarning, stacklevel=2)
+                self._warn(f"some KV was not stored: {call.failure}")
             return output
-        if self._store is not None:
-            message = f"generating without the KV store: {report.uncached_reason}"
-            warnings.warn(message, UncachedWarning, stacklevel=2)
+        self._warn(f"generating without the KV store: {report.uncached_reason}")
         output = self._model.generate(**kwargs)
         self._count(report)
         return output
@@ -188,9 +184,8 @@ class CachedModel:
         else:
             report = self._warm(call, keep_s)
         self.report = report
-        if report.uncached_reason and self._store is not None:
-            message = f"the prompt was not warmed: {report.uncached_reason}"
-            warnings.warn(message, UncachedWarning, stacklevel=2)
+        if report.uncached_reason:
+            self._warn(f"the prompt was not warmed: {report.uncached_reason}")
         return report
 
     def block_keys(self, inputs: Any, *, salt: str | None = None) -> list[bytes]:
@@ -222,6 +217,10 @@ class CachedModel:
             if keep_s == 0 or (keep_s and not call.failure):
                 store.keep(keys, keep_s)
         return replace(call.report(), uncached_reason=call.failure)
+
+    def _warn(self, message: str) -> None:
+        if self._store is not None:  # Without a store, nothing was meant to be cached.
+            warnings.warn(message, UncachedWarning, stacklevel=3)
 
     def _count(self, report: Report) -> None:
         with self._counting:

@@ -18,6 +18,7 @@ from kvflash.adapters.transformers.prefill import (
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.support import (
     Unsupported,
+    is_close,
     is_multimodal,
     position_ids,
     text_prompt,
@@ -107,7 +108,7 @@ def _keys_moved(schema: Schema, merged: Any, padded: Any) -> bool:
     if not any(group.window is None and 0 in group.layers for group in schema.groups):
         return False
     keys, expected = (cache.layers[0].keys[1, :, -6:-3].float() for cache in (merged, padded))
-    return bool(torch.dist(keys, expected) > 0.02 * torch.linalg.vector_norm(expected))
+    return not is_close(keys, expected, 0.02)
 
 
 def _tokens(schema: Schema) -> torch.Tensor:
@@ -155,7 +156,7 @@ def _close(model: Any, logits: torch.Tensor, expected: torch.Tensor) -> bool:
     logits, expected = (
         each.clamp(min=-1e4).where(expected > -1e4, 0) for each in (logits, expected)
     )
-    return bool(torch.dist(logits, expected) <= tolerance * torch.linalg.vector_norm(expected))
+    return is_close(logits, expected, tolerance)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from kvflash.adapters.transformers.host_planes import copier, is_plain_on_host, 
 from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.core.buffers import allocate
+from kvflash.core.keys import common_prefix_length, count_leading
 from kvflash.core.units import MIB
-from kvflash.paged.stager import HostStager, count_leading, drop, drop_non_finite
+from kvflash.paged.stager import HostStager, drop, drop_non_finite
 from kvflash.store.interface import BlockStore, Candidates
 
 # A failing drive may take its whole deadline over each attempt.
@@ -166,7 +167,7 @@ class Reader:
         size, most, parts = self._schema.block_tokens, 0, []
         for start, others, planes in self._runs[number]:
             skip = first - start
-            if skip >= 0 and (count := shared_blocks(keys, others[skip:])) > most:
+            if skip >= 0 and (count := common_prefix_length(keys, others[skip:])) > most:
                 most, parts = count, [p[:, :, skip * size : (skip + count) * size] for p in planes]
         return most, parts
 
@@ -184,7 +185,3 @@ class Reader:
             found.read_bytes += len(data)
             self._checkpoints[keys[0]] = torch.frombuffer(data, dtype=torch.uint8)
         return self._checkpoints[keys[0]]
-
-
-def shared_blocks(keys: list[bytes], others: list[bytes]) -> int:
-    return count_leading(a == b for a, b in zip(keys, others, strict=False))

@@ -383,4 +383,9 @@ def _same_before_last_token(plane: torch.Tensor, other: torch.Tensor) -> bool:
     # Not bit for bit: in a mixture of experts, the last token changes how the others are batched.
     tolerance = 1e-4 if plane.dtype.itemsize > 2 else 0.1
     before, after = plane[:, :, :-1].float(), other[:, :, :-1].float()
-    return bool(torch.dist(before, after) <= tolerance * torch.linalg.vector_norm(before))
+    return is_close(after, before, tolerance)
+
+
+def is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """Whether their distance is at most that share of the norm of `expected`. False for NaN."""
+    return bool(torch.dist(actual, expected) <= tolerance * torch.linalg.vector_norm(expected))

@@ -1,9 +1,8 @@
 """Puts each block in the store as it fills, on a thread beside the decode loop."""
 
-import contextlib
 import ctypes
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -19,7 +18,8 @@ from kvflash.core.errors import Error
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB
-from kvflash.paged.stager import HostStager
+from kvflash.paged.layout import Layout
+from kvflash.paged.stager import HostStager, on_stream
 from kvflash.store.interface import BlockStore
 
 BACKLOG_BYTES = 256 * MIB
@@ -230,11 +230,7 @@ class BackgroundWriter:
     def _put_full(self, sequence: Sequence, chains: Chains, stream: Any, blocks: range) -> None:
         assert sequence.cache is not None
         group, rows = chains.schema.groups[0], slice(sequence.row, sequence.row + 1)
-        with _following(stream):
-            stager = HostStager(self._store, group.layout, len(blocks), side_stream=True)
-        for batch in stager.batches(blocks):
-            if self._stopped or not sequence.is_finite:
-                return
+        for stager, batch in self._batches(sequence, stream, group.layout, blocks):
             planes = (
                 group.layout.in_plane(plane[rows, :, sequence.padding :], batch)
                 for plane in sequence.cache.planes(group)
@@ -252,17 +248,24 @@ class BackgroundWriter:
         held: list[torch.Tensor],
     ) -> None:
         layout = chains.schema.groups[number].layout
-        with _following(stream):
-            stager = HostStager(self._store, layout, len(blocks), side_stream=True)
-        for batch in stager.batches(range(len(blocks))):
-            if self._stopped or not sequence.is_finite:
-                return
+        for stager, batch in self._batches(sequence, stream, layout, range(len(blocks))):
             # Not the whole chain: a window's block is of use without those long before it.
             some = blocks[batch.start : batch.stop]
             keys = chains.groups[number][some.start : some.stop]
             planes = (layout.in_plane(plane, batch) for plane in held)
             statuses = stager.write(keys, range(len(some)), planes, self._labels)
             self._count(sequence, some, chains.groups[number], statuses)
+
+    def _batches(
+        self, sequence: Sequence, stream: Any, layout: Layout, blocks: range
+    ) -> Iterator[tuple[HostStager, range]]:
+        """Ends early once nothing more of the sequence is to be stored."""
+        with on_stream(stream):
+            stager = HostStager(self._store, layout, len(blocks), side_stream=True)
+        for batch in stager.batches(blocks):
+            if self._stopped or not sequence.is_finite:
+                return
+            yield stager, batch
 
     def _put_markers(self, sequence: Sequence, chains: Chains, blocks: range) -> None:
         keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
@@ -272,7 +275,7 @@ class BackgroundWriter:
     def _put_checkpoint(
         self, sequence: Sequence, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
     ) -> None:
-        with _following(stream):
+        with on_stream(stream):
             host, step = data.cpu().numpy().data, chains.part_bytes
         if not (sequence.is_finite and chains.schema.is_finite(tokens, host)):
             self._note_non_finite(sequence)
@@ -321,12 +324,3 @@ class BackgroundWriter:
 def _check(statuses: list[PutStatus]) -> None:
     if PutStatus.DROPPED in statuses:
         raise _Stopped(_DROPPED)
-
-
-def _following(stream: Any) -> contextlib.ExitStack:
-    contexts = contextlib.ExitStack()
-    if stream is not None:
-        # The device first: a new thread's is GPU 0, where leaving the stream would make a context.
-        contexts.enter_context(torch.cuda.device(stream.device))
-        contexts.enter_context(torch.cuda.stream(stream))
-    return contexts

@@ -19,9 +19,9 @@ from kvflash.adapters.transformers.labels import model_labels
 from kvflash.adapters.transformers.probe import check_resuming
 from kvflash.adapters.transformers.support import Unsupported, check_model, probe_schema
 from kvflash.cli.failures import CommandError
+from kvflash.core.keys import common_prefix_length
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB, format_size
-from kvflash.paged.stager import count_leading
 from kvflash.sizing.models.model_config import load_config
 
 # isort: split
@@ -63,7 +63,7 @@ class Checkpoint:
         self._config = _load_config(name)
         if self._config.is_encoder_decoder:
             raise CommandError(f"{name} is an encoder-decoder; pass a causal language model")
-        with self._loading("tokenizer"):
+        with _explaining(f"cannot load the tokenizer of {name}"):
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=False
             )
@@ -101,7 +101,7 @@ class Checkpoint:
         Some templates write it only as a part of the first user's turn, so two chats are compared.
         """
         first, second = (self.encode(turn, True, system) for turn in ("A", "1"))
-        return first[: count_leading(a == b for a, b in zip(first, second, strict=False))]
+        return first[: common_prefix_length(first, second)]
 
     def load_weights(self, dtype: str, device: str | None) -> None:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -109,7 +109,7 @@ class Checkpoint:
         devices = ["cpu", *(["cuda"] if gpus else []), *gpus]
         if device not in devices:
             raise CommandError(f"there is no device {device}; torch sees {', '.join(devices)}")
-        with self._loading("weights"):
+        with _explaining(f"cannot load the weights of {self._name}"):
             loader: Any = transformers.AutoModelForCausalLM
             model, found = loader.from_pretrained(
                 self._name, dtype=dtype, trust_remote_code=False, output_loading_info=True
@@ -171,14 +171,10 @@ class Checkpoint:
     def _render(self, prompt: str, system: str | None) -> str:
         turns = [] if system is None else [{"role": "system", "content": system}]
         turns.append({"role": "user", "content": prompt})
-        try:
+        with _explaining(f"the chat template of {self._name} failed"):
             text: str = self.tokenizer.apply_chat_template(
                 turns, add_generation_prompt=True, tokenize=False
             )
-        except Exception as error:  # A template raises what it likes.
-            raise CommandError(
-                f"the chat template of {self._name} failed: {_first_line(error)}"
-            ) from error
         return text
 
     def _refuse_far_too_long(self, prompt: str) -> None:
@@ -191,15 +187,6 @@ class Checkpoint:
                     f"{self._context_tokens}; shorten it"
                 )
             end *= 2
-
-    @contextlib.contextmanager
-    def _loading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each file format has errors of its own.
-            raise CommandError(
-                f"cannot load the {part} of {self._name}: {_first_line(error)}"
-            ) from error
 
 
 class _Streamer(transformers.TextStreamer):
@@ -244,6 +231,14 @@ def _check_limits(folder: Path) -> None:
     for file in folder.iterdir():
         if _PARSED.fullmatch(file.name) and file.stat().st_size > _MAX_PARSED_BYTES:
             raise ValueError(f"{file} is over the limit of {format_size(_MAX_PARSED_BYTES)}")
+
+
+@contextlib.contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each file format and each template has errors of its own.
+        raise CommandError(f"{failure}: {_first_line(error)}") from error
 
 
 def _first_line(error: Exception) -> str:

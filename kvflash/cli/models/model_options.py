@@ -15,14 +15,19 @@ from kvflash.volume.paths import parse_path
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="NAME_OR_DIR", help="a Hugging Face model, or its folder")
+    add_device_options(parser)
+    add_store_options(parser)
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--dtype",
-        choices=arguments.MODEL_DTYPES,
+        choices=("auto", "float32", "bfloat16", "float16"),
         default="auto",
         help="of the weights and the KV (default: the checkpoint's)",
     )
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add_store_options(parser)
 
 
 def add_store_options(parser: argparse.ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from kvflash.bench.recovery import measure
 from kvflash.bench.recovery_scenario import BLOCK_TOKENS, Scenario
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
+from kvflash.cli.models.model_options import add_device_options
 from kvflash.volume.paths import parse_path
 
 
@@ -30,13 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--conversations", type=count, default=16, metavar="N", help="that return at once (16)")
     add("--prompt-tokens", type=_prompt_tokens, default=6000, metavar="N", help="in each (6000)")
     add("--max-new-tokens", type=count, default=8, metavar="N", help="in each answer (8)")
-    add(
-        "--dtype",
-        choices=arguments.MODEL_DTYPES,
-        default="auto",
-        help="of the weights and the KV (the checkpoint's)",
-    )
-    add("--device", help="cpu, cuda or cuda:N (cuda if there is one)")
+    add_device_options(parser)
     add("--rounds", type=count, default=1, metavar="N", help="report the median of N runs (1)")
     add("--output-format", choices=("normal", "json"), default="normal", help="(normal)")
 

@@ -15,10 +15,12 @@ from typing import Any
 from tqdm import tqdm
 
 from kvflash.cli import arguments, plots
+from kvflash.cli.arguments import checked
 from kvflash.cli.failures import CommandError
 from kvflash.cli.plan import plot as plan_plot
 from kvflash.cli.plan import trace_options
 from kvflash.cli.plan.report import render
+from kvflash.core.units import MIB
 from kvflash.sizing import costs
 from kvflash.sizing.curve import WRITE_AMPLIFICATION
 from kvflash.sizing.fleet import MAX_REPLICAS, ROUTINGS, Fleet
@@ -36,50 +38,16 @@ from kvflash.sizing.workload import (
 
 _CAPACITIES = "16GiB,64GiB,256GiB,1TiB,4TiB,16TiB"
 
-
-def _positive(text: str) -> float:
-    if not 1e-12 <= (value := arguments.float_or_nan(text)) <= 1e18:
-        raise argparse.ArgumentTypeError(f"it must be a number above zero, not {text!r}")
-    return value
-
-
-def _share(text: str) -> float:
-    if (value := arguments.non_negative_float(text)) >= 1:
-        raise argparse.ArgumentTypeError(f"it must be a share below 1, such as 0.5, not {text!r}")
-    return value
-
-
-def _ratio(text: str) -> float:
-    if not 1 <= (value := arguments.float_or_nan(text)) <= 1000:
-        raise argparse.ArgumentTypeError(f"it must be from 1 to 1000, such as 1.35, not {text!r}")
-    return value
-
-
-def _size(text: str) -> int:
-    if not 0 < (value := arguments.size(text)) < 1 << 63:
-        raise argparse.ArgumentTypeError(f"it must be above zero and below 8192PiB, not {text!r}")
-    return value
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= float(text) <= MAX_REPLICAS):
-        raise argparse.ArgumentTypeError(
-            f"it must be a whole number from 1 to {MAX_REPLICAS}, not {text!r}"
-        )
-    return int(float(text))
-
-
-def _routing(text: str) -> str:
-    if text not in ROUTINGS:
-        raise argparse.ArgumentTypeError(f"it must be one of {', '.join(ROUTINGS)}, not {text!r}")
-    return text
-
-
-def _drive_size(text: str) -> int:
-    # A bare 3.84 or 960 is a size whose unit was forgotten.
-    if (value := _size(text)) < 1 << 20:
-        raise argparse.ArgumentTypeError(f"it must be 1MiB or more, such as 3.84TB, not {text!r}")
-    return value
+_positive = checked(float, lambda n: 1e-12 <= n <= 1e18, "a number above zero")
+_share = checked(arguments.non_negative_float, lambda n: n < 1, "a share below 1, such as 0.5")
+_ratio = checked(float, lambda n: 1 <= n <= 1000, "from 1 to 1000, such as 1.35")
+_size = checked(arguments.size, lambda n: 0 < n < 1 << 63, "above zero and below 8192PiB")
+_count = checked(
+    arguments.digits, lambda n: 1 <= n <= MAX_REPLICAS, f"a whole number from 1 to {MAX_REPLICAS}"
+)
+_routing = checked(str, lambda name: name in ROUTINGS, f"one of {', '.join(ROUTINGS)}")
+# A bare 3.84 or 960 is a size whose unit was forgotten.
+_drive_size = checked(_size, lambda n: n >= MIB, "1MiB or more, such as 3.84TB")
 
 
 def _sizes(text: str) -> list[int]:

@@ -75,12 +75,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _policies(text: str) -> list[str]:
-    names = [name.strip().lower() for name in text.split(",")]
-    for name in names:
-        if name not in replay.policy_names():
-            known = ", ".join(replay.policy_names())
-            raise argparse.ArgumentTypeError(f"it must be one of {known}, not {name!r}")
-    return names
+    known = replay.policy_names()
+    policy = arguments.checked(str, lambda name: name in known, f"one of {', '.join(known)}")
+    return [policy(name.strip().lower()) for name in text.split(",")]
 
 
 def _capacities(text: str) -> list[int]:

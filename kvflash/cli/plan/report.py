@@ -3,7 +3,7 @@
 import textwrap
 
 from kvflash.cli.plan import verdict as plan_verdict
-from kvflash.cli.plan.units import bandwidth, decimal_size, duration, life
+from kvflash.cli.plan.units import bandwidth, duration, life
 from kvflash.core.units import format_size
 from kvflash.sizing.costs import WARRANTY_YEARS
 from kvflash.sizing.layouts import Fields
@@ -142,18 +142,19 @@ def _inputs(assumed: Fields) -> dict[str, str]:
             "--trace": f"{assumed['trace']}, with a mean prompt of {prompt} tokens",
             "--block-tokens": str(assumed["block_tokens"]),
         } | rate
-    budget = assumed["write_budget_bytes"]
+    daily_bytes = assumed["write_budget_bytes"]
+    budget = f"{format_size(daily_bytes, decimal=True)} a day" if daily_bytes else "none (default)"
     return traffic | {
         "--replicas": f"{assumed['replicas']:,}",
         "--hosts": f"{assumed['hosts']:,}",
         "--routing": assumed["routing"],
-        "--write-budget": f"{decimal_size(budget)} a day" if budget else "none (default)",
+        "--write-budget": budget,
         "--ram": format_size(assumed["ram_bytes"]),
         "--compression-ratio": f"{assumed['compression_ratio']:g}",
         "--prefill-speed": f"{assumed['prefill_tokens_per_s']:,.10g} tokens/s",
         "--read-bandwidth": bandwidth(assumed["read_bytes_per_s"]),
         "--write-bandwidth": bandwidth(assumed["write_bytes_per_s"]),
-        "--drive-size": decimal_size(assumed["drive_size_bytes"]),
+        "--drive-size": format_size(assumed["drive_size_bytes"], decimal=True),
         "--drive-read-bandwidth": bandwidth(assumed["drive_read_bytes_per_s"]),
         "--drive-write-bandwidth": bandwidth(assumed["drive_write_bytes_per_s"]),
         "--dwpd": f"{assumed['dwpd']:g} drive writes a day",

@@ -1,7 +1,7 @@
 """The verdict of `kvflash plan` in words, made from its JSON object."""
 
-from kvflash.cli.plan.units import bandwidth, decimal_size, life
-from kvflash.core.units import format_size
+from kvflash.cli.plan.units import bandwidth, life
+from kvflash.core.units import DAY_S, format_size
 from kvflash.sizing.costs import TARGET_REDUCTION, WARRANTY_YEARS
 from kvflash.sizing.layouts import Fields, verdict
 from kvflash.sizing.purchase import MAX_LOAD
@@ -63,9 +63,10 @@ def _limits(best: Fields, row: Fields, assumed: Fields) -> str:
         )
     if needs["wear"] > (fewer := max(needs["space"], needs["bandwidth"])):
         rated = fewer * assumed["drive_size_bytes"] * assumed["dwpd"]
+        budget = format_size(rated, decimal=True).replace(" ", "")
         text += (
             " A higher --dwpd needs fewer drives. To see what hits are left with "
-            f"{_counted(fewer, 'drive')}, pass --write-budget {decimal_size(rated, '')}."
+            f"{_counted(fewer, 'drive')}, pass --write-budget {budget}."
         )
     return text
 
@@ -119,7 +120,7 @@ def _alternative(layout: Fields) -> str:
 def _state(row: Fields, plan: Fields) -> str:
     if not (state_bytes := plan["recurrent_state_bytes"]):
         return ""
-    max_bytes = 2 * state_bytes * plan["assumptions"]["requests_per_s"] * 86400
+    max_bytes = 2 * state_bytes * plan["assumptions"]["requests_per_s"] * DAY_S
     return (
         "You may need more drives and capacity than that: it counts "
         f"{format_size(row['written_bytes_per_day'])} of KV written a day, but not the checkpoints "
@@ -160,7 +161,8 @@ def _when(assumed: Fields) -> str:
 
 
 def _drives(count: int, assumed: Fields) -> str:
-    text = f"{_counted(count, 'drive')} of {decimal_size(assumed['drive_size_bytes'])}"
+    size = format_size(assumed["drive_size_bytes"], decimal=True)
+    text = f"{_counted(count, 'drive')} of {size}"
     hosts = assumed["hosts"]
     return text if hosts == 1 else f"{text}, {count // hosts:,} for each host"
 

@@ -13,7 +13,7 @@ from kvflash.cli.arguments import add_selector_options
 from kvflash.cli.failures import FAILED, CommandError
 from kvflash.cli.store.existing import add_store_arguments, open_existing
 from kvflash.cli.store.labels import check_without, describe_unknown, format_labels, label_names
-from kvflash.core.labels import Selector, pack_selector
+from kvflash.core.labels import Selector, pack_selector, selects
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,11 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _count(store: kvflash.SyncStore, selector: Selector) -> kvflash.PurgeResult:
     """What a purge would give now."""
-    blocks = sum(
-        row.blocks
-        for row in store.usage()
-        if all(row.labels.get(name) == value for name, value in selector.items())
-    )
+    blocks = sum(row.blocks for row in store.usage() if selects(selector, row.labels))
     failed = [drive["path"] for drive in store.stats().drive_stats if drive["failed"]]
     return kvflash.PurgeResult(blocks, failed)
 

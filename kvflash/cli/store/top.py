@@ -19,14 +19,15 @@ from pathlib import Path
 from typing import Any
 
 import kvflash
-from kvflash.cli.arguments import add_drive_paths, drive_paths, duration
+from kvflash.cli.arguments import add_drive_paths, checked, drive_paths, duration
 from kvflash.cli.failures import CommandError
 from kvflash.cli.store.existing import find_server
 
-_INTERVALS_S = (0.1, 3600)
 _MAX_LABEL_SETS = 100
 # Listing a million sets of labels takes the server seconds, so it gets this share of the time.
 _USAGE_SHARE = 0.02
+
+_interval = checked(duration, lambda seconds: 0.1 <= seconds <= 3600, "from 0.1s to 3600s")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,13 +49,6 @@ def run(args: argparse.Namespace) -> int:
             raise CommandError("top needs a terminal that can redraw; use `kvflash stat --json`")
         _watch(sampler, status, args.interval)
     return 0
-
-
-def _interval(text: str) -> float:
-    least, most = _INTERVALS_S
-    if not least <= (seconds := duration(text)) <= most:
-        raise argparse.ArgumentTypeError(f"it must be from {least}s to {most}s, not {text!r}")
-    return seconds
 
 
 class _Sampler:
