@@ -286,11 +286,13 @@ def test_closing_a_sequence_does_not_cost_an_absent_drive_its_blocks(tmp_path, m
     paths, keys = [tmp_path / "a", tmp_path / "b"], [bytes([n]) * 32 for n in range(16)]
     with kvflash.open_sync(paths, "64MiB") as store:
         store.put(keys, [bytes(1 << 20)] * 16)
+    away = paths[1].rename(tmp_path / "away")
     with kvflash.open_sync(paths[0]) as store:
         assert len(store) < 16
         paged = spilling(model, store)
         prefill(paged, PROMPT[:200]).close()
         assert_all_freed(paged, store)
+    away.rename(paths[1])
     with kvflash.open_sync(paths) as store:
         assert store.match(keys) == 16
 
