@@ -163,8 +163,8 @@ def run_liburing(job: Job) -> Result:
         if job.rw != "write":
             writes = ((False, [number]) for number in range(job.numjobs * job.blocks))
             _run_ring(dataclasses.replace(job, runtime_s=None), fds, writes)
-        turns = zip(*(job.schedule(number, 1) for number in range(job.numjobs)), strict=True)
-        return _run_ring(job, fds, itertools.chain.from_iterable(turns))
+        rounds = zip(*(job.schedule(number, 1) for number in range(job.numjobs)), strict=True)
+        return _run_ring(job, fds, itertools.chain.from_iterable(rounds))
 
 
 def _run_ring(job: Job, fds: list[int], schedule: Iterator[tuple[bool, list[int]]]) -> Result:
@@ -178,10 +178,10 @@ def _run_ring(job: Job, fds: list[int], schedule: Iterator[tuple[bool, list[int]
 
     def start(slot: int) -> None:
         for reads, (number,) in itertools.islice(schedule, 1):
-            place, drive_number = divmod(number % (job.numjobs * job.blocks), len(fds))
+            index, drive_number = divmod(number % (job.numjobs * job.blocks), len(fds))
             prepare = liburing.io_uring_prep_readv if reads else liburing.io_uring_prep_writev
             sqe = liburing.io_uring_get_sqe(ring)
-            prepare(sqe, fds[drive_number], vectors[slot], place * job.block_bytes)
+            prepare(sqe, fds[drive_number], vectors[slot], index * job.block_bytes)
             sqe.user_data = slot + 1
             inflight[slot] = (result.read if reads else result.write), time.perf_counter_ns()
 

@@ -32,7 +32,7 @@ class Job:
 
     @property
     def blocks(self) -> int:
-        """Of each of the `numjobs`."""
+        """For each of the `numjobs`."""
         return self.size_bytes // self.block_bytes
 
     @property
@@ -62,7 +62,7 @@ class IoStats:
 
     blocks: int = 0
     latencies_ns: list[int] = field(default_factory=list)
-    """Of each call."""
+    """One for each call."""
 
     def add(self, blocks: int, began_ns: int) -> None:
         if blocks:

@@ -11,7 +11,7 @@ from kvflash.core.units import format_size
 
 MODES = ("recompute", "flash", "ram")
 GATE = 0.25
-"""The least share of recompute's time to first token that flash must save."""
+"""The smallest share of recompute's time to first token that flash must save."""
 _PERCENTILES = {"p50": 50, "p99": 99}
 _FAILURES = {
     "same_tokens": "the modes gave different tokens",

@@ -21,7 +21,7 @@ from kvflash.core.units import MIB, whole_pages
 # isort: split
 import torch
 
-_FEWEST_TOKENS_A_DAY = 25
+_MIN_TOKENS_A_DAY = 25
 
 
 def first_visit(scenario: Scenario, path: Path, tick: Tick) -> FirstVisit:
@@ -95,7 +95,7 @@ def _prepare(scenario: Scenario) -> tuple[Any, list[list[int]], int]:
 
 def conversation(tokenizer: Any, number: int, tokens: int) -> list[int]:
     """A logbook and a question. It starts with its number, so it shares no block with another."""
-    text = f"Volume {number + 1}. {logbook(tokens // _FEWEST_TOKENS_A_DAY + 1, seed=number)}"
+    text = f"Volume {number + 1}. {logbook(tokens // _MIN_TOKENS_A_DAY + 1, seed=number)}"
     history: list[int] = tokenizer.encode(text)
     question: list[int] = tokenizer.encode(f"\n\n{QUESTION}\n\n", add_special_tokens=False)
     if len(history) < tokens:

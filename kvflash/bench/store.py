@@ -60,8 +60,8 @@ def capacity_for(job: Job) -> int:
     """Room for all that one pass writes, so that nothing is evicted."""
     written = job.numjobs * job.blocks * whole_pages(job.block_bytes)
     passes = 2 if job.rw == "randrw" else 1
-    least = len(job.directories) * max(64 * MIB, 8 * job.block_bytes)
-    return max(least, passes * written * 5 // 4)
+    min_bytes = len(job.directories) * max(64 * MIB, 8 * job.block_bytes)
+    return max(min_bytes, passes * written * 5 // 4)
 
 
 @contextlib.asynccontextmanager

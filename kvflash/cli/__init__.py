@@ -1,1 +1,1 @@
-"""The commands, a file for each. May import anything."""
+"""The commands: `main` starts them, and the folders hold the subcommands. May import anything."""

@@ -83,7 +83,7 @@ def run_guarded(
 
 @contextlib.contextmanager
 def _raising_on_sigterm() -> Iterator[None]:
-    """Only the first one raises. `timeout` sends two, and the second must not cut a flush short."""
+    """Only the first SIGTERM raises: `timeout` sends two, and the second must not end a flush."""
 
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)

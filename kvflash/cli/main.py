@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from kvflash.cli.failures import BAD_USAGE, run_guarded
 from kvflash.cli.models import generate, transformers_serve, vllm, warm
 from kvflash.cli.parser import Parser
-from kvflash.cli.plan import command as plan
-from kvflash.cli.plan import replay, trace
+from kvflash.cli.plan import plan, replay, trace
 from kvflash.cli.store import cluster, doctor, drive, format, purge, quota, resize, serve, stat, top
 
 _COMMANDS = {

@@ -1,1 +1,1 @@
-"""Keys, sizes, errors, buffers and stats. Imports nothing else of kvflash but `_native`."""
+"""Keys, labels, units, errors, buffers and stats. Imports nothing of kvflash but `_native`."""

@@ -17,7 +17,7 @@ _NOT_FINITE = {
     "float8_e5m2fnuz": (1, 0xFF, 0x80),
 }
 _MIN_VECTOR_VALUES = 64
-_RUN_VALUES = 16  # Other data has so many NaN patterns in a row less than once in 2^80 places.
+_RUN_VALUES = 16  # In other data, this many NaN patterns in a row have odds below 2^-80.
 
 
 def is_finite(buffer: Block, dtype: str) -> bool:
@@ -33,7 +33,7 @@ def is_finite(buffer: Block, dtype: str) -> bool:
 
 
 def has_nan_vector(buffer: Block, dtype: str) -> bool:
-    """Whether a whole key or value vector is NaN or infinite, as those are that a NaN has reached.
+    """Whether a whole key or value vector is NaN or infinite, as it is once a NaN has reached it.
 
     Unlike `is_finite`, it suits an engine's pages, which may also hold padding, scales or states of
     another type. It reads one value in each vector's length.

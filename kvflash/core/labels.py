@@ -71,7 +71,7 @@ def is_selector(packed: bytes) -> bool:
 
 
 def unpack_labels(packed: bytes) -> dict[str, Any]:
-    """Of a set or a selector."""
+    """The reverse of `pack_labels` and `pack_selector`."""
     labels, at = {}, 0
     while at + 3 + (packed[at] if at < len(packed) else 0) <= len(packed):
         name, at = packed[at + 1 : at + 1 + packed[at]], at + 1 + packed[at]

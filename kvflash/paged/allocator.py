@@ -25,7 +25,7 @@ from kvflash.core.labels import Labels
 from kvflash.core.units import format_size
 from kvflash.policy import EvictionDestination, EvictionPolicy
 
-Numbers: TypeAlias = npt.NDArray[np.int64]
+IntArray: TypeAlias = npt.NDArray[np.int64]
 
 
 class PoolFullError(Error):
@@ -38,7 +38,7 @@ class Block:
 
     chain: list[bytes]
     number: int
-    pages: Numbers
+    pages: IntArray
     labels: Labels
     offered: bool = False
     """Whether it has been chosen for offloading before, which the store may have dropped."""
@@ -87,22 +87,22 @@ class Allocator:
     def size(self, key: bytes) -> int:
         return self.blocks[key].pages.size * self._page_bytes if key in self.blocks else 0
 
-    def is_shared(self, pages: Numbers) -> npt.NDArray[np.bool_]:
+    def is_shared(self, pages: IntArray) -> npt.NDArray[np.bool_]:
         shared: npt.NDArray[np.bool_] = (self.references[pages] > 1) | self.findable[pages]
         return shared
 
-    def hold(self, pages: Numbers) -> None:
+    def hold(self, pages: IntArray) -> None:
         """Adds a reference to each of these pages, which are held or idle."""
         self.unheld_pages -= len(self._unheld(pages))
         np.add.at(self.references, pages, np.int32(1))
 
-    def release(self, pages: Numbers) -> None:
+    def release(self, pages: IntArray) -> None:
         np.subtract.at(self.references, pages, np.int32(1))
         unheld = self._unheld(pages)
         self.unheld_pages += len(unheld)
         self._push(unheld[~self.findable[unheld]])
 
-    def exchange(self, old: Numbers, count: int) -> Numbers:
+    def exchange(self, old: IntArray, count: int) -> IntArray:
         """Releases `old` and gives `count` held pages, or raises and does neither.
 
         The new pages may be among the old, whose KV is still there for the caller to read.
@@ -140,7 +140,7 @@ class Allocator:
             _notify(self._policy.on_keys_touched, used)
 
     def discard(self, blocks: Sequence[Block]) -> None:
-        """Ends these blocks with no offloading. Sequences keep the pages that they hold."""
+        """Removes these blocks without offloading. Sequences keep the pages that they hold."""
         for block in blocks:
             self._remove(block)
         if blocks:
@@ -190,10 +190,10 @@ class Allocator:
             ratio *= 2
         yield from self.blocks  # A policy that names too few must not stall the pool.
 
-    def _unheld(self, pages: Numbers) -> Numbers:
+    def _unheld(self, pages: IntArray) -> IntArray:
         return np.unique(pages[self.references[pages] == 0])
 
-    def _push(self, pages: Numbers) -> None:
+    def _push(self, pages: IntArray) -> None:
         self._free[self.free_pages : self.free_pages + len(pages)] = pages[::-1]
         self.free_pages += len(pages)
 

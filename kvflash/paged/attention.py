@@ -9,7 +9,7 @@ _FEW_QUERIES = 32
 
 
 class RunningAttention:
-    """Of `queries`, `[head, token, channel]`, over all the KV that is added, in any order."""
+    """Attention of `queries`, `[head, token, channel]`, over KV that is added in any order."""
 
     def __init__(self, queries: torch.Tensor, kv_heads: int, scale: float | None) -> None:
         self._dtype = queries.dtype

@@ -1,5 +1,8 @@
 """Evicts the KVs that recent queries attend to least, after KV-Compress (arXiv 2410.00161).
 
+The public name, `compress`, is the paper's. This is eviction and loses KV; it has nothing to do
+with a store's option `compress`, which is lossless.
+
 `score` ranks a sequence's KVs; then `select`, `plan`, `free` and `move` run in that order. A head's
 KVs keep their order, so a *slot* is a KV's rank by position among those that its head still has.
 """
@@ -14,7 +17,7 @@ import numpy as np
 import torch
 
 from kvflash.core.units import format_size
-from kvflash.paged.allocator import Numbers, PoolFullError
+from kvflash.paged.allocator import IntArray, PoolFullError
 from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, pages_of
 from kvflash.paged.spill import SpillingPool
 from kvflash.paged.step import QUERY_TOKENS
@@ -29,10 +32,10 @@ POOLED_TOKENS = 7
 class Plan:
     """A reordering that puts each head's survivors first, so that the rest fill whole pages."""
 
-    sources: Numbers
+    sources: IntArray
     """`[layer, head, slot]`: the old slot of each new one, or -1 past the head's end."""
-    lengths: Numbers
-    intact: Numbers
+    lengths: IntArray
+    intact: IntArray
     """`[layer, head]`: how many leading pages lose nothing, and stay as they are."""
 
 
@@ -55,8 +58,8 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
     if pages_of(sequence.table).size + sequence.spilled_tokens // size * pool.block_pages <= pages:
         return
     if sequence.extents and isinstance(pool, SpillingPool):
-        work = functools.partial(_compress_spilled, pool, sequence, pages, uniform)
-        pool.recomputing([sequence], work)
+        work = functools.partial(_evict_spilled, pool, sequence, pages, uniform)
+        pool.with_recomputation([sequence], work)
         return
     lengths = torch.from_numpy(sequence.lengths)
     evict(sequence, select(score(sequence), lengths, pages, size, QUERY_TOKENS, uniform))
@@ -99,7 +102,7 @@ def _score(
 def select(
     scores: torch.Tensor, lengths: torch.Tensor, pages: int, size: int, latest: int, uniform: bool
 ) -> torch.Tensor:
-    """Which slots to keep in `pages` pages of `size`: the first, the `latest`, and the best.
+    """Which slots survive in `pages` pages of `size`: the first, the `latest`, and the best.
 
     Each head's KVs are ranked and cut into pages, and the pages with the most score stay.
     """
@@ -115,13 +118,13 @@ def select(
         best = page_scores.flatten().argsort(descending=True, stable=True)[:pages]
         counts = (best // page_scores.shape[2]).bincount(minlength=lengths.numel()).view_as(lengths)
     counts = counts.maximum(page_scores.isinf().sum(2))
-    kept = slots < (counts * size).minimum(lengths)[..., None]
-    return torch.zeros_like(kept).scatter_(2, order, kept)
+    by_rank = slots < (counts * size).minimum(lengths)[..., None]
+    return torch.zeros_like(by_rank).scatter_(2, order, by_rank)
 
 
-def evict(sequence: PagedSequence, keep: torch.Tensor) -> None:
-    """Leaves a sequence only the slots in `keep`, which must include those of its queries."""
-    reordering = plan(keep, sequence.lengths, sequence.pool.block_tokens)
+def evict(sequence: PagedSequence, survives: torch.Tensor) -> None:
+    """Leaves a sequence only the slots in `survives`, which must include those of its queries."""
+    reordering = plan(survives, sequence.lengths, sequence.pool.block_tokens)
     if (reordering.lengths == sequence.lengths).all():
         return
     old = free(sequence, reordering)
@@ -133,17 +136,15 @@ def evict(sequence: PagedSequence, keep: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def _compress_spilled(
-    pool: SpillingPool, sequence: PagedSequence, pages: int, uniform: bool
-) -> None:
+def _evict_spilled(pool: SpillingPool, sequence: PagedSequence, pages: int, uniform: bool) -> None:
     """Scores on the host, a layer at a time, and brings all the survivors into the pool."""
     size, layers = pool.block_tokens, range(pool.grid[0])
     lengths = np.full(pool.grid, sequence.tokens)
     scores = _score(
         sequence, (pool.read_layer(sequence, n)[0] for n in layers), torch.device("cpu")
     )
-    keep = select(scores, torch.from_numpy(lengths), pages, size, QUERY_TOKENS, uniform)
-    reordering = plan(keep, lengths, size)
+    survives = select(scores, torch.from_numpy(lengths), pages, size, QUERY_TOKENS, uniform)
+    reordering = plan(survives, lengths, size)
     if (reordering.lengths == lengths).all():
         return
     needed = np.arange(reordering.sources.shape[2] // size) * size < reordering.lengths[..., None]
@@ -168,24 +169,24 @@ def _compress_spilled(
     sequence.table, sequence.lengths, sequence.chain = table, reordering.lengths, None
     try:
         for layer, kv in enumerate(survivors):
-            for half, kept in zip(pool.kv, kv, strict=True):
-                half.index_copy_(0, pool.on_device(pages_of(table[layer])), kept.to(half.device))
+            for half, data in zip(pool.kv, kv, strict=True):
+                half.index_copy_(0, pool.on_device(pages_of(table[layer])), data.to(half.device))
         pool.open_sequences.drop_extents(sequence)
     except BaseException:
         sequence.close()  # Its pages are half written, and would give wrong logits.
         raise
 
 
-def plan(keep: torch.Tensor, lengths: Numbers, size: int) -> Plan:
-    kept = keep.numpy()
-    counts = kept.sum(2)
-    sources = np.argsort(~kept, 2, kind="stable")[..., : -(-counts.max() // size) * size]
+def plan(survives: torch.Tensor, lengths: IntArray, size: int) -> Plan:
+    mask = survives.numpy()
+    counts = mask.sum(2)
+    sources = np.argsort(~mask, 2, kind="stable")[..., : -(-counts.max() // size) * size]
     sources[np.arange(sources.shape[2]) >= counts[..., None]] = -1
-    intact = np.where(counts == lengths, -(-lengths // size), kept.argmin(2) // size)
+    intact = np.where(counts == lengths, -(-lengths // size), mask.argmin(2) // size)
     return Plan(sources, counts, intact)
 
 
-def free(sequence: PagedSequence, reordering: Plan) -> Numbers:
+def free(sequence: PagedSequence, reordering: Plan) -> IntArray:
     """Releases the pages that change, allocates the survivors' pages, and returns the old table.
 
     Old pages that are shared or findable are not changed. Nothing may write to the pool between
@@ -203,7 +204,7 @@ def free(sequence: PagedSequence, reordering: Plan) -> Numbers:
     return old
 
 
-def move(pool: PagePool, reordering: Plan, old: Numbers, new: Numbers) -> None:
+def move(pool: PagePool, reordering: Plan, old: IntArray, new: IntArray) -> None:
     """Copies the survivors from the pages of the `old` table to those of the `new`."""
     size, sources = pool.block_tokens, reordering.sources
     written = (np.arange(new.shape[2]) >= reordering.intact[..., None]) & (new != NO_PAGE)

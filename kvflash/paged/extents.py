@@ -5,8 +5,8 @@ under a random key, with no codec:
 
     | keys | values |        each: [head][token][channel]
 
-Extents are freed by `purge`, since after a `delete` a drive that is away or fails is wiped on its
-return. So those that will be freed together have a label in common, the number of their *group*.
+Extents are freed by `purge`, not `delete`: a drive that misses a `delete` is wiped when it returns.
+So those that will be freed together have a label in common, the number of their *group*.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class Extent:
 
 
 def token_bytes(layout: Layout) -> int:
-    """Of one layer."""
+    """The keys and values of one token in one layer."""
     return sum(plane.token_bytes for plane in layout.planes[:2])
 
 
@@ -86,13 +86,15 @@ class ExtentStore:
         return sum(e.tokens for e in self._extents) * self._layers * token_bytes(self._layout)
 
     def labels(self, labels: Labels, group: str = "0") -> Labels:
-        """Of the extents of a sequence with these. Raises if they leave no room for two more."""
+        """A sequence's labels plus the two that its extents add. Raises if that is too many."""
         return with_labels(labels, {OWNER_LABEL: self._owner, GROUP_LABEL: group})
 
     def new(self, start: int, tokens: int, labels: Labels, group: str | None) -> Extent:
-        """`write` each of its layers next. It takes room until a `keep_only` leaves it out."""
+        """`write` each of its layers next. It takes room until `free_all_but` frees it."""
         self._purge_dead_owners()
-        if group is None:  # Numbers are reused, or each sequence would add a series to the metrics.
+        if (
+            group is None
+        ):  # IntArray are reused, or each sequence would add a series to the metrics.
             taken = {extent.group for extent in self._extents}
             group = next(name for name in map(str, itertools.count()) if name not in taken)
         extent = Extent(start, tokens, group, self.labels(labels, group))
@@ -134,7 +136,7 @@ class ExtentStore:
                 except Error:
                     extent.is_lost = True
 
-    def keep_only(self, extents: set[Extent]) -> None:
+    def free_all_but(self, extents: set[Extent]) -> None:
         freed = self._extents - extents
         self._extents -= freed
         self._ram_bytes -= sum(rows.numel() for e in freed for rows in e.in_ram.values())

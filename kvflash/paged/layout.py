@@ -91,7 +91,7 @@ class Layout:
 
     @cached_property
     def block_bytes(self) -> int:
-        """Of a stored block."""
+        """The size of a stored block."""
         return max(part.stop for part in self._parts if part)
 
     def describe(self) -> str:
@@ -110,7 +110,7 @@ class Layout:
     def namespace(
         self, model: str, *, adapter: str = "", shard: str = "", salt: str = ""
     ) -> Namespace:
-        """Of these blocks, as `model` computes them. No other layout shares a key with it."""
+        """The namespace of these blocks from `model`. No other layout shares a key with it."""
         codec = as_codec(self.codec)
         return Namespace(
             model,

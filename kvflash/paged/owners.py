@@ -21,7 +21,11 @@ def new_owner() -> str:
 
 
 def purge_dead_owners(store: BlockStore) -> None:
-    """A mistake, which takes a race with another container or host, costs it a recomputation."""
+    """Purges the spilled pages of processes that have died.
+
+    In a race, it may take a live owner in another container or on another host for dead. That
+    owner then recomputes its pages.
+    """
     scope, stored = _scope(), _bytes_by_owner(store)
     if not stored:
         return
@@ -31,7 +35,7 @@ def purge_dead_owners(store: BlockStore) -> None:
         match owner.split("-"):
             case [its_scope, pid, start, _] if its_scope == scope and pid.isdecimal():
                 is_dead = _start_time(pid) != start
-            case _:  # Out of sight. If it lived, all of its pages would be pinned.
+            case _:  # Not visible in /proc. If it lived, all of its pages would be pinned.
                 is_dead = stored_bytes > pinned_bytes
         if is_dead:
             store.purge({OWNER_LABEL: owner})

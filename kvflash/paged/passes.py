@@ -47,11 +47,13 @@ def run_in_passes(
 
 def _run(pool: SpillingPool, parts: Sequence[_Part], forward: Forward) -> torch.Tensor:
     sequences = [sequence for sequence, _ in parts]
-    return pool.recomputing(sequences, lambda: forward(Step(sequences, [t for _, t in parts])))
+    return pool.with_recomputation(
+        sequences, lambda: forward(Step(sequences, [t for _, t in parts]))
+    )
 
 
 def _take(pending: deque[_Part], room_pages: int) -> list[_Part]:
-    """The leading tokens that fit, or if none does one, whose step raises `PoolFullError`."""
+    """Takes the leading tokens that fit. If none does it takes one, so that its step raises."""
     parts: list[_Part] = []
     while pending:
         sequence, tokens = pending[0]

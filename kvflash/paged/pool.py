@@ -1,7 +1,8 @@
 """The page pool, and the sequences whose KV lies in it.
 
 A page is the keys and values of `block_tokens` tokens, for one head of one layer. So each head can
-have its own length, and a block of the store is one page from each.
+have its own length, and a block of the store is one page from each. In this package, a *half* is
+the keys (0) or the values (1).
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import torch
 from kvflash.core.keys import Namespace, count_leading, token_array
 from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector, selects
 from kvflash.core.units import MIB, format_size, parse_size
-from kvflash.paged.allocator import Allocator, Block, Numbers
+from kvflash.paged.allocator import Allocator, Block, IntArray
 from kvflash.paged.extents import Extent, ExtentStore
 from kvflash.paged.layout import Layout
 from kvflash.paged.offload import PageOffloader
@@ -40,17 +41,17 @@ _MAX_AHEAD_BYTES = 64 * MIB
 class PoolStats:
     capacity_bytes: int
     held_bytes: int
-    """Of the pages that open sequences refer to. A shared page counts once."""
+    """The pages that open sequences refer to. A shared page counts once."""
     idle_bytes: int
-    """Of the pages that no sequence holds: cached, and evicted when new KV needs them."""
+    """The pages that no sequence holds: cached, and evicted when new KV needs them."""
     pool_hits: int
     """Blocks that `open` found in the pool."""
     store_hits: int
     evicted_blocks: int
     spilled_bytes: int = 0
-    """Of the KV that open sequences have outside the pool."""
+    """The KV that open sequences have outside the pool."""
     recomputed_tokens: int = 0
-    """Whose spilled KV could not be read."""
+    """Tokens that were computed again because their spilled KV could not be read."""
 
 
 class PagePool:
@@ -81,9 +82,9 @@ class PagePool:
         self.page_bytes = self.block_tokens * sum(p.channels * p.dtype.itemsize for p in halves)
         pages = parse_size(capacity, "capacity") // self.page_bytes
         if pages < self.block_pages:
-            least = self.block_pages * self.page_bytes
-            raise ValueError(f"capacity must hold a block of {least} bytes, not {capacity!r}")
-        made = _make_policy(policy)
+            min_bytes = self.block_pages * self.page_bytes
+            raise ValueError(f"capacity must hold a block of {min_bytes} bytes, not {capacity!r}")
+        evictor = _make_policy(policy)
         # Tensors made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self.kv = [
@@ -96,7 +97,7 @@ class PagePool:
             self._offloader = None if store is None else PageOffloader(store, layout, self.kv)
         ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
         offload = self._offloader.offload if self._offloader else None
-        self.allocator = Allocator(pages, self.page_bytes, made, offload, ahead_pages)
+        self.allocator = Allocator(pages, self.page_bytes, evictor, offload, ahead_pages)
         self.open_sequences: OpenSequences | None = None
         """Only in a pool that spills."""
         self._pool_hits = self._store_hits = 0
@@ -171,7 +172,7 @@ class PagePool:
         if self._offloader:
             self._offloader.is_model_unchanged = is_model_unchanged
 
-    def on_device(self, table: Numbers) -> torch.Tensor:
+    def on_device(self, table: IntArray) -> torch.Tensor:
         """Page numbers to index `kv` with, the page of zeros for each `NO_PAGE`."""
         return torch.from_numpy(table % len(self.kv[0])).to(self.layout.device)
 
@@ -207,7 +208,9 @@ class PagePool:
         self._store_hits += len(restored)
         self._pool_hits += table.shape[2] - len(restored)
 
-    def _fetch(self, chain: list[bytes], start: int, labels: Labels) -> tuple[Numbers, list[Block]]:
+    def _fetch(
+        self, chain: list[bytes], start: int, labels: Labels
+    ) -> tuple[IntArray, list[Block]]:
         """Holds `chain[start:]` up to the first miss. Returns the table, and blocks read back."""
         allocator, keys = self.allocator, chain[start:]
         table = np.full((*self.grid, len(keys)), NO_PAGE)
@@ -243,10 +246,10 @@ class PagedSequence:
         """The KV of its first tokens, if that was spilled. The table has the rest."""
         self.spilled_tokens = 0
         self.family = object()
-        """The same for its forks, which alone may share its extents."""
-        self.table: Numbers = np.full((*pool.grid, 0), NO_PAGE)
+        """An object that it has in common with its forks. Only they may share its extents."""
+        self.table: IntArray = np.full((*pool.grid, 0), NO_PAGE)
         """`[layer, head, page]`."""
-        self.lengths: Numbers = np.full(pool.grid, 0)
+        self.lengths: IntArray = np.full(pool.grid, 0)
         """How many KVs each head has in the table. They lie in order of position, with no gaps."""
         self.queries: torch.Tensor | None = None
         """Its latest queries, `[layer, query head, token, channel]`, scaled."""
@@ -267,7 +270,7 @@ class PagedSequence:
 
     @property
     def held_bytes(self) -> int:
-        """Of its pages, shared or not."""
+        """The size of its pages, shared or not."""
         return pages_of(self.table).size * self.pool.page_bytes
 
     def fork(self) -> "PagedSequence":
@@ -338,7 +341,7 @@ class OpenSequences:
             self.free_unused_extents()
 
     def free_unused_extents(self) -> None:
-        self._extents.keep_only({e for sequence in self.last_used for e in sequence.extents})
+        self._extents.free_all_but({e for sequence in self.last_used for e in sequence.extents})
 
     def roll_back(self, sequence: PagedSequence, fork: PagedSequence) -> None:
         """Undoes the sequence's steps since this fork was made, and closes the fork."""
@@ -348,8 +351,8 @@ class OpenSequences:
         self.note_closed(fork)  # The failed step may have closed the other before the swap.
 
 
-def pages_of(table: Numbers) -> Numbers:
-    pages: Numbers = table[table != NO_PAGE]
+def pages_of(table: IntArray) -> IntArray:
+    pages: IntArray = table[table != NO_PAGE]
     return pages
 
 

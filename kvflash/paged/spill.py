@@ -89,7 +89,7 @@ class SpillingPool(PagePool):
         self._extents = ExtentStore(
             store, layout, self._extent_blocks * self.block_tokens, ram_bytes
         )
-        self._extents.labels(self._labels)
+        self._extents.labels(self._labels)  # Raises now if the labels are too many.
         self.open_sequences = OpenSequences(self._extents)
         self._last_used = self.open_sequences.last_used
         self._recomputed_tokens = 0
@@ -105,26 +105,27 @@ class SpillingPool(PagePool):
         """How many pages would be unheld if all that can be spilled were."""
         references = self.allocator.references.copy()
         for sequence in self._last_used:
-            np.subtract.at(references, sequence.table[:, :, : self._spillable(sequence)], 1)
+            np.subtract.at(references, sequence.table[:, :, : self._spillable_blocks(sequence)], 1)
         return int((references == 0).sum())
 
-    def make_room(self, wanted: Callable[[], int], keep: PagedSequence | None = None) -> None:
+    def make_room(self, wanted: Callable[[], int], spared: PagedSequence | None = None) -> None:
         """Spills until `wanted()` pages are unheld, or nothing if that cannot be reached.
 
-        The sequence that was used longest ago goes first, and of a step's, the largest.
+        The least recently used sequence goes first, and among those of one step, the largest.
+        `spared` is never spilled.
         """
         if wanted() <= self.allocator.unheld_pages or wanted() > self.room_pages():
             return
         while wanted() > self.allocator.unheld_pages:
-            victims = [s for s in self._last_used if s is not keep and self._spillable(s)]
+            victims = [s for s in self._last_used if s is not spared and self._spillable_blocks(s)]
             if not victims:
                 return
-            self._spill(min(victims, key=lambda s: (self._last_used[s], -s.table.shape[2])), keep)
+            self._spill(min(victims, key=lambda s: (self._last_used[s], -s.table.shape[2])), spared)
 
-    def recomputing(self, sequences: Sequence[PagedSequence], work: Callable[[], T]) -> T:
-        """Does `work`, which reads these sequences, again after recomputing what it could not read.
+    def with_recomputation(self, sequences: Sequence[PagedSequence], work: Callable[[], T]) -> T:
+        """Runs `work`, which reads these sequences. Recomputes lost extents, and retries.
 
-        An extent that is lost a second time goes to RAM, so this ends.
+        An extent that is lost a second time goes to RAM, so the retries end.
         """
         recomputed: set[Extent] = set()
         while True:
@@ -154,7 +155,7 @@ class SpillingPool(PagePool):
         return [torch.cat(halves, 1) for halves in zip(*parts, strict=True)]
 
     def _load(self, sequence: PagedSequence, tokens: list[int], chain: list[bytes]) -> None:
-        self._extents.labels(sequence.labels)
+        self._extents.labels(sequence.labels)  # Raises now if the labels are too many.
         while (start := sequence.tokens // self.block_tokens) < len(chain):
             stop = len(chain)
             if self._pages_to_hold(chain[start:]) > self.allocator.unheld_pages:
@@ -169,19 +170,18 @@ class SpillingPool(PagePool):
         held = (np.count_nonzero(references[blocks[key].pages]) for key in keys if key in blocks)
         return len(keys) * self.block_pages - int(sum(held))
 
-    def _spillable(self, sequence: PagedSequence) -> int:
-        """In blocks."""
+    def _spillable_blocks(self, sequence: PagedSequence) -> int:
         if sequence.chain is None or sequence.stepping:
             return 0
         return int(sequence.lengths[0, 0]) // self.block_tokens
 
-    def _spill(self, victim: PagedSequence, keep: PagedSequence | None) -> None:
+    def _spill(self, victim: PagedSequence, spared: PagedSequence | None) -> None:
         """Moves its first blocks to a new extent, for itself and the forks that hold them too."""
-        blocks, holders = min(self._extent_blocks, self._spillable(victim)), []
+        blocks, holders = min(self._extent_blocks, self._spillable_blocks(victim)), []
         forks = [other for other in self._last_used if other.family is victim.family]
         for other in forks:
             if other.extents == victim.extents:
-                width = min(blocks, self._spillable(other)) if other is not keep else 0
+                width = min(blocks, self._spillable_blocks(other)) if other is not spared else 0
                 same = (other.table[:, :, :width] == victim.table[:, :, :width]).all((0, 1))
                 if common := count_leading(same.tolist()):
                     blocks = common
@@ -205,7 +205,11 @@ class SpillingPool(PagePool):
             self.allocator.release(pages_of(pages_given_up))
 
     def _offload_now(self, keys: list[bytes]) -> None:
-        """A long prompt outruns staging, and an eviction that found it full would leave a gap."""
+        """Stores these blocks now, waiting for room.
+
+        A later eviction does not wait. A long prompt fills the store's staging, so that eviction
+        would drop a block and leave a gap in the chain.
+        """
         if self._offloader:
             blocks = [self.allocator.blocks[key] for key in keys if key in self]
             self._offloader.offload(blocks, wait=True)

@@ -30,7 +30,7 @@ def check_store(store: object) -> None:
 def drop(store: BlockStore, keys: list[bytes]) -> None:
     """Removes these blocks, pinned or not, so that they can be put again."""
     store.discard(keys)
-    # `delete` is the last resort, since it has a drive that is away wiped on its return.
+    # `delete` is the last resort: a drive that is away during one is wiped when it returns.
     if pinned := _present(store, keys):
         store.delete(pinned)
 
@@ -75,7 +75,7 @@ class HostStager:
         batch_bytes: int = BATCH_BYTES,
     ) -> None:
         self._store, self._layout = store, layout
-        # Counted before the codec too, which bounds the temporaries on the device.
+        # The limit also applies to the size before the codec, to bound the device's temporaries.
         raw_bytes = layout.block_tokens * sum(plane.token_bytes for plane in layout.planes)
         batch_bytes = min(batch_bytes, BATCH_BYTES)
         self._batch = max(1, min(max_blocks, batch_bytes // max(raw_bytes, layout.block_bytes)))

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvflash.paged.allocator import Numbers
+from kvflash.paged.allocator import IntArray
 from kvflash.paged.attention import RunningAttention
 from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, as_tokens, pages_of
 from kvflash.paged.spill import SpillingPool
@@ -135,7 +135,7 @@ class Step:
     def _attend_spilled(
         self, number: int, layer: int, scale: float, *new: torch.Tensor
     ) -> torch.Tensor:
-        """Of one sequence, whose queries, keys and values are `[head, token, channel]`."""
+        """For one sequence, whose queries, keys and values are `[head, token, channel]`."""
         queries, keys, values = new
         group = self._groups[number]
         assert group.spilled and self._reader
@@ -186,13 +186,13 @@ class Step:
         latest: list[int] = []
         slots, row = [], 0
         for sequence, tokens, end in zip(self.sequences, self.tokens, self.ends, strict=True):
-            places = sequence.lengths[..., None] + np.arange(len(tokens))
-            pages = np.take_along_axis(sequence.table, places // size, 2)
-            slots.append(pages * size + places % size)
+            offsets = sequence.lengths[..., None] + np.arange(len(tokens))
+            pages = np.take_along_axis(sequence.table, offsets // size, 2)
+            slots.append(pages * size + offsets % size)
             latest += range(end - min(len(tokens), QUERY_TOKENS), end)
         self._slots = torch.from_numpy(np.concatenate(slots, 2)).to(device).flatten(1)
         self._latest = torch.tensor(latest, device=device)
-        for (count, _), run in groupby(zip(self.sequences, self.tokens, strict=True), _kind):
+        for (count, _), run in groupby(zip(self.sequences, self.tokens, strict=True), _group_key):
             members = [sequence for sequence, _ in run]
             self._groups.append(_group(pool, members, count, row))
             row += count * len(members)
@@ -252,8 +252,8 @@ def count_new_pages(sequence: PagedSequence, tokens: int) -> int:
     return int(added.sum() + _new_pages(sequence, 1)[1][lengths % size > 0].sum())
 
 
-def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[Numbers, npt.NDArray[np.bool_]]:
-    """Its table with room for these tokens, and which places in that need a page of their own."""
+def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[IntArray, npt.NDArray[np.bool_]]:
+    """Its table with room for these tokens, and which entries of that need a page of their own."""
     pool, size = sequence.pool, sequence.pool.block_tokens
     ends = -(-(sequence.lengths + tokens) // size)
     table = _widened(sequence.table, ends.max())
@@ -263,7 +263,7 @@ def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[Numbers, npt.NDArr
     return table, mask
 
 
-def _kind(pair: tuple[PagedSequence, list[int]]) -> tuple[int, object]:
+def _group_key(pair: tuple[PagedSequence, list[int]]) -> tuple[int, object]:
     sequence, tokens = pair
     # A group is padded to its longest, so its lengths stay within a factor of two.
     return len(tokens), sequence if sequence.extents else sequence.tokens.bit_length()
@@ -336,7 +336,7 @@ def _by_sequence(packed: torch.Tensor, group: _Group) -> torch.Tensor:
     return packed[:, group.rows].view(heads, -1, group.count, channels).transpose(0, 1)
 
 
-def _widened(table: Numbers, width: int) -> Numbers:
+def _widened(table: IntArray, width: int) -> IntArray:
     wide = np.full((*table.shape[:2], width), NO_PAGE)
     wide[:, :, : table.shape[2]] = table
     return wide

@@ -7,7 +7,7 @@ from kvflash.core.units import DAY_S
 from kvflash.sizing.curve import Point
 
 USABLE_SHARE = 0.92
-"""Of a store's capacity; the rest is headroom for compaction, and metadata."""
+"""The share of a store's capacity that holds blocks. The rest is for compaction and metadata."""
 TARGET_REDUCTION = 0.25
 WARRANTY_YEARS = 5
 

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 WRITE_AMPLIFICATION = 1.2
-"""Compaction evicts more rather than go much past it."""
+"""A store's compaction evicts more blocks rather than let write amplification go much higher."""
 
 _SAMPLES = 100
 _CHUNK = 4096
@@ -16,6 +16,8 @@ _CHUNK = 4096
 
 @dataclass(frozen=True)
 class Point:
+    """How a cache of one capacity does."""
+
     hit_ratio: float
     write_ratio: float
     """The share of prompt blocks that are absent, and so are written."""

@@ -8,7 +8,7 @@ from kvflash.sizing import costs
 from kvflash.sizing.curve import Point
 
 MAX_LOAD = 0.8
-"""Of the drives that are bought. The load is a mean over an hour, so bursts need room."""
+"""The highest load to plan for. The load is a mean over an hour, so bursts need room."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Workload(Protocol):
     requests_per_s: float
     prompt_tokens: float
     busiest_host_share: float
-    """Of the prompt tokens."""
+    """The busiest host's share of the prompt tokens."""
     peak_ratio: float
     """The prompt tokens of the busiest hour, over those of a mean one."""
     notes: list[str]

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces import records
 from kvflash.sizing.traces.trace import Request, key_of, read_trace
 
 TEXT = (
@@ -91,7 +91,7 @@ def test_trace_without_blocks_is_refused(read, text):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_line_may_reach_the_limit_but_not_pass_it(read, pack):
-    longest = '{"hash_ids": [1]}'.ljust(trace_file.MAX_LINE_BYTES)
+    longest = '{"hash_ids": [1]}'.ljust(records.MAX_LINE_BYTES)
     assert len(read(pack(f"{TEXT}{longest}\n{TEXT}".encode()))) == 5
     with pytest.raises(ValueError, match="trace, line 3: it is longer than the limit of 16 MiB"):
         read(pack(f"{TEXT}{longest} \n".encode()))
@@ -106,7 +106,7 @@ def test_endless_input_is_refused():
     ("limit", "most"), [("MAX_BYTES", len(TEXT)), ("MAX_LINES", 2), ("MAX_IDS", TEXT.count(","))]
 )
 def test_trace_past_a_limit_is_refused_before_it_is_parsed(read, monkeypatch, limit, most):
-    monkeypatch.setattr(trace_file, limit, most)
+    monkeypatch.setattr(records, limit, most)
     assert read(FORMS["gzip"]) == EXPECTED
     with pytest.raises(ValueError, match="trace is over the limit of"):
         read(gzip.compress(f"not, JSON\n{TEXT}".encode()))

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvflash.cli.main import main
 from kvflash.sizing import replay
-from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces import records
 from kvflash.sizing.traces.trace import key_of, load_trace
 
 TEMPLATE = (
@@ -309,7 +309,7 @@ def test_array_or_indented_objects_read_as_lines_do(load, data):
 
 
 def test_array_is_streamed_and_may_be_longer_than_a_line(save, monkeypatch):
-    monkeypatch.setattr(trace_file, "MAX_LINE_BYTES", 2**20)
+    monkeypatch.setattr(records, "MAX_LINE_BYTES", 2**20)
     path = save(json.dumps([{"hash_ids": [1], "more": "x" * 100_000}] * 200))
     tracemalloc.start()
     try:
@@ -326,10 +326,10 @@ def test_limits_hold_in_an_array(load, monkeypatch):
     assert len(load(nested(100)).requests) == 1
     with pytest.raises(ValueError, match="item 1: it is nested too deeply"):
         load(nested(101))
-    monkeypatch.setattr(trace_file, "MAX_LINE_BYTES", 2**20)
+    monkeypatch.setattr(records, "MAX_LINE_BYTES", 2**20)
     with pytest.raises(ValueError, match="item 2: it is longer than the limit of 1 MiB"):
         load(json.dumps([{"hash_ids": [1]}, {"prompt": "x" * 2 * 2**20}]))
-    monkeypatch.setattr(trace_file, "MAX_LINES", 2)
+    monkeypatch.setattr(records, "MAX_LINES", 2)
     with pytest.raises(ValueError, match="over the limit of 2 requests"):
         load(json.dumps([{"hash_ids": [1]}] * 3))
 

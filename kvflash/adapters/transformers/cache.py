@@ -15,22 +15,22 @@ from kvflash.paged.layout import as_bytes
 
 
 @dataclass
-class Contents:
+class CacheContents:
     """What a cache holds after `tokens` tokens."""
 
     tokens: int
     planes: list[list[torch.Tensor]]
-    """For each group. A window's reach back over the window and to the last block boundary."""
+    """For each group. With a window, they cover it and reach back to the last block boundary."""
     states: list[torch.Tensor]
 
 
 class RecordingCache:
-    """Has a stock cache, as `stock`, and keeps the newest KV that its window layers would drop.
+    """Wraps transformers' own cache, `stock`, and records the KV that its window layers drop.
 
-    The layers are as transformers made them again once the `with` block ends.
+    It records only inside a `with` block, by patching those layers.
     """
 
-    def __init__(self, schema: Schema, model: Any, contents: Contents | None = None) -> None:
+    def __init__(self, schema: Schema, model: Any, contents: CacheContents | None = None) -> None:
         self.stock: Any = new_cache(model)
         self._schema = schema
         self._newest: dict[int, list[torch.Tensor]] = {}
@@ -49,9 +49,9 @@ class RecordingCache:
         self._newest.clear()
 
     def planes(self, group: Group) -> Iterator[torch.Tensor]:
-        """Each looked up only when it is reached.
+        """The group's keys and values, each looked up only when it is reached.
 
-        A window's hold at least the last forward pass and what came before it in the same block.
+        With a window, they hold at least the last forward pass and the rest of its first block.
         """
         for number in group.layers:
             if group.window is None:
@@ -67,9 +67,9 @@ class RecordingCache:
             for state in self._schema.states
         ]
 
-    def contents(self, tokens: int) -> Contents:
+    def contents(self, tokens: int) -> CacheContents:
         planes = [list(self.planes(group)) for group in self._schema.groups]
-        return Contents(tokens, planes, [state.clone() for state in self.states()])
+        return CacheContents(tokens, planes, [state.clone() for state in self.states()])
 
     def checkpoint(self, tokens: int, row: int = 0) -> torch.Tensor:
         """A copy, as bytes, of what `Schema.checkpoint_tensors` lists."""
@@ -82,7 +82,7 @@ class RecordingCache:
 
     @contextlib.contextmanager
     def extending(self, start: int, stop: int) -> Iterator[None]:
-        """Around a forward pass over those tokens."""
+        """Use it around a forward pass over these tokens, for models that need `sequential`."""
         layers = {self.stock.layers[state.layer] for state in self._schema.states}
         if not self._schema.sequential or not start or stop - start == 1:
             layers.clear()
@@ -112,7 +112,7 @@ class RecordingCache:
             self._newest[number] = list(visible)
         return visible
 
-    def _install(self, contents: Contents) -> None:
+    def _install(self, contents: CacheContents) -> None:
         for group, planes in zip(self._schema.groups, contents.planes, strict=True):
             for number, keys, values in zip(group.layers, planes[::2], planes[1::2], strict=True):
                 layer = self.stock.layers[number]
@@ -131,8 +131,8 @@ class RecordingCache:
 
 def with_checkpoint(
     schema: Schema, tokens: int, planes: list[list[torch.Tensor]], checkpoint: torch.Tensor
-) -> Contents:
-    """From planes that end at the last block boundary, and what `checkpoint` gave."""
+) -> CacheContents:
+    """Joins planes that end at the last block boundary with the checkpoint that follows them."""
     tensors, start = [], 0
     for shape, dtype in schema.checkpoint_tensors(tokens):
         tensors.append(torch.empty(shape, dtype=dtype, device=schema.device))
@@ -142,12 +142,12 @@ def with_checkpoint(
     if tokens % schema.block_tokens:
         rests = iter(tensors[len(schema.states) :])
         planes = [[torch.cat([plane, next(rests)], dim=2) for plane in each] for each in planes]
-    return Contents(tokens, planes, tensors[: len(schema.states)])
+    return CacheContents(tokens, planes, tensors[: len(schema.states)])
 
 
 def merge(
-    schema: Schema, rows: list[Contents | None], tokens: int, repeats: int = 1
-) -> Contents | None:
+    schema: Schema, rows: list[CacheContents | None], tokens: int, repeats: int = 1
+) -> CacheContents | None:
     """One left-padded batch of `tokens`, with each row `repeats` times. None stands for no tokens.
 
     It empties the rows as it goes, so that the batch is never in memory twice.
@@ -155,9 +155,7 @@ def merge(
     filled = [row for row in rows if row is not None]
     if not filled or (len(rows) * repeats == 1 and filled[0].tokens == tokens):
         return rows[0]
-    places = [
-        slice(n * repeats, (n + 1) * repeats) for n, row in enumerate(rows) if row is not None
-    ]
+    slots = [slice(n * repeats, (n + 1) * repeats) for n, row in enumerate(rows) if row is not None]
 
     def stack(tensors: list[torch.Tensor], length: int | None = None) -> torch.Tensor:
         shape = [len(rows) * repeats, *tensors[0].shape[1:]]
@@ -165,11 +163,11 @@ def merge(
             shape[2] = length
         # Zeros are the state before any token, and finite KV for the mask to hide.
         batch = tensors[0].new_zeros(shape)
-        for place, tensor in zip(places, tensors, strict=True):
+        for slot, tensor in zip(slots, tensors, strict=True):
             if length is None:
-                batch[place] = tensor
+                batch[slot] = tensor
             else:
-                batch[place, :, -tensor.shape[2] :] = tensor[:, :, -length:]
+                batch[slot, :, -tensor.shape[2] :] = tensor[:, :, -length:]
         return batch
 
     planes = []
@@ -178,4 +176,4 @@ def merge(
         columns = [row.planes[number] for row in filled]
         planes.append([stack([c.pop(0) for c in columns], length) for _ in group.layout.planes])
     states = [stack([row.states.pop(0) for row in filled]) for _ in schema.states]
-    return Contents(tokens, planes, states)
+    return CacheContents(tokens, planes, states)

@@ -9,14 +9,14 @@ from typing import Any, Self
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from kvflash.adapters.transformers.cache import Contents, RecordingCache, merge
+from kvflash.adapters.transformers.cache import CacheContents, RecordingCache, merge
 from kvflash.adapters.transformers.chains import PART_BYTES, Chains
 from kvflash.adapters.transformers.prefill import CACHE_NAME, run_prompt
 from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.report import Report, RowReport, summed
-from kvflash.adapters.transformers.restore import Found, Reader
+from kvflash.adapters.transformers.restore import PrefixReader, StoredPrefix
 from kvflash.adapters.transformers.schema import Schema
-from kvflash.adapters.transformers.writer import BackgroundWriter, Sequence
+from kvflash.adapters.transformers.writer import BackgroundWriter, RowState
 from kvflash.core.keys import Namespace, common_prefix_length
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB
@@ -27,7 +27,7 @@ _SCAN_BYTES = 256 * MIB
 
 
 class Call:
-    """Without a store, it computes just as on a miss. Use it once, in a `with` block."""
+    """Use it once, in a `with` block. Without a store, it computes just as on a miss."""
 
     def __init__(
         self,
@@ -50,11 +50,11 @@ class Call:
             Chains(schema, namespaces, part_bytes, prompt.token_ids[0].numpy(), prompt.images)
             for prompt in prompts
         ]
-        self._reader = None if store is None else Reader(store, schema)
+        self._reader = None if store is None else PrefixReader(store, schema)
         self._writer = None if store is None else BackgroundWriter(store, labels)
-        self._computed: dict[bytes, tuple[Contents, int]] = {}
+        self._computed: dict[bytes, tuple[CacheContents, int]] = {}
         """Prefixes that later rows share, by their last key, with the tokens that were read."""
-        self._sequences: list[Sequence] = []
+        self._sequences: list[RowState] = []
         self._rows: list[RowReport] = []
         self._restore_s = 0.0
 
@@ -68,7 +68,7 @@ class Call:
 
     @property
     def failure(self) -> str | None:
-        """Why not all was stored."""
+        """Why some of the KV was not stored, if so."""
         return None if self._writer is None else self._writer.failure
 
     def report(self) -> Report:
@@ -77,7 +77,7 @@ class Call:
         return summed(rows, self._restore_s)
 
     def warm_keys(self) -> list[bytes]:
-        """Of all that `warm` stores."""
+        """The keys of all that `warm` stores."""
         chains = self._chains[0]
         keys = [key for some in (chains.markers, *chains.groups) for key in some]
         for tokens in filter(self._schema.needs_checkpoint, self._warm_stops()):
@@ -93,11 +93,13 @@ class Call:
         self._writer.finish()
 
     def generate(self, config: Any, kwargs: dict[str, Any], width: int, min_tokens: int) -> Any:
-        """The model's `generate`, on a cache that leaves it at most a block of the prompts.
+        """Prefills all but the last block of each prompt, then runs the model's `generate`.
 
-        `width` is their length with padding.
+        `width` is the prompts' length with padding.
         """
-        ends = [max(p.head(self._schema.block_tokens), p.images_end) for p in self._prompts]
+        ends = [
+            max(p.last_boundary(self._schema.block_tokens), p.images_end) for p in self._prompts
+        ]
         # A padded batch has one length, so `generate` runs as many tokens of every row.
         tail = min(len(prompt) - end for prompt, end in zip(self._prompts, ends, strict=True))
         tail = 1 if self._schema.sequential else tail
@@ -111,7 +113,8 @@ class Call:
         cache = RecordingCache(self._schema, self._model, contents)
         kwargs = kwargs | {CACHE_NAME: cache.stock}
         if contents and not self._schema.groups:
-            # The padding is behind them, and such models take no mask longer than their input.
+            # A model without attention takes no mask longer than its input. Its state is
+            # already past the padding.
             kwargs["attention_mask"] = torch.ones(
                 len(rows), width, device=self._model.device
             ).long()
@@ -132,28 +135,37 @@ class Call:
 
     def _warm_stops(self) -> list[int]:
         prompt, size = self._prompts[0], self._schema.block_tokens
-        stops = {prompt.head(size), len(prompt) // size * size, prompt.images_end}
+        stops = {prompt.last_boundary(size), len(prompt) // size * size, prompt.images_end}
         return sorted(filter(prompt.can_split, stops - {0}))
 
     def _prefill(
-        self, row: int, most: int, end: int, least: int, chunk: int | None, stops: dict[int, bool]
-    ) -> Contents | None:
-        """Brings a row to `end` tokens, of which `least` to `most`, or none, come from the store.
+        self,
+        row: int,
+        max_tokens: int,
+        end: int,
+        min_tokens: int,
+        chunk: int | None,
+        stops: dict[int, bool],
+    ) -> CacheContents | None:
+        """Gives a row the KV of its first `end` tokens.
 
-        It splits at `stops` too, which say whether the checkpoint there is shared.
+        It reads a stored prefix of `min_tokens` to `max_tokens`, if there is one, and computes the
+        rest. A forward pass ends at each of `stops`, which say whether its checkpoint is shared.
         """
         prompt, size = self._prompts[row], self._schema.block_tokens
-        found, cached = self._restore(row, least, most)
+        found, cached = self._restore(row, min_tokens, max_tokens)
         start = found.contents.tokens if found.contents else 0
-        sequence = Sequence(self._chains[row], found, start)
+        sequence = RowState(self._chains[row], found, start)
         self._sequences.append(sequence)
         self._rows.append(RowReport(len(prompt), cached, found.read_bytes))
         forks = {tokens for tokens in self._forks(row) if tokens > start}
         stops = (
-            {prompt.head(size): False} | stops | dict.fromkeys({*forks, prompt.images_end}, True)
+            {prompt.last_boundary(size): False}
+            | stops
+            | dict.fromkeys({*forks, prompt.images_end}, True)
         )
-        if self._schema.states and found.known > start:
-            stops[found.known] = True
+        if self._schema.states and found.matched_tokens > start:
+            stops[found.matched_tokens] = True
         stops = {t: shared for t, shared in stops.items() if t and prompt.can_split(t)}
 
         with RecordingCache(self._schema, self._model, found.contents) as cache:
@@ -172,31 +184,31 @@ class Call:
                 if stop in stops:
                     sequence.note_checkpoint(stop, shared=stops[stop])
                 if stop in forks:
-                    key = self._chains[row].first[stop // size - 1]
+                    key = self._chains[row].lead[stop // size - 1]
                     self._computed[key] = cache.contents(stop), cached
             sequence.follow(None)
             return cache.contents(end) if end else None
 
-    def _restore(self, row: int, least: int, most: int) -> tuple[Found, int]:
+    def _restore(self, row: int, min_tokens: int, max_tokens: int) -> tuple[StoredPrefix, int]:
         """Where a row starts from, and how many of those tokens came from the store."""
-        chains, found = self._chains[row], Found()
-        keys = chains.first[: most // self._schema.block_tokens]
+        chains, found = self._chains[row], StoredPrefix()
+        keys = chains.lead[: max_tokens // self._schema.block_tokens]
         computed = next((self._computed[key] for key in keys[::-1] if key in self._computed), None)
         if self._reader is not None:
             started = time.perf_counter()
-            least = max(least, computed[0].tokens + 1 if computed else 0)
-            found = self._reader.restore(self._prompts[row], chains, least, most)
+            min_tokens = max(min_tokens, computed[0].tokens + 1 if computed else 0)
+            found = self._reader.restore(self._prompts[row], chains, min_tokens, max_tokens)
             self._restore_s += time.perf_counter() - started
         if found.contents is None and computed:
             return replace(found, contents=computed[0]), computed[1]
         return found, found.contents.tokens if found.contents else 0
 
     def _forks(self, row: int) -> set[int]:
-        """Where later rows part from this one."""
+        """The positions at which later rows of the batch fork from this one."""
         prompt, size, forks = self._prompts[row], self._schema.block_tokens, set()
         for other, chains in zip(self._prompts[row + 1 :], self._chains[row + 1 :], strict=True):
-            tokens = size * common_prefix_length(self._chains[row].first, chains.first)
-            tokens = min(tokens, prompt.head(size), other.head(size))
+            tokens = size * common_prefix_length(self._chains[row].lead, chains.lead)
+            tokens = min(tokens, prompt.last_boundary(size), other.last_boundary(size))
             while not prompt.can_split(tokens):
                 tokens -= size
             forks.add(tokens)

@@ -34,16 +34,19 @@ class Chains:
 
     @property
     def markers(self) -> list[bytes]:
-        """Without attention, only these show where a new prompt forks from a stored one."""
+        """Keys of empty blocks, for a model that has no attention and so no KV blocks.
+
+        Only they show where a new prompt forks from a stored one.
+        """
         return [] if self.schema.groups else self._boundaries
 
     @property
-    def first(self) -> list[bytes]:
-        """Any one chain, to compare sequences by."""
+    def lead(self) -> list[bytes]:
+        """One of its chains, the same one for every row, to find common prefixes with."""
         return self.groups[0] if self.groups else self.markers
 
     def checkpoint(self, tokens: int) -> list[bytes]:
-        """The parts of the checkpoint after this many tokens."""
+        """The keys of the parts of the checkpoint after this many tokens."""
         parts = -(-self.schema.checkpoint_bytes(tokens) // self.part_bytes)
         return [self.part(tokens, number) for number in range(parts)]
 
@@ -51,7 +54,7 @@ class Chains:
         return self._derive(tokens, f"part {number} of {self.part_bytes} bytes")
 
     def shared(self, tokens: int) -> bytes:
-        """Marks a checkpoint that several sequences go on from, so that none deletes it."""
+        """The key that marks a checkpoint as used by several sequences, which none may delete."""
         return self._derive(tokens, "shared")
 
     @cached_property

@@ -30,15 +30,15 @@ def find_images(
         items, weights, axis = [inputs], [1], 0
     counts = [total * weight // sum(weights) for weight in weights]
     waiting, rows = list(zip(items, counts, strict=True)), []
-    for places in placeholders:
+    for positions in placeholders:
         images: list[Image] = []
-        while len(places):
+        while len(positions):
             item, count = waiting.pop(0)
-            if not 0 < count <= len(places):
+            if not 0 < count <= len(positions):
                 return None
-            span = int(places[0]), int(places[count - 1]) + 1
+            span = int(positions[0]), int(positions[count - 1]) + 1
             images.append(Image(*span, _digest(item, marked_by), item, axis))
-            places = places[count:]
+            positions = positions[count:]
         rows.append(tuple(images))
     return rows
 

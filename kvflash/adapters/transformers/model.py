@@ -72,9 +72,9 @@ class CachedModel:
         self._identity = Identity(model, block_tokens, salt, codec)
         self._labels = model_labels(model, labels)
         self.report = Report()
-        """Of the call that returned last."""
+        """The report of the call that returned last."""
         self._totals = Totals()
-        self._counting = threading.Lock()
+        self._totals_lock = threading.Lock()
         settle_allocator()
         # Hash now, so that the first request does not wait for it. `generate` warns of a failure.
         with contextlib.suppress(Unsupported):
@@ -151,13 +151,13 @@ class CachedModel:
         else:
             with self._call(schema, namespaces, prompts, labels) as call:
                 output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
-            self._count(call.report())
+            self._record(call.report())
             if call.failure:
                 self._warn(f"some KV was not stored: {call.failure}")
             return output
         self._warn(f"generating without the KV store: {report.uncached_reason}")
         output = self._model.generate(**kwargs)
-        self._count(report)
+        self._record(report)
         return output
 
     def warm(
@@ -177,7 +177,7 @@ class CachedModel:
         if keep_s is not None:
             keep_s = 0 if keep_s in (0, "0", "0s") else parse_duration(keep_s, "keep_s")
         try:
-            call = self._warming(inputs, salt, labels)
+            call = self._call_for_warming(inputs, salt, labels)
             check_autocast(self._model)
         except Unsupported as unsupported:
             report = Report(uncached_reason=str(unsupported))
@@ -191,11 +191,11 @@ class CachedModel:
     def block_keys(self, inputs: Any, *, salt: str | None = None) -> list[bytes]:
         """The keys that `warm` stores this prompt under. `ValueError` if the model has none."""
         try:
-            return self._warming(inputs, salt, {}).warm_keys()
+            return self._call_for_warming(inputs, salt, {}).warm_keys()
         except Unsupported as unsupported:
             raise ValueError(f"this model's KV cannot be stored: {unsupported}") from None
 
-    def _warming(self, inputs: Any, salt: str | None, labels: Labels) -> Call:
+    def _call_for_warming(self, inputs: Any, salt: str | None, labels: Labels) -> Call:
         prompt = as_prompt(self._model, inputs)
         return self._call(*self._identity.schema(salt), [prompt], labels)
 
@@ -222,15 +222,15 @@ class CachedModel:
         if self._store is not None:  # Without a store, nothing was meant to be cached.
             warnings.warn(message, UncachedWarning, stacklevel=3)
 
-    def _count(self, report: Report) -> None:
-        with self._counting:
+    def _record(self, report: Report) -> None:
+        with self._totals_lock:
             asked, found = self._totals
             self._totals = Totals(asked + report.prompt_tokens, found + report.cached_tokens)
             self.report = report
 
 
 def _rows(token_ids: Any, mask: Any) -> list[RowReport]:
-    """Of a call that runs uncached, as far as its inputs tell."""
+    """The rows of a call that runs uncached, as far as its inputs tell."""
     if isinstance(mask, torch.Tensor) and mask.ndim == 2:
         return [RowReport(tokens) for tokens in (mask != 0).sum(1).tolist()]
     if isinstance(token_ids, torch.Tensor) and token_ids.ndim == 2:

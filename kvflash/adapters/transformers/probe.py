@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from kvflash.adapters.transformers.cache import Contents, RecordingCache, merge, with_checkpoint
+from kvflash.adapters.transformers.cache import (
+    CacheContents,
+    RecordingCache,
+    merge,
+    with_checkpoint,
+)
 from kvflash.adapters.transformers.images import TOKEN_TYPES
 from kvflash.adapters.transformers.prefill import (
     CACHE_NAME,
@@ -59,7 +64,7 @@ def _resume(model: Any, schema: Schema) -> None:
             whole, split, [group.layout.empty(0) for group in schema.groups], checkpoint
         )
 
-        def go_on(contents: Contents) -> tuple[torch.Tensor, Any]:
+        def go_on(contents: CacheContents) -> tuple[torch.Tensor, Any]:
             cache = RecordingCache(schema, model, contents)
             with cache.extending(split, split + 2):
                 return _step(model, cache.stock, token_ids[:, :-1]), cache.stock
@@ -81,7 +86,7 @@ def check_padding(model: Any, schema: Schema) -> Schema:
     width = longest.shape[1]
     lengths = [width, 6, 3]
     mask = (torch.arange(width, 0, -1) <= torch.tensor(lengths)[:, None]).long()
-    token_ids, rows = longest * mask, list[Contents | None]()
+    token_ids, rows = longest * mask, list[CacheContents | None]()
     with _as_unsupported("the model cannot go on from a padded cache"):
         for length in lengths[:-1]:
             with RecordingCache(schema, model) as cache:

@@ -14,9 +14,9 @@ class Image:
     stop: int
     digest: bytes
     inputs: dict[str, torch.Tensor]
-    """Its share of the model's arguments, such as `pixel_values`."""
+    """Its part of the model's arguments, such as `pixel_values`."""
     batch_axis: int = 0
-    """Along which the inputs of several images are joined."""
+    """The axis along which the inputs of several images are joined."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Prompt:
     token_types: dict[str, torch.Tensor] = field(default_factory=dict)
     """Arguments that mark the images' tokens."""
     positions: torch.Tensor | None = None
-    """Of a multimodal model, which may count in several dimensions."""
+    """Only for a multimodal model, whose positions may have several dimensions."""
 
     def __len__(self) -> int:
         return self.token_ids.shape[1]
 
-    def head(self, block_tokens: int) -> int:
+    def last_boundary(self, block_tokens: int) -> int:
         """The last block boundary that leaves a token to compute.
 
         Rounding depends on where prefill is split, so hits and misses both split there.
@@ -44,7 +44,8 @@ class Prompt:
         return self.images[-1].stop if self.images else 0
 
     def can_split(self, tokens: int) -> bool:
-        """Not inside an image: its tokens are encoded together, and may attend to later ones."""
+        """Whether a forward pass may end here. It may not inside an image, whose tokens are
+        encoded together and may attend to later ones."""
         return not any(image.start < tokens < image.stop for image in self.images)
 
     def image_inputs(self, start: int, stop: int) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def summed(rows: Iterable[RowReport], restore_s: float = 0.0, reason: str | None
 
 
 class Totals(NamedTuple):
-    """Of all calls of `generate` so far."""
+    """The sums over all calls of `generate` so far."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -5,7 +5,7 @@ from itertools import accumulate, chain, islice
 
 import torch
 
-from kvflash.adapters.transformers.cache import Contents, with_checkpoint
+from kvflash.adapters.transformers.cache import CacheContents, with_checkpoint
 from kvflash.adapters.transformers.chains import MARKER, Chains
 from kvflash.adapters.transformers.host_planes import copier, is_plain_on_host, prefaulting
 from kvflash.adapters.transformers.prompt import Prompt
@@ -25,40 +25,46 @@ _BATCHES = 32
 
 
 @dataclass
-class Found:
-    """What the store has of one prompt. Places are counted in tokens."""
+class StoredPrefix:
+    """What the store has of one prompt. Positions are counted in tokens."""
 
-    contents: Contents | None = None
+    contents: CacheContents | None = None
     read_bytes: int = 0
-    known: int = 0
+    matched_tokens: int = 0
     """Where the prompt leaves what earlier calls stored, with or without a checkpoint there."""
     checkpoints: dict[int, bool] = field(default_factory=dict)
-    """Where there are some, and whether each is shared."""
+    """For each position that has a stored checkpoint, whether that is marked as shared."""
 
 
-class Reader:
+class PrefixReader:
     """Serves the rows of one call, and reads what they share only once."""
 
     def __init__(self, store: BlockStore, schema: Schema) -> None:
         self._store = store
         self._schema = schema
         self._runs: list[list[tuple[int, list[bytes], list[torch.Tensor]]]]
+        """For each group, what earlier rows read: the first block's number, keys and planes."""
         self._runs = [[] for _ in schema.groups]
         self._checkpoints: dict[bytes, torch.Tensor] = {}
         self._read_non_finite = False
 
-    def restore(self, prompt: Prompt, chains: Chains, least: int, most: int) -> Found:
-        """The longest prefix of `least` to `most` tokens that reads back whole, if there is one."""
-        size, found = self._schema.block_tokens, Found()
-        ends = {*range(size, most + 1, size), *(i.stop for i in prompt.images if i.stop <= most)}
-        places = sorted(filter(prompt.can_split, ends))
-        present = self._look_up(chains, most // size, places, found)
-        found.known = max(self._with_blocks(places, present), default=0)
+    def restore(
+        self, prompt: Prompt, chains: Chains, min_tokens: int, max_tokens: int
+    ) -> StoredPrefix:
+        """The longest prefix within these lengths that reads back whole, if there is one."""
+        size, found = self._schema.block_tokens, StoredPrefix()
+        ends = {
+            *range(size, max_tokens + 1, size),
+            *(i.stop for i in prompt.images if i.stop <= max_tokens),
+        }
+        positions = sorted(filter(prompt.can_split, ends))
+        present = self._look_up(chains, max_tokens // size, positions, found)
+        found.matched_tokens = max(self._with_blocks(positions, present), default=0)
         for _ in range(_ATTEMPTS):
             usable = [
                 tokens
-                for tokens in self._with_blocks(places, present)
-                if tokens >= least
+                for tokens in self._with_blocks(positions, present)
+                if tokens >= min_tokens
                 and (tokens in found.checkpoints or not self._schema.needs_checkpoint(tokens))
             ]
             if not usable or self._read(chains, usable[-1], present, found):
@@ -67,7 +73,9 @@ class Reader:
                 self._drop_non_finite(chains, present, found)
         return found
 
-    def _drop_non_finite(self, chains: Chains, present: list[list[bool]], found: Found) -> None:
+    def _drop_non_finite(
+        self, chains: Chains, present: list[list[bool]], found: StoredPrefix
+    ) -> None:
         """Checks all that is stored for the prompt, so that one call replaces all that is bad."""
         for group, keys, flags in zip(self._schema.groups, chains.groups, present, strict=False):
             dropped = drop_non_finite(self._store, group.layout, keys)
@@ -78,18 +86,18 @@ class Reader:
         self._read_non_finite = False
 
     def _look_up(
-        self, chains: Chains, blocks: int, places: list[int], found: Found
+        self, chains: Chains, blocks: int, positions: list[int], found: StoredPrefix
     ) -> list[list[bool]]:
         """Which blocks of each chain are there. Notes the checkpoints in `found`."""
         keys = [each[:blocks] for each in chains.groups or [chains.markers]]
         sizes = [group.layout.block_bytes for group in self._schema.groups] or [len(MARKER)]
-        places = list(filter(self._schema.needs_checkpoint, places))
-        pairs = [(chains.part(tokens, 0), chains.shared(tokens)) for tokens in places]
-        # Few places have a checkpoint even in a full hit, so only the blocks count as looked up.
+        positions = list(filter(self._schema.needs_checkpoint, positions))
+        pairs = [(chains.part(tokens, 0), chains.shared(tokens)) for tokens in positions]
+        # Few positions have a checkpoint even in a full hit, so only the blocks count as looked up.
         numbers = [number for some in keys for number in range(len(some))]
         answers = iter(self._store.sizes(Candidates(chain(*keys, *pairs), numbers)))
         stored = [list(islice(answers, blocks)) for _ in keys]
-        for tokens, part, shared in zip(places, answers, answers, strict=True):
+        for tokens, part, shared in zip(positions, answers, answers, strict=True):
             if part is not None:
                 found.checkpoints[tokens] = shared is not None
         # A lookup counts no misses, so `misses` would stay at 0 on cold prompts.
@@ -102,18 +110,22 @@ class Reader:
             self._store.get(absent)
         return [[each == size for each in some] for some, size in zip(stored, sizes, strict=True)]
 
-    def _with_blocks(self, places: list[int], present: list[list[bool]]) -> list[int]:
-        """Those of the places for which every group has the blocks that it needs."""
+    def _with_blocks(self, positions: list[int], present: list[list[bool]]) -> list[int]:
+        """Those of the positions for which every group has the blocks that it needs."""
         size = self._schema.block_tokens
         if not self._schema.groups:
-            return [tokens for tokens in places if tokens < size or present[0][tokens // size - 1]]
+            return [
+                tokens for tokens in positions if tokens < size or present[0][tokens // size - 1]
+            ]
         for group, flags in zip(self._schema.groups, present, strict=True):
             runs = list(accumulate(flags, lambda run, flag: run + 1 if flag else 0, initial=0))
-            places = [t for t in places if runs[t // size] >= len(group.needed(t // size))]
-        return places
+            positions = [t for t in positions if runs[t // size] >= len(group.needed(t // size))]
+        return positions
 
-    def _read(self, chains: Chains, tokens: int, present: list[list[bool]], found: Found) -> bool:
-        """Sets `found.contents`, or else strikes out what could not be read."""
+    def _read(
+        self, chains: Chains, tokens: int, present: list[list[bool]], found: StoredPrefix
+    ) -> bool:
+        """Sets `found.contents`, or else notes as absent what could not be read."""
         planes = []
         for number, group in enumerate(self._schema.groups):
             blocks = group.needed(tokens // self._schema.block_tokens)
@@ -124,7 +136,7 @@ class Reader:
                 return False
             planes.append(some)
         if not self._schema.needs_checkpoint(tokens):
-            found.contents = Contents(tokens, planes, [])
+            found.contents = CacheContents(tokens, planes, [])
         elif (checkpoint := self._read_checkpoint(chains, tokens, found)) is not None:
             found.contents = with_checkpoint(self._schema, tokens, planes, checkpoint)
         else:
@@ -132,46 +144,49 @@ class Reader:
         return found.contents is not None
 
     def _read_blocks(
-        self, number: int, first: int, keys: list[bytes], found: Found
+        self, number: int, first: int, keys: list[bytes], found: StoredPrefix
     ) -> tuple[int, list[torch.Tensor]]:
         """How many blocks came back, and their planes. `keys` begin at block `first`."""
         layout = self._schema.groups[number].layout
-        had, earlier = self._already_read(number, first, keys)
-        if keys and had == len(keys):
-            return had, earlier
+        reused, earlier = self._already_read(number, first, keys)
+        if keys and reused == len(keys):
+            return reused, earlier
         planes = layout.empty(len(keys))
         for plane, part in zip(planes, earlier, strict=False):
             plane[:, :, : part.shape[2]] = part
 
         def decode(rows: torch.Tensor, batch: range) -> None:
-            blocks = range(had + batch.start, had + batch.stop)
+            blocks = range(reused + batch.start, reused + batch.stop)
             layout.decode(rows, (layout.in_plane(plane, blocks) for plane in planes))
 
-        wanted = range(had, len(keys))
+        wanted = range(reused, len(keys))
         if wanted and is_plain_on_host(layout):
             size = max(_MIN_BATCH_BYTES, len(wanted) * layout.block_bytes // _BATCHES)
             with prefaulting(planes):
                 stager = HostStager(self._store, layout, len(wanted), depth=3, batch_bytes=size)
-                read = stager.read(keys, wanted, copier(layout, planes, had))
+                read = stager.read(keys, wanted, copier(layout, planes, reused))
         else:
             stager = HostStager(self._store, layout, len(wanted), depth=2, side_stream=True)
             read = stager.read(keys, wanted, decode)
         self._read_non_finite |= stager.read_non_finite
         found.read_bytes += read * layout.block_bytes
-        self._runs[number].append((first, keys[: had + read], planes))
-        return had + read, planes
+        self._runs[number].append((first, keys[: reused + read], planes))
+        return reused + read, planes
 
     def _already_read(
         self, number: int, first: int, keys: list[bytes]
     ) -> tuple[int, list[torch.Tensor]]:
-        size, most, parts = self._schema.block_tokens, 0, []
+        """How many of these blocks, from the first on, an earlier row read, and their planes."""
+        size, best, parts = self._schema.block_tokens, 0, []
         for start, others, planes in self._runs[number]:
             skip = first - start
-            if skip >= 0 and (count := common_prefix_length(keys, others[skip:])) > most:
-                most, parts = count, [p[:, :, skip * size : (skip + count) * size] for p in planes]
-        return most, parts
+            if skip >= 0 and (count := common_prefix_length(keys, others[skip:])) > best:
+                best, parts = count, [p[:, :, skip * size : (skip + count) * size] for p in planes]
+        return best, parts
 
-    def _read_checkpoint(self, chains: Chains, tokens: int, found: Found) -> torch.Tensor | None:
+    def _read_checkpoint(
+        self, chains: Chains, tokens: int, found: StoredPrefix
+    ) -> torch.Tensor | None:
         keys, step = chains.checkpoint(tokens), chains.part_bytes
         if keys[0] not in self._checkpoints:
             data = memoryview(allocate(self._schema.checkpoint_bytes(tokens)))

@@ -53,7 +53,8 @@ class Schema:
     block_tokens: int
     device: torch.device
     sequential: bool = False
-    """Whether its parallel scan starts from zero, so that only a token-by-token one can go on."""
+    """Whether the model must go on from a cached state token by token, because its parallel scan
+    always starts from a state of zeros."""
 
     @property
     def is_plain(self) -> bool:

@@ -79,7 +79,7 @@ class Request(NamedTuple):
     """The generation config that it resolves to."""
     prompts: list[Prompt]
     kwargs: dict[str, Any]
-    """For `generate`, once the images are in the cache."""
+    """The arguments for `generate`, without the images, which prefill puts in the cache."""
 
 
 def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
@@ -115,7 +115,7 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
 
 
 def _check_padded_length(model_config: Any, width: int, config: Any) -> None:
-    """Llama 4 scales its queries by their place in the padded batch, past where a probe reaches."""
+    """Llama 4 scales its queries by their position in the padded batch, beyond any probe."""
     text = model_config.get_text_config(decoder=True)
     if getattr(text, "attn_temperature_tuning", False):
         new_tokens = config.max_new_tokens or config.max_length or text.floor_scale
@@ -131,7 +131,7 @@ def is_multimodal(model: Any) -> bool:
 
 
 def position_ids(model: Any, token_ids: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
-    """Those that `generate` gives a prompt on an empty cache."""
+    """The positions that `generate` gives a prompt on an empty cache."""
     positions: torch.Tensor = model._prepare_position_ids_for_generation(token_ids, dict(inputs))
     return positions
 
@@ -180,8 +180,8 @@ def _prompts(
         if not torch.equal(value.cpu().long(), (token_ids == placeholder).cpu().long()):
             raise Unsupported(f"{name} marks other tokens than those of the images")
     if pixels:
-        places = [(prompt.token_ids[0] == placeholder).nonzero()[:, 0] for prompt in prompts]
-        if (images := find_images(places, pixels, list(types))) is None:
+        positions = [(prompt.token_ids[0] == placeholder).nonzero()[:, 0] for prompt in prompts]
+        if (images := find_images(positions, pixels, list(types))) is None:
             raise Unsupported("its images cannot be matched to their tokens")
         # Token types would make them one span, whose first tokens may attend to its last.
         if types and any(a.stop == b.start for each in images for a, b in pairwise(each)):
@@ -240,7 +240,7 @@ def check_length(config: Any, token_ids: torch.Tensor) -> None:
 
 
 def _mask(token_ids: torch.Tensor, mask: torch.Tensor | None, config: Any) -> torch.Tensor:
-    """The one that `generate` uses. Raises `Unsupported` unless it only pads on the left."""
+    """The mask that `generate` uses. Raises `Unsupported` unless it only pads on the left."""
     if mask is None:
         # Without a mask, `generate` hides the pad token, unless that also ends a sequence.
         pad, eos = config.pad_token_id, config.eos_token_id
@@ -297,7 +297,7 @@ def _check_module(name: str, module: torch.nn.Module) -> None:
 
 
 def probe_layout(model: Any, block_tokens: int) -> Layout:
-    """Of a language model that only has full attention. Raises `Unsupported` for any other."""
+    """The layout of a text model with full attention only. Raises `Unsupported` for any other."""
     return plain_layout(model, probe_schema(model, block_tokens))
 
 

@@ -13,7 +13,7 @@ import torch
 
 from kvflash.adapters.transformers.cache import RecordingCache
 from kvflash.adapters.transformers.chains import MARKER, Chains
-from kvflash.adapters.transformers.restore import Found
+from kvflash.adapters.transformers.restore import StoredPrefix
 from kvflash.core.errors import Error
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
@@ -23,9 +23,9 @@ from kvflash.paged.stager import HostStager, on_stream
 from kvflash.store.interface import BlockStore
 
 BACKLOG_BYTES = 256 * MIB
-"""Of KV that window layers have dropped, and that waits in memory to be written."""
+"""The limit on KV that window layers have dropped, and that waits in memory to be written."""
 SPARED_CHECKPOINT_BYTES = 4 * MIB
-"""A sequence whose checkpoints take less than this loses none to a later one."""
+"""A row's older checkpoints are never deleted while all of them take less than this."""
 _DROPPED = (
     "the store dropped it; it may be too small, at a quota, full of pinned or kept blocks, "
     "or unable to write"
@@ -49,14 +49,14 @@ def _use_one_openmp_thread() -> None:
         set_threads(1)
 
 
-class Sequence:
-    """What one row has stored, and has yet to store. Places are counted in tokens.
+class RowState:
+    """What one row has stored, and has yet to store. Positions are counted in tokens.
 
     Full attention needs no queue: the cache only grows, so the thread copies from it whenever the
     store has room. What windows drop and recurrent layers overwrite is held here until then.
     """
 
-    def __init__(self, chains: Chains, found: Found, start: int) -> None:
+    def __init__(self, chains: Chains, found: StoredPrefix, start: int) -> None:
         self.chains = chains
         self.start = start
         self.prompt_tokens = len(chains.token_ids)
@@ -98,7 +98,7 @@ class Sequence:
         return held
 
     def note_checkpoint(self, tokens: int, *, shared: bool = False, final: bool = True) -> None:
-        """Call when the cache holds just `tokens`. One that is not `final` yields to the next."""
+        """Call when the cache holds just `tokens`. One that is not `final` may be replaced."""
         if self.cache is None or not self.chains.schema.needs_checkpoint(tokens):
             return
         if not final:
@@ -136,18 +136,18 @@ class BackgroundWriter:
         self._stopped = False
         self._backlog_bytes = 0
         self._stored_keys: list[bytes] = []
-        self.sequences: list[Sequence] = []
+        self.sequences: list[RowState] = []
         self.failure: str | None = None
         """Why writing ended early, if it did."""
 
-    def note_prefill(self, sequence: Sequence, tokens: int, *, may_wait: bool) -> None:
+    def note_prefill(self, sequence: RowState, tokens: int, *, may_wait: bool) -> None:
         if not self._stopped:
             self._backlog_bytes += sequence.note_blocks(tokens)
             if may_wait and self._backlog_bytes > BACKLOG_BYTES:
                 self._submit([sequence])
                 self._join()
 
-    def note_decoding(self, sequence: Sequence, tokens: int) -> None:
+    def note_decoding(self, sequence: RowState, tokens: int) -> None:
         """Never waits: past the backlog, the rest of the answer is not stored."""
         if self._backlog_bytes > BACKLOG_BYTES and self._busy:
             self.failure, self._stopped = self.failure or _TOO_SLOW, True
@@ -192,7 +192,7 @@ class BackgroundWriter:
         if self._job is not None:
             self._job.result()
 
-    def _submit(self, sequences: list[Sequence]) -> None:
+    def _submit(self, sequences: list[RowState]) -> None:
         self._join()
         self._backlog_bytes = 0
         self._start([task for sequence in sequences for task in self._tasks(sequence)])
@@ -201,7 +201,7 @@ class BackgroundWriter:
         if tasks and not self._stopped:
             self._job = self._thread.submit(self._run, deque(tasks))
 
-    def _tasks(self, sequence: Sequence) -> Iterable[Callable[[], None]]:
+    def _tasks(self, sequence: RowState) -> Iterable[Callable[[], None]]:
         chains, schema = sequence.chains, sequence.chains.schema
         blocks = range(sequence.offered_blocks, sequence.full_blocks)
         sequence.offered_blocks = blocks.stop
@@ -227,7 +227,7 @@ class BackgroundWriter:
         except (_Stopped, Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
             self.failure, self._stopped = str(error) or type(error).__name__, True
 
-    def _put_full(self, sequence: Sequence, chains: Chains, stream: Any, blocks: range) -> None:
+    def _put_full(self, sequence: RowState, chains: Chains, stream: Any, blocks: range) -> None:
         assert sequence.cache is not None
         group, rows = chains.schema.groups[0], slice(sequence.row, sequence.row + 1)
         for stager, batch in self._batches(sequence, stream, group.layout, blocks):
@@ -236,11 +236,11 @@ class BackgroundWriter:
                 for plane in sequence.cache.planes(group)
             )
             statuses = stager.write(chains.groups[0], batch, planes, self._labels)
-            self._count(sequence, batch, chains.groups[0], statuses)
+            self._note_statuses(sequence, batch, chains.groups[0], statuses)
 
     def _put_window(
         self,
-        sequence: Sequence,
+        sequence: RowState,
         chains: Chains,
         stream: Any,
         number: int,
@@ -254,10 +254,10 @@ class BackgroundWriter:
             keys = chains.groups[number][some.start : some.stop]
             planes = (layout.in_plane(plane, batch) for plane in held)
             statuses = stager.write(keys, range(len(some)), planes, self._labels)
-            self._count(sequence, some, chains.groups[number], statuses)
+            self._note_statuses(sequence, some, chains.groups[number], statuses)
 
     def _batches(
-        self, sequence: Sequence, stream: Any, layout: Layout, blocks: range
+        self, sequence: RowState, stream: Any, layout: Layout, blocks: range
     ) -> Iterator[tuple[HostStager, range]]:
         """Ends early once nothing more of the sequence is to be stored."""
         with on_stream(stream):
@@ -267,13 +267,13 @@ class BackgroundWriter:
                 return
             yield stager, batch
 
-    def _put_markers(self, sequence: Sequence, chains: Chains, blocks: range) -> None:
+    def _put_markers(self, sequence: RowState, chains: Chains, blocks: range) -> None:
         keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
         statuses = self._store.put(keys, markers, blocks.start, self._labels)
-        self._count(sequence, blocks, keys, statuses)
+        self._note_statuses(sequence, blocks, keys, statuses)
 
     def _put_checkpoint(
-        self, sequence: Sequence, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
+        self, sequence: RowState, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
     ) -> None:
         with on_stream(stream):
             host, step = data.cpu().numpy().data, chains.part_bytes
@@ -285,7 +285,7 @@ class BackgroundWriter:
         self._stored_keys += keys
         _check(self._store.put(keys, parts, 0, self._labels))
 
-    def _conclude(self, sequence: Sequence) -> None:
+    def _conclude(self, sequence: RowState) -> None:
         """Marks and discards checkpoints, and leaves what a later call needs as the last used."""
         chains, schema = sequence.chains, sequence.chains.schema
         if not sequence.is_finite or (schema.is_plain and not sequence.checkpoints):
@@ -305,8 +305,8 @@ class BackgroundWriter:
         parts = [key for tokens in sorted(recent) for key in chains.checkpoint(tokens)]
         self._store.touch(keys + marks + parts)
 
-    def _count(
-        self, sequence: Sequence, blocks: range, chain: list[bytes], statuses: list[PutStatus]
+    def _note_statuses(
+        self, sequence: RowState, blocks: range, chain: list[bytes], statuses: list[PutStatus]
     ) -> None:
         pairs = zip(blocks, statuses, strict=False)
         stored = [number for number, status in pairs if status is PutStatus.STORED]
@@ -316,8 +316,8 @@ class BackgroundWriter:
         if len(statuses) < len(blocks):
             self._note_non_finite(sequence)
 
-    def _note_non_finite(self, sequence: Sequence) -> None:
-        """The other rows of the batch go on."""
+    def _note_non_finite(self, sequence: RowState) -> None:
+        """Stores no more of this row. The other rows of the batch go on."""
         sequence.is_finite, self.failure = False, self.failure or _NOT_FINITE
 
 

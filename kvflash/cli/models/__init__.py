@@ -1,1 +1,1 @@
-"""The commands that run a model on a store."""
+"""The commands that run a model. May import `adapters`, and torch only once a command runs."""

@@ -6,7 +6,7 @@ from kvflash.cli import plots
 from kvflash.cli.plan.verdict import stores_name
 from kvflash.core.units import format_size
 from kvflash.sizing.costs import TARGET_REDUCTION, WARRANTY_YEARS
-from kvflash.sizing.layouts import Fields
+from kvflash.sizing.planner import Fields
 
 _PANELS = {
     "hit_ratio": "hit ratio",

@@ -2,11 +2,11 @@
 
 import textwrap
 
-from kvflash.cli.plan import verdict as plan_verdict
 from kvflash.cli.plan.units import bandwidth, duration, life
+from kvflash.cli.plan.verdict import paragraphs
 from kvflash.core.units import format_size
 from kvflash.sizing.costs import WARRANTY_YEARS
-from kvflash.sizing.layouts import Fields
+from kvflash.sizing.planner import Fields
 
 _WIDTH = 100
 
@@ -35,7 +35,7 @@ def render(plan: Fields, formula: str, default_flags: set[str]) -> str:
         "",
         *_table(plan),
         "",
-        *(_fill(text) + "\n" for text in plan_verdict.paragraphs(plan)),
+        *(_fill(text) + "\n" for text in paragraphs(plan)),
         "Assumptions",
         *(
             f"  {flag:<25}{text}{' (default)' if flag in default_flags else ''}"

@@ -3,7 +3,7 @@
 from kvflash.cli.plan.units import bandwidth, life
 from kvflash.core.units import DAY_S, format_size
 from kvflash.sizing.costs import TARGET_REDUCTION, WARRANTY_YEARS
-from kvflash.sizing.layouts import Fields, verdict
+from kvflash.sizing.planner import Fields, verdict
 from kvflash.sizing.purchase import MAX_LOAD
 
 _TARGET = f"{TARGET_REDUCTION:.0%}"

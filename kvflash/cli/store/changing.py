@@ -55,7 +55,8 @@ def _check(store: dict[str, Any], paths: Sequence[Path], changes_drives: bool) -
     unknown = [path for path in paths if not has_drive(path) and str(path) not in known]
     if len(unknown) > store["missing_drives"]:
         raise CommandError(f"{unknown[-1]} holds no drive of the store; leave it out")
-    # They would lose their shares and keep their files, which together would pass the cap.
+    # An absent drive would lose its share of the capacity but not its file, so the store's files
+    # together would exceed the capacity.
     if (away := store["missing_drives"] + store["failed_drives"]) and not changes_drives:
         raise CommandError(
             f"the store has {away} more drives, which are away or do not work; first bring them "

@@ -38,9 +38,10 @@ def run(args: argparse.Namespace) -> int:
             _count(store, args.labels) if args.dry_run else store.purge(args.labels, args.erase)
         )
         unreached = _unreached(result.unreached, list(map(str, absent)))
-        # Only now: copies of blocks that have all been evicted or purged must still be erased.
         if args.json:  # Whatever the exit status, as for a drive that was not reached.
             print(json.dumps({"blocks": result.blocks, "unreached": unreached}))
+        # Names are checked after the purge, not before: a label may be unknown because all of its
+        # blocks were evicted or purged, and their old copies must still be erased.
         if not result.blocks and not unreached:
             _check_names(store.usage(), args.labels)
         if not args.json:

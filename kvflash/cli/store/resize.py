@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    paths, capacity = (args.paths, args.capacity)
+    paths, capacity = args.paths, args.capacity
     if capacity is None:
         paths, capacity = _split_size(paths)
     change_store(parse_paths(paths), {"capacity": parse_capacity(capacity)}, args.json)

@@ -12,7 +12,7 @@ from kvflash.volume.survey import Finding
 
 
 class RateLimiter:
-    """Any thread may call."""
+    """Slows reads to a rate. Any thread may call it."""
 
     def __init__(self, bytes_per_s: int) -> None:
         """Zero is no limit."""

@@ -44,7 +44,7 @@ def render(now: Fields, before: Fields | None, width: int, height: int) -> Rende
     seconds = max(now["uptime_s"] - before["uptime_s"], 1e-3) if before else 1.0
     lists = [_drives(now, before, seconds, width), _clients(now), _labels(now)]
     totals = [len(lists[0]) - 1, len(lists[1]) - 1, now["label_sets"]]
-    most = max(
+    max_rows = max(
         (
             rows
             for rows in range(height)
@@ -54,7 +54,7 @@ def render(now: Fields, before: Fields | None, width: int, height: int) -> Rende
     )
     parts: list[RenderableType] = [_summary(now, before, seconds)]
     for (heading, *rows), total in zip(lists, totals, strict=True):
-        if rows := rows[: max(1, most)]:
+        if rows := rows[: max(1, max_rows)]:
             if total > len(rows):
                 heading[0] += f" ({len(rows)} of {total:,})"
             parts += ["", _table(heading, rows)]

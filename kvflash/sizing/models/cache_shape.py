@@ -1,4 +1,4 @@
-"""What a model's cache keeps, layer by layer, in numbers of any dtype."""
+"""What a model's cache holds, layer by layer. Sizes count values, whatever their dtype."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class Layer:
     value: int
     window: int | None = None
     compressed: float = 0
-    """Numbers for each token in index keys, and in entries that stand for several tokens."""
+    """Values for each token in sparse attention's index keys, and in entries that pool tokens."""
 
     @property
     def kv(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from kvflash.core.units import MIB, format_size
 from kvflash.sizing.json_text import kind_of, parse_json
-from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces import records
 
 Fields = dict[str, Any]
 
@@ -56,7 +56,10 @@ class Prompts:
         return _field(request) in _CONVERSATIONS
 
     def tokens(self, request: Fields, later_turn: bool) -> Iterator[list[int]]:
-        """Those of each prompt in a request. A `later_turn` is to follow a templated start."""
+        """The tokens of each prompt in a request.
+
+        A `later_turn` gets no chat template, since it is appended to its session's first turn.
+        """
         name = _field(request)
         value = request[name]
         if name in ("prompt", "prompt_token_ids"):
@@ -267,8 +270,8 @@ def _prompt_ends(messages: list[Fields]) -> list[int]:
         if role not in ("assistant", "system") and following in ("assistant", None)
     ]
     # Each prompt repeats the history, so the work grows with the square of the turns.
-    if len(ends) * len(json.dumps(messages)) // 2 > trace_file.MAX_BYTES:
-        limit = format_size(trace_file.MAX_BYTES)
+    if len(ends) * len(json.dumps(messages)) // 2 > records.MAX_BYTES:
+        limit = format_size(records.MAX_BYTES)
         raise ValueError(f"its turns with their history are over the limit of {limit} of text")
     return ends
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from kvflash.sizing.json_text import kind_of
-from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces import records
 from kvflash.sizing.traces.prompts import Prompts, request_of
 
 DEFAULT_BLOCK_TOKENS = 512
@@ -36,7 +36,7 @@ class Row:
     """Since the session's last turn."""
     output_tokens: int = 0
     new_turn_only: bool | None = False
-    """None if the format leaves it open."""
+    """Whether it lacks its session's history. None if the format leaves that open."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Clock:
     given_unit: str | None
     format_unit: str | None = None
     usual_unit: str | None = None
-    """That of a format which others borrow with their own units."""
+    """The usual unit of a format that other tools also write, in units of their own."""
     has_dates: bool = False
 
 
@@ -121,7 +121,7 @@ class RowReader:
         row = self._mooncake(fields | {"hash_ids": []})
         count = -(-(row.tokens or 0) // (self.block_tokens or DEFAULT_BLOCK_TOKENS))
         self._unnamed_count += count
-        trace_file.check_size(0, self._unnamed_count)
+        records.check_size(0, self._unnamed_count)
         row.keys = [key_of(f"\0{self._record_count} {position}") for position in range(count)]
         return row
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections import defaultdict
 
-from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces import records
 from kvflash.sizing.traces.rows import Row, key_of
 
 
@@ -27,7 +27,7 @@ def add_history(rows: list[Row], block_tokens: int) -> int:
     ]
     # The result grows with the square of a session's length, so it is measured first.
     tokens = sum(sum(_prompt_tokens(turns, block_tokens)) for turns in joined)
-    trace_file.check_size(len(rows), tokens // block_tokens)
+    records.check_size(len(rows), tokens // block_tokens)
     for turns in joined:
         _join(turns, block_tokens)
     return len(joined)

@@ -64,23 +64,23 @@ def _unit(stamps: list[float], clock: Clock, notes: list[str], warnings: list[st
             f"{span_s:g} s; if that is wrong, pass --time-unit."
         )
         return None
-    least, most = min(stamps), max(stamps)
-    if clock.has_dates and most - least > _FIRST_DATE_S:
+    earliest, latest = min(stamps), max(stamps)
+    if clock.has_dates and latest - earliest > _FIRST_DATE_S:
         raise ValueError("its timestamps mix dates with other numbers; use one kind")
     known = "s" if clock.has_dates else clock.format_unit
     unit = known or "ms"
-    doubtful = most >= _FIRST_DATE_S or (
+    doubtful = latest >= _FIRST_DATE_S or (
         not known
-        and most > least
+        and latest > earliest
         and (
             not clock.usual_unit
             or not all(stamp.is_integer() for stamp in stamps)
-            or (len(stamps) - 1) * 1000 / (most - least) >= _MAX_LIKELY_REQUESTS_PER_S
+            or (len(stamps) - 1) * 1000 / (latest - earliest) >= _MAX_LIKELY_REQUESTS_PER_S
         )
     )
     (warnings if doubtful else notes).append(
         f"Timestamps were read as {'seconds' if unit == 's' else 'milliseconds'}, so the trace "
-        f"lasts {(most - least) / UNITS_PER_S[unit]:g} s; if that is wrong, pass --time-unit."
+        f"lasts {(latest - earliest) / UNITS_PER_S[unit]:g} s; if that is wrong, pass --time-unit."
     )
     return unit
 

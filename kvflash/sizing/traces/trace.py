@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from kvflash.sizing.traces import records as trace_file
+from kvflash.sizing.traces import records
 from kvflash.sizing.traces.rows import DEFAULT_BLOCK_TOKENS, Row, RowReader, key_of
 from kvflash.sizing.traces.sessions import add_history
 from kvflash.sizing.traces.times import set_times
@@ -65,11 +65,11 @@ def _load(
 ) -> Trace:
     rows: list[Row] = []
     id_count = 0
-    for place, fields in trace_file.read_records(path, name):
+    for place, fields in records.read_records(path, name):
         try:
             for row in reader.rows(fields):
                 rows.append(row)
-                trace_file.check_size(len(rows), id_count := id_count + len(row.keys))
+                records.check_size(len(rows), id_count := id_count + len(row.keys))
         except ValueError as error:
             raise ValueError(f"{name}, {place}: {error}") from None
         advance()

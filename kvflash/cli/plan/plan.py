@@ -17,15 +17,15 @@ from tqdm import tqdm
 from kvflash.cli import arguments, plots
 from kvflash.cli.arguments import checked
 from kvflash.cli.failures import CommandError
-from kvflash.cli.plan import plot as plan_plot
 from kvflash.cli.plan import trace_options
+from kvflash.cli.plan.plot import draw
 from kvflash.cli.plan.report import render
 from kvflash.core.units import MIB
 from kvflash.sizing import costs
 from kvflash.sizing.curve import WRITE_AMPLIFICATION
 from kvflash.sizing.fleet import MAX_REPLICAS, ROUTINGS, Fleet
-from kvflash.sizing.layouts import Planner, verdict
 from kvflash.sizing.models.model_config import DTYPE_BYTES, KvShape, kv_shape, load_config
+from kvflash.sizing.planner import Planner, verdict
 from kvflash.sizing.purchase import Drive
 from kvflash.sizing.traces.rows import DEFAULT_BLOCK_TOKENS
 from kvflash.sizing.traces.trace import Trace
@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
     plan["notes"] += [*trace.notes, *trace.warnings] if trace else []
     print(json.dumps(plan) if args.json else render(plan, shape.formula, defaults))
     if args.plot is not None:
-        plan_plot.draw(plan, args.plot, args.model or f"{args.kv_bytes:,} bytes a token")
+        draw(plan, args.plot, args.model or f"{args.kv_bytes:,} bytes a token")
     return 0
 
 

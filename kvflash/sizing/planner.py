@@ -61,8 +61,9 @@ class Planner:
 
 
 def verdict(layouts: Sequence[Fields]) -> Fields:
-    """Of the choices that meet the target, and pay if any does, the one with the fewest drives;
-    else the nearest.
+    """The choice with the fewest drives among those that meet the target.
+
+    Choices that pay for themselves come first. If none meets the target, it is the nearest.
     """
     choices = [
         {
