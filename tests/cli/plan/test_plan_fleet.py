@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from kvflash.cli.main import main
-from tests.cli.test_plan import write_trace
+from tests.cli.plan.test_plan import write_trace
 
 # 5,000 new tokens a second, of 100 kB, and as many that hit.
 TRAFFIC = "--kv-bytes=100kB", "--prompt-tokens=10000", "--capacity=20TB"
