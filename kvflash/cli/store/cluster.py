@@ -10,6 +10,7 @@ import json
 from typing import Any
 
 from kvflash.cli.arguments import add_drive_paths, size
+from kvflash.core.errors import naming_extra
 from kvflash.core.units import format_size
 from kvflash.policy.names import POLICIES
 
@@ -41,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvflash.cluster import control
+    with naming_extra("ray", "ray"):
+        from kvflash.cluster import control
 
     if args.action == "stop":
         control.find_supervisor(args.name)  # So that a mistyped name fails.
