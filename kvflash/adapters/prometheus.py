@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from kvflash.core.errors import naming_extra
 from kvflash.core.labels import LabelUsage
-from kvflash.core.stats import HISTOGRAM_BOUNDS_S, Stats
+from kvflash.core.stats import HISTOGRAM_BOUNDS_S, Stats, increase, merge
 from kvflash.core.stats import Histogram as Buckets
 
 with naming_extra("prometheus", "prometheus_client"):
@@ -26,13 +26,14 @@ logger = logging.getLogger("kvflash")
 _INTERVAL_S = 1.0
 _MAX_LABEL_VALUES = 100
 _MAX_MULTIPROCESS_LABEL_VALUES = 1000
-_USAGE_CPU_SHARE = 0.005  # Listing a million sets of labels takes seconds.
+# Listing a million sets of labels takes seconds, so `usage` gets only this share of a core.
+_USAGE_CPU_SHARE = 0.005
 
 
 class Metric(NamedTuple):
     name: str
     field: str
-    """Of `Stats`, `DriveStats`, `LabelUsage` or a model's `totals`, or the key of a histogram."""
+    """A field of `Stats`, `DriveStats`, `LabelUsage` or `model.totals`, or a histogram's key."""
     help: str
     labels: tuple[str, ...] = ("store",)
 
@@ -123,11 +124,9 @@ def readings(stats: Stats | None) -> dict[tuple[Metric, tuple[str, ...]], float]
 
 def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
     """What to add to each counter, and what to set each gauge to."""
-    earlier = readings(before)
-    for series, value in readings(now).items():
-        if series[0].is_counter and value >= earlier.get(series, 0):
-            value -= earlier.get(series, 0)  # One that fell is of a store that was opened again.
-        yield *series, value
+    counters = [metric.field for metric in METRICS if metric.is_counter] + ["drive_stats"]
+    rise = merge(now, vars(before) if before else {}, counters, increase)
+    return ((*series, value) for series, value in readings(rise).items())
 
 
 def observations(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, Buckets]]:
@@ -170,7 +169,8 @@ class Exporter:
         self._name = name = utf8(name)
         self._drives: set[tuple[str, ...]] = set()
         usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
-        with _registering:  # An earlier exporter's series would otherwise stay for good.
+        # Take over the series of an earlier exporter of this name, or nothing would remove them.
+        with _registering:
             self._usage = _usage_series.setdefault(registry, {}).setdefault(name, usage)
         self._usage_due = 0.0
         self._publish(None)
@@ -222,7 +222,7 @@ class Exporter:
                     bucket.inc(count)
 
     def _forget_drive(self, path: str) -> None:
-        """Or a failed drive that has been replaced would keep its alert firing."""
+        """Clears a drive that has left the store, so that an alert on its failure stops firing."""
         for metric in DRIVE_METRICS:
             if not metric.is_counter:
                 self._families[metric].labels(self._name, path).set(0)
@@ -270,11 +270,12 @@ class _UsageSeries:
 
 
 def _can_remove_series() -> bool:
+    """In multiprocess mode, `prometheus_client` cannot, so a series is only set to 0."""
     return "PROMETHEUS_MULTIPROC_DIR" not in os.environ
 
 
 def utf8(text: str) -> str:
-    """One lone surrogate would fail the whole scrape."""
+    """Escapes what UTF-8 cannot encode, since one lone surrogate would fail the whole scrape."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 

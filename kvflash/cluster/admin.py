@@ -14,7 +14,11 @@ logger = logging.getLogger("kvflash")
 
 
 class Admin:
-    """Each call covers what the client had staged when it began. Any thread may call it."""
+    """Each call first waits for the client's staged puts, so that it covers them.
+
+    A purge or a quota runs on a thread, so it reaches all nodes even if its caller is cancelled.
+    Any thread may call it.
+    """
 
     def __init__(self, cluster: ClusterView, own: OwnStore) -> None:
         self._cluster = cluster
@@ -22,7 +26,7 @@ class Admin:
 
     def usage(self) -> list[LabelUsage]:
         totals: dict[frozenset[tuple[str, str]], LabelUsage] = {}
-        for row in self._rows("usage"):
+        for row in self._rows_of_all_nodes("usage"):
             if known := totals.get(key := frozenset(row.labels.items())):
                 blocks, nbytes = known.blocks + row.blocks, known.stored_bytes + row.stored_bytes
                 row = LabelUsage(row.labels, blocks, nbytes)
@@ -30,8 +34,8 @@ class Admin:
         return list(totals.values())
 
     def quotas(self) -> list[Quota]:
-        """Each as it stands on the node where it is fullest."""
-        rows = sorted(self._rows("quotas"), key=lambda quota: quota.used_bytes)
+        """Each quota, as reported by the node that uses the most of it."""
+        rows = sorted(self._rows_of_all_nodes("quotas"), key=lambda quota: quota.used_bytes)
         return list({frozenset(quota.labels.items()): quota for quota in rows}.values())
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
@@ -42,25 +46,20 @@ class Admin:
         await run_on_thread(lambda: self._set_quota(selector, limit_bytes), waiter)
 
     async def keep(self, keys: list[bytes], for_s: float, waiter: Waiter) -> None:
-        await run_on_thread(self._drain, waiter)
-        answers, _ = await self._cluster.change_all("a keep", "keep", (keys, for_s), waiter)
+        await run_on_thread(self._own.drain, waiter)
+        answers, _ = await self._cluster.change_all(waiter, "a keep", "keep", keys, for_s)
         for answer in answers.values():
             if isinstance(answer, ValueError):
                 raise answer
 
-    def _drain(self) -> bool:
-        return self._own.call(lambda core: core.drain()) is not False
-
-    def _rows(self, method: str) -> list[Any]:
+    def _rows_of_all_nodes(self, method: str) -> list[Any]:
         """Raises `Error` unless every node that has a store in service answers."""
-        links = list(self._cluster.links.values())
-        if not links:
+        if not (links := self._cluster.links):
             raise Error(f"cannot tell the {method}: no node has a store in service")
-        if not self._drain():
+        if not self._own.drain():
             raise Error(f"cannot tell the {method}: this node's store does not answer in time")
-        asked = {link: link.send(method, no_deadline=True) for link in links if not link.overdue}
-        answers = {link: run_blocking(request.answer(BLOCKING)) for link, request in asked.items()}
-        if silent := [link.label for link in links if answers.get(link) is None]:
+        answers = run_blocking(self._cluster.ask_all(BLOCKING, method))
+        if silent := [link.label for node_id, link in links.items() if node_id not in answers]:
             raise Error(f"cannot tell the {method}: no answer from {', '.join(silent)}")
         return [row for rows in answers.values() for row in rows]
 
@@ -80,13 +79,14 @@ class Admin:
             )
         for outcome in self._send(change)[0].values():
             if isinstance(outcome, ValueError) and limit_bytes is not None:
-                self._set_quota(selector, None)  # A store refuses only a new quota.
+                # A store refuses only a new quota, so lifting it undoes it on the other nodes.
+                self._set_quota(selector, None)
                 raise outcome
 
     def _record(self, change: Change) -> Change | None:
-        self._drain()
+        self._own.drain()
         return run_blocking(self._cluster.record(change, BLOCKING))
 
     def _send(self, change: Change) -> tuple[dict[str, Any], list[str]]:
         subject = "a quota" if change.kind == "quota" else "a purge"
-        return run_blocking(self._cluster.change_all(subject, "apply", (change,), BLOCKING))
+        return run_blocking(self._cluster.change_all(BLOCKING, subject, "apply", change))

@@ -41,7 +41,7 @@ class ChangeLog:
         self._changes: dict[tuple[str, bytes], Change] = {}
         self._latest = 0
         self._applied: dict[str | None, int] = {}
-        """By store id."""
+        """For each store id, the number of the last change that the store has applied."""
 
     def record(self, change: Change) -> Change:
         with self._lock:
@@ -52,23 +52,26 @@ class ChangeLog:
             self._changes[key] = change
             return change
 
-    def is_owed(self, store_id: str | None) -> bool:
+    def is_behind(self, store_id: str | None) -> bool:
         return self._applied.get(store_id, -1) < self._latest
 
-    def owed(self, store_id: str | None, applied: int, quotas: dict[bytes, int]) -> list[Change]:
-        """What follows the number `applied`. A new log learns its `quotas` from the stores."""
+    def missed(self, store_id: str | None, applied: int, quotas: dict[bytes, int]) -> list[Change]:
+        """The changes after number `applied`.
+
+        `quotas` are those that the store has saved. A restarted supervisor learns them this way.
+        """
         with self._lock:
             if store_id not in self._applied:
                 for selector, limit_bytes in quotas.items():
                     if ("quota", selector) not in self._changes:
                         self.record(Change("quota", selector, limit_bytes))
             applied = max(applied, self._applied.get(store_id, 0))
-            owed = [change for change in self._changes.values() if change.number > applied]
-            self._applied[store_id] = applied if owed else self._latest
-            return owed
+            missed = [change for change in self._changes.values() if change.number > applied]
+            self._applied[store_id] = applied if missed else self._latest
+            return missed
 
     def trim(self, store_ids: list[str | None]) -> None:
-        """Forgets the purges that all stores have applied. None stands for one that is not open."""
+        """Forgets the purges that all these stores have applied. An unopened store's id is None."""
         with self._lock:
             applied = min((self._applied.get(i, 0) if i else 0 for i in store_ids), default=0)
             purges = [c for c in self._changes.values() if c.kind != "quota"]
@@ -81,7 +84,7 @@ class ChangeLog:
 
 
 class ChangeApplier:
-    """A node's side. Any thread may call it."""
+    """Applies each change once to a node's store. Any thread may call it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -89,7 +92,7 @@ class ChangeApplier:
         self._quota_numbers: dict[bytes, int] = {}
 
     def apply(self, store: BlockStore, change: Change) -> Outcome:
-        """A change that comes again gives its first outcome, and spares the blocks put since."""
+        """A repeated change only gives its first outcome, so blocks put since are not purged."""
         with self._lock:
             if change.token not in self._outcomes:
                 self._outcomes[change.token] = self._apply(store, change)

@@ -7,10 +7,8 @@ from typing import Any
 
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Request
-from kvflash.cluster.node import SUMMED_FIELDS
 from kvflash.cluster.own_store import OwnStore
-from kvflash.core.stats import Stats
-from kvflash.io.waiting import BLOCKING, run_blocking
+from kvflash.core.stats import Stats, with_totals
 
 _EMPTY_STATS: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)} | {
     "eviction_age_s": None,
@@ -43,12 +41,12 @@ class ClientStats:
 
     def stats(self) -> Stats:
         """If the node does not answer, its last stats, with all its drives failed."""
-        joined = self._own.call(lambda core: core.stats())  # It also reports this client's counts.
+        # This goes first, as it sends the server this client's counts, which the totals include.
+        joined = self._own.call(lambda core: core.stats())
         request = self._send()
-        stats: Stats | None = run_blocking(request.answer(BLOCKING)) if request else None
+        stats: Stats | None = request.blocking_answer() if request else None
         if joined:
-            totals = {name: getattr(stats or self.last, name) for name in SUMMED_FIELDS}
-            stats = dataclasses.replace(joined, **totals)
+            stats = with_totals(joined, vars(stats or self.last))
         if stats:
             self.last = stats
             return stats

@@ -9,7 +9,7 @@ from ray.exceptions import ActorDiedError
 from kvflash.cluster import control, membership
 from kvflash.cluster.changes import Change
 from kvflash.cluster.links import Link, Request
-from kvflash.cluster.node import Opened
+from kvflash.cluster.node import StoreInfo
 from kvflash.cluster.supervisor import Member
 from kvflash.io.waiting import Waiter
 
@@ -31,13 +31,13 @@ class ClusterView:
         self.node_id = membership.own_node_id()
         self.members: list[Member] = []
         self.links: dict[str, Link] = {}
-        """By node id. It is replaced, never changed."""
-        self.opened: Opened | None = None
+        """By node id. The dict is replaced rather than changed, so readers need no lock."""
+        self.opened: StoreInfo | None = None
         """This node's store, when it last had one."""
         self.stopped = False
         """The supervisor has gone for good."""
         actor = self._supervisor.actor
-        self._apply("", control.await_members(actor, self.node_id.__eq__, _OPENING_TIMEOUT_S))
+        self._update("", control.await_members(actor, _OPENING_TIMEOUT_S, self.node_id))
         for member in self.members:
             if member.node_id == self.node_id and member.error:
                 logger.warning(
@@ -62,34 +62,40 @@ class ClusterView:
         link = self._supervisor
         return None if link.overdue else await link.send("record", change).answer(waiter)
 
-    async def change_all(
-        self, subject: str, method: str, arguments: tuple[Any, ...], waiter: Waiter
-    ) -> tuple[dict[str, Any], list[str]]:
-        """The answers by node id, and the nodes that were missed. A live node may take any time."""
-        link = self._supervisor
-        if link.usable and (listed := await link.send("members", self._version).answer(waiter)):
-            self._apply(*listed)
-        members, links = self.members, self.links
+    async def ask_all(self, waiter: Waiter, method: str, *arguments: Any) -> dict[str, Any]:
+        """The answers by node id. A node may take any time, as long as it answers pings."""
         asked = {
             node_id: link.send(method, *arguments, no_deadline=True)
-            for node_id, link in links.items()
+            for node_id, link in self.links.items()
             if not link.overdue
         }
-        for request in asked.values():  # So that the deadlines of overdue nodes run concurrently.
-            request.link.send("ping")
-        answers = {node: got for node, each in asked.items() if (got := await each.answer(waiter))}
+        answers = {node_id: await request.answer(waiter) for node_id, request in asked.items()}
+        return {node_id: answer for node_id, answer in answers.items() if answer is not None}
+
+    async def change_all(
+        self, waiter: Waiter, subject: str, method: str, *arguments: Any
+    ) -> tuple[dict[str, Any], list[str]]:
+        """`ask_all` with a fresh list of members. Also gives, and logs, those that it missed."""
+        link = self._supervisor
+        if link.usable and (listed := await link.send("members", self._version).answer(waiter)):
+            self._update(*listed)
+        members = self.members
+        for link in self.links.values():  # Ping all now, so that frozen nodes time out together.
+            if not link.overdue:
+                link.send("ping")
+        answers = await self.ask_all(waiter, method, *arguments)
         if missed := [member.node_id for member in members if member.node_id not in answers]:
             nodes = ", ".join(node_id[:8] for node_id in missed)
             logger.warning("kvflash: %s did not reach these nodes: %s", subject, nodes)
         return answers, missed
 
     def tick(self) -> None:
-        """Applies the last answer and asks again, without waiting for the supervisor."""
+        """Takes the supervisor's last list of members and asks for the next, without waiting."""
         if self._asked:
             if not (future := self._asked.future).done():
                 return
             if (error := future.exception()) is None:
-                self._apply(*future.result())
+                self._update(*future.result())
                 self.stopped = False
             elif isinstance(error, ActorDiedError):
                 self.stopped = True
@@ -100,7 +106,7 @@ class ClusterView:
     def _link_to(self, supervisor: Any) -> Link:
         return Link(f"the supervisor of {self._name!r}", supervisor, self._deadline_s)
 
-    def _apply(self, version: str, members: list[Member] | None) -> None:
+    def _update(self, version: str, members: list[Member] | None) -> None:
         if members is None:
             return
         with self._lock:
@@ -111,8 +117,7 @@ class ClusterView:
                 if link and member.actor is not None and link.actor == member.actor:
                     links[member.node_id] = link
                 elif member.state == "serving":
-                    label = control.label(member)
-                    links[member.node_id] = Link(label, member.actor, self._deadline_s)
+                    links[member.node_id] = Link(member.label, member.actor, self._deadline_s)
                 if member.node_id == self.node_id and member.opened:
                     self.opened = member.opened
             self._version, self.members, self.links = version, members, links

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import ray
@@ -15,7 +15,6 @@ from kvflash.cluster.links import Link
 from kvflash.cluster.supervisor import Member, spawn_supervisor
 from kvflash.core.errors import DriveError, Error
 from kvflash.core.stats import Stats
-from kvflash.io.waiting import BLOCKING, run_blocking
 from kvflash.store.options import OpenOptions, Options, PathArgument
 
 logger = logging.getLogger("kvflash")
@@ -44,45 +43,45 @@ def start(
     check_name(name)
     options = Options.parse(paths, capacity, store_options)
     if "shared" not in store_options:
-        with contextlib.suppress(ValueError):  # Such as for `ram`. The store is then private.
+        # With an option that a shared store refuses, the store stays private to its actor.
+        with contextlib.suppress(ValueError):
             options = Options.parse(options.paths, capacity, {**store_options, "shared": True})
     membership.join(or_start=True)
     running = membership.find_actor(name)
     supervisor = running or spawn_supervisor(name, options)
     try:
-        _check_same(name, _ask(supervisor.settings.remote()), options)
+        _check_same(name, _ask_supervisor(supervisor.settings.remote()), options)
     except ray.exceptions.ActorDiedError as error:
         ray.kill(supervisor)
         membership.leave_if_idle()
         cause = str(error).strip().rpartition("\n")[2]
         raise Error(f"Ray cannot run kvflash ({cause}); install it on every node") from error
-    members = await_members(supervisor, lambda _: True, _OPENING_TIMEOUT_S)
+    members = await_members(supervisor, _OPENING_TIMEOUT_S)
     failures = [(member, member.error) for member in members if member.error]
     if failures and not any(member.state == "serving" for member in members):
         if not running:
             stop(name)
         raise failures[0][1]
     for member, failure in failures:
-        logger.warning("kvflash: %s has no store: %s", label(member), failure)
+        logger.warning("kvflash: %s has no store: %s", member.label, failure)
 
 
 def stop(name: str = "kvflash") -> None:
     """Flushes and closes the stores. Their blocks stay on the drives for the next `start`.
 
-    Raises `DriveError`, with all stopped, if a drive failed. A silent node is only logged.
+    If a drive failed, it stops them all and then raises `DriveError`. A silent node is only logged.
     """
     try:
         supervisor = find_supervisor(name)
     except NotRunningError:
         logger.warning("kvflash: no cluster named %r is running, so none was stopped", name)
         return
-    members = [member for member in _ask(supervisor.retire.remote()) if member.actor]
+    members = [member for member in _ask_supervisor(supervisor.retire.remote()) if member.actor]
     closing = [_link(member).send("close", no_deadline=True) for member in members]
     failures = []
     for member, request in zip(members, closing, strict=True):
-        outcome = run_blocking(request.answer(BLOCKING))
-        if isinstance(outcome, DriveError):
-            failures.append(f"{label(member)}: {outcome}")
+        if isinstance(outcome := request.blocking_answer(), DriveError):
+            failures.append(f"{member.label}: {outcome}")
         ray.kill(member.actor)
     ray.kill(supervisor)
     give_up = time.monotonic() + _DEADLINE_S
@@ -95,9 +94,9 @@ def stop(name: str = "kvflash") -> None:
 
 def survey(name: str) -> list[tuple[Member, Stats | None]]:
     """Each node, with its store's stats if it answers."""
-    members: list[Member] = _ask(find_supervisor(name).members.remote())[1]
+    members: list[Member] = _ask_supervisor(find_supervisor(name).members.remote())[1]
     asked = [_link(m).send("stats", {}) if m.state == "serving" else None for m in members]
-    stats = [run_blocking(request.answer(BLOCKING)) if request else None for request in asked]
+    stats = [request.blocking_answer() if request else None for request in asked]
     return list(zip(members, stats, strict=True))
 
 
@@ -115,16 +114,14 @@ def find_supervisor(name: str) -> Any:
     return supervisor
 
 
-def await_members(
-    supervisor: Any, matters: Callable[[str], bool], timeout_s: float
-) -> list[Member]:
-    """The members, once the live nodes whose id `matters` have opened their stores or failed."""
+def await_members(supervisor: Any, timeout_s: float, node_id: str | None = None) -> list[Member]:
+    """The members, once all live nodes, or only that one, have opened their stores or failed."""
     give_up = time.monotonic() + timeout_s
     while True:
-        members: list[Member] = _ask(supervisor.members.remote())[1]
+        members: list[Member] = _ask_supervisor(supervisor.members.remote())[1]
         settled = {member.node_id for member in members if member.state != "opening"}
         waiting = {node["NodeID"] for node in membership.live_nodes()} - settled
-        if not any(map(matters, waiting)):
+        if not waiting or (node_id and node_id not in waiting):
             return members
         if time.monotonic() > give_up:
             logger.warning("kvflash: some stores are still opening; see `kvflash cluster status`")
@@ -139,15 +136,11 @@ def check_name(name: str) -> None:
         raise ValueError(f"name must be made of letters, digits, '_', '.' and '-', not {name!r}")
 
 
-def label(member: Member) -> str:
-    return f"node {member.node_id[:8]} on {member.host}"
-
-
 def _link(member: Member) -> Link:
-    return Link(label(member), member.actor, _DEADLINE_S)
+    return Link(member.label, member.actor, _DEADLINE_S)
 
 
-def _ask(reference: Any) -> Any:
+def _ask_supervisor(reference: Any) -> Any:
     with contextlib.suppress(ray.exceptions.GetTimeoutError):
         return ray.get(reference, timeout=_SUPERVISOR_TIMEOUT_S)
     raise Error("the cluster's supervisor does not answer; check Ray's head with `ray status`")

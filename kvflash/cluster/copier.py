@@ -14,13 +14,13 @@ _LARGE_BYTES = MIB
 
 
 class Copier:
-    """Any thread may call it."""
+    """Unlike `run_on_thread`, it has a fixed number of threads. Any thread may call it."""
 
     def __init__(self) -> None:
         self._threads = futures.ThreadPoolExecutor(_THREADS, "kvflash-copy")
 
     async def run(self, copy: Callable[[], T], nbytes: int, waiter: Waiter) -> T:
-        """However the call ends, `copy` no longer uses the caller's buffers by then."""
+        """Even if cancelled, it ends only when `copy` no longer uses the caller's buffers."""
         if waiter is BLOCKING or nbytes < _LARGE_BYTES:
             return copy()
         try:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from kvflash.core.loop_limit import time_left_s
-from kvflash.io.waiting import Waiter
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 
 logger = logging.getLogger("kvflash")
 
@@ -35,7 +35,10 @@ class Link:
 
     @property
     def is_silent(self) -> bool:
-        """A call that held an event loop gave up on the actor, and it has not answered since."""
+        """True from when a call that blocks an event loop gives up on the actor, until it answers.
+
+        Further such calls do not wait for it meanwhile.
+        """
         return self._probe is not None and not self._probe.done()
 
     @property
@@ -52,7 +55,7 @@ class Link:
         return time.monotonic() >= self._retry_at_s and not self.overdue
 
     def send(self, method: str, *arguments: Any, no_deadline: bool = False) -> "Request":
-        """Ray has copied the arguments when this returns.
+        """Calls a method of the actor without waiting. Ray has copied the arguments on return.
 
         `no_deadline` is for requests that wait for a drive. Those time out only if a ping does.
         """
@@ -64,13 +67,13 @@ class Link:
         except Exception as error:
             future = Future()
             future.set_exception(error.with_traceback(None))
-        return Request(self, future, None if no_deadline else self.track(future))
+        return Request(self, future, None if no_deadline else self.start_deadline(future))
 
-    def track(self, future: Future[Any]) -> float:
-        """Starts the request's deadline, and gives the time at which it passes."""
+    def start_deadline(self, future: Future[Any]) -> float:
+        """Gives the time after which the link is `overdue`, unless the request is done by then."""
         with self._lock:
             self._due_s[future] = due_s = time.monotonic() + self._deadline_s
-        future.add_done_callback(self._untrack)
+        future.add_done_callback(self._end_deadline)
         return due_s
 
     def note_silence(self) -> None:
@@ -90,10 +93,9 @@ class Link:
         with self._lock:
             now_s = time.monotonic()
             if now_s >= self._retry_at_s:
-                again = now_s - self._retry_at_s < self._deadline_s + _MAX_BACKOFF_S
-                self._backoff_s = min(
-                    max(2 * self._backoff_s * again, _MIN_BACKOFF_S), _MAX_BACKOFF_S
-                )
+                is_still_slow = now_s - self._retry_at_s < self._deadline_s + _MAX_BACKOFF_S
+                doubled_s = min(2 * self._backoff_s, _MAX_BACKOFF_S) if is_still_slow else 0
+                self._backoff_s = max(doubled_s, _MIN_BACKOFF_S)
                 self._retry_at_s = now_s + self._backoff_s
         self._warn_once(f"has not answered in {self._deadline_s:g} s")
 
@@ -102,7 +104,7 @@ class Link:
             self._warned = True
             logger.warning("kvflash: %s %s; going on without it for now", self.label, problem)
 
-    def _untrack(self, future: Future[Any]) -> None:
+    def _end_deadline(self, future: Future[Any]) -> None:
         with self._lock:
             del self._due_s[future]
 
@@ -123,7 +125,7 @@ class Request:
         if not self.future.done():
             if timeout_s == due_in_s:
                 self.link.note_timeout()
-            else:  # The event loop had less time than the actor has.
+            else:  # The wait ended at the event loop's limit, before the actor's deadline.
                 self.link.note_silence()
         elif error := self.future.exception():
             self.link.note_error(error)
@@ -131,6 +133,9 @@ class Request:
             self.link.note_answer()
             return self.future.result()
         return None
+
+    def blocking_answer(self) -> Any:
+        return run_blocking(self.answer(BLOCKING))
 
     async def _wait_while_alive(self, waiter: Waiter) -> None:
         try:
@@ -140,5 +145,6 @@ class Request:
                     break
                 await waiter.wait(self.future, _PING_AFTER_S)
         except asyncio.CancelledError:
-            self.link.track(self.future)  # Or cancelled puts would pile up in Ray's memory.
+            # Without a deadline, cancelled puts to a frozen actor would pile up in Ray's memory.
+            self.link.start_deadline(self.future)
             raise

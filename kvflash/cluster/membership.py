@@ -38,7 +38,7 @@ _own_job: Any = None
 
 
 class _Job(JobConfig):
-    """Its workers import from the working directory only if this process does.
+    """A job whose workers import from the working directory only if this process does.
 
     Ray puts that directory first on their path, where a clone of kvflash would hide the installed
     package.
@@ -74,16 +74,17 @@ def join(*, or_start: bool = False) -> bool:
 
 
 def leave_if_idle() -> None:
-    """Leaves a local cluster of ours that has no stores, and waits for it if that ends it."""
+    """Leaves a cluster that kvflash started, once it has no stores. The last user sees it end."""
     with _lock:
         context = ray.get_runtime_context()
         ours = any(_LOCAL_LABEL in each["Labels"] for each in live_nodes())
         if not ours or context.get_job_id() != _own_job or _has_stores():
             return
-        address, last = context.gcs_address, _drivers() <= 2  # This one, and the head's.
+        address = context.gcs_address
+        is_last = _driver_count() <= 2  # This process and the head are drivers.
         ray.shutdown()
         give_up = time.monotonic() + _SHUTDOWN_TIMEOUT_S
-        while last and address in _running_here() and time.monotonic() < give_up:
+        while is_last and address in _running_here() and time.monotonic() < give_up:
             time.sleep(0.1)
 
 
@@ -103,7 +104,7 @@ def find_actor(name: str) -> Any:
 
 
 def omit_dashboard() -> None:
-    """For heads that this process starts.
+    """Keeps the heads that this process starts from running any part of Ray's dashboard.
 
     With the dashboard and usage reports both off, Ray still runs a part of them, which asks the
     clouds' metadata addresses where it is.
@@ -127,7 +128,7 @@ def run_local_head() -> None:
     print("ready", flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     sys.stdin.read()  # Until the process that started this one has joined, or died.
-    while _has_stores() or _drivers() > 1:
+    while _has_stores() or _driver_count() > 1:
         time.sleep(0.5)
     ray.shutdown()
 
@@ -188,5 +189,5 @@ def _has_stores() -> bool:
     return any(actor["namespace"] == NAMESPACE for actor in actors)
 
 
-def _drivers() -> int:
+def _driver_count() -> int:
     return sum(not job["IsDead"] for job in state.jobs())  # type: ignore[no-untyped-call]

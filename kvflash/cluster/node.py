@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import logging
+import operator
 import secrets
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from pickle import PickleBuffer
 from typing import Any
@@ -22,32 +23,29 @@ from kvflash.cluster.payload import checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
 from kvflash.core.removals import Kind, RemovalLog
-from kvflash.core.stats import PutStatus, Stats
+from kvflash.core.stats import PutStatus, Stats, merge, with_totals
+from kvflash.io.waiting import BLOCKING, run_blocking, run_on_thread
 from kvflash.opening import open_parsed
 from kvflash.server.client import SharedStore
 from kvflash.server.control import LiveStore
 from kvflash.store.api import SyncStore
 from kvflash.store.interface import BlockStore
+from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import Options
 from kvflash.volume.survey import store_id
 
 logger = logging.getLogger("kvflash")
 
 # The calls that do no I/O have a thread of their own, so a busy drive does not delay them.
-THREADS = {"reads": 8, "writes": 8, "changes": 2}
+THREADS_BY_GROUP = {"reads": 8, "writes": 8, "changes": 2}
 _SUPERVISOR_TIMEOUT_S = 60.0
-_SWEEP_S = 0.5
 _LEAVING_TIMEOUT_S = 3.0
-# Each process of a shared store counts these for itself.
-COUNTERS = (
-    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
-    *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
-)
-SUMMED_FIELDS = (*COUNTERS, "histograms")
 
 
 @dataclass(frozen=True)
-class Opened:
+class StoreInfo:
+    """What a client needs to join a node's store."""
+
     paths: tuple[str, ...]
     store_id: str | None
     capacity_bytes: int
@@ -62,7 +60,7 @@ class _ExpiringPin:
 
 
 class NodeStore:
-    """No call returns None, since a client takes None for a missing answer."""
+    """A call returns None only if it failed, since a client takes None for a missing answer."""
 
     def __init__(self, name: str, options: Options) -> None:
         self._name = name
@@ -71,21 +69,19 @@ class NodeStore:
         """It changes when unflushed blocks may have been lost: at a restart or a failed flush."""
         self._held = contextlib.ExitStack()
         self._opening = threading.Lock()
-        self._open: tuple[BlockStore, Opened] | None = None
+        self._open: tuple[BlockStore, StoreInfo] | None = None
         self._server: LiveStore | None = None
-        # The store reports a lost write to each thread that has put blocks. Flushing on a thread
-        # that never puts gets each loss once.
-        self._flusher = ThreadPoolExecutor(1, "kvflash-flush")
+        self._flushing = threading.Lock()
         self._changes = ChangeApplier()
         self._removing = threading.Lock()
         self._removals = RemovalLog()
-        self._leasing = threading.Lock()
-        self._leases: dict[str, _ExpiringPin] = {}
+        self._pinning = threading.Lock()
+        self._pins: dict[str, _ExpiringPin] = {}
         self._counts = Counter[str]()
-        threading.Thread(target=self._expire_leases, name="kvflash-leases", daemon=True).start()
+        Lifetime(self._expire_pins, lambda: None, 0, "node").start()
 
     @ray.method(concurrency_group="writes")
-    def open(self, catch_up: bool) -> Opened | Exception:
+    def open(self, catch_up: bool) -> StoreInfo | Exception:
         """The supervisor calls it periodically, so a restarted actor opens its store too."""
         with self._opening:
             try:
@@ -100,17 +96,13 @@ class NodeStore:
         return opened
 
     @ray.method(concurrency_group="writes")
-    def close(self) -> bool | DriveError:
+    def close(self) -> str | DriveError:
         """Waits a little for the clients to leave, since the last to go closes a shared store."""
         give_up = time.monotonic() + _LEAVING_TIMEOUT_S
         while self._status().get("clients") and time.monotonic() < give_up:
             time.sleep(0.02)
         with self._opening:
-            try:
-                self._flusher.submit(self._held.close).result()
-            except DriveError as error:
-                return error
-            return True
+            return self._make_durable(self._held.close)
 
     def ping(self) -> bool:
         return True
@@ -133,9 +125,8 @@ class NodeStore:
         self._counts.update(counts)
         stats = self._store.stats()
         if whole := self._status().get("stats"):
-            stats = dataclasses.replace(stats, **{name: whole[name] for name in SUMMED_FIELDS})
-        totals: Any = {name: getattr(stats, name) + more for name, more in self._counts.items()}
-        return dataclasses.replace(stats, **totals)
+            stats = with_totals(stats, whole)
+        return merge(stats, self._counts, self._counts, operator.add)
 
     @ray.method(concurrency_group="reads")
     def read(self, keys: list[bytes]) -> list[tuple[PickleBuffer, int] | None]:
@@ -150,19 +141,19 @@ class NodeStore:
         keys: list[bytes],
         blocks: list[list[Any]],
         start: int,
-        packed: bytes,
+        packed_labels: bytes,
         names: list[bytes] | None,
         nowait: bool,
         sent_ns: int,
     ) -> tuple[str, list[PutStatus]] | ValueError:
-        """A block without pieces is a gap."""
+        """Gives the epoch and the statuses. Each block is a list of pieces, empty to skip it."""
         pieces = [[flat(piece) for piece in block] or None for block in blocks]
-        labels = unpack_labels(packed)
+        labels = unpack_labels(packed_labels)
         epoch, store = self._epoch, self._store
-        # Its client may have given up and returned, and a purge or a deletion then covers it.
+        # The client may have timed out and returned, so a later purge or delete must cover the put.
         with self._removing:
             later = self._removals.after(sent_ns)
-        if any(removal.select(keys[start:], packed) for removal in later):
+        if any(removal.select(keys[start:], packed_labels) for removal in later):
             return epoch, [PutStatus.DROPPED if block else PutStatus.DUPLICATE for block in blocks]
         try:
             if names or not all(blocks):
@@ -174,15 +165,15 @@ class NodeStore:
     @ray.method(concurrency_group="writes")
     def flush(self) -> str | DriveError:
         """Gives the store's epoch. Puts that were answered with another epoch may be lost."""
-        return self._flusher.submit(self._flush).result()
+        return self._make_durable(self._store.flush)
 
     @ray.method(concurrency_group="writes")
-    def delete(self, keys: list[bytes]) -> bool:
+    def delete(self, keys: list[bytes]) -> bool | None:
         """True once the blocks cannot come back, even if the node dies at once."""
         with self._removing:
             self._removals.add(Kind.DELETE, Chain(keys).pack())
         self._store.delete(keys)
-        return not isinstance(self._flusher.submit(self._flush).result(), DriveError)
+        return None if isinstance(self._make_durable(self._store.flush), DriveError) else True
 
     @ray.method(concurrency_group="changes")
     def apply(self, change: Change) -> Outcome:
@@ -208,12 +199,12 @@ class NodeStore:
         return self._store.quotas()
 
     def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> dict[str, list[int | None]]:
-        """Gives the sizes of the blocks. Both are by token."""
-        with self._leasing:
-            for token in pins.keys() - self._leases.keys():
+        """Pins each token's keys for `lease_s`, and gives each token's block sizes."""
+        with self._pinning:
+            for token in pins.keys() - self._pins.keys():
                 held = contextlib.ExitStack()
                 held.enter_context(self._store.pin(pins[token]))
-                self._leases[token] = _ExpiringPin(held, time.monotonic() + lease_s)
+                self._pins[token] = _ExpiringPin(held, time.monotonic() + lease_s)
         return {token: self._store.sizes(keys) for token, keys in pins.items()}
 
     @ray.method(concurrency_group="reads")
@@ -221,17 +212,18 @@ class NodeStore:
         return self._store.prefetch(keys)
 
     def renew(self, tokens: list[str], lease_s: float) -> list[str]:
-        """Gives the tokens that this store does not have."""
-        with self._leasing:
-            for token in self._leases.keys() & tokens:
-                self._leases[token].ends_s = time.monotonic() + lease_s
-            return [token for token in tokens if token not in self._leases]
+        """Extends the pins. Gives the tokens that it does not know, which need pinning again."""
+        with self._pinning:
+            for token in self._pins.keys() & tokens:
+                self._pins[token].ends_s = time.monotonic() + lease_s
+            return [token for token in tokens if token not in self._pins]
 
     def unpin(self, token: str) -> bool:
-        with self._leasing:
-            if lease := self._leases.pop(token, None):
-                lease.pin.close()
-        self._store.match([])  # A server has ended the pin once it answers a later request.
+        with self._pinning:
+            if expiring := self._pins.pop(token, None):
+                expiring.pin.close()
+        # Unpinning does not wait for the server. It answers in order, so this lookup does.
+        self._store.match([])
         return True
 
     @property
@@ -241,21 +233,25 @@ class NodeStore:
         return self._open[0]
 
     def _status(self) -> dict[str, Any]:
-        """That of the store's server, or nothing if there is none that answers."""
+        """The status of the store's server. Empty if the store is private or the server is away."""
         with contextlib.suppress(Error):
             return self._server.status() if self._server else {}
         return {}
 
-    def _flush(self) -> str | DriveError:
-        try:
-            self._store.flush()
-        except DriveError as error:
-            # The store raises only once. A new epoch fails the other clients' flushes too.
-            self._epoch = secrets.token_hex(8)
-            return error
-        return self._epoch
+    def _make_durable(self, flush_or_close: Callable[[], None]) -> str | DriveError:
+        """Gives the epoch, or the error."""
+        with self._flushing:
+            try:
+                # The store reports a lost write to each thread that has put blocks. Flushing on
+                # a thread that never puts gets each loss once.
+                run_blocking(run_on_thread(flush_or_close, BLOCKING))
+            except DriveError as error:
+                # The store raises only once. A new epoch fails the other clients' flushes too.
+                self._epoch = secrets.token_hex(8)
+                return error
+            return self._epoch
 
-    def _open_store(self) -> tuple[BlockStore, Opened]:
+    def _open_store(self) -> tuple[BlockStore, StoreInfo]:
         def live_users() -> list[str]:
             return [f"{self._name}/{node['NodeID']}" for node in live_nodes()]
 
@@ -265,7 +261,7 @@ class NodeStore:
             options = dataclasses.replace(self._options, paths=paths)
             core = SharedStore(options) if options.shared else None
             store = held.enter_context(SyncStore(core) if core else open_parsed(options))
-            opened = Opened(
+            opened = StoreInfo(
                 tuple(map(str, paths)),
                 store_id(paths),
                 store.stats().capacity_bytes,
@@ -276,12 +272,12 @@ class NodeStore:
             self._held, self._server = held.pop_all(), LiveStore(core) if core else None
             return store, opened
 
-    def _catch_up(self, store: BlockStore, opened: Opened) -> None:
+    def _catch_up(self, store: BlockStore, opened: StoreInfo) -> None:
         """Applies the changes that the store has missed."""
         supervisor, applied = find_actor(self._name), 0
         quotas = {pack_selector(quota.labels): quota.limit_bytes for quota in store.quotas()}
         while supervisor is not None:
-            asked = supervisor.owed.remote(opened.store_id, applied, quotas)
+            asked = supervisor.missed.remote(opened.store_id, applied, quotas)
             if not (changes := ray.get(asked, timeout=_SUPERVISOR_TIMEOUT_S)):
                 return
             for change in changes:
@@ -289,10 +285,8 @@ class NodeStore:
                     logger.warning("kvflash: this node lacks a quota: %s", outcome)
             applied, quotas = changes[-1].number, {}
 
-    def _expire_leases(self) -> None:
-        while True:
-            time.sleep(_SWEEP_S)
-            with self._leasing:
-                now_s = time.monotonic()
-                for token in [t for t, lease in self._leases.items() if lease.ends_s < now_s]:
-                    self._leases.pop(token).pin.close()
+    def _expire_pins(self) -> None:
+        with self._pinning:
+            now_s = time.monotonic()
+            for token in [token for token, each in self._pins.items() if each.ends_s < now_s]:
+                self._pins.pop(token).pin.close()

@@ -25,7 +25,7 @@ def claim(
     paths: Sequence[Path], user: str, live_users: Callable[[], Collection[str]]
 ) -> Iterator[tuple[Path, ...]]:
     """Gives the paths of a store that no other node has. Raw devices and stores stay as given."""
-    folders = [path for path in paths if not _is_drive(path)]
+    folders = [path for path in paths if not _is_device_or_store(path)]
     if not folders:
         with contextlib.ExitStack() as locks:
             for path in paths:  # A shared store would let a second node in.
@@ -37,21 +37,21 @@ def claim(
                 locks.enter_context(held)
             yield tuple(paths)
         return
-    number, lock = _lock_one(_first_usable(folders), user, live_users)
+    number, lock = _lock_number(_first_usable(folders), user, live_users)
     try:
         yield tuple(path / f"node-{number}" if path in folders else path for path in paths)
     finally:
         os.close(lock)
 
 
-def _is_drive(path: Path) -> bool:
+def _is_device_or_store(path: Path) -> bool:
     with contextlib.suppress(OSError):
         return path.is_block_device() or holds_store(path)
     return False
 
 
 def _first_usable(folders: Sequence[Path]) -> Path:
-    """The folder for the lock. A store opens without a lost drive, so any folder may serve."""
+    """The folder for the lock files. A store can open without a lost drive, so skip those."""
     failures = []
     for folder in folders:
         try:
@@ -65,10 +65,14 @@ def _first_usable(folders: Sequence[Path]) -> Path:
     raise Error(failures[0])
 
 
-def _lock_one(
+def _lock_number(
     folder: Path, user: str, live_users: Callable[[], Collection[str]]
 ) -> tuple[int, int]:
-    """A new number is taken only if live nodes hold all the old ones, or the disk would fill."""
+    """Gives a folder's number and its locked descriptor. It prefers the number that `user` had.
+
+    It takes a new number only if live nodes hold all the old ones. Otherwise each restart could
+    leave a store behind, and fill the disk.
+    """
     give_up = time.monotonic() + _TIMEOUT_S
     while True:
         users = dict(enumerate(_users(folder)))

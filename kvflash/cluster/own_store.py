@@ -12,11 +12,12 @@ import ray
 
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Link
-from kvflash.cluster.node import Opened
+from kvflash.cluster.node import StoreInfo
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.server.client import SharedStore
 from kvflash.server.link import UnavailableError
+from kvflash.store.api import SyncStore
 from kvflash.store.options import OpenOptions, Options
 from kvflash.volume.survey import store_id
 
@@ -30,8 +31,9 @@ _NOTHING_LOST.set_result(None)
 
 
 class OwnStore:
-    """It is joined only while the cluster lists it, since a client keeps a server alive.
+    """A store is joined when this process is a client of its server, and so needs no Ray for it.
 
+    A client keeps a server alive, so it stays joined only while the cluster lists the store.
     Making one blocks. Any thread may call it.
     """
 
@@ -39,21 +41,25 @@ class OwnStore:
         self._cluster = cluster
         self._options: OpenOptions = {"deadline_s": deadline_s, "staging": staging_bytes}
         self._changing = threading.Lock()
-        self._joined: Opened | None = None
+        self._joined: StoreInfo | None = None
         self._retry_at_s = 0.0
         self._closed = False
         self._left = _NOTHING_LOST
         self.core: SharedStore | None = None
         """None if the store is private to its actor, out of reach or stopped."""
-        self._follow()
+        self._join_or_leave()
 
     def remotes(self) -> list[Link]:
         """The nodes to ask through Ray: the peers, after this node if it is not joined."""
         own = None if self.core else self._cluster.usable_own()
         return [*filter(None, [own]), *self._cluster.usable_peers()]
 
+    def tell_remotes(self, method: str, keys: list[bytes]) -> None:
+        for link in self.remotes():
+            link.send(method, keys)
+
     def call(self, call: Callable[[SharedStore], T]) -> T | None:
-        """None if the store is not joined."""
+        """Gives `call(the joined store)`, or None if the store is not joined."""
         with contextlib.suppress(StoreClosedError):
             return call(core) if (core := self.core) else None
         return None
@@ -64,6 +70,10 @@ class OwnStore:
             return await call(core) if (core := self.core) else None
         return None
 
+    def drain(self) -> bool:
+        """Waits until the server has this client's staged puts. False if the time ran out."""
+        return self.call(lambda core: core.drain()) is not False
+
     async def await_leaving(self, waiter: Waiter) -> None:
         """Leaving a store flushes it. This waits for that, and raises its failure once."""
         if not (left := self._left).done():
@@ -73,37 +83,37 @@ class OwnStore:
             raise failure
 
     def tick(self) -> None:
-        """Joining and leaving may wait for a drive, which must not delay the renewal of pins."""
+        """Joins or leaves on a new thread, so that a slow drive cannot delay renewing the pins."""
         is_due = self.core is not None or time.monotonic() >= self._retry_at_s
         if self._wanted() != self._joined and is_due and not self._changing.locked():
-            threading.Thread(target=self._follow, name="kvflash-join", daemon=True).start()
+            threading.Thread(target=self._join_or_leave, name="kvflash-join", daemon=True).start()
 
     def close(self) -> None:
         """Flushes. Raises `DriveError` for a failed drive, and only logs a lost server."""
         self._closed = True
         server_stayed = (core := self.core) and core.connector.live() is self._first_link
-        self._follow()
+        self._join_or_leave()
         if server_stayed:
             run_blocking(self.await_leaving(BLOCKING))
 
-    def _wanted(self) -> Opened | None:
+    def _wanted(self) -> StoreInfo | None:
         cluster = self._cluster
         if self._closed or cluster.stopped or cluster.own is None or not ray.is_initialized():
             return None
         return opened if (opened := cluster.opened) and opened.shared else None
 
-    def _follow(self) -> None:
+    def _join_or_leave(self) -> None:
         with self._changing:
             if (wanted := self._wanted()) != self._joined:
                 self._leave()
                 if wanted:
                     self._join(wanted)
 
-    def _join(self, opened: Opened) -> None:
+    def _join(self, opened: StoreInfo) -> None:
         given: OpenOptions = {**self._options, "ioengine": opened.ioengine, "shared": True}
         try:
             options = Options.parse(opened.paths, None, given)
-            if store_id(options.paths) != opened.store_id:  # Another container's, for one.
+            if store_id(options.paths) != opened.store_id:  # As in another container.
                 raise Error("the node's store is not at that path here")
             core = SharedStore(options, may_start=False)
         except (Error, OSError, ValueError, UnavailableError) as error:
@@ -123,8 +133,7 @@ class OwnStore:
         left = self._left = Future()
         self.core = self._joined = None
         try:
-            core.begin_close()
-            run_blocking(core.lifetime.close(BLOCKING))
+            SyncStore(core).close()
         except DriveError as error:
             logger.warning("kvflash: %s", failure := error)
         finally:

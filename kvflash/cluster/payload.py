@@ -17,7 +17,7 @@ _BATCH_BLOCKS = 1024
 
 
 def pieces_of(block: Block) -> list[Piece]:
-    """Of a block or buffer that `borrow` has accepted. A gap has none."""
+    """Flat views of a block or buffer that `borrow` has accepted. None has no pieces."""
     if block is None:
         return []
     return [flat(piece) for piece in (block if isinstance(block, list | tuple) else [block])]
@@ -42,7 +42,7 @@ def checksum(key: bytes, block: Any) -> int:
 
 
 def batches(positions: Iterable[int], sizes: Sequence[int]) -> Iterator[list[int]]:
-    """Runs that fit one request. A larger block is sent alone."""
+    """Splits the positions into lists that each fit one request. A larger block goes alone."""
     batch: list[int] = []
     nbytes = 0
     for position in positions:

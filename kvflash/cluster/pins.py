@@ -21,7 +21,8 @@ class Pins:
         self._own = own
         self._cluster = cluster
         self._held: dict[str, list[bytes]] = {}
-        self._dropped: deque[str] = deque()
+        """The keys of each pin and lease, by the token under which the nodes know it."""
+        self._garbage: deque[str] = deque()
         self._renewals: dict[Link, Request] = {}
 
     async def acquire(self, keys: list[bytes], waiter: Waiter) -> str:
@@ -47,11 +48,12 @@ class Pins:
             self.release(token)
 
         lease = Lease(joined.sizes if joined else [None] * len(keys), release)
-        # The collector may run inside Ray or under a lock, so this sends nothing. `tick` does.
-        weakref.finalize(lease, self._dropped.append, token).atexit = False
+        # Garbage collection may run inside Ray or under a lock, so leave the release to `tick`.
+        weakref.finalize(lease, self._garbage.append, token).atexit = False
         try:
             self._held[token] = keys
-            for request in [to.send("pin", {token: keys}, LEASE_S) for to in self._own.remotes()]:
+            asked = [link.send("pin", {token: keys}, LEASE_S) for link in self._own.remotes()]
+            for request in asked:
                 if found := await request.answer(waiter):
                     pairs = zip(lease.sizes, found[token], strict=True)
                     lease.sizes = [known or size for known, size in pairs]
@@ -68,8 +70,8 @@ class Pins:
 
     def tick(self) -> None:
         """Renews the leases, and pins again on a node that is new or was restarted."""
-        while self._dropped:
-            self.release(self._dropped.popleft())
+        while self._garbage:
+            self.release(self._garbage.popleft())
         held, earlier, self._renewals = self._held.copy(), self._renewals, {}
         for link in self._cluster.links.values() if held else ():
             if (last := earlier.get(link)) and not last.future.done():
@@ -81,7 +83,7 @@ class Pins:
                 self._renewals[link] = link.send("renew", list(held), LEASE_S)
 
     def release(self, token: str) -> list[Request]:
-        """It does not wait for the nodes."""
+        """Gives the requests that tell the nodes, without waiting for them."""
         return [] if self._held.pop(token, None) is None else self._broadcast("unpin", token)
 
     def _broadcast(self, method: str, *arguments: Any) -> list[Request]:

@@ -1,24 +1,27 @@
-"""Finds a chain's blocks, on whichever nodes have them, and reads those that need Ray."""
+"""Finds a chain's blocks, on whichever nodes have them, and reads them."""
 
 import itertools
 import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
+from kvflash import _native
 from kvflash._native import Chain
+from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.copier import Copier
 from kvflash.cluster.links import Link, Request
 from kvflash.cluster.own_store import OwnStore
-from kvflash.cluster.payload import Piece, batches, checksum, flat
+from kvflash.cluster.payload import Piece, batches, checksum, fill, flat
+from kvflash.core.buffers import Block
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Waiter
 
 logger = logging.getLogger("kvflash")
 
 _IN_FLIGHT_BYTES = 64 * MIB
+_Take = Callable[[int, Piece], None]
 
 
 @dataclass
@@ -31,27 +34,28 @@ class Found:
     own: list[bool]
     """Whether the joined store has it."""
     holders: dict[int, Link]
-
-    @property
-    def leading(self) -> int:
-        return leading(self.sizes)
+    """The node to read it from, if the joined store lacks it."""
 
 
 @dataclass(frozen=True)
-class _Batch:
-    link: Link
+class _Read:
+    request: Request
     positions: list[int]
     nbytes: int
 
 
 def leading(flags: Iterable[object]) -> int:
+    """How many are true before the first that is not."""
     return sum(1 for _ in itertools.takewhile(bool, flags))
 
 
 class Reader:
     """Any thread may call it."""
 
-    def __init__(self, cluster: ClusterView, own: OwnStore, copier: Copier) -> None:
+    def __init__(
+        self, cluster: ClusterView, own: OwnStore, client_stats: ClientStats, copier: Copier
+    ) -> None:
+        self._client_stats = client_stats
         self._copier = copier
         self._cluster = cluster
         self._own = own
@@ -64,7 +68,7 @@ class Reader:
         lacking = [i for i in (range(len(sizes)) if wanted is None else wanted) if not sizes[i]]
         if not (keys := [found.keys[position] for position in lacking]):
             return found
-        await waiter.pause()  # Calls to Ray take CPU time.
+        await waiter.pause()  # Calls to Ray take CPU time, which a `submit_` call must not spend.
         for request in [link.send("sizes", keys) for link in self._own.remotes()]:
             for position, size in zip(lacking, await request.answer(waiter) or (), strict=False):
                 if size and not sizes[position]:
@@ -75,77 +79,101 @@ class Reader:
 
     async def locate(self, chain: Chain, waiter: Waiter) -> dict[str, int]:
         keys, links = chain.to_list(), self._cluster.usable()
-        held = defaultdict[str, set[int]](set)
-        if (own := await self._own.ask(lambda core: core.sizes(chain, waiter))) is not None:
-            held[self._cluster.node_id] = {i for i, size in enumerate(own) if size}
+        own = await self._own.ask(lambda core: core.sizes(chain, waiter))
+        held = {} if own is None else {self._cluster.node_id: own}
         asked = {node: link.send("sizes", keys) for node, link in links.items() if node not in held}
         for node, request in asked.items():
-            held[node].update(
-                i for i, size in enumerate(await request.answer(waiter) or ()) if size
-            )
-        anywhere = set().union(*held.values())
-        prefix = range(leading(position in anywhere for position in range(len(keys))))
-        counts = [(node, len(positions.intersection(prefix))) for node, positions in held.items()]
-        return {node: count for node, count in sorted(counts, key=lambda c: -c[1]) if count}
+            held[node] = await request.answer(waiter) or [None] * len(keys)
+        prefix = leading(map(any, zip(*held.values(), strict=True)))
+        counts = Counter(node for node, sizes in held.items() for size in sizes[:prefix] if size)
+        return dict(counts.most_common())
 
-    async def fetch(
-        self,
-        found: Found,
-        wanted: Iterable[int],
-        take: Callable[[int, Piece], None],
-        waiter: Waiter,
+    async def get(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
+        """Reads the first `count` blocks into new memory. The rest count as misses."""
+        views: list[memoryview | None] = [None] * len(found.keys)
+        if here := list(itertools.compress(range(count), found.own)):
+            chain = Chain([found.keys[position] for position in here])
+            read = await self._own.ask(lambda core: core.get(chain, waiter))
+            for position, view in zip(here, read or (), strict=False):
+                views[position] = view
+
+        def take(position: int, source: Piece) -> None:
+            # A view of the source would be read-only and pin Ray's memory.
+            views[position] = _native.allocate(source.size)
+            fill(views[position], source)
+
+        await self._fetch(found, range(count), take, waiter)
+        elsewhere = set(range(len(views))).difference(here)  # The joined store counts its own.
+        self._client_stats.add("misses", sum(views[position] is None for position in elsewhere))
+        return views
+
+    async def get_into(
+        self, chain: Chain, buffers: list[Block], buffer_sizes: list[int], waiter: Waiter
+    ) -> list[bool]:
+        wanted = [position for position, size in enumerate(buffer_sizes) if size]
+        found = await self.find(chain, waiter, wanted)
+        for position in wanted:
+            if (size := found.sizes[position]) not in (0, buffer_sizes[position]):
+                raise ValueError(
+                    f"buffers[{position}] has {buffer_sizes[position]} bytes but its block has "
+                    f"{size}; store.sizes(keys) gives the sizes"
+                )
+        hits = [False] * len(buffers)
+        if any(found.own):
+            here = [buffer if own else None for buffer, own in zip(buffers, found.own, strict=True)]
+            hits = await self._own.ask(lambda core: core.get_into(chain, here, waiter)) or hits
+        if all(found.own):
+            return hits
+
+        def take(position: int, source: Piece) -> None:
+            fill(buffers[position], source)
+            hits[position] = True
+
+        await self._fetch(found, wanted, take, waiter)
+        if len(wanted) < len(buffers):  # The nodes have seen only the keys that have buffers.
+            self._own.tell_remotes("touch", found.keys)
+        self._client_stats.add("misses", sum(not (hits[i] or found.own[i]) for i in wanted))
+        return hits
+
+    async def _fetch(
+        self, found: Found, wanted: Iterable[int], take: _Take, waiter: Waiter
     ) -> None:
-        """Calls `take` with each wanted block that a holder sends whole, valid only meanwhile.
+        """Reads through Ray, and calls `take` with each block that arrives intact.
 
-        It may run on another thread, but never after this coroutine has ended, so a late answer
-        is never written to the caller's buffers.
+        `take` must copy the block. It may run on another thread, but never after this coroutine
+        has ended, so a late answer is never written to the caller's buffers.
         """
         by_holder: dict[Link, list[int]] = defaultdict(list)
         for position in wanted:
             if holder := found.holders.get(position):
                 by_holder[holder].append(position)
-        plan = [
-            _Batch(link, positions, sum(found.sizes[i] for i in positions))
-            for link, held in by_holder.items()
-            for positions in batches(held, found.sizes)
-        ]
-        in_flight: deque[tuple[_Batch, Request]] = deque()
-        for batch in sorted(plan, key=lambda batch: batch.positions[0]):
-            while (
-                in_flight and batch.nbytes + sum(b.nbytes for b, _ in in_flight) > _IN_FLIGHT_BYTES
-            ):
-                await self._complete(found, *in_flight.popleft(), take, waiter)
-            if batch.link.usable:
-                keys = [found.keys[position] for position in batch.positions]
-                in_flight.append((batch, batch.link.send("read", keys)))
+        plan = [batch for held in by_holder.values() for batch in batches(held, found.sizes)]
+        in_flight: deque[_Read] = deque()
+        for batch in sorted(plan):
+            nbytes = sum(found.sizes[position] for position in batch)
+            while in_flight and nbytes + sum(read.nbytes for read in in_flight) > _IN_FLIGHT_BYTES:
+                await self._receive(found, in_flight.popleft(), take, waiter)
+            if (link := found.holders[batch[0]]).usable:
+                keys = [found.keys[position] for position in batch]
+                in_flight.append(_Read(link.send("read", keys), batch, nbytes))
         while in_flight:
-            await self._complete(found, *in_flight.popleft(), take, waiter)
-        for link, count in Counter(batch.link for batch in plan).items():
+            await self._receive(found, in_flight.popleft(), take, waiter)
+        for link, count in Counter(found.holders[batch[0]] for batch in plan).items():
             # The node saw each batch as a chain of its own, so the head looks older than the tail.
             if count > 1 and link.usable:
                 link.send("touch", [found.keys[position] for position in by_holder[link]])
 
-    async def _complete(
-        self,
-        found: Found,
-        batch: _Batch,
-        request: Request,
-        take: Callable[[int, Piece], None],
-        waiter: Waiter,
-    ) -> None:
-        await waiter.pause()  # Or the copies of a long read would starve the event loop.
-        if blocks := await request.answer(waiter):
-            await self._copier.run(
-                lambda: self._take_valid(found, batch, blocks, take), batch.nbytes, waiter
-            )
+    async def _receive(self, found: Found, read: _Read, take: _Take, waiter: Waiter) -> None:
+        def check_and_take() -> None:
+            for position, sent in zip(read.positions, blocks, strict=True):
+                if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
+                    continue
+                if checksum(found.keys[position], block) == sent[1]:
+                    take(position, block)
+                else:
+                    label = read.request.link.label
+                    logger.warning("kvflash: a block from %s was damaged on its way", label)
 
-    def _take_valid(
-        self, found: Found, batch: _Batch, blocks: list[Any], take: Callable[[int, Piece], None]
-    ) -> None:
-        for position, sent in zip(batch.positions, blocks, strict=True):
-            if sent is None or (block := flat(sent[0])).size != found.sizes[position]:
-                continue
-            if checksum(found.keys[position], block) != sent[1]:
-                logger.warning("kvflash: a block from %s was damaged on its way", batch.link.label)
-            else:
-                take(position, block)
+        await waiter.pause()  # Lets the event loop run between the batches of a long read.
+        if blocks := await read.request.answer(waiter):
+            await self._copier.run(check_and_take, read.nbytes, waiter)

@@ -2,21 +2,17 @@
 
 import atexit
 import contextlib
-import itertools
 import logging
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import ray
 
-from kvflash import _native
 from kvflash._native import Chain
 from kvflash.cluster.admin import Admin
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.copier import Copier
 from kvflash.cluster.own_store import OwnStore
-from kvflash.cluster.payload import Piece, fill, flat
 from kvflash.cluster.pins import PinContext, Pins
 from kvflash.cluster.reader import Found, Reader, leading
 from kvflash.cluster.writer import Writer
@@ -44,12 +40,13 @@ class Session:
         self._pins = Pins(self._cluster, own)
         self._copier = Copier()
         self._writer = Writer(self._cluster, own, self._client_stats, self._copier)
-        self._reader = Reader(self._cluster, own, self._copier)
+        self._reader = Reader(self._cluster, own, self._client_stats, self._copier)
         self._admin = Admin(self._cluster, own)
         self._client_stats.stats()
         self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
         self.lifetime.start()
-        atexit.register(self.lifetime.close_at_exit)  # After Ray's own, so it runs before that.
+        # Exit handlers run in reverse order, so the client closes while Ray still works.
+        atexit.register(self.lifetime.close_at_exit)
 
     @property
     def largest_block_bytes(self) -> int:
@@ -58,16 +55,16 @@ class Session:
     def count(self) -> int:
         self.lifetime.check()
         asked = [link.send("stats", {}) for link in self._own.remotes()]
-        answers = [run_blocking(request.answer(BLOCKING)) for request in asked]
+        answers = [request.blocking_answer() for request in asked]
         own = self._own.call(lambda core: core.count()) or 0
         return own + sum(stats.blocks for stats in answers if stats)
 
     def touch(self, chain: Chain) -> None:
-        self._tell_remotes("touch", self._keys(chain))
+        self._own.tell_remotes("touch", self._keys(chain))
         self._own.call(lambda core: core.touch(chain))
 
     def discard(self, chain: Chain) -> None:
-        self._tell_remotes("discard", self._keys(chain))
+        self._own.tell_remotes("discard", self._keys(chain))
         self._own.call(lambda core: core.discard(chain))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
@@ -92,7 +89,7 @@ class Session:
             return await self._writer.put(put, waiter)
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
-        return (await self._find(chain, waiter)).leading
+        return leading((await self._find(chain, waiter)).sizes)
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
         return [size or None for size in (await self._find(chain, waiter)).sizes]
@@ -114,24 +111,24 @@ class Session:
         return await self._reader.locate(chain, waiter)
 
     async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
-        return await self._views(await self._find(chain, waiter), len(chain), waiter)
+        return await self._reader.get(await self._find(chain, waiter), len(chain), waiter)
 
     async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
         found = await self._find(chain, waiter)
-        views = await self._views(found, found.leading, waiter)
+        views = await self._reader.get(found, leading(found.sizes), waiter)
         return [view for view in views[: leading(views)] if view is not None]
 
     async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
         with self.lifetime.call():
             buffers = list(buffers) if isinstance(buffers, Iterator) else buffers
-            rooms = borrow_buffers(buffers, len(chain)).sizes
-            return await self._fill(chain, list(buffers), rooms, waiter)
+            sizes = borrow_buffers(buffers, len(chain)).sizes
+            return await self._reader.get_into(chain, list(buffers), sizes, waiter)
 
     async def delete(self, chain: Chain, waiter: Waiter) -> list[str]:
         if not (keys := self._keys(chain)):
             return []
         await self._own.ask(lambda core: core.delete(chain, waiter))  # Even if its actor is away.
-        return (await self._cluster.change_all("a delete", "delete", (keys,), waiter))[1]
+        return (await self._cluster.change_all(waiter, "a delete", "delete", keys))[1]
 
     def usage(self) -> list[LabelUsage]:
         self.lifetime.check()
@@ -166,57 +163,6 @@ class Session:
         self.lifetime.check()
         return await self._reader.find(chain, waiter)
 
-    async def _fill(
-        self, chain: Chain, buffers: list[Block], rooms: list[int], waiter: Waiter
-    ) -> list[bool]:
-        wanted = [position for position, room in enumerate(rooms) if room]
-        found = await self._reader.find(chain, waiter, wanted)
-        for position in wanted:
-            if (size := found.sizes[position]) not in (0, rooms[position]):
-                raise ValueError(
-                    f"buffers[{position}] has {rooms[position]} bytes but its block has {size}; "
-                    "store.sizes(keys) gives the sizes"
-                )
-        hits = [False] * len(rooms)
-        if any(found.own):
-            here = [buffer if own else None for buffer, own in zip(buffers, found.own, strict=True)]
-            hits = await self._own.ask(lambda core: core.get_into(chain, here, waiter)) or hits
-        if all(found.own):
-            return hits
-
-        def take(position: int, source: Piece) -> None:
-            fill(buffers[position], source)
-            hits[position] = True
-
-        await self._reader.fetch(found, wanted, take, waiter)
-        if len(wanted) < len(rooms):  # The nodes have seen only the keys that have buffers.
-            self._tell_remotes("touch", found.keys)
-        self._client_stats.add("misses", sum(not (hits[i] or found.own[i]) for i in wanted))
-        return hits
-
-    async def _views(self, found: Found, count: int, waiter: Waiter) -> list[memoryview | None]:
-        """Of the first `count` blocks."""
-        views: list[memoryview | None] = [None] * len(found.keys)
-        if here := list(itertools.compress(range(count), found.own)):
-            chain = Chain([found.keys[position] for position in here])
-            read = await self._own.ask(lambda core: core.get(chain, waiter))
-            for position, view in zip(here, read or (), strict=False):
-                views[position] = view
-
-        def take(position: int, source: Piece) -> None:
-            # A view of the source would be read-only and pin Ray's memory.
-            views[position] = view = _native.allocate(source.size)
-            np.copyto(flat(view), source)
-
-        await self._reader.fetch(found, range(count), take, waiter)
-        elsewhere = set(range(len(views))).difference(here)  # The joined store counts its own.
-        self._client_stats.add("misses", sum(views[position] is None for position in elsewhere))
-        return views
-
-    def _tell_remotes(self, call: str, keys: list[bytes]) -> None:
-        for link in self._own.remotes():
-            link.send(call, keys)
-
     def _keys(self, chain: Chain) -> list[bytes]:
         self.lifetime.check()
         return chain.to_list()
@@ -226,7 +172,7 @@ class Session:
         for part in (*on_ray, self._own):
             try:
                 part.tick()
-            except Exception:  # The others go on, or pins would expire.
+            except Exception:  # Go on with the other parts, so that pins are still renewed.
                 logger.exception("kvflash: housekeeping failed")
 
     def _release(self) -> None:

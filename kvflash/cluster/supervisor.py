@@ -1,6 +1,5 @@
 """The actor that gives each node a store and tells clients of them. No block passes through it."""
 
-import logging
 import secrets
 import threading
 import time
@@ -15,16 +14,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvflash.cluster.changes import Change, ChangeLog
 from kvflash.cluster.membership import NAMESPACE, live_nodes
-from kvflash.cluster.node import THREADS, NodeStore, Opened
+from kvflash.cluster.node import THREADS_BY_GROUP, NodeStore, StoreInfo
 from kvflash.core.errors import Error
+from kvflash.store.lifetime import Lifetime
 from kvflash.store.options import Options
 
-logger = logging.getLogger("kvflash")
-
-_TICK_S = 0.25
 _CHECK_S = 1.0
 _RETRY_S = 5.0
-_MAX_AWAY = 1024
+_MAX_AWAY_NODES = 1024
 # Ray runs its workers at niceness 15, and a store's server inherits that. Beside a busy process
 # they would get 3% of a core, so requests would miss their deadlines and a restart would crawl.
 NORMAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
@@ -36,8 +33,12 @@ class Member:
     host: str
     actor: Any
     state: Literal["opening", "serving", "failed", "away"] = "opening"
-    opened: Opened | None = None
+    opened: StoreInfo | None = None
     error: Exception | None = None
+
+    @property
+    def label(self) -> str:
+        return f"node {self.node_id[:8]} on {self.host}"
 
 
 def spawn_supervisor(name: str, options: Options) -> Any:
@@ -67,7 +68,7 @@ class Supervisor:
         self._retired = False
         self._log = ChangeLog()
         self._reconcile()
-        threading.Thread(target=self._run, name="kvflash-supervisor", daemon=True).start()
+        Lifetime(self._reconcile, lambda: None, 0, "supervisor").start()
 
     @ray.method(max_task_retries=-1)
     def settings(self) -> Options:
@@ -83,8 +84,8 @@ class Supervisor:
         return self._log.record(change)
 
     @ray.method(max_task_retries=-1)
-    def owed(self, store_id: str | None, applied: int, quotas: dict[bytes, int]) -> list[Change]:
-        return self._log.owed(store_id, applied, quotas)
+    def missed(self, store_id: str | None, applied: int, quotas: dict[bytes, int]) -> list[Change]:
+        return self._log.missed(store_id, applied, quotas)
 
     @ray.method(max_task_retries=-1)
     def retire(self) -> list[Member]:
@@ -96,47 +97,41 @@ class Supervisor:
             self._published = secrets.token_hex(8), away
             return members
 
-    def _run(self) -> None:
-        while not self._retired:
-            time.sleep(_TICK_S)
-            try:
-                self._reconcile()
-            except Exception:
-                logger.exception("kvflash: checking the nodes failed")
-
     def _reconcile(self) -> None:
+        """Gives each live node an actor, and publishes the members if one has changed."""
         live = {node["NodeID"]: node["NodeManagerHostname"] for node in live_nodes()}
         with self._lock:
             if self._retired:
                 return
             for node_id, host in live.items():
-                member = self._members.get(node_id) or Member(node_id, host, self._spawn(node_id))
-                self._members[node_id] = self._check(member)
+                if node_id not in self._members:
+                    self._members[node_id] = Member(node_id, host, self._spawn_node(node_id))
+                self._members[node_id] = self._check(self._members[node_id])
             self._mark_away(live)
             members, published = list(self._members.values()), self._published[1]
             self._log.trim([each.opened.store_id if each.opened else None for each in members])
             if list(map(id, members)) != list(map(id, published)):
                 self._published = secrets.token_hex(8), members
 
-    def _spawn(self, node_id: str) -> Any:
+    def _spawn_node(self, node_id: str) -> Any:
         return _spawn(
             NodeStore,
             f"{self._name}/{node_id}",
             self._name,
             self._options,
-            concurrency_groups=THREADS,
+            concurrency_groups=THREADS_BY_GROUP,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )
 
     def _check(self, member: Member) -> Member:
-        """Gives the same object if nothing has changed."""
+        """Asks the actor to open its store, or takes its answer. Gives `member` if unchanged."""
         node_id, now_s = member.node_id, time.monotonic()
         if (check := self._checks.get(node_id)) is None:
             if now_s >= self._next_check_s.get(node_id, 0):
                 if member.state == "failed":  # Its actor may be gone for good.
-                    member = replace(member, actor=self._spawn(node_id))
-                owed = member.opened is not None and self._log.is_owed(member.opened.store_id)
-                self._checks[node_id] = member.actor.open.remote(owed).future()
+                    member = replace(member, actor=self._spawn_node(node_id))
+                behind = member.opened is not None and self._log.is_behind(member.opened.store_id)
+                self._checks[node_id] = member.actor.open.remote(behind).future()
             return member
         if not check.done():
             return member
@@ -153,7 +148,7 @@ class Supervisor:
         return replace(member, state="serving", opened=outcome, error=None)
 
     def _mark_away(self, live: Container[str]) -> None:
-        """A store that has left stays listed until it is back, since deletions miss it."""
+        """A store that has left stays listed until it is back, so deletes report it as missed."""
         here = {
             member.opened.store_id
             for member in self._members.values()
@@ -163,7 +158,7 @@ class Supervisor:
         for age, member in enumerate(reversed(gone)):
             self._checks.pop(member.node_id, None)
             self._next_check_s.pop(member.node_id, None)
-            if member.opened is None or member.opened.store_id in here or age >= _MAX_AWAY:
+            if member.opened is None or member.opened.store_id in here or age >= _MAX_AWAY_NODES:
                 del self._members[member.node_id]
             elif member.state != "away":
                 away = replace(member, state="away", actor=None, error=None)

@@ -37,7 +37,10 @@ class Writer:
         self._lock = threading.Lock()
         self._puts = itertools.count()
         self._unflushed: dict[str, int] = {}
-        """The number of the latest unflushed put, by the epoch of the actor that took it."""
+        """For each epoch of the actor, the number of the last unflushed put that it took.
+
+        The number lets a flush tell whether another put came while it ran.
+        """
 
     @property
     def largest_block_bytes(self) -> int:
@@ -47,7 +50,7 @@ class Writer:
 
     async def put(self, put: PutArguments, waiter: Waiter) -> list[PutStatus]:
         put, sizes = self._check(put)
-        await waiter.pause()  # Calls to Ray take CPU time.
+        await waiter.pause()  # Calls to Ray take CPU time, which a `submit_` call must not spend.
         if any(held := await self._held_by_peers(put, waiter)):
             # A second copy would only evict another block.
             blocks = [None if skip else block for block, skip in zip(put.blocks, held, strict=True)]
@@ -66,7 +69,7 @@ class Writer:
         return run_blocking(self._call_actor(put, sizes, BLOCKING, nowait=True))
 
     async def flush(self, waiter: Waiter) -> bool:
-        """Of the puts that went to the actor. False if it has since restarted or is silent."""
+        """Flushes the puts that went to the actor. False if it restarted since, or is silent."""
         with self._lock:
             unflushed = self._unflushed.copy()
         if self._own.core and not unflushed:
@@ -91,7 +94,7 @@ class Writer:
         return put._replace(blocks=list(blocks), start=start, names=names), sizes
 
     async def _held_by_peers(self, put: PutArguments, waiter: Waiter) -> list[bool]:
-        """For each block. The chain counts as used on the peers."""
+        """Whether a peer has each block. Asking also marks the chain as used on the peers."""
         keys, held = put.chain.to_list(), [False] * (len(put.chain) - put.start)
         peers = self._cluster.usable_peers()
         if peers and await self._own.ask(lambda core: core.match(put.chain, waiter)) != len(keys):
@@ -114,8 +117,8 @@ class Writer:
             try:
                 await self._copier.run(send, sum(sizes), waiter)
             except asyncio.CancelledError:
-                for request in sent:  # Or cancelled puts would pile up in Ray's memory.
-                    link.track(request.future)
+                for request in sent:  # Without a deadline, cancelled puts could pile up in Ray.
+                    link.start_deadline(request.future)
                 raise
             answer = await sent[0].answer(waiter)
         if isinstance(answer, ValueError):

@@ -1,28 +1,40 @@
 """What a store reports: the result of a put, and its counters."""
 
 import enum
-from dataclasses import dataclass, field
-from typing import TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
 
 from kvflash import _native
 
 HISTOGRAM_BOUNDS_S: dict[str, list[float]] = {
     name: histogram["bounds_s"] for name, histogram in _native.Meter().histograms().items()
 }
+CLIENT_COUNTERS = (
+    *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
+    *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
+)
+"""Each process of a shared store counts these for itself."""
+STORE_COUNTERS = (
+    *("evicted_blocks", "expired_blocks", "written_bytes", "moved_bytes"),
+    *("corrupt_blocks", "read_errors", "write_errors", "drive_stats"),
+)
+"""Every process of a shared store sees the same values of these."""
+_DRIVE_COUNTERS = ("read_bytes", "written_bytes", "reads", "read_s", "errors")
 
 
 class PutStatus(enum.Enum):
     STORED = "stored"
     DUPLICATE = "duplicate"
-    """The key was there already, and the first write wins."""
+    """The key was there already, and its block stays as it was first written."""
     DROPPED = "dropped"
-    """There was no place for the block."""
+    """There was no room for the block."""
 
 
 class Histogram(TypedDict):
     bounds_s: list[float]
     counts: list[int]
-    """For each bound, the values up to it and above the one before. Then those above all."""
+    """How many values fell in each bucket, not cumulative. The last is above all the bounds."""
     sum_s: float
 
 
@@ -33,11 +45,11 @@ class DriveStats(TypedDict):
     failed: bool
     capacity_bytes: int
     used_bytes: int
-    """Of the segments that are not free."""
+    """The size of the segments that are not free."""
     read_bytes: int
     written_bytes: int
     reads: int
-    """Requests, of up to 1 MiB."""
+    """Read requests, each of up to 1 MiB."""
     read_s: float
     """The time that those took, summed."""
     errors: int
@@ -51,9 +63,9 @@ class Stats:
     capacity_bytes: int
     blocks: int
     stored_bytes: int
-    """Of the blocks on flash or on their way there, as they are stored."""
+    """The size, after compression, of the blocks on flash or on their way there."""
     compression_ratio: float = 1.0
-    """The size of those blocks as they were put, over `stored_bytes`."""
+    """The size of those blocks as they were put, divided by `stored_bytes`."""
     staged_bytes: int
     ram_bytes: int
     pinned_bytes: int
@@ -76,15 +88,15 @@ class Stats:
     """How long the blocks that were last evicted from flash had lain unused."""
 
     read_bytes: int
-    """Of the hits that came from the drives."""
+    """The size of the hits that came from the drives."""
     written_bytes: int
-    """Of new blocks that reached the drives."""
+    """The size of the new blocks that reached the drives."""
     moved_bytes: int
     """Written again by compaction."""
     write_amplification: float
-    """All that was written to the drives, directories included, over `written_bytes`."""
+    """All that was written to the drives, directories included, divided by `written_bytes`."""
     write_budget_bytes: int | None = None
-    """For a day."""
+    """The most that may be written in a day."""
     write_budget_left_bytes: int | None = None
 
     corrupt_blocks: int
@@ -98,3 +110,35 @@ class Stats:
     histograms: dict[str, Histogram] = field(default_factory=dict, hash=False, repr=False)
     """The latency of each `lookup`, `read`, `write` and `flush`, and each block's `hit_age`."""
     drive_stats: list[DriveStats] = field(default_factory=list, hash=False, repr=False)
+
+
+def merge(
+    stats: Stats, other: Mapping[str, Any], names: Iterable[str], combine: Callable[[Any, Any], Any]
+) -> Stats:
+    """A copy of `stats` in which each named field is `combine(its value, the value in other)`.
+
+    What `other` lacks counts as 0. The name "drive_stats" stands for the counters of each drive.
+    """
+
+    def merge_drive(drive: Mapping[str, Any]) -> dict[str, Any]:
+        same = other_drives.get(drive["path"], {})
+        return {**drive} | {n: combine(drive[n], same.get(n, 0)) for n in _DRIVE_COUNTERS}
+
+    other_drives = {drive["path"]: drive for drive in other.get("drive_stats", ())}
+    merged: dict[str, Any] = {}
+    for name in names:
+        if name == "drive_stats":
+            merged[name] = list(map(merge_drive, stats.drive_stats))
+        else:
+            merged[name] = combine(getattr(stats, name), other.get(name, 0))
+    return replace(stats, **merged)
+
+
+def increase(now: float, before: float) -> float:
+    """How much a counter has risen. One that fell began again at 0, when its store was reopened."""
+    return now - before if now >= before else now
+
+
+def with_totals(stats: Stats, totals: Mapping[str, Any]) -> Stats:
+    """One process's `stats`, with its own counters and histograms replaced by those of all."""
+    return merge(stats, totals, (*CLIENT_COUNTERS, "histograms"), lambda _, total: total)

@@ -9,7 +9,8 @@ from functools import partial
 import pytest
 
 import kvflash
-from tests.cluster.rig import PATIENT_S, Rig, adapter, node_actor
+from kvflash.core.stats import CLIENT_COUNTERS
+from tests.cluster.rig import PATIENT_S, Rig, adapter
 from tests.contract.implementations import CAPACITY, Implementation, coldest_first
 from tests.contract.test_bad_input import *  # noqa: F403
 from tests.contract.test_calls import *  # noqa: F403
@@ -21,7 +22,6 @@ from tests.contract.test_labels import *  # noqa: F403
 from tests.support import keys
 
 NAME = "contract"
-COUNTERS = node_actor.COUNTERS
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def implementation(rig):
         node._store.keep(keys(100), 0)
         node._store.purge({"no block has this": None})
         node._counts.clear()
-        node._counts.subtract({name: getattr(node.stats({}), name) for name in COUNTERS})
+        node._counts.subtract({name: getattr(node.stats({}), name) for name in CLIENT_COUNTERS})
 
     def order_when_closed(node):
         with node._opening:

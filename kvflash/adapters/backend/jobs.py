@@ -21,9 +21,9 @@ def result_of(future: Future[T]) -> Generator[Future[T], None, T]:
 
 
 class Jobs:
-    """A job starts on the caller's thread and resumes on the store's or the feed's.
+    """A job starts on the caller's thread, and resumes on the thread that completes its future.
 
-    So a job must never block. Any thread may call.
+    That is the store's or the event feed's, so a job must never block. Any thread may call.
     """
 
     def __init__(self) -> None:

@@ -68,14 +68,12 @@ def test_close_lets_a_read_with_a_skipped_key_finish(rig, client, tmp_path):
 
 
 def test_large_copy_holds_up_no_other_future(rig, client, monkeypatch):
-    from kvflash.cluster import session
+    from kvflash.cluster import reader
 
-    chain, buffer, fill = fresh(1), bytearray(2 * MIB), session.fill
+    chain, buffer, fill = fresh(1), bytearray(2 * MIB), reader.fill
     copying, finish = threading.Event(), threading.Event()
     put_on(rig, 1, chain, size=2 * MIB)
-    monkeypatch.setattr(
-        session, "fill", lambda *given: (copying.set(), finish.wait(), fill(*given))
-    )
+    monkeypatch.setattr(reader, "fill", lambda *given: (copying.set(), finish.wait(), fill(*given)))
     read = client.submit_get_into(chain, [buffer])
     try:
         assert copying.wait(PATIENT_S)
@@ -101,7 +99,7 @@ def test_pins_outlast_their_lease_but_not_their_client(rig, client):
 
     visitor = rig.new_visitor(1)
     ray.get(visitor.hold.remote(NAME, pin_briefly))
-    rig.in_store(1, NAME, lambda n: setattr(n, "seen", [(x, x.ends_s) for x in n._leases.values()]))
+    rig.in_store(1, NAME, lambda n: setattr(n, "seen", [(x, x.ends_s) for x in n._pins.values()]))
     eventually(lambda: rig.in_store(1, NAME, lambda n: any(x.ends_s > t + 2 for x, t in n.seen)))
     eventually(lambda: pinned_on_nodes(rig) == [1, 2, 3])
     ray.kill(visitor)
