@@ -45,7 +45,7 @@ class EventFeed:
         self._is_local = is_local
         self._listener = listener
         self._lock = threading.Lock()
-        """Never held while the store is asked, so a job may take it."""
+        """Keeps the listeners' calls apart. It is never held while waiting for the store."""
         self._polling = threading.Lock()
         self._next_poll: Future[None] = Future()
         """Done when the thread's next poll has ended, and for good once the thread has."""
@@ -56,7 +56,7 @@ class EventFeed:
         self._thread.start()
 
     def poll(self) -> None:
-        """Tells the listener of the changes so far. It waits for a server, so no job may call."""
+        """Tells the listener of the changes so far. It blocks, so a job uses `catch_up`."""
         while True:
             with self._polling:
                 if not (batch := self._events.take()):

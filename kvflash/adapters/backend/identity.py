@@ -38,7 +38,7 @@ class Harmless:
 class Identity:
     """Describes what an engine's KV depends on, and notes each part that cannot be established.
 
-    The descriptions are JSON values for a `Scope`. `seal` comes last, and goes into the scope too.
+    The descriptions are JSON values for a `Scope`. Call `seal` last, and add its result too.
     """
 
     def __init__(self, namespace: str) -> None:
@@ -52,7 +52,7 @@ class Identity:
         cache: str | None = None,
         load_format: str = "auto",
     ) -> object:
-        """The digest of a model's or an adapter's files, or else its name. It reads the files."""
+        """Reads a model's or an adapter's files and gives their digest, or else its name."""
         try:
             return weights.identify(model, revision, cache, load_format)
         except weights.UnknownWeightsError as error:
@@ -81,7 +81,7 @@ class Identity:
         self._doubts.append(reason)
 
     def seal(self) -> str:
-        """Empty if the identity is established or vouched for, and else text that no other has."""
+        """Random text if a part is unknown and no `namespace` vouches for it, and else empty."""
         if self._namespace or not self._doubts:
             return ""
         logger.warning(

@@ -5,7 +5,8 @@ Stored blocks are found by these keys, so the derivation is part of the on-disk 
     root = SHA-256("kvflash/engine/1", then [engine, namespace, facts] as compact JSON, keys sorted)
     key  = SHA-256(root, name)
 
-A block carries its name after the first 16 bytes of the root, by which a scope knows its own.
+A block's stored name is the root's first 16 bytes and then the engine's name for it. That prefix
+shows which scope an event belongs to.
 """
 
 import hashlib

@@ -96,7 +96,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def _snapshot(model: str, revision: str | None, cache: str | None) -> Path | None:
-    from huggingface_hub import constants  # The engines have it, and a lone store need not.
+    from huggingface_hub import constants  # Only the engines' environments must have it.
 
     # The library's own look-ups need a file's name, or a whole snapshot, which engines do not take.
     repository = Path(cache or constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]))

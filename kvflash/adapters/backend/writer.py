@@ -44,9 +44,10 @@ class Writer:
     def __init__(self, store: BlockStore, engine: str, labels: Labels) -> None:
         self._store = store
         self._labels = {**labels, "engine": engine}
-        self._log_due = 0.0
-        self._refused_blocks = 0
-        self._scanner = ThreadPoolExecutor(1, "kvflash-scan")  # A job may start on a scheduler.
+        self._next_warning_at = 0.0
+        self._dropped_blocks = 0
+        # A job may start on an engine's scheduler, which must not spend its time on the scan.
+        self._scanner = ThreadPoolExecutor(1, "kvflash-scan")
 
     async def put(
         self,
@@ -62,15 +63,16 @@ class Writer:
     ) -> list[PutStatus]:
         """`submit_put` for a job. `tenant` is as a request gave it, or None.
 
-        There is room for one of `more_labels`, in place of a request's tenant.
+        `more_labels` may have one label, and only without a `tenant`: there is room for no more.
 
         If the store refuses the labels, the blocks are dropped: without them, a purge of their
-        tenant would miss them. With a `dtype`, so are all from the first that NaN has reached.
+        tenant would miss them. With a `dtype`, the first block that has a vector of NaN or
+        infinity is dropped too, with all that follow it.
         """
         refused: list[PutStatus] = []
         count = len(blocks)
         if dtype:
-            count = await result_of(self._scanner.submit(_count_healthy, blocks, dtype))
+            count = await result_of(self._scanner.submit(_count_finite, blocks, dtype))
         if count < len(blocks):
             refused = self._drop(blocks[count:], "their KV is NaN or infinite")
             keys, blocks, names = keys[: start + count], blocks[:count], names and names[:count]
@@ -86,15 +88,15 @@ class Writer:
 
     def _drop(self, blocks: Sequence[Block | None], reason: object) -> list[PutStatus]:
         statuses = [PutStatus.DUPLICATE if b is None else PutStatus.DROPPED for b in blocks]
-        self._refused_blocks += statuses.count(PutStatus.DROPPED)
-        if (now := time.monotonic()) >= self._log_due:
-            self._log_due = now + _LOG_INTERVAL_S
+        self._dropped_blocks += statuses.count(PutStatus.DROPPED)
+        if (now := time.monotonic()) >= self._next_warning_at:
+            self._next_warning_at = now + _LOG_INTERVAL_S
             logger.warning(
-                "kvflash: blocks were not stored (%d so far): %s", self._refused_blocks, reason
+                "kvflash: blocks were not stored (%d so far): %s", self._dropped_blocks, reason
             )
         return statuses
 
 
-def _count_healthy(blocks: Sequence[Block | None], dtype: str) -> int:
+def _count_finite(blocks: Sequence[Block | None], dtype: str) -> int:
     spoiled = (block is not None and has_nan_vector(block, dtype) for block in blocks)
     return next((number for number, found in enumerate(spoiled) if found), len(blocks))

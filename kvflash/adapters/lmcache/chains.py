@@ -40,7 +40,7 @@ class RecentChains:
         with self._lock:
             known = [self._current.get(key) or self._previous.get(key) for key in keys]
         wanted, merged = set(keys), dict[bytes, None]()
-        for each in {id(each): each for each in known if each}.values():
+        for each in {id(each): each for each in known if each}.values():  # Each chain once.
             end = next(end for end in range(len(each), 0, -1) if each[end - 1] in wanted)
             merged.update(dict.fromkeys(each[:end]))
         chain, indices = list(merged), []

@@ -20,7 +20,7 @@ from kvflash.adapters.backend.attributes import missing_attributes
 from kvflash.adapters.backend.settings import engine_errors, parse_namespace
 from kvflash.adapters.lmcache import salts
 from kvflash.adapters.vllm.identity import EngineIdentity
-from kvflash.adapters.vllm.lora import Adapter
+from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.core.versions import require
 from kvflash.store.options import refuse_unknown
 
@@ -53,15 +53,15 @@ class _Origin:
     """What a request's KV depends on, beside its tokens and the engine."""
 
     client_salt: str
-    adapter: Adapter | None
+    adapter: LoraVersion | None
     has_embeddings: bool
     """LMCache takes a prompt's embeddings for tokens that are all 0."""
     tracker: LMCacheMPRequestTracker | None = None
-    """The one that has been given its salt. LMCache makes another after a preemption."""
+    """The last tracker that got the salt. LMCache makes a new one after a preemption."""
 
 
 class LMCacheMPConnector(upstream.LMCacheMPConnector):
-    """vLLM makes one for the scheduler and one in each worker, which adds nothing to its parent.
+    """vLLM makes one for the scheduler and one in each worker. A worker's acts as LMCache's own.
 
     It must keep its parent's name: under any other, vLLM takes it for a connector between prefill
     and decode servers, and lets clients pass token ids in place of the chat template.
@@ -79,12 +79,14 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         super().__init__(vllm_config, role, kv_cache_config)
         if role is not KVConnectorRole.SCHEDULER:
             return
-        self._is_divided = self.scheduler_adapter.parallel_strategy.n_servers > 1
-        self._layout = _describe_layout(vllm_config, kv_cache_config, namespace, self._is_divided)
+        self._is_multi_server = self.scheduler_adapter.parallel_strategy.n_servers > 1
+        self._layout = _describe_layout(
+            vllm_config, kv_cache_config, namespace, self._is_multi_server
+        )
         self._origins: dict[str, _Origin] = {}
         self._identity = EngineIdentity.of(vllm_config, namespace)
-        self._identity.listeners.append(self._follow_identity)
-        self._follow_identity()
+        self._identity.listeners.append(self._on_identity_change)
+        self._on_identity_change()
 
     def on_new_request(self, request: Request) -> None:
         client_salt = request.cache_salt or ""  # Read first, since `admit` may replace it.
@@ -98,12 +100,12 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
-        if tokens and not self._is_current(request.request_id, Adapter.is_current):
+        if tokens and not self._is_current(request.request_id, LoraVersion.is_current):
             return 0, False  # LMCache unlocks what it found, once it sees that none is loaded.
         return tokens, is_async
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
-        check_once = functools.cache(Adapter.is_current)  # It looks at the adapter's files.
+        check_once = functools.cache(LoraVersion.is_current)  # It looks at the adapter's files.
         for request_id in scheduler_output.num_scheduled_tokens:
             if not self._is_current(request_id, check_once):
                 self.request_trackers[request_id].max_offload_tokens = 0
@@ -111,14 +113,14 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         for each in step.requests:
             # With lazy offloading, a store may have waited while other weights refilled its blocks.
             # LMCache expects it to end, so it goes ahead under a salt that nothing asks for.
-            if each.direction == "STORE" and not self._is_of_these_weights(each.cache_salt):
+            if each.direction == "STORE" and not self._matches_weights(each.cache_salt):
                 unused = salts.engine_part(uuid.uuid4().hex)
                 each.cache_salt = unused + each.cache_salt[len(unused) :]
         return step
 
     def reset_cache(self) -> Any:
         if self.role is KVConnectorRole.SCHEDULER:
-            self._identity.suspect()
+            self._identity.recheck_weights()
         return super().reset_cache()
 
     def _get_or_create_request_tracker(self, request: Request) -> LMCacheMPRequestTracker:
@@ -133,18 +135,18 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         super()._cleanup_request_tracker(request_id)
         self._origins.pop(request_id, None)
 
-    def _follow_identity(self) -> None:
+    def _on_identity_change(self) -> None:
         facts = [self._identity.facts, self._layout]
-        self._engine_part = salts.engine_part(facts, self._is_divided)
+        self._engine_part = salts.engine_part(facts, self._is_multi_server)
 
-    def _is_of_these_weights(self, salt: str) -> bool:
+    def _matches_weights(self, salt: str) -> bool:
         return self._identity.facts is not None and salt.startswith(self._engine_part)
 
-    def _is_current(self, request_id: str, check: Callable[[Adapter], bool]) -> bool:
+    def _is_current(self, request_id: str, check: Callable[[LoraVersion], bool]) -> bool:
         """Whether the request's salt describes the KV that the engine computes for it now."""
         origin = self._origins[request_id]
         return (
-            self._is_of_these_weights(self.request_trackers[request_id].cache_salt)
+            self._matches_weights(self.request_trackers[request_id].cache_salt)
             and not origin.has_embeddings
             and (origin.adapter is None or check(origin.adapter))
         )
@@ -160,7 +162,7 @@ def _parse_namespace(extra: dict[str, Any]) -> str:
 
 
 def _describe_layout(
-    config: VllmConfig, cache: KVCacheConfig, namespace: str, is_divided: bool
+    config: VllmConfig, cache: KVCacheConfig, namespace: str, is_multi_server: bool
 ) -> dict[str, object]:
     """What decides the bytes of an object, and is in neither LMCache's key nor the identity."""
     identity, parallel = Identity(namespace), config.parallel_config
@@ -177,7 +179,7 @@ def _describe_layout(
             parallel.decode_context_parallel_size,
         ],
         # Their order decides which ranks each one holds.
-        "servers": extra["lmcache.mp.server_urls"] if is_divided else None,
+        "servers": extra["lmcache.mp.server_urls"] if is_multi_server else None,
         "groups": [group.layer_names for group in cache.kv_cache_groups],
         "run": identity.seal(),
     }

@@ -52,7 +52,7 @@ class KeyReader:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._is_vouched_for = bool(settings.namespace)
+        self._has_namespace = bool(settings.namespace)
         self._is_shared = not settings.is_local
         self._run = os.urandom(16)
         self._warn = functools.cache(logger.warning)
@@ -68,8 +68,8 @@ class KeyReader:
 
     def _split(self, salt: str) -> tuple[bytes, str]:
         """What goes in front of the hash, and the client's salt."""
-        identity, is_divided, client = salts.parse(salt)
-        if is_divided and self._is_shared:
+        identity, is_multi_server, client = salts.parse(salt)
+        if is_multi_server and self._is_shared:
             self._warn(
                 "kvflash: no restart or other server will hit on the KV of an engine with several "
                 "lmcache.mp.server_urls, because its servers give different ranks the same keys. "
@@ -77,7 +77,7 @@ class KeyReader:
             )
         elif identity:
             return _MARK + identity, client
-        elif self._is_vouched_for:
+        elif self._has_namespace:
             return b"", client
         else:
             self._warn(

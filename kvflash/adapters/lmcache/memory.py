@@ -11,13 +11,13 @@ from lmcache.v1.memory_management import MemoryObj
 from kvflash.core.buffers import Block
 from kvflash.core.units import KIB
 
-_GATHERED_BYTES = 128 * KIB
+_MAX_COPIED_BYTES = 128 * KIB
 
 
 def bytes_of(memory: MemoryObj) -> Block:
     """The same bytes as `memory.byte_array`, which is several times slower to get."""
     nbytes, address = memory.get_size(), memory.data_ptr
-    if not mmap.PAGESIZE <= nbytes <= _GATHERED_BYTES:
+    if not mmap.PAGESIZE <= nbytes <= _MAX_COPIED_BYTES:
         return _array_type(nbytes).from_address(address)
     # Small objects go faster through the store's own buffers, which are on huge pages. It uses
     # those for a block whose pieces are not whole pages, so split off one byte.

@@ -33,7 +33,7 @@ _RANK = struct.Struct("<q")
 
 
 def make_scope(namespace: str) -> Scope:
-    """Its fact sets it apart from any objects that a store holds without a known identity."""
+    """`identified` keeps its keys apart from those of objects stored without an identity."""
     return Scope("lmcache", namespace, identified=True)
 
 

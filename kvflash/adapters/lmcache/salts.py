@@ -19,9 +19,9 @@ _SALT = re.compile(r"kvflash([-+])([0-9a-f]{48})-(.*)", re.DOTALL)
 _FITS = re.compile(r"[^@/\\]{0,71}")
 
 
-def engine_part(facts: object, is_divided: bool = False) -> str:
+def engine_part(facts: object, is_multi_server: bool = False) -> str:
     """The start of all salts of an engine. `facts` is a JSON value."""
-    return f"kvflash{'+' if is_divided else '-'}{_digest(facts)}"
+    return f"kvflash{'+' if is_multi_server else '-'}{_digest(facts)}"
 
 
 def make(engine: str, adapter: str | None, client: str) -> str:

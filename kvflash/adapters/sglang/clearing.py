@@ -13,7 +13,7 @@ SCOPE_LABEL = "kvflash_scope"
 _WAIT_S = 1.0
 # A store remembers only so many purges for a drive or node that is away, so retries slow down.
 _FIRST_RETRY_S = 1.0
-_LONGEST_RETRY_S = 600.0
+_MAX_RETRY_S = 600.0
 
 
 class Clearing:
@@ -56,7 +56,7 @@ class Clearing:
                 logger.error("kvflash: the store is not cleared yet: %s", error)
                 if isinstance(error, StoreClosedError) or self._closing.wait(retry_s):
                     return
-                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
+                retry_s = min(2 * retry_s, _MAX_RETRY_S)
             else:
                 self._threads.discard(threading.current_thread())
                 return

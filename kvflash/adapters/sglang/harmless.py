@@ -9,7 +9,7 @@ from kvflash.adapters.backend import Harmless
 
 # These do change the KV. The keys have what they lead to in their place: the files' contents, the
 # attention back ends that were chosen, the seed of dummy weights, and the rank's part of the model.
-# The last three matter only at certain values, which `Server` looks for.
+# The last three matter only at certain values, which `ServerIdentity` looks for.
 _COVERED_OTHERWISE = """
     model_path revision download_dir tokenizer_path lora_paths uno_lora_path kt_weight_path
     speculative_draft_model_path speculative_draft_model_revision modelopt_checkpoint_restore_path

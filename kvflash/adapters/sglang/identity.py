@@ -19,7 +19,7 @@ from kvflash.core.versions import require
 _PREFIXES = ("SGLANG_", "SGL_", "FLASHINFER_", "AITER_", "ROCM_QUICK_REDUCE_")
 _MORE_CHECKPOINTS = ("uno_lora_path", "kt_weight_path", "modelopt_checkpoint_restore_path")
 # With one of these set, something that kvflash cannot read takes part in computing the KV.
-_DOUBTFUL = {
+_OPAQUE_ARGUMENTS = {
     "forward_hooks": "--forward-hooks runs code that may change the KV",
     "language_only": "the weights that encode media are on other servers",
     "elastic_ep_backend": "ranks with other weights may join under --elastic-ep-backend",
@@ -29,7 +29,7 @@ _DOUBTFUL = {
 _MAY_BE_FAKE = ("ep_dispatch_algorithm", "disaggregation_transfer_backend")
 
 
-class Server:
+class ServerIdentity:
     """What this process loaded at its start. Make it on the scheduler's thread."""
 
     def __init__(self) -> None:
@@ -56,15 +56,15 @@ class Server:
             identity.doubt("the weights come from a weight cache daemon")
         if os.getenv("SGLANG_EXTERNAL_MODEL_PACKAGE"):
             identity.doubt("the model's code is in SGLANG_EXTERNAL_MODEL_PACKAGE")
-        for name, reason in _DOUBTFUL.items():
+        for name, reason in _OPAQUE_ARGUMENTS.items():
             if arguments[name]:
                 identity.doubt(reason)
 
     @classmethod
-    def of_this_process(cls) -> "Server":
+    def of_this_process(cls) -> "ServerIdentity":
         """A back end that is made later gets the same, though the files may have changed since."""
         try:
-            server: Server = runtime_context.get_buffer("kvflash.server", cls)
+            server: ServerIdentity = runtime_context.get_buffer("kvflash.server", cls)
         except (KeyError, AttributeError) as error:
             require("sglang", [f"a setting or function that kvflash reads ({error})"])
         return server

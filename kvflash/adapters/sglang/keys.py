@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from kvflash.adapters.backend import Scope
-from kvflash.adapters.sglang.identity import Server
+from kvflash.adapters.sglang.identity import ServerIdentity
 from kvflash.adapters.sglang.updates import Updates
 
 _CACHED_KEYS = 1 << 15
@@ -20,7 +20,7 @@ class Keys:
     From that flush on they are private: no other back end has them.
     """
 
-    def __init__(self, server: Server, namespace: str, updates: Updates) -> None:
+    def __init__(self, server: ServerIdentity, namespace: str, updates: Updates) -> None:
         self._server, self._namespace, self._updates = server, namespace, updates
         self._pools: dict[str, Mapping[str, object]] = {}
         # How many updates the keys allow for, and the text that makes them private, or "".

@@ -21,7 +21,7 @@ from sglang.srt.runtime_context import get_parallel
 from kvflash.adapters.backend import Backend, Settings, Writer
 from kvflash.adapters.backend.backend import check_block_size
 from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
-from kvflash.adapters.sglang.identity import Server
+from kvflash.adapters.sglang.identity import ServerIdentity
 from kvflash.adapters.sglang.keys import Keys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
@@ -49,7 +49,7 @@ _SGLANG_KEYS = (
 _NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-config'
 _KV: str = PoolName.KV.value
 _DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
-_MAX_SPOILED = 4096
+_MAX_NON_FINITE = 4096
 
 
 class KVFlashStorage(HiCacheStorage):
@@ -66,7 +66,7 @@ class KVFlashStorage(HiCacheStorage):
         settings = Settings.parse(given, _SGLANG_KEYS)
         if not given.get("interface_v1"):
             raise ValueError(_NEEDS_V1)
-        server = Server.of_this_process()
+        server = ServerIdentity.of_this_process()
         watch()
         # Under context parallelism the ranks have different pages.
         self._is_replicated = config.is_rank_replicated and config.attn_cp_size == 1
@@ -79,7 +79,7 @@ class KVFlashStorage(HiCacheStorage):
         self._model = server.model
         self._keys = Keys(server, settings.namespace, Updates.of_this_process())
         self._pools: dict[str, Pages] = {}
-        self._spoiled: dict[str, None] = {}
+        self._non_finite: dict[str, None] = {}
         """The hashes of the latest pages that were not finite, oldest first."""
         self._warned_of_order = False
         self._backend = Backend(settings)
@@ -231,7 +231,7 @@ class KVFlashStorage(HiCacheStorage):
         hits = self._backend.store.get_into(chain, [*[None] * len(prefix), *targets])[len(prefix) :]
         pages.finish_read(indices, targets, hits)
         if name == _KV:
-            self._forgive(itertools.compress(hashes, hits))
+            self._mark_finite(itertools.compress(hashes, hits))
         return hits
 
     def _write(
@@ -244,7 +244,7 @@ class KVFlashStorage(HiCacheStorage):
     ) -> list[bool]:
         """`with_kv` says that the main pool has the same tokens' KV at these `indices`."""
         pages, chain = self._pools[name], self._chain(name, hashes, indices, prefix)
-        if not chain or (self._spoiled and any(each in self._spoiled for each in prefix)):
+        if not chain or (self._non_finite and any(each in self._non_finite for each in prefix)):
             return [False] * len(hashes)
         blocks = pages.sources(indices)
         count = pages.count_finite(blocks)
@@ -252,9 +252,9 @@ class KVFlashStorage(HiCacheStorage):
             main = self._pools[_KV]
             count = min(count, main.count_finite(main.sources(indices)))
         if name == _KV:
-            self._forgive(hashes[:count])
+            self._mark_finite(hashes[:count])
             if count < len(hashes):
-                self._spoil(hashes[count])
+                self._mark_non_finite(hashes[count])
         start, labels = len(prefix), {SCOPE_LABEL: self._keys.label(name)}
         put = self._writer.put(
             chain[: start + count], blocks[:count], self._model, start=start, more_labels=labels
@@ -263,16 +263,16 @@ class KVFlashStorage(HiCacheStorage):
         kept = [status is not PutStatus.DROPPED for status in statuses]
         return kept + [False] * (len(hashes) - count)
 
-    def _spoil(self, page_hash: str) -> None:
+    def _mark_non_finite(self, page_hash: str) -> None:
         """Keeps the pages that follow this one out of the store, also those of later writes."""
         logger.warning("kvflash: a page has NaN or infinity; it and those after it are not stored")
-        self._spoiled[page_hash] = None
-        if len(self._spoiled) > _MAX_SPOILED:
-            self._forgive(list(self._spoiled)[: _MAX_SPOILED // 2])
+        self._non_finite[page_hash] = None
+        if len(self._non_finite) > _MAX_NON_FINITE:
+            self._mark_finite(list(self._non_finite)[: _MAX_NON_FINITE // 2])
 
-    def _forgive(self, page_hashes: Iterable[str]) -> None:
+    def _mark_finite(self, page_hashes: Iterable[str]) -> None:
         for each in page_hashes:
-            self._spoiled.pop(each, None)
+            self._non_finite.pop(each, None)
 
 
 def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:

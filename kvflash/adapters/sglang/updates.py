@@ -21,14 +21,14 @@ logger = logging.getLogger("kvflash")
 
 _SCHEDULER = "managers.scheduler_components.weight_updater"
 _RUNNER = "model_executor.model_runner_components.weight_updater"
-# Every public method of these counts as an update, unless it is in `_KEEP_THE_WEIGHTS`.
+# Every public method of these counts as an update, unless it is in `_NOT_UPDATES`.
 _UPDATERS = (f"{_SCHEDULER}:SchedulerWeightUpdaterManager", f"{_RUNNER}:WeightUpdater")
-_KEEP_THE_WEIGHTS = Harmless("""
+_NOT_UPDATES = Harmless("""
     init_weights_update_group destroy_weights_update_group load_rejection get_weights_by_name
     save_remote_model save_sharded_model flush_cache_after_weight_update
     release_memory_occupation resume_memory_occupation check_weights
 """)  # The last three can lose the weights, which `_HOOKS` notices further in.
-# They are not called from here. Without one of them, updates may have moved out of sight.
+# These must exist. If a release lacks one, it may update the weights where no hook notices.
 _KNOWN_UPDATES = (
     "update_weights_from_disk",
     "update_weights_from_tensor",
@@ -39,7 +39,7 @@ _KNOWN_UPDATES = (
 
 
 class Updates:
-    """Counts what may have changed this process's weights. It is counted before it happens."""
+    """Counts the calls that may change this process's weights, each before it runs."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -109,7 +109,7 @@ def watch() -> None:
     for updater in _UPDATERS:
         methods = inspect.getmembers(_find(updater), inspect.isfunction)
         for name in {*_KNOWN_UPDATES, *dict(methods)}:
-            if not name.startswith("_") and name not in _KEEP_THE_WEIGHTS:
+            if not name.startswith("_") and name not in _NOT_UPDATES:
                 hooks[updater, name] = _update
     require("sglang", sorted(".".join(at) for at in hooks if not hasattr(_find(at[0]), at[1])))
     for (owner, name), hook in hooks.items():

@@ -39,7 +39,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
             tier.set_adapter(request.request_id, adapter)
 
     def reset_cache(self) -> Any:
-        self._tiers[0].identity.suspect()
+        self._tiers[0].identity.recheck_weights()
         return super().reset_cache()
 
     @classmethod

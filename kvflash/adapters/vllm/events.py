@@ -45,7 +45,7 @@ class KvEventPublisher:
     ) -> None:
         self._backend = backend
         self._locality = locality
-        self._describes = config.self_describing_kv_events
+        self._sends_tokens = config.self_describing_kv_events
         self._changes: collections.OrderedDict[bytes, _Change] = collections.OrderedDict()
         self._contexts: dict[bytes, ReqContext] = {}
         """The request of each chunk that a job is moving. vLLM takes an event's tokens from it."""
@@ -56,16 +56,16 @@ class KvEventPublisher:
         self._feed: EventFeed | None = None
 
     def follow(self, scope: Scope) -> None:
-        """Announces the scope's chunks in place of those of the scope before. It blocks."""
+        """Withdraws the previous scope's chunks, and announces this one's. It blocks."""
         if self._feed:
-            with contextlib.suppress(Error):  # A router's false credit must not stop the engine.
+            with contextlib.suppress(Error):  # Routers keep stale chunks, but the engine goes on.
                 self._feed.replay(lambda _, names, sizes: self._on_change(False, names, sizes))
             self._feed.close()
         if self._enabled:
             self._feed = self._backend.follow(scope, self._on_change)
 
     @contextlib.contextmanager
-    def moving(self, names: Collection[bytes], context: ReqContext) -> Iterator[None]:
+    def attributed_to(self, names: Collection[bytes], context: ReqContext) -> Iterator[None]:
         """Those of the chunks that are announced meanwhile get this request's tokens."""
         names = names if self._feed else ()
         self._contexts.update(dict.fromkeys(names, context))
@@ -84,7 +84,7 @@ class KvEventPublisher:
         if self._feed is None:
             return
         await self._feed.catch_up()
-        if not self._describes or self._with_tokens.issuperset(chunks):
+        if not self._sends_tokens or self._with_tokens.issuperset(chunks):
             return
         # Leased, or a chunk might be announced after its eviction was.
         leased = self._backend.store.submit_lease(Candidates(chunks.values()))
@@ -120,7 +120,7 @@ class KvEventPublisher:
     def _queue(self, stored: bool, names: list[bytes], context: ReqContext | None) -> None:
         if not stored:
             self._with_tokens.difference_update(names)
-        elif context is not None and self._describes:
+        elif context is not None and self._sends_tokens:
             self._with_tokens.update(names)
         for name in names:
             waiting = self._changes.pop(name, None)

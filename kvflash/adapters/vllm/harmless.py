@@ -8,7 +8,7 @@ from kvflash.adapters.backend import Harmless
 
 # What a model's settings say of its place, its tokenizer and its output. Its files are read apart,
 # and a chunk's name covers the tokens. These hold for a draft model too.
-_OF_A_MODEL = """
+_MODEL = """
     model model_weights hf_config_path hf_token hf_overrides served_model_name revision seed
     tokenizer* skip_tokenizer_init io_processor_plugin renderer_num_workers original_max_model_len
     allowed_local_media_path allowed_media_domains allow_deprecated_quantization enforce_eager
@@ -61,7 +61,7 @@ SETTINGS = Harmless(
     kv_transfer_config kv_events_config ec_events_config ec_manager_config weight_transfer_config
     model_share_config quant_config device_config.device
     """
-    + _under("*model_config", _OF_A_MODEL)
+    + _under("*model_config", _MODEL)
     + _under("*parallel_config", _PARALLEL)
     + _under("cache_config", _CACHE)
     + _under("*load_config", _LOAD)

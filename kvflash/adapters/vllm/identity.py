@@ -38,29 +38,29 @@ _engines: "weakref.WeakValueDictionary[int, EngineIdentity]" = weakref.WeakValue
 class EngineIdentity:
     """Get it with `of`, on the scheduler's side, while the scheduler is being made.
 
-    `facts` is a JSON value, which is replaced and never changed in place. It is None from anything
-    that may have changed the weights until the next step with requests, before which the workers
-    are asked. If their weights differ from those that they started with, it gets a random part, and
-    never returns to the first value: the engine's own caches may then hold KV of other weights.
+    `facts` is a JSON value, which is replaced and never changed in place. After anything that may
+    have changed the weights, it is None until the workers have been asked, before the next step
+    with requests. If their weights differ from those that they started with, it gets a random part,
+    and never returns to the first value: the engine's own caches may then hold KV of other weights.
 
     The engine's thread makes all changes, and any thread may read `facts`.
     """
 
     def __init__(self, config: VllmConfig, namespace: str) -> None:
         self._namespace = namespace
-        self._described = _describe(config, namespace)
-        self.facts: dict[str, object] | None = self._described
+        self._last_facts = _describe(config, namespace)
+        self.facts: dict[str, object] | None = self._last_facts
         self.adapters = LoraAdapters(namespace)
         self.listeners: list[Callable[[], None]] = []
         """Called when `facts` has become a new value other than None."""
         self.has_buffer = False
-        """Whether vLLM keeps chunks in host memory for kvflash, under names without the `facts`."""
+        """Whether vLLM has a buffer of chunks, which must be emptied when the weights change."""
         self.is_starting = True
         self._was_reset = False
         self._executor: Any = None
         self._fingerprint: list[str] | None = None
         """Of the checkpoint's weights. It is None once the workers may have run others."""
-        self._config = config  # So that no other object gets that id.
+        self._config = config  # Kept alive, so that its id in `_engines` is not reused.
         _engines[id(config.scheduler_config)] = self
         scheduler = config.scheduler_config.get_scheduler_cls()
         _observe(scheduler, "schedule", EngineIdentity._on_schedule)
@@ -69,22 +69,22 @@ class EngineIdentity:
 
     @classmethod
     def of(cls, config: VllmConfig, namespace: str) -> "EngineIdentity":
-        """The one that the engine's other tiers or connectors use, if it has any."""
+        """The identity that the engine's other tiers or connectors use, or else a new one."""
         engine = _engines.get(id(config.scheduler_config))
         # A configuration may be used again, for an engine that is made after this one has run.
         return engine if engine and engine.is_starting else cls(config, namespace)
 
     def check_observed(self) -> None:
-        """Call it within a step. It raises if that went unnoticed, as changes then would too."""
+        """Call it within a step. Raises if the hooks missed it, as they would miss updates."""
         if self.is_starting:
             require("vllm", ["a scheduler whose steps kvflash can observe"])
 
-    def suspect(self) -> None:
+    def recheck_weights(self) -> None:
         """Has the weights checked before KV is next read or written."""
         self.facts = None
 
     def _on_reset(self, scheduler: Any, proceed: Callable[[], Any], *_: Any, **__: Any) -> Any:
-        self.suspect()  # A trainer in the engine's process can write to the weights directly.
+        self.recheck_weights()  # A trainer in this process can write to the weights directly.
         succeeded = proceed()
         self._was_reset |= bool(succeeded)
         return succeeded
@@ -107,8 +107,8 @@ class EngineIdentity:
         *_: Any,
         **__: Any,
     ) -> Any:
-        if self._executor is None:  # vLLM greets the workers right after it makes the scheduler.
-            self._meet_workers(executor)
+        if self._executor is None:  # vLLM first calls its workers once the scheduler is made.
+            self._query_workers(executor)
         name = method if isinstance(method, str) else ""
         if name in harmless.CALLS or method in (workers.fingerprint, workers.attention_backends):
             return proceed()
@@ -116,12 +116,12 @@ class EngineIdentity:
             (given,) = (*args, *(kwargs or {}).values())
             change = self.adapters.add if name == "add_lora" else self.adapters.remove
             return change(given, proceed)
-        self.suspect()
+        self.recheck_weights()
         if name not in _WEIGHT_CALLS:
-            self.adapters.distrust()
+            self.adapters.invalidate_all()
         return proceed()
 
-    def _meet_workers(self, executor: Any) -> None:
+    def _query_workers(self, executor: Any) -> None:
         self._executor, self.is_starting = weakref.proxy(executor), False
         backends = executor.collective_rpc(workers.attention_backends)
         if None in backends:
@@ -129,18 +129,18 @@ class EngineIdentity:
         self._fingerprint = self._take_fingerprint()
         # A MultiConnector shows each of its connectors only its own entry. The executor has all.
         transfer = executor.vllm_config.kv_transfer_config
-        if not self._described["run"] and _count_connectors(vars(transfer)) > 1:
+        if not self._last_facts["run"] and _count_connectors(vars(transfer)) > 1:
             identity = Identity(self._namespace)
             identity.doubt("another connector may load KV of weights that kvflash cannot see")
-            self._described = self._described | {"run": identity.seal()}
+            self._last_facts = self._last_facts | {"run": identity.seal()}
         self._add_fact("backends", sorted({*sum(backends, ())}))
 
     def _check_weights(self, scheduler: Any) -> None:
         was_reset, self._was_reset = self._was_reset, False
         if self._fingerprint and self._fingerprint == self._take_fingerprint():
-            self.facts = self._described
+            self.facts = self._last_facts
             return
-        if "update" not in self._described:
+        if "update" not in self._last_facts:
             logger.warning(
                 "kvflash: the engine's weights may no longer be those of its checkpoint, so from "
                 "now on it shares no KV with other engines or later runs"
@@ -151,7 +151,7 @@ class EngineIdentity:
         self._add_fact("update", uuid.uuid4().hex)
 
     def _add_fact(self, name: str, value: object) -> None:
-        self.facts = self._described = self._described | {name: value}
+        self.facts = self._last_facts = self._last_facts | {name: value}
         for listener in self.listeners:
             listener()
 

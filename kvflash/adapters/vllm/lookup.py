@@ -71,7 +71,7 @@ class Lookup:
             self._collect(request)
 
     def has_leases(self) -> bool:
-        """Whether a further `end_step` is needed to release them."""
+        """Whether a lease is held or on its way, so that a further `end_step` must release it."""
         return bool(self._pending or self._leased)
 
     def _ask(self, name: bytes, request: Request) -> None:
@@ -96,7 +96,7 @@ class Lookup:
         chain = request.chain([name])
         lease = Lease([None] * len(chain), lambda: None)  # All miss, unless the store answers.
         try:
-            if request.has_its_adapter():
+            if request.has_current_lora():
                 lease = await result_of(self._backend.store.submit_lease(chain.values()))
         except Exception:
             logger.exception("kvflash: cannot look chunks up; they are recomputed")

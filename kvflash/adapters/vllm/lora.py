@@ -20,8 +20,8 @@ from kvflash.adapters.backend import Identity, weights
 
 
 @dataclass(eq=False)
-class Adapter:
-    """One version of an adapter."""
+class LoraVersion:
+    """One version of a LoRA adapter's files."""
 
     path: str
     stamp: object
@@ -44,12 +44,12 @@ class LoraAdapters:
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
-        self._loaded: dict[int, Adapter] = {}
-        self._mixed: set[str] = set()
+        self._loaded: dict[int, LoraVersion] = {}
+        self._tainted_salts: set[str] = set()
         """Salts under which the engine's own caches may hold KV of another version."""
-        self._foreign = ""
+        self._invalidation_id = ""
 
-    def admit(self, request: Request) -> Adapter | None:
+    def admit(self, request: Request) -> LoraVersion | None:
         """Salts a new request's hashes with the version that it will run with, and gives that.
 
         It may read the adapter's files.
@@ -70,7 +70,7 @@ class LoraAdapters:
         return adapter
 
     def add(self, lora: LoRARequest, load: Callable[[], Any]) -> Any:
-        """Follows `add_lora`, which keeps an adapter that is loaded unless it is told otherwise."""
+        """Wraps `add_lora`, which replaces a loaded adapter only with `load_inplace`."""
         if lora.lora_int_id in self._loaded and not lora.load_inplace:
             return load()
         adapter = self._replace(lora, is_known=True)
@@ -85,25 +85,25 @@ class LoraAdapters:
             del self._loaded[lora_id]
         return unloaded
 
-    def distrust(self) -> None:
-        """Follows a call that may have given the workers any adapter from memory."""
-        self._foreign = uuid.uuid4().hex
+    def invalidate_all(self) -> None:
+        """Call it after an unknown call, which may have given the workers any adapter."""
+        self._invalidation_id = uuid.uuid4().hex
         for adapter in self._loaded.values():
             adapter.is_replaced = True
 
-    def _replace(self, lora: LoRARequest, is_known: bool) -> Adapter:
+    def _replace(self, lora: LoRARequest, is_known: bool) -> LoraVersion:
         if earlier := self._loaded.get(lora.lora_int_id):
             earlier.is_replaced = True
         path = _locate(lora)
         stamp, salt = weights.stamp(path), uuid.uuid4().hex
         if is_known:
             identity = Identity(self._namespace)
-            facts = [identity.checkpoint(path), lora.is_3d_lora_weight, self._foreign]
-            if (described := json.dumps([*facts, identity.seal()])) not in self._mixed:
+            facts = [identity.checkpoint(path), lora.is_3d_lora_weight, self._invalidation_id]
+            if (described := json.dumps([*facts, identity.seal()])) not in self._tainted_salts:
                 salt = described
         if earlier and earlier.salt != salt and earlier.is_in_use():
-            self._mixed.add(earlier.salt)
-        adapter = self._loaded[lora.lora_int_id] = Adapter(path, stamp, salt)
+            self._tainted_salts.add(earlier.salt)
+        adapter = self._loaded[lora.lora_int_id] = LoraVersion(path, stamp, salt)
         return adapter
 
 

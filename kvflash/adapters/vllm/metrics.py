@@ -75,8 +75,8 @@ def _values_like(histogram: Histogram) -> list[float]:
     if not any(counts):
         return []
     lows, highs = [0, *bounds], [*bounds, bounds[-1] + sum_s]
-    least, most = (sum(map(operator.mul, counts, ends)) for ends in (lows, highs))
-    share = max(1e-9, (sum_s - least) / (most - least))
+    min_sum, max_sum = (sum(map(operator.mul, counts, ends)) for ends in (lows, highs))
+    share = max(1e-9, (sum_s - min_sum) / (max_sum - min_sum))
     return [
         min(high, low + share * (high - low))
         for low, high, count in zip(lows, highs, counts, strict=True)

@@ -33,7 +33,7 @@ def from_connector(engine: VllmConfig) -> Iterator[None]:
 
 
 def find_engine_config() -> VllmConfig:
-    """From kvflash's connector, or else from vLLM's own on the call stack, if that will do."""
+    """The configuration from kvflash's connector, or for a tier alone, from the call stack."""
     if engine := _connectors_config.get(None):
         return engine
     frame = inspect.currentframe()
@@ -71,7 +71,7 @@ def warn_if_states_are_skipped(config: OffloadingConfig, engine: VllmConfig) -> 
 
 
 def max_chunk_bytes(options: Mapping[str, Any]) -> int:
-    """As far as a tier's options show it, before its store is open."""
+    """The store's largest block, as far as a tier's options show it before the store is open."""
     with contextlib.suppress(TypeError, ValueError):  # `Settings` says what is wrong with it.
         return largest_block_bytes(parse_capacity(options.get("capacity", sys.maxsize)))
     return sys.maxsize

@@ -7,15 +7,15 @@ from vllm.v1.kv_offload.base import ReqContext
 
 from kvflash.adapters.backend import Scope
 from kvflash.adapters.vllm import releases
-from kvflash.adapters.vllm.lora import Adapter
+from kvflash.adapters.vllm.lora import LoraVersion
 
 
 class Request:
     """Only vLLM's threads may use it, one at a time."""
 
-    def __init__(self, context: ReqContext, scope: Scope, adapter: Adapter | None) -> None:
+    def __init__(self, context: ReqContext, scope: Scope, adapter: LoraVersion | None) -> None:
         self.context = context
-        """That of vLLM's latest call."""
+        """The context that vLLM passed in its latest call."""
         self.scope = scope
         self.adapter = adapter
         self.tenant: object = (context.kv_transfer_params or {}).get("tenant")
@@ -27,7 +27,7 @@ class Request:
         self.sizes: dict[bytes, int | None] = {}
         """The store's last answer for each chunk: its size, or None if it was absent."""
         self.leases = contextlib.ExitStack()
-        """Those of this step's lookups. A load takes them over."""
+        """The leases of this step's lookups. A load takes them over."""
         self._keys: dict[bytes, bytes] = {}
 
     def chain(self, including: Iterable[bytes] = ()) -> dict[bytes, bytes]:
@@ -45,6 +45,6 @@ class Request:
         """The length of the last `chain`."""
         return len(self._keys)
 
-    def has_its_adapter(self) -> bool:
+    def has_current_lora(self) -> bool:
         """False once the LoRA adapter that its chunks are named for has been replaced."""
         return self.adapter is None or self.adapter.is_current()

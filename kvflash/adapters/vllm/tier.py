@@ -23,7 +23,7 @@ from kvflash.adapters.vllm import opening, releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lookup import Lookup
-from kvflash.adapters.vllm.lora import Adapter
+from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.adapters.vllm.metrics import Metrics, define_metrics
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
@@ -64,12 +64,12 @@ class KVFlashTier(SecondaryTierManager):
         self._transfers = Transfers(backend, self._publisher, buffer, model, config.model.dtype)
         self._metrics = Metrics(backend)
         self._requests: dict[str, Request] = {}
-        self._adapters: dict[str, Adapter | None] = {}
+        self._adapters: dict[str, LoraVersion | None] = {}
         self._scope: Scope
-        self._follow_identity()
-        self.identity.listeners.append(self._follow_identity)
+        self._on_identity_change()
+        self.identity.listeners.append(self._on_identity_change)
 
-    def set_adapter(self, req_id: str, adapter: Adapter | None) -> None:
+    def set_adapter(self, req_id: str, adapter: LoraVersion | None) -> None:
         """The connector tells the tier which version of a LoRA adapter a request has."""
         self._adapters[req_id] = adapter
 
@@ -83,7 +83,7 @@ class KVFlashTier(SecondaryTierManager):
 
     def submit_store(self, job_metadata: TransferJob) -> None:
         request = self._request(job_metadata.req_context)
-        if self.identity.facts is None or not request.has_its_adapter():
+        if self.identity.facts is None or not request.has_current_lora():
             self._transfers.refuse(job_metadata)
         else:
             self._transfers.submit_store(job_metadata, request)
@@ -101,7 +101,8 @@ class KVFlashTier(SecondaryTierManager):
         request = self._request(req_context)
         del self._requests[req_context.req_id]
         self._adapters.pop(req_context.req_id, None)
-        if not request.has_jobs:  # Or flash would evict the prefixes that the GPU serves first.
+        # No job has marked its chunks as used, and flash must not evict what the GPU serves often.
+        if not request.has_jobs:
             self._backend.store.touch(request.chain().values())
 
     def has_pending_work(self) -> bool:
@@ -128,7 +129,7 @@ class KVFlashTier(SecondaryTierManager):
     def get_stats(self) -> OffloadingConnectorStats | None:
         return self._metrics.take()
 
-    def _follow_identity(self) -> None:
+    def _on_identity_change(self) -> None:
         self._scope = self._make_scope(self.identity.facts)
         self._requests.clear()
         self._publisher.follow(self._scope)

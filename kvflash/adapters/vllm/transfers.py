@@ -106,7 +106,7 @@ class Transfers:
     async def _run(self, transfer: _Transfer, io: Awaitable[None]) -> None:
         started = time.monotonic()
         try:
-            with self._publisher.moving(transfer.rows, transfer.request.context):
+            with self._publisher.attributed_to(transfer.rows, transfer.request.context):
                 await io
                 on_flash = {n: key for n, key in transfer.chain.items() if n in transfer.done}
                 await self._publisher.catch_up(on_flash, transfer.request.context)

@@ -1,4 +1,4 @@
-"""Questions that run in each of vLLM's workers.
+"""Functions that run in each of vLLM's workers.
 
 They give None on a failure. An exception would leave the other workers' answers in their queues.
 """

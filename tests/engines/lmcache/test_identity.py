@@ -15,8 +15,10 @@ from tests.support import MIB, eventually
 TAG = names._layout(*LAYOUT.shapes, *LAYOUT.dtypes)
 
 
-def identified(weights, client="", adapter=None, is_divided=False):
-    return chain("a", 2, salt=salts.make(salts.engine_part(weights, is_divided), adapter, client))
+def identified(weights, client="", adapter=None, is_multi_server=False):
+    return chain(
+        "a", 2, salt=salts.make(salts.engine_part(weights, is_multi_server), adapter, client)
+    )
 
 
 def hits(server, keys):
@@ -44,7 +46,7 @@ def test_objects_without_an_identity_hit_only_in_their_own_run(start, caplog):
 
 
 def test_servers_of_a_store_share_only_objects_that_are_the_same_on_both(start, caplog):
-    rows = [chain("a", 2), identified("v1", is_divided=True), identified("v1")]
+    rows = [chain("a", 2), identified("v1", is_multi_server=True), identified("v1")]
     first = start(namespace="", shared=True)
     assert all(map(first.store, rows))
     assert [hits(first, keys) for keys in rows] == [2, 2, 2]
@@ -54,7 +56,7 @@ def test_servers_of_a_store_share_only_objects_that_are_the_same_on_both(start, 
 
 
 def test_part_of_an_engines_ranks_survives_a_restart_in_a_store_of_its_own(start):
-    assert start(namespace="").store(keys := identified("v1", is_divided=True))
+    assert start(namespace="").store(keys := identified("v1", is_multi_server=True))
     assert hits(start(namespace=""), keys) == 2
 
 

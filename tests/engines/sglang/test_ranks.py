@@ -24,7 +24,7 @@ def test_full_ranks_keep_to_one_capacity_and_each_finds_its_own_pages(start, pat
     running = list(start_all())
     # Under attention DP, the two groups hold the same heads, and so compute the same KV.
     seeds = ["0", "1"] * 2 if "--attn-dp-size" in layout else [rank.seed for rank in running]
-    for number in range(5):
+    for number in range(7):
         for rank, seed in zip(running, seeds, strict=True):
             rank.seed = seed
             assert rank.write(rank.prompt(50, number)) == 50
@@ -33,7 +33,7 @@ def test_full_ranks_keep_to_one_capacity_and_each_finds_its_own_pages(start, pat
     assert 7 * MIB < disk_bytes(path) <= 8 * MIB
     for rank, seed in zip(start_all(), seeds, strict=True):
         rank.seed = seed
-        assert rank.read(rank.prompt(50, number=4)) == 50
+        assert rank.read(rank.prompt(50, number=6)) == 50
         assert rank.read(rank.prompt(50, number=0)) < 50
 
 
