@@ -71,13 +71,18 @@ def is_selector(packed: bytes) -> bool:
 
 
 def unpack_labels(packed: bytes) -> dict[str, Any]:
-    """Of a set or a selector."""
+    """The reverse of `pack_labels` and `pack_selector`."""
     labels, at = {}, 0
     while at + 3 + (packed[at] if at < len(packed) else 0) <= len(packed):
         name, at = packed[at + 1 : at + 1 + packed[at]], at + 1 + packed[at]
         size, at = int.from_bytes(packed[at : at + 2], "little"), at + 2
         labels[_decode(name)] = None if size == _ABSENT else _decode(packed[at : (at := at + size)])
     return labels
+
+
+def selects(selector: Selector, labels: Labels) -> bool:
+    """None in a selector matches a label that is missing."""
+    return all(labels.get(name) == value for name, value in selector.items())
 
 
 def usage_of(index: _native.Index) -> list[LabelUsage]:

@@ -5,8 +5,8 @@ under a random key, with no codec:
 
     | keys | values |        each: [head][token][channel]
 
-Extents are freed by `purge`, since after a `delete` a drive that is away or fails is wiped on its
-return. So those that will be freed together have a label in common, the number of their *group*.
+Extents are freed by `purge`, not `delete`: a drive that misses a `delete` is wiped when it returns.
+So those that will be freed together have a label in common, the number of their *group*.
 """
 
 import contextlib
@@ -20,13 +20,13 @@ from dataclasses import dataclass, field
 import torch
 
 from kvflash.client.interface import BlockStore, Candidates
-from kvflash.core.buffers import allocate
 from kvflash.core.errors import Error
 from kvflash.core.keys import KEY_BYTES
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import format_size
 from kvflash.paged.allocator import PoolFullError
+from kvflash.paged.host_buffers import host_buffer
 from kvflash.paged.layout import Layout
 from kvflash.paged.owners import OWNER_LABEL, new_owner, purge_dead_owners
 from kvflash.paged.tenants import with_labels
@@ -52,18 +52,8 @@ class Extent:
 
 
 def token_bytes(layout: Layout) -> int:
-    """Of one layer."""
+    """The keys and values of one token in one layer."""
     return sum(plane.token_bytes for plane in layout.planes[:2])
-
-
-def host_rows(layout: Layout, tokens: int) -> torch.Tensor:
-    """A row of `token_bytes` for each token, page-aligned so that a drive needs no copy."""
-    shape = tokens, token_bytes(layout)
-    with torch.inference_mode(False):
-        if layout.device.type != "cuda":
-            return torch.frombuffer(allocate(shape[0] * shape[1]), dtype=torch.uint8).view(shape)
-        with torch.cuda.device(layout.device):  # Or pinning creates a context on GPU 0.
-            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def split_rows(layout: Layout, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
@@ -84,7 +74,7 @@ class ExtentStore:
     ) -> None:
         self._store, self._layout, self._ram_limit_bytes = store, layout, ram_bytes
         self._layers = len(layout.planes) // 2
-        self._rows = host_rows(layout, max_tokens)
+        self._rows = host_buffer(layout.device, max_tokens, token_bytes(layout))
         self._owner = new_owner()
         self._extents: set[Extent] = set()
         self._ram_bytes = 0
@@ -96,13 +86,15 @@ class ExtentStore:
         return sum(e.tokens for e in self._extents) * self._layers * token_bytes(self._layout)
 
     def labels(self, labels: Labels, group: str = "0") -> Labels:
-        """Of the extents of a sequence with these. Raises if they leave no room for two more."""
+        """A sequence's labels plus the two that its extents add. Raises if that is too many."""
         return with_labels(labels, {OWNER_LABEL: self._owner, GROUP_LABEL: group})
 
     def new(self, start: int, tokens: int, labels: Labels, group: str | None) -> Extent:
-        """`write` each of its layers next. It takes room until a `keep_only` leaves it out."""
+        """`write` each of its layers next. It takes room until `free_all_but` frees it."""
         self._purge_dead_owners()
-        if group is None:  # Numbers are reused, or each sequence would add a series to the metrics.
+        if (
+            group is None
+        ):  # IntArray are reused, or each sequence would add a series to the metrics.
             taken = {extent.group for extent in self._extents}
             group = next(name for name in map(str, itertools.count()) if name not in taken)
         extent = Extent(start, tokens, group, self.labels(labels, group))
@@ -144,7 +136,7 @@ class ExtentStore:
                 except Error:
                     extent.is_lost = True
 
-    def keep_only(self, extents: set[Extent]) -> None:
+    def free_all_but(self, extents: set[Extent]) -> None:
         freed = self._extents - extents
         self._extents -= freed
         self._ram_bytes -= sum(rows.numel() for e in freed for rows in e.in_ram.values())

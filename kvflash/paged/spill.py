@@ -16,22 +16,22 @@ import torch
 
 from kvflash.client.interface import BlockStore
 from kvflash.core.errors import StoreClosedError
-from kvflash.core.keys import Namespace
+from kvflash.core.keys import Namespace, count_leading
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB, parse_size
-from kvflash.paged.allocator import Block
 from kvflash.paged.attention import RunningAttention
 from kvflash.paged.extents import Extent, ExtentStore, token_bytes
+from kvflash.paged.host_buffers import BufferRing
 from kvflash.paged.layout import Layout
 from kvflash.paged.pool import OpenSequences, PagedSequence, PagePool, Policy, PoolStats, pages_of
-from kvflash.paged.stager import count_leading
-from kvflash.paged.streaming import ChunkReader, PagesLostError
+from kvflash.paged.streaming import PagesLostError, SpillReader
 
 logger = logging.getLogger("kvflash")
 
 T = TypeVar("T")
 
 CHUNK_BYTES = 8 * MIB
+_CHUNK_BUFFERS = 3
 
 
 class ForwardPass(Protocol):
@@ -73,6 +73,9 @@ class SpillingPool(PagePool):
         ram_bytes = parse_size(spill_ram, "spill_ram")
         super().__init__(layout, namespace, store, capacity=capacity, policy=policy, labels=labels)
         self._run = run
+        if self._offloader:
+            # Sequences outlive a store that is closed under them, as they do one that fails.
+            self._offloader.ignored_errors = (StoreClosedError,)
         layer_bytes = self.block_tokens * token_bytes(layout)
         chunk_blocks = max(1, min(CHUNK_BYTES, self.allocator.capacity_bytes // 8) // layer_bytes)
         # Larger extents are read faster, and leave more of the pool unused after a spill.
@@ -80,11 +83,13 @@ class SpillingPool(PagePool):
         if store is not None:
             max_blocks = min(max_blocks, store.largest_block_bytes // layer_bytes)
         self._extent_blocks = max(1, max_blocks)
-        self.reader = ChunkReader(store, layout, chunk_blocks * self.block_tokens)
+        chunk_tokens = chunk_blocks * self.block_tokens
+        self._store = store
+        self._ring = BufferRing(layout.device, chunk_tokens, token_bytes(layout), _CHUNK_BUFFERS)
         self._extents = ExtentStore(
             store, layout, self._extent_blocks * self.block_tokens, ram_bytes
         )
-        self._extents.labels(self._labels)
+        self._extents.labels(self._labels)  # Raises now if the labels are too many.
         self.open_sequences = OpenSequences(self._extents)
         self._last_used = self.open_sequences.last_used
         self._recomputed_tokens = 0
@@ -100,26 +105,27 @@ class SpillingPool(PagePool):
         """How many pages would be unheld if all that can be spilled were."""
         references = self.allocator.references.copy()
         for sequence in self._last_used:
-            np.subtract.at(references, sequence.table[:, :, : self._spillable(sequence)], 1)
+            np.subtract.at(references, sequence.table[:, :, : self._spillable_blocks(sequence)], 1)
         return int((references == 0).sum())
 
-    def make_room(self, wanted: Callable[[], int], keep: PagedSequence | None = None) -> None:
+    def make_room(self, wanted: Callable[[], int], spared: PagedSequence | None = None) -> None:
         """Spills until `wanted()` pages are unheld, or nothing if that cannot be reached.
 
-        The sequence that was used longest ago goes first, and of a step's, the largest.
+        The least recently used sequence goes first, and among those of one step, the largest.
+        `spared` is never spilled.
         """
         if wanted() <= self.allocator.unheld_pages or wanted() > self.room_pages():
             return
         while wanted() > self.allocator.unheld_pages:
-            victims = [s for s in self._last_used if s is not keep and self._spillable(s)]
+            victims = [s for s in self._last_used if s is not spared and self._spillable_blocks(s)]
             if not victims:
                 return
-            self._spill(min(victims, key=lambda s: (self._last_used[s], -s.table.shape[2])), keep)
+            self._spill(min(victims, key=lambda s: (self._last_used[s], -s.table.shape[2])), spared)
 
-    def recomputing(self, sequences: Sequence[PagedSequence], work: Callable[[], T]) -> T:
-        """Does `work`, which reads these sequences, again after recomputing what it could not read.
+    def with_recomputation(self, sequences: Sequence[PagedSequence], work: Callable[[], T]) -> T:
+        """Runs `work`, which reads these sequences. Recomputes lost extents, and retries.
 
-        An extent that is lost a second time goes to RAM, so this ends.
+        An extent that is lost a second time goes to RAM, so the retries end.
         """
         recomputed: set[Extent] = set()
         while True:
@@ -135,25 +141,21 @@ class SpillingPool(PagePool):
                 if not recomputed:
                     logger.warning("kvflash: recomputing spilled pages that cannot be read")
 
+    def start_reading(self, contexts: Sequence[Sequence[Extent]], layer: int = 0) -> SpillReader:
+        """Begins to read these sequences' extents, at this layer. Close the reader in the end."""
+        return SpillReader(self._store, self.layout, self._ring, contexts, layer)
+
     def read_layer(self, sequence: PagedSequence, layer: int) -> list[torch.Tensor]:
         """All its keys and values on the host, `[head, slot, channel]`, padded to whole pages."""
         cpu, pages = torch.device("cpu"), self.on_device(sequence.table[layer])
-        plan = self.reader.start([sequence.extents], layer)
-        try:
-            chunks = self.reader.chunks(plan, layer, 0, cpu)
+        with contextlib.closing(self.start_reading([sequence.extents], layer)) as reader:
+            chunks = reader.chunks(layer, 0, cpu)
             parts = [[half.flatten(1, 2).clone() for half in kv] for kv in chunks]
-        finally:
-            self.reader.stop()
         parts.append([self.read(half, pages).cpu() for half in (0, 1)])
         return [torch.cat(halves, 1) for halves in zip(*parts, strict=True)]
 
-    def _eviction_offload(self) -> Callable[[list[Block]], None] | None:
-        offload = super()._eviction_offload()
-        # Sequences outlive a store that is closed under them, as they do one that fails.
-        return offload and functools.partial(_unless_closed, offload)
-
     def _load(self, sequence: PagedSequence, tokens: list[int], chain: list[bytes]) -> None:
-        self._extents.labels(sequence.labels)
+        self._extents.labels(sequence.labels)  # Raises now if the labels are too many.
         while (start := sequence.tokens // self.block_tokens) < len(chain):
             stop = len(chain)
             if self._pages_to_hold(chain[start:]) > self.allocator.unheld_pages:
@@ -168,19 +170,18 @@ class SpillingPool(PagePool):
         held = (np.count_nonzero(references[blocks[key].pages]) for key in keys if key in blocks)
         return len(keys) * self.block_pages - int(sum(held))
 
-    def _spillable(self, sequence: PagedSequence) -> int:
-        """In blocks."""
+    def _spillable_blocks(self, sequence: PagedSequence) -> int:
         if sequence.chain is None or sequence.stepping:
             return 0
         return int(sequence.lengths[0, 0]) // self.block_tokens
 
-    def _spill(self, victim: PagedSequence, keep: PagedSequence | None) -> None:
+    def _spill(self, victim: PagedSequence, spared: PagedSequence | None) -> None:
         """Moves its first blocks to a new extent, for itself and the forks that hold them too."""
-        blocks, holders = min(self._extent_blocks, self._spillable(victim)), []
+        blocks, holders = min(self._extent_blocks, self._spillable_blocks(victim)), []
         forks = [other for other in self._last_used if other.family is victim.family]
         for other in forks:
             if other.extents == victim.extents:
-                width = min(blocks, self._spillable(other)) if other is not keep else 0
+                width = min(blocks, self._spillable_blocks(other)) if other is not spared else 0
                 same = (other.table[:, :, :width] == victim.table[:, :, :width]).all((0, 1))
                 if common := count_leading(same.tolist()):
                     blocks = common
@@ -204,26 +205,22 @@ class SpillingPool(PagePool):
             self.allocator.release(pages_of(pages_given_up))
 
     def _offload_now(self, keys: list[bytes]) -> None:
-        """A long prompt outruns staging, and an eviction that found it full would leave a gap."""
+        """Stores these blocks now, waiting for room.
+
+        A later eviction does not wait. A long prompt fills the store's staging, so that eviction
+        would drop a block and leave a gap in the chain.
+        """
         if self._offloader:
-            with contextlib.suppress(StoreClosedError):
-                blocks = [self.allocator.blocks[key] for key in keys if key in self]
-                self._offloader.offload(blocks, wait=True)
+            blocks = [self.allocator.blocks[key] for key in keys if key in self]
+            self._offloader.offload(blocks, wait=True)
 
     def _recompute(self, sequence: PagedSequence, number: int, use_store: bool) -> None:
         extent = sequence.extents[number]
         write = functools.partial(self._extents.write, extent, use_store=use_store)
-        try:
-            self._run(_Recomputation(self, sequence, number, write))
-        finally:
-            self.reader.stop()
+        with contextlib.closing(self.start_reading([sequence.extents[:number]])) as reader:
+            self._run(_Recomputation(sequence, extent, reader, write))
         extent.is_lost = False
         self._recomputed_tokens += extent.tokens
-
-
-def _unless_closed(offload: Callable[[list[Block]], None], blocks: list[Block]) -> None:
-    with contextlib.suppress(StoreClosedError):
-        offload(blocks)
 
 
 class _Recomputation:
@@ -231,16 +228,15 @@ class _Recomputation:
 
     def __init__(
         self,
-        pool: SpillingPool,
         sequence: PagedSequence,
-        number: int,
+        extent: Extent,
+        reader: SpillReader,
         write: Callable[[int, Iterable[torch.Tensor]], None],
     ) -> None:
-        self._reader, self._write, extent = pool.reader, write, sequence.extents[number]
+        self._reader, self._write, device = reader, write, sequence.pool.layout.device
         start, stop = extent.start, extent.start + extent.tokens
-        self.token_ids = torch.tensor(sequence.token_ids[start:stop], device=pool.layout.device)
-        self.positions = torch.arange(start, stop, device=pool.layout.device)
-        self._plan = pool.reader.start([sequence.extents[:number]])
+        self.token_ids = torch.tensor(sequence.token_ids[start:stop], device=device)
+        self.positions = torch.arange(start, stop, device=device)
 
     def attend(
         self,
@@ -253,6 +249,6 @@ class _Recomputation:
         self._write(layer, (keys, values))
         attention = RunningAttention(queries, len(keys), scale)
         attention.add(keys, values, causal=True)
-        for chunk_keys, chunk_values in self._reader.chunks(self._plan, layer, 0, keys.device):
+        for chunk_keys, chunk_values in self._reader.chunks(layer, 0, keys.device):
             attention.add_runs(chunk_keys, chunk_values)
         return attention.result()

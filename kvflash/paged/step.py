@@ -10,11 +10,11 @@ import numpy.typing as npt
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvflash.paged.allocator import Numbers
+from kvflash.paged.allocator import IntArray
 from kvflash.paged.attention import RunningAttention
 from kvflash.paged.pool import NO_PAGE, PagedSequence, PagePool, as_tokens, pages_of
 from kvflash.paged.spill import SpillingPool
-from kvflash.paged.streaming import ReadPlan
+from kvflash.paged.streaming import SpillReader
 
 __all__ = ["Step"]
 
@@ -62,8 +62,7 @@ class Step:
         self._starts = [sequence.tokens for sequence in self.sequences]
         self._queries: dict[int, torch.Tensor] = {}
         self._groups: list[_Group] = []
-        self._reader = pool.reader if isinstance(pool, SpillingPool) else None
-        self._plan: ReadPlan | None = None
+        self._reader: SpillReader | None = None
 
     def __enter__(self) -> Self:
         for sequence, start in zip(self.sequences, self._starts, strict=True):
@@ -74,9 +73,9 @@ class Step:
             self._make_room()
             self._reserve()
             self._index()
-            if self._reader and any(group.spilled for group in self._groups):
+            if isinstance(self.pool, SpillingPool) and any(group.spilled for group in self._groups):
                 contexts = [g.spilled.extents if g.spilled else () for g in self._groups]
-                self._plan = self._reader.start(contexts)
+                self._reader = self.pool.start_reading(contexts)
         except BaseException:
             self._end()
             raise
@@ -136,10 +135,10 @@ class Step:
     def _attend_spilled(
         self, number: int, layer: int, scale: float, *new: torch.Tensor
     ) -> torch.Tensor:
-        """Of one sequence, whose queries, keys and values are `[head, token, channel]`."""
+        """For one sequence, whose queries, keys and values are `[head, token, channel]`."""
         queries, keys, values = new
         group = self._groups[number]
-        assert group.spilled and self._reader and self._plan
+        assert group.spilled and self._reader
         attention = RunningAttention(queries, len(keys), scale)
         held = int(group.spilled.lengths[0, 0])
         if group.count == 1:
@@ -149,7 +148,7 @@ class Step:
         if held:
             pages = group.pages[layer]
             attention.add(self.pool.read(0, pages)[:, :held], self.pool.read(1, pages)[:, :held])
-        for keys, values in self._reader.chunks(self._plan, layer, number, queries.device):
+        for keys, values in self._reader.chunks(layer, number, queries.device):
             attention.add_runs(keys, values)
         return attention.result()[None]
 
@@ -187,13 +186,13 @@ class Step:
         latest: list[int] = []
         slots, row = [], 0
         for sequence, tokens, end in zip(self.sequences, self.tokens, self.ends, strict=True):
-            places = sequence.lengths[..., None] + np.arange(len(tokens))
-            pages = np.take_along_axis(sequence.table, places // size, 2)
-            slots.append(pages * size + places % size)
+            offsets = sequence.lengths[..., None] + np.arange(len(tokens))
+            pages = np.take_along_axis(sequence.table, offsets // size, 2)
+            slots.append(pages * size + offsets % size)
             latest += range(end - min(len(tokens), QUERY_TOKENS), end)
         self._slots = torch.from_numpy(np.concatenate(slots, 2)).to(device).flatten(1)
         self._latest = torch.tensor(latest, device=device)
-        for (count, _), run in groupby(zip(self.sequences, self.tokens, strict=True), _kind):
+        for (count, _), run in groupby(zip(self.sequences, self.tokens, strict=True), _group_key):
             members = [sequence for sequence, _ in run]
             self._groups.append(_group(pool, members, count, row))
             row += count * len(members)
@@ -233,7 +232,7 @@ class Step:
 
     def _end(self) -> None:
         """Gives back the pages that an unfinished step took."""
-        plan, self._plan, self._groups, self._queries = self._plan, None, [], {}
+        reader, self._reader, self._groups, self._queries = self._reader, None, [], {}
         for sequence, start in zip(self.sequences, self._starts, strict=True):
             sequence.stepping = False
             if sequence.tokens == start and not sequence.closed:
@@ -241,8 +240,8 @@ class Step:
                 spare = np.arange(sequence.table.shape[2]) >= ends[..., None]
                 self.pool.allocator.release(pages_of(sequence.table[spare]))
                 sequence.table = np.where(spare, NO_PAGE, sequence.table)[:, :, : ends.max()]
-        if self._reader and plan:
-            self._reader.stop()
+        if reader:
+            reader.close()
 
 
 def count_new_pages(sequence: PagedSequence, tokens: int) -> int:
@@ -253,8 +252,8 @@ def count_new_pages(sequence: PagedSequence, tokens: int) -> int:
     return int(added.sum() + _new_pages(sequence, 1)[1][lengths % size > 0].sum())
 
 
-def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[Numbers, npt.NDArray[np.bool_]]:
-    """Its table with room for these tokens, and which places in that need a page of their own."""
+def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[IntArray, npt.NDArray[np.bool_]]:
+    """Its table with room for these tokens, and which entries of that need a page of their own."""
     pool, size = sequence.pool, sequence.pool.block_tokens
     ends = -(-(sequence.lengths + tokens) // size)
     table = _widened(sequence.table, ends.max())
@@ -264,7 +263,7 @@ def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[Numbers, npt.NDArr
     return table, mask
 
 
-def _kind(pair: tuple[PagedSequence, list[int]]) -> tuple[int, object]:
+def _group_key(pair: tuple[PagedSequence, list[int]]) -> tuple[int, object]:
     sequence, tokens = pair
     # A group is padded to its longest, so its lengths stay within a factor of two.
     return len(tokens), sequence if sequence.extents else sequence.tokens.bit_length()
@@ -337,7 +336,7 @@ def _by_sequence(packed: torch.Tensor, group: _Group) -> torch.Tensor:
     return packed[:, group.rows].view(heads, -1, group.count, channels).transpose(0, 1)
 
 
-def _widened(table: Numbers, width: int) -> Numbers:
+def _widened(table: IntArray, width: int) -> IntArray:
     wide = np.full((*table.shape[:2], width), NO_PAGE)
     wide[:, :, : table.shape[2]] = table
     return wide

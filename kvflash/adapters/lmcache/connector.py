@@ -1,6 +1,5 @@
 """The connector that vLLM loads: LMCache's own, with the identity of the KV in its keys."""
 
-import dataclasses
 import functools
 import uuid
 from collections.abc import Callable
@@ -17,9 +16,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvflash.adapters.backend import Harmless, Identity
+from kvflash.adapters.backend.attributes import missing_attributes
+from kvflash.adapters.backend.settings import engine_errors, parse_namespace
 from kvflash.adapters.lmcache import salts
 from kvflash.adapters.vllm.identity import EngineIdentity
-from kvflash.adapters.vllm.lora import Adapter, salt_hashes
+from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.core.versions import require
 from kvflash.volume.options import refuse_unknown
 
@@ -38,6 +39,13 @@ _VARIABLES = Harmless(
     LMCACHE_*_HOST LMCACHE_*API_KEY* LMCACHE_COORDINATOR_*
     """
 )
+# Without any of these, LMCache would ignore the identity.
+_NEEDED: dict[type, str] = {
+    LMCacheMPRequestTracker: "cache_salt max_offload_tokens",
+    upstream.LMCacheMPConnector: (
+        "on_new_request _get_or_create_request_tracker _cleanup_request_tracker"
+    ),
+}
 
 
 @dataclass
@@ -45,15 +53,15 @@ class _Origin:
     """What a request's KV depends on, beside its tokens and the engine."""
 
     client_salt: str
-    adapter: Adapter | None
+    adapter: LoraVersion | None
     has_embeddings: bool
     """LMCache takes a prompt's embeddings for tokens that are all 0."""
     tracker: LMCacheMPRequestTracker | None = None
-    """The one that has been given its salt. LMCache makes another after a preemption."""
+    """The last tracker that got the salt. LMCache makes a new one after a preemption."""
 
 
 class LMCacheMPConnector(upstream.LMCacheMPConnector):
-    """vLLM makes one for the scheduler and one in each worker, which adds nothing to its parent.
+    """vLLM makes one for the scheduler and one in each worker. A worker's acts as LMCache's own.
 
     It must keep its parent's name: under any other, vLLM takes it for a connector between prefill
     and decode servers, and lets clients pass token ids in place of the chat template.
@@ -65,26 +73,26 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
-        _check_release()
+        require("lmcache", missing_attributes(_NEEDED))
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
         namespace = _parse_namespace(extra)
         super().__init__(vllm_config, role, kv_cache_config)
         if role is not KVConnectorRole.SCHEDULER:
             return
-        self._is_divided = self.scheduler_adapter.parallel_strategy.n_servers > 1
-        self._layout = _describe_layout(vllm_config, kv_cache_config, namespace, self._is_divided)
+        self._is_multi_server = self.scheduler_adapter.parallel_strategy.n_servers > 1
+        self._layout = _describe_layout(
+            vllm_config, kv_cache_config, namespace, self._is_multi_server
+        )
         self._origins: dict[str, _Origin] = {}
         self._identity = EngineIdentity.of(vllm_config, namespace)
-        self._identity.listeners.append(self._follow_identity)
-        self._follow_identity()
+        self._identity.listeners.append(self._on_identity_change)
+        self._on_identity_change()
 
     def on_new_request(self, request: Request) -> None:
+        client_salt = request.cache_salt or ""  # Read first, since `admit` may replace it.
         adapter = self._identity.adapters.admit(request)
-        self._origins[request.request_id] = _Origin(
-            request.cache_salt or "", adapter, request.prompt_embeds is not None
-        )
-        if adapter:
-            salt_hashes(request, adapter.salt)
+        has_embeddings = request.prompt_embeds is not None
+        self._origins[request.request_id] = _Origin(client_salt, adapter, has_embeddings)
         if self._identity.facts is not None:  # Or its lookup waits until the weights are checked.
             super().on_new_request(request)
 
@@ -92,12 +100,12 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
-        if tokens and not self._is_current(request.request_id, Adapter.is_current):
+        if tokens and not self._is_current(request.request_id, LoraVersion.is_current):
             return 0, False  # LMCache unlocks what it found, once it sees that none is loaded.
         return tokens, is_async
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
-        check_once = functools.cache(Adapter.is_current)  # It looks at the adapter's files.
+        check_once = functools.cache(LoraVersion.is_current)  # It looks at the adapter's files.
         for request_id in scheduler_output.num_scheduled_tokens:
             if not self._is_current(request_id, check_once):
                 self.request_trackers[request_id].max_offload_tokens = 0
@@ -105,14 +113,14 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         for each in step.requests:
             # With lazy offloading, a store may have waited while other weights refilled its blocks.
             # LMCache expects it to end, so it goes ahead under a salt that nothing asks for.
-            if each.direction == "STORE" and not self._is_of_these_weights(each.cache_salt):
+            if each.direction == "STORE" and not self._matches_weights(each.cache_salt):
                 unused = salts.engine_part(uuid.uuid4().hex)
                 each.cache_salt = unused + each.cache_salt[len(unused) :]
         return step
 
     def reset_cache(self) -> Any:
         if self.role is KVConnectorRole.SCHEDULER:
-            self._identity.suspect()
+            self._identity.recheck_weights()
         return super().reset_cache()
 
     def _get_or_create_request_tracker(self, request: Request) -> LMCacheMPRequestTracker:
@@ -127,52 +135,34 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         super()._cleanup_request_tracker(request_id)
         self._origins.pop(request_id, None)
 
-    def _follow_identity(self) -> None:
+    def _on_identity_change(self) -> None:
         facts = [self._identity.facts, self._layout]
-        self._engine_part = salts.engine_part(facts, self._is_divided)
+        self._engine_part = salts.engine_part(facts, self._is_multi_server)
 
-    def _is_of_these_weights(self, salt: str) -> bool:
+    def _matches_weights(self, salt: str) -> bool:
         return self._identity.facts is not None and salt.startswith(self._engine_part)
 
-    def _is_current(self, request_id: str, check: Callable[[Adapter], bool]) -> bool:
+    def _is_current(self, request_id: str, check: Callable[[LoraVersion], bool]) -> bool:
         """Whether the request's salt describes the KV that the engine computes for it now."""
         origin = self._origins[request_id]
         return (
-            self._is_of_these_weights(self.request_trackers[request_id].cache_salt)
+            self._matches_weights(self.request_trackers[request_id].cache_salt)
             and not origin.has_embeddings
             and (origin.adapter is None or check(origin.adapter))
         )
 
 
-def _check_release() -> None:
-    """Stops start-up if LMCache lacks anything without which the identity would be ignored."""
-    fields = {field.name for field in dataclasses.fields(LMCacheMPRequestTracker)}
-    missing = [
-        f"LMCacheMPRequestTracker.{name}"
-        for name in ("cache_salt", "max_offload_tokens")
-        if name not in fields
-    ]
-    missing += [
-        f"LMCacheMPConnector.{name}"
-        for name in ("on_new_request", "_get_or_create_request_tracker", "_cleanup_request_tracker")
-        if not hasattr(upstream.LMCacheMPConnector, name)
-    ]
-    require("lmcache", missing)
-
-
+@engine_errors()
 def _parse_namespace(extra: dict[str, Any]) -> str:
-    own = {name: value for name, value in extra.items() if not name.startswith("lmcache.")}
     try:
-        refuse_unknown(own, ["namespace"])
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"kvflash: {error}. A store's options go in adapter_params") from None
-    if not isinstance(namespace := own.get("namespace", ""), str):
-        raise TypeError(f"kvflash: namespace must be text, not {namespace!r}")
-    return namespace
+        refuse_unknown((name for name in extra if not name.startswith("lmcache.")), ["namespace"])
+    except TypeError as error:
+        raise TypeError(f"{error}. A store's options go in adapter_params") from None
+    return parse_namespace(extra)
 
 
 def _describe_layout(
-    config: VllmConfig, cache: KVCacheConfig, namespace: str, is_divided: bool
+    config: VllmConfig, cache: KVCacheConfig, namespace: str, is_multi_server: bool
 ) -> dict[str, object]:
     """What decides the bytes of an object, and is in neither LMCache's key nor the identity."""
     identity, parallel = Identity(namespace), config.parallel_config
@@ -189,7 +179,7 @@ def _describe_layout(
             parallel.decode_context_parallel_size,
         ],
         # Their order decides which ranks each one holds.
-        "servers": extra["lmcache.mp.server_urls"] if is_divided else None,
+        "servers": extra["lmcache.mp.server_urls"] if is_multi_server else None,
         "groups": [group.layer_names for group in cache.kv_cache_groups],
         "run": identity.seal(),
     }

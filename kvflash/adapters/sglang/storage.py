@@ -16,19 +16,18 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.runtime_context import get_parallel
 
-from kvflash.adapters.backend import Settings, Writer
+from kvflash.adapters.backend import Backend, Settings, Writer
+from kvflash.adapters.backend.backend import check_block_size
 from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
-from kvflash.adapters.sglang.identity import Server
+from kvflash.adapters.sglang.identity import ServerIdentity
 from kvflash.adapters.sglang.keys import Keys
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
-from kvflash.adapters.sglang.ranks import Rank
 from kvflash.adapters.sglang.updates import Updates, watch
 from kvflash.client.interface import Candidates
-from kvflash.core.errors import CapacityError
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import format_size
 from kvflash.core.versions import warn_if_untested
 
 logger = logging.getLogger("kvflash")
@@ -50,7 +49,7 @@ _SGLANG_KEYS = (
 _NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-config'
 _KV: str = PoolName.KV.value
 _DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
-_MAX_SPOILED = 4096
+_MAX_NON_FINITE = 4096
 
 
 class KVFlashStorage(HiCacheStorage):
@@ -67,27 +66,25 @@ class KVFlashStorage(HiCacheStorage):
         settings = Settings.parse(given, _SGLANG_KEYS)
         if not given.get("interface_v1"):
             raise ValueError(_NEEDS_V1)
-        server = Server.of_this_process()
+        server = ServerIdentity.of_this_process()
         watch()
-        rank = Rank.of_this_process()
         # Under context parallelism the ranks have different pages.
         self._is_replicated = config.is_rank_replicated and config.attn_cp_size == 1
         # SGLang can let one rank write for all, if they all read its store. On several hosts each
         # writes, and a host's store keeps the first copy.
-        one_store = settings.cluster or (settings.shared and rank.local_count == rank.count)
+        one_store = settings.cluster or (not settings.is_local and get_parallel().nnodes == 1)
         self._has_one_writer = bool(one_store and self._is_replicated)
         # SGLang ends the name with the type that it chose for the KV, which a pool may not show.
         self._kv_dtype = (config.model_name or "").rpartition("dtype_")[2]
         self._model = server.model
         self._keys = Keys(server, settings.namespace, Updates.of_this_process())
         self._pools: dict[str, Pages] = {}
-        self._spoiled: dict[str, None] = {}
+        self._non_finite: dict[str, None] = {}
         """The hashes of the latest pages that were not finite, oldest first."""
         self._warned_of_order = False
-        self._backend = rank.open(rank.share(settings))
+        self._backend = Backend(settings)
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
-        has_other_users = settings.shared or settings.cluster
-        self._clearing = Clearing(self._backend.store) if has_other_users else None
+        self._clearing = None if settings.is_local else Clearing(self._backend.store)
 
     @property
     def requires_rank_local_backup(self) -> bool:
@@ -202,12 +199,7 @@ class KVFlashStorage(HiCacheStorage):
         config, is_draft = self._config, name in _DRAFTS
         pages = pages_of(pool, name, "" if is_draft else self._kv_dtype)
         largest = self._backend.store.largest_block_bytes
-        if pages.nbytes > largest:
-            raise CapacityError(
-                f"kvflash: a page of SGLang's {name} pool has {format_size(pages.nbytes)}, and "
-                f"the largest block that this rank's store takes is {format_size(largest)}; "
-                "lower --page-size, or raise capacity"
-            )
+        check_block_size(f"a page of SGLang's {name} pool", pages.nbytes, largest, "--page-size")
         is_replicated = self._is_replicated and not _differs_by_rank(pool, name)
         facts = {
             "page": pages.facts,
@@ -219,17 +211,27 @@ class KVFlashStorage(HiCacheStorage):
         self._keys.add_pool(name, facts)
         self._pools[name] = pages
 
+    def _chain(
+        self, name: str, hashes: Sequence[str], indices: torch.Tensor | None, prefix: Sequence[str]
+    ) -> list[bytes]:
+        """The keys of the prefix and the pages. Empty if no page may be read or written."""
+        slots = 0 if indices is None else len(indices)
+        if hashes and slots != len(hashes) * self._pools[name].slots:
+            logger.error("kvflash: got %d slots for %d pages of pool %s", slots, len(hashes), name)
+            return []
+        return self._keys.of(name, [*prefix, *hashes]) if hashes else []
+
     def _read(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor, prefix: Sequence[str]
     ) -> list[bool]:
-        pages, chain = self._pools[name], self._keys.of(name, [*prefix, *hashes])
-        if not (chain and _slots_match(name, hashes, indices, pages)):
+        pages, chain = self._pools[name], self._chain(name, hashes, indices, prefix)
+        if not chain:
             return [False] * len(hashes)
         targets = pages.targets(indices)
         hits = self._backend.store.get_into(chain, [*[None] * len(prefix), *targets])[len(prefix) :]
         pages.finish_read(indices, targets, hits)
         if name == _KV:
-            self._forgive(itertools.compress(hashes, hits))
+            self._mark_finite(itertools.compress(hashes, hits))
         return hits
 
     def _write(
@@ -241,10 +243,8 @@ class KVFlashStorage(HiCacheStorage):
         with_kv: bool = False,
     ) -> list[bool]:
         """`with_kv` says that the main pool has the same tokens' KV at these `indices`."""
-        pages, chain = self._pools[name], self._keys.of(name, [*prefix, *hashes])
-        if not (chain and _slots_match(name, hashes, indices, pages)):
-            return [False] * len(hashes)
-        if self._spoiled and any(each in self._spoiled for each in prefix):
+        pages, chain = self._pools[name], self._chain(name, hashes, indices, prefix)
+        if not chain or (self._non_finite and any(each in self._non_finite for each in prefix)):
             return [False] * len(hashes)
         blocks = pages.sources(indices)
         count = pages.count_finite(blocks)
@@ -252,43 +252,31 @@ class KVFlashStorage(HiCacheStorage):
             main = self._pools[_KV]
             count = min(count, main.count_finite(main.sources(indices)))
         if name == _KV:
-            self._forgive(hashes[:count])
+            self._mark_finite(hashes[:count])
             if count < len(hashes):
-                self._spoil(hashes[count])
+                self._mark_non_finite(hashes[count])
         start, labels = len(prefix), {SCOPE_LABEL: self._keys.label(name)}
         put = self._writer.put(
             chain[: start + count], blocks[:count], self._model, start=start, more_labels=labels
         )
-        kept = [
-            status is not PutStatus.DROPPED for status in self._backend.jobs.start(put).result()
-        ]
+        statuses = self._backend.jobs.start(put).result()
+        kept = [status is not PutStatus.DROPPED for status in statuses]
         return kept + [False] * (len(hashes) - count)
 
-    def _spoil(self, page_hash: str) -> None:
+    def _mark_non_finite(self, page_hash: str) -> None:
         """Keeps the pages that follow this one out of the store, also those of later writes."""
         logger.warning("kvflash: a page has NaN or infinity; it and those after it are not stored")
-        self._spoiled[page_hash] = None
-        if len(self._spoiled) > _MAX_SPOILED:
-            self._forgive(list(self._spoiled)[: _MAX_SPOILED // 2])
+        self._non_finite[page_hash] = None
+        if len(self._non_finite) > _MAX_NON_FINITE:
+            self._mark_finite(list(self._non_finite)[: _MAX_NON_FINITE // 2])
 
-    def _forgive(self, page_hashes: Iterable[str]) -> None:
+    def _mark_finite(self, page_hashes: Iterable[str]) -> None:
         for each in page_hashes:
-            self._spoiled.pop(each, None)
+            self._non_finite.pop(each, None)
 
 
 def _prefix(extra_info: HiCacheStorageExtraInfo | None) -> Sequence[str]:
     return (extra_info and extra_info.prefix_keys) or ()
-
-
-def _slots_match(
-    name: str, hashes: Sequence[str], indices: torch.Tensor | None, pages: Pages
-) -> bool:
-    """Whether there is something to move, and a whole page of the pool for each hash."""
-    slots = 0 if indices is None else len(indices)
-    if hashes and slots != len(hashes) * pages.slots:
-        logger.error("kvflash: got %d slots for %d pages of pool %s", slots, len(hashes), name)
-        return False
-    return bool(hashes)
 
 
 def _differs_by_rank(pool: Any, name: str) -> bool:

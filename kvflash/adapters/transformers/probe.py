@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from kvflash.adapters.transformers.cache import Contents, RecordingCache, merge, with_checkpoint
+from kvflash.adapters.transformers.cache import (
+    CacheContents,
+    RecordingCache,
+    merge,
+    with_checkpoint,
+)
 from kvflash.adapters.transformers.images import TOKEN_TYPES
 from kvflash.adapters.transformers.prefill import (
     CACHE_NAME,
@@ -18,6 +23,7 @@ from kvflash.adapters.transformers.prefill import (
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.support import (
     Unsupported,
+    is_close,
     is_multimodal,
     position_ids,
     text_prompt,
@@ -58,7 +64,7 @@ def _resume(model: Any, schema: Schema) -> None:
             whole, split, [group.layout.empty(0) for group in schema.groups], checkpoint
         )
 
-        def go_on(contents: Contents) -> tuple[torch.Tensor, Any]:
+        def go_on(contents: CacheContents) -> tuple[torch.Tensor, Any]:
             cache = RecordingCache(schema, model, contents)
             with cache.extending(split, split + 2):
                 return _step(model, cache.stock, token_ids[:, :-1]), cache.stock
@@ -80,7 +86,7 @@ def check_padding(model: Any, schema: Schema) -> Schema:
     width = longest.shape[1]
     lengths = [width, 6, 3]
     mask = (torch.arange(width, 0, -1) <= torch.tensor(lengths)[:, None]).long()
-    token_ids, rows = longest * mask, list[Contents | None]()
+    token_ids, rows = longest * mask, list[CacheContents | None]()
     with _as_unsupported("the model cannot go on from a padded cache"):
         for length in lengths[:-1]:
             with RecordingCache(schema, model) as cache:
@@ -107,7 +113,7 @@ def _keys_moved(schema: Schema, merged: Any, padded: Any) -> bool:
     if not any(group.window is None and 0 in group.layers for group in schema.groups):
         return False
     keys, expected = (cache.layers[0].keys[1, :, -6:-3].float() for cache in (merged, padded))
-    return bool(torch.dist(keys, expected) > 0.02 * torch.linalg.vector_norm(expected))
+    return not is_close(keys, expected, 0.02)
 
 
 def _tokens(schema: Schema) -> torch.Tensor:
@@ -155,7 +161,7 @@ def _close(model: Any, logits: torch.Tensor, expected: torch.Tensor) -> bool:
     logits, expected = (
         each.clamp(min=-1e4).where(expected > -1e4, 0) for each in (logits, expected)
     )
-    return bool(torch.dist(logits, expected) <= tolerance * torch.linalg.vector_norm(expected))
+    return is_close(logits, expected, tolerance)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from kvflash.adapters.vllm import defaults, opening, releases
-from kvflash.adapters.vllm.lora import salt_hashes
 from kvflash.adapters.vllm.tier import KVFlashTier
 
 _TIER = {"type": KVFlashTier.__name__, "module_path": "kvflash.adapters.vllm"}
@@ -34,14 +33,13 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         self._tiers = [tier for tier in tiers if isinstance(tier, KVFlashTier)]
 
     def on_new_request(self, request: Request) -> None:
-        if adapter := self._tiers[0].identity.adapters.admit(request):
-            salt_hashes(request, adapter.salt)
+        adapter = self._tiers[0].identity.adapters.admit(request)
         super().on_new_request(request)
         for tier in self._tiers:
             tier.set_adapter(request.request_id, adapter)
 
     def reset_cache(self) -> Any:
-        self._tiers[0].identity.suspect()
+        self._tiers[0].identity.recheck_weights()
         return super().reset_cache()
 
     @classmethod
@@ -60,7 +58,7 @@ def _add_tier(config: VllmConfig) -> None:
     options = {name: value for name, value in given.items() if name not in extra}
     tiers = extra.get("secondary_tiers", [])
     if options or not any(tier.get("type") == _TIER["type"] for tier in tiers):
-        tiers = [_TIER | ({} if "cluster" in options else {"shared": True}) | options, *tiers]
+        tiers = [_TIER | options, *tiers]
     transfer.kv_connector_extra_config = (
         {"spec_name": "TieringOffloadingSpec", "self_describing_kv_events": True}
         | extra

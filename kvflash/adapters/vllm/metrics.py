@@ -44,9 +44,9 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
 class Metrics:
     """Only vLLM's threads may call, one at a time."""
 
-    def __init__(self, backend: Backend, store_name: str) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._labels = (store_name,)
+        self._labels = (backend.settings.store_name,)
         self._sent: Stats | None = None
 
     def take(self) -> OffloadingConnectorStats | None:
@@ -75,8 +75,8 @@ def _values_like(histogram: Histogram) -> list[float]:
     if not any(counts):
         return []
     lows, highs = [0, *bounds], [*bounds, bounds[-1] + sum_s]
-    least, most = (sum(map(operator.mul, counts, ends)) for ends in (lows, highs))
-    share = max(1e-9, (sum_s - least) / (most - least))
+    min_sum, max_sum = (sum(map(operator.mul, counts, ends)) for ends in (lows, highs))
+    share = max(1e-9, (sum_s - min_sum) / (max_sum - min_sum))
     return [
         min(high, low + share * (high - low))
         for low, high, count in zip(lows, highs, counts, strict=True)

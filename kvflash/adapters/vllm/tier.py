@@ -1,14 +1,12 @@
 """The tier that vLLM's tiering manager calls."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import (
     OffloadingConnectorStats,
 )
 from vllm.v1.kv_offload.base import (
-    Locality,
     LookupResult,
     Medium,
     OffloadingEvent,
@@ -20,12 +18,12 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
-from kvflash.adapters.backend import Scope, Writer
+from kvflash.adapters.backend import Scope
 from kvflash.adapters.vllm import opening, releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lookup import Lookup
-from kvflash.adapters.vllm.lora import Adapter
+from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.adapters.vllm.metrics import Metrics, define_metrics
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
@@ -52,11 +50,8 @@ class KVFlashTier(SecondaryTierManager):
         parent = options.pop(releases.BUFFER_ARGUMENT)
         super().__init__(offloading_spec, parent, tier_type, backpressure_detector, access_mode)
         buffer, engine = releases.buffer_of(parent), opening.find_engine_config()
-        settings = opening.parse_settings(options, config, engine)
-        min_tokens = opening.parse_count(options, "min_tokens", 0)
+        settings, min_tokens, self.locality = opening.parse_options(options)
         opening.warn_if_states_are_skipped(config, engine)
-        store_options = settings.options
-        self.locality = _parse_locality(options, "LOCAL" if store_options else "REMOTE")
         self.identity = EngineIdentity.of(engine, settings.namespace)
         self.identity.has_buffer = True
         self._make_scope = functools.partial(
@@ -65,28 +60,18 @@ class KVFlashTier(SecondaryTierManager):
         self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
         self._lookup = Lookup(backend, config, len(buffer), min_tokens)
         self._publisher = KvEventPublisher(backend, offloading_spec.kv_events_config, self.locality)
-        self._transfers = Transfers(
-            backend,
-            Writer(backend.store, "vllm", settings.labels),
-            str(engine.model_config.model_weights or config.model.name),
-            config.model.dtype,
-            self._publisher,
-            buffer,
-            store_options.deadline_s if store_options else None,
-        )
-        self._metrics = Metrics(
-            backend, str(store_options.paths[0] if store_options else settings.cluster)
-        )
+        model = str(engine.model_config.model_weights or config.model.name)
+        self._transfers = Transfers(backend, self._publisher, buffer, model, config.model.dtype)
+        self._metrics = Metrics(backend)
         self._requests: dict[str, Request] = {}
-        self._adapters: dict[str, Adapter] = {}
+        self._adapters: dict[str, LoraVersion | None] = {}
         self._scope: Scope
-        self._follow_identity()
-        self.identity.listeners.append(self._follow_identity)
+        self._on_identity_change()
+        self.identity.listeners.append(self._on_identity_change)
 
-    def set_adapter(self, req_id: str, adapter: Adapter | None) -> None:
+    def set_adapter(self, req_id: str, adapter: LoraVersion | None) -> None:
         """The connector tells the tier which version of a LoRA adapter a request has."""
-        if adapter:
-            self._adapters[req_id] = adapter
+        self._adapters[req_id] = adapter
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         if self.identity.facts is None:
@@ -98,7 +83,7 @@ class KVFlashTier(SecondaryTierManager):
 
     def submit_store(self, job_metadata: TransferJob) -> None:
         request = self._request(job_metadata.req_context)
-        if self.identity.facts is None or not request.has_its_adapter():
+        if self.identity.facts is None or not request.has_current_lora():
             self._transfers.refuse(job_metadata)
         else:
             self._transfers.submit_store(job_metadata, request)
@@ -116,7 +101,8 @@ class KVFlashTier(SecondaryTierManager):
         request = self._request(req_context)
         del self._requests[req_context.req_id]
         self._adapters.pop(req_context.req_id, None)
-        if not request.has_jobs:  # Or flash would evict the prefixes that the GPU serves first.
+        # No job has marked its chunks as used, and flash must not evict what the GPU serves often.
+        if not request.has_jobs:
             self._backend.store.touch(request.chain().values())
 
     def has_pending_work(self) -> bool:
@@ -143,7 +129,7 @@ class KVFlashTier(SecondaryTierManager):
     def get_stats(self) -> OffloadingConnectorStats | None:
         return self._metrics.take()
 
-    def _follow_identity(self) -> None:
+    def _on_identity_change(self) -> None:
         self._scope = self._make_scope(self.identity.facts)
         self._requests.clear()
         self._publisher.follow(self._scope)
@@ -154,10 +140,3 @@ class KVFlashTier(SecondaryTierManager):
             self._requests[context.req_id] = request
         request.context = context
         return request
-
-
-def _parse_locality(options: Mapping[str, Any], default: str) -> Locality:
-    given = options.get("locality", default)
-    if given not in ("LOCAL", "REMOTE"):
-        raise ValueError(f'kvflash: locality must be "LOCAL" or "REMOTE", not {given!r}')
-    return Locality(given)
