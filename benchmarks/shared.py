@@ -10,7 +10,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import kvflash
 from kvflash.client.control import join_server
 from kvflash.sizing.traces.trace import read_trace
 
-MIB = 1 << 20
+KIB, MIB = 1 << 10, 1 << 20
 CLIENTS = 8
 TURN_BYTES = 256 * MIB
 TURN_S = 0.3
@@ -30,10 +30,10 @@ def keys(start: int, count: int) -> list[bytes]:
 
 
 @functools.cache
-def buffers(count: int, owner: int = 0) -> list[memoryview]:
-    memory = kvflash.allocate(count * MIB)
-    memory[:] = os.urandom(MIB) * count
-    return [memory[at : at + MIB] for at in range(0, len(memory), MIB)]
+def buffers(count: int, owner: int = 0, size: int = MIB) -> list[memoryview]:
+    memory = kvflash.allocate(count * size)
+    memory[:] = os.urandom(size) * count
+    return [memory[at : at + size] for at in range(0, len(memory), size)]
 
 
 @contextlib.contextmanager
@@ -50,9 +50,10 @@ def cpu_s(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)  # The clock of another process's CPU time.
 
 
-def one_client(directory: Path, rounds: int, blocks_a_call: int) -> None:
+def one_client(directory: Path, rounds: int, blocks_a_call: int, block_bytes: int) -> None:
     """The two stores take turns, since the drive's speed drifts."""
-    batch = buffers(blocks_a_call)
+    batch = [each[:block_bytes] for each in buffers(blocks_a_call, 0, max(MIB, block_bytes))]
+    turn_blocks = TURN_BYTES // block_bytes
     seconds = {(call, kind): [] for call in ("writes", "reads") for kind in (0, 1)}
     server_s = dict.fromkeys(("writes", "reads"), 0.0)
     with two_stores(directory, 2048 * MIB) as (*stores, path):
@@ -60,7 +61,7 @@ def one_client(directory: Path, rounds: int, blocks_a_call: int) -> None:
             pid = control.status()["pid"]
         for turn, kind in itertools.product(range(rounds), (0, 1)):
             store = stores[kind := kind ^ turn % 2]
-            starts = range(turn * TURN_BYTES // MIB, (turn + 1) * TURN_BYTES // MIB, len(batch))
+            starts = range(turn * turn_blocks, (turn + 1) * turn_blocks, len(batch))
             chains = [keys(start, len(batch)) for start in starts]
             for call in server_s:
                 began, cpu_began = time.perf_counter(), cpu_s(pid)
@@ -75,26 +76,37 @@ def one_client(directory: Path, rounds: int, blocks_a_call: int) -> None:
     for call in server_s:
         local, shared = (TURN_BYTES / statistics.median(seconds[call, k]) / 1e9 for k in (0, 1))
         print(
-            f"{call} of {blocks_a_call} MiB a call: {shared / local:.2f} of local "
-            f"({shared:.2f} / {local:.2f} GB/s), and the server takes "
+            f"{call} of {blocks_a_call} x {block_bytes // KIB} KiB a call: {shared / local:.2f} "
+            f"of local ({shared:.2f} / {local:.2f} GB/s), and the server takes "
             f"{server_s[call] / (rounds * TURN_BYTES / 1e9):.4f} CPU s/GB"
         )
 
 
-def lookups(directory: Path) -> None:
-    chain, medians = keys(0, 256), []
+def match(store: kvflash.SyncStore, chain: list[bytes]) -> None:
+    assert store.match(chain) == len(chain)
+
+
+def lease(store: kvflash.SyncStore, chain: list[bytes]) -> None:
+    with store.submit_lease(chain).result() as held:
+        assert held.sizes[-1]
+
+
+def lookups(directory: Path, look_up: Callable[..., None], key_count: int) -> None:
+    chain, times = keys(0, key_count), ([], [])
     with two_stores(directory, 64 * MIB) as (*stores, _):
         for store in stores:
             store.put(chain, [b"a"] * len(chain))
             store.flush()
-            times = []
-            for _ in range(5000):
-                began = time.perf_counter()
-                assert store.match(chain) == len(chain)
-                times.append(time.perf_counter() - began)
-                time.sleep(0.0002)  # The server is asleep when a real lookup comes.
-            medians.append(statistics.median(times) * 1e6)
-    print(f"match of 256 keys: {medians[1]:.0f} us, against {medians[0]:.0f} us local")
+        for _, kind, _ in itertools.product(range(10), (0, 1), range(300)):
+            began = time.perf_counter()
+            look_up(stores[kind], chain)
+            times[kind].append(time.perf_counter() - began)
+            time.sleep(0.0002)  # The server is asleep when a real lookup comes.
+    local, shared = (statistics.median(each) * 1e6 for each in times)
+    print(
+        f"{look_up.__name__} of {key_count} keys: {local / shared:.2f} of local "
+        f"({shared:.0f} / {local:.0f} us)"
+    )
 
 
 _joined: kvflash.SyncStore
@@ -196,9 +208,10 @@ def main() -> None:
     for trace in args.traces:
         trace_hits(args.directory, trace)
     if not args.traces:
-        lookups(args.directory)
-        for blocks_a_call in (1, 16, 64):
-            one_client(args.directory, args.rounds, blocks_a_call)
+        lookups(args.directory, match, 256)
+        lookups(args.directory, lease, 2048)
+        for blocks_a_call, block_bytes in [(1, 64 * KIB), (1, 2 * MIB), (16, MIB), (64, MIB)]:
+            one_client(args.directory, args.rounds, blocks_a_call, block_bytes)
         many_clients(args.directory, args.rounds)
 
 

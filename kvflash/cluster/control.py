@@ -42,8 +42,9 @@ def start(
     """
     check_name(name)
     options = Options.parse(paths, capacity, store_options)
-    if "shared" not in store_options:
-        # With an option that a shared store refuses, the store stays private to its actor.
+    if "shared" not in store_options and not options.ram_bytes:
+        # The store stays private to its actor if it has a RAM tier, which all of the node's
+        # clients then use, or an option that a shared store refuses.
         with contextlib.suppress(ValueError):
             options = Options.parse(options.paths, capacity, {**store_options, "shared": True})
     membership.join(or_start=True)

@@ -120,8 +120,12 @@ class Reader:
                 )
         hits = [False] * len(buffers)
         if any(found.own):
-            here = [buffer if own else None for buffer, own in zip(buffers, found.own, strict=True)]
-            hits = await self._own.ask(lambda core: core.get_into(chain, here, waiter)) or hits
+            # The joined store would count a block that another node has as its own miss.
+            here = [i for i, size in enumerate(buffer_sizes) if found.own[i] or not size]
+            keys, own_buffers = Chain(found.keys[i] for i in here), [buffers[i] for i in here]
+            own_hits = await self._own.ask(lambda core: core.get_into(keys, own_buffers, waiter))
+            for position, hit in zip(here, own_hits or (), strict=False):
+                hits[position] = hit
         if all(found.own):
             return hits
 

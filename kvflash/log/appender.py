@@ -26,6 +26,8 @@ class Appender:
     ) -> None:
         """With a `copier`, it has that compress the blocks."""
         self.lost_blocks = 0
+        self.room_timeout_s: float | None = None
+        """A server sets it, since a client may hold the space that is needed for ever."""
         self._worker = worker
         self._copier = copier
         self._allocator = worker.drive.allocator
@@ -75,14 +77,19 @@ class Appender:
                 in_flight.append(write)
             while in_flight and (write.blocked_bytes or len(in_flight) >= _RUNS_IN_FLIGHT):
                 self._complete(in_flight.popleft())
-            if write.blocked_bytes and not self._wait_for_room(write.blocked_bytes):
-                self._complete(self._take(give_up=True))
+            if write.blocked_bytes and (nbytes := self._wait_for_room(write.blocked_bytes)):
+                self._complete(self._take(drop_bytes=nbytes))
             while in_flight and not self._has_run():
                 self._complete(in_flight.popleft())
 
-    def _wait_for_room(self, nbytes: int) -> bool:
-        wait_for(room := self._worker.room(nbytes))
-        return not room.error
+    def _wait_for_room(self, nbytes: int) -> int:
+        """Gives how much to drop: nothing, the block that cannot fit, or all after a timeout."""
+        room = self._worker.room(nbytes)
+        if self.room_timeout_s is None:
+            wait_for(room)
+        elif not room.wait(self.room_timeout_s):
+            return self._allocator.waiting_bytes
+        return 1 if room.error else 0
 
     def _wait_for_work(self) -> bool:
         while not self._allocator.waiting_bytes and not self._stopping:
@@ -97,10 +104,10 @@ class Appender:
         flushing = bool(self._drains) and self._drains[-1][0] > self._taken_bytes
         return waiting >= self.min_run_bytes or bool(waiting and (flushing or self._stopping))
 
-    def _take(self, give_up: bool = False) -> _native.Write:
-        nbytes = 1 if give_up else self._encode()
+    def _take(self, drop_bytes: int = 0) -> _native.Write:
+        nbytes = drop_bytes or self._encode()
         write = _native.Write(self._allocator, self._worker.headroom.reserve)
-        write.add_staged(nbytes, give_up)
+        write.add_staged(nbytes, give_up=drop_bytes > 0)
         self._taken_bytes += write.staged_bytes
         write.submit()
         self._worker.wake_if_short()

@@ -45,7 +45,7 @@ class Drive:
         """Written for directories and for erasure."""
         self.quarantined: set[int] = set()
         self.abandoned_writes = 0
-        """Rises when a server loses a client that has places to write to."""
+        """Rises when a server loses a client that has extents to write to."""
         self._quarantining = threading.Lock()
 
     @property

@@ -74,6 +74,7 @@ class ServedStore:
             self.index, self.drives = volume.index, volume.drives
             for number, drive in enumerate(self.drives):
                 drive.device.queue.share_activity(self.activity_fd, number)
+                volume.writers[number].appender.room_timeout_s = self.room_timeout_s
             latest = max((drive.superblock for drive in self.drives), key=lambda each: each.epoch)
             self.removals = _removal_log_of(latest.store_id)
             self.removals.open(latest.epoch)

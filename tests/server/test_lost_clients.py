@@ -94,5 +94,8 @@ async def test_client_whose_loop_is_blocked_in_mid_write_holds_nobody_up_for_eve
             store.stats()  # By its reply the server has given out the places.
             chain = keys(1000, 1064)
             pool.submit(other.put, chain, blocks(chain, SIZE)).result(timeout=PATIENCE_S)
+            small = keys(1100, 1107)  # The server stages these, and a flush waits for them.
+            other.put(small, blocks(small, SIZE))
+            pool.submit(other.flush).result(timeout=PATIENCE_S)
             await asyncio.gather(*puts)
             assert_intact(other, overfill(other, 2000, times=1))

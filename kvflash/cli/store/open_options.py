@@ -31,7 +31,7 @@ def add_open_options(parser: argparse.ArgumentParser) -> None:
         help="how long a drive or a client may keep the server waiting (10s)",
     )
     add("--ioengine", choices=IOENGINES, help="how this process does its I/O (auto)")
-    # So that these get the reason why a shared store has none.
+    # A server refuses these, with the reason.
     add("--ram", type=size, help=argparse.SUPPRESS)
     add("--write-back", **switch, help=argparse.SUPPRESS)
 

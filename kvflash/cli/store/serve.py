@@ -34,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given: Any = {"compress": False} | given_options(args) | {"shared": True}
+    if given.get("ram") or given.get("write_back"):
+        raise ValueError(
+            "a server has no RAM tier, so it takes neither ram nor write_back; each client may "
+            "have its own"
+        )
     options = Options.parse(drive_paths(args), given.pop("capacity", None), given)
     logging.getLogger("kvflash").setLevel(logging.INFO)
     monitor = Monitor()

@@ -97,7 +97,13 @@ class Outbox:
     def reserve(self, sizes: list[int]) -> _native.Reservation:
         return _native.Reservation(self.index, sizes, self.limit_bytes)
 
-    def add(self, call: _native.Call, origin: Origin, copies: list[_native.Copy]) -> list[int]:
+    def add(
+        self,
+        call: _native.Call,
+        origin: Origin,
+        copies: list[_native.Copy],
+        room: _native.Reservation,
+    ) -> list[int]:
         """Starts to send the copies, and gives their outcomes. They can be read from now on."""
         put = _UnsentPut(origin, copies, self.index)
         # Whatever interrupts this call or the sending, the copies leave the outbox with it.
@@ -109,6 +115,7 @@ class Outbox:
                 if not self.index.hold(copy, 0, self._no_tags):
                     put.listed.remove(copy.key)
             outcomes = [STORED if copy.key in put.listed else DUPLICATE for copy in copies]
+            room.release()
             if DUPLICATE in outcomes:
                 put.room = self.reserve([c.size for c in copies if c.key not in put.listed])
         self._sending.add(sent := self._futures.submit(self._send_in_background(put, remove)))

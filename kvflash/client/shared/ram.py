@@ -91,7 +91,7 @@ class SharedRam(RamTier):
             room = call.hold(self._reserve_staging([copy.size for copy in copies]))
             for origin, group in self._by_origin(copies[: room.count]):
                 origin.time_ns = max(origin.time_ns, self.checked_ns)
-                self._outbox.add(call, origin, group)
+                self._outbox.add(call, origin, group, room)
         passed = keys.index(copies[room.count].key) if room.count < len(copies) else len(keys)
         self._mark_clean(Chain(keys[:passed]))
         return passed

@@ -79,9 +79,9 @@ class SocketTicket:
         copying = _native.Copying(copier, put.chain, put.blocks, put.start, positions)
         copying.run()
         if copies := copying.finish():
-            self.settle([copy.position for copy in copies], outbox.add(self._call, origin, copies))
+            outcomes = outbox.add(self._call, origin, copies, room)
+            self.settle([copy.position for copy in copies], outcomes)
             self.staged_copies, self._is_sent = copies, True
-        room.release()
 
     def compressible(self) -> list[int]:
         return self._unsettled() if self._compresses() and not self._is_small() else []
