@@ -48,8 +48,8 @@ class Writer:
         if ram and self._write_back:
             # What RAM evicts passes through staging, so a block has to fit that too.
             largest_bytes = min(ram.tier.capacity_bytes, ram.staging_bytes)
-            admitted = await ticket.admitted(waiter, may_wait)
-            positions, room = _reserve_ram(call, ram, put, admitted, largest_bytes)
+            deferrable = await ticket.deferrable(waiter, may_wait)
+            positions, room = _reserve_ram(call, ram, put, deferrable, largest_bytes)
             copies = await self._copy(call, put, positions, waiter if may_wait else None)
             ticket.settle([copy.position for copy in copies], ram.hold(copies, room, put))
         if may_wait:

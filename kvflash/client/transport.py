@@ -45,8 +45,8 @@ class Ticket(Protocol):
     def outcomes(self) -> bytes:
         """`STORED`, `DUPLICATE` or `DROPPED` for each block, so far."""
 
-    async def admitted(self, waiter: Waiter, may_wait: bool) -> list[int]:
-        """The positions of the new blocks that the store takes."""
+    async def deferrable(self, waiter: Waiter, may_wait: bool) -> list[int]:
+        """The positions of the new blocks that the store takes, and that may be written later."""
 
     def settle(self, positions: list[int], outcomes: list[int]) -> None:
         """Takes out of the put the admitted blocks that the RAM tier will write later."""

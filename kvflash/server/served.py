@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import fcntl
 import functools
 import itertools
@@ -26,6 +27,8 @@ from kvflash.volume.options import Options
 from kvflash.volume.placement import MAX_LABEL_SETS, Placement, Put, check_put
 
 _CHECK_STEP_BYTES = 8 * MIB
+# Half of it takes small puts. It is small, since a read of a staged block waits for its write.
+_STAGING_BYTES = 32 * MIB
 _MIN_ROOM_TIMEOUT_S = 2.0
 # A log lasts as long as the process, which closes and opens its store for each live change.
 _removal_log_of = functools.cache(ServerRemovalLog)
@@ -69,6 +72,7 @@ class ServedStore:
             undo.callback(os.close, self.activity_fd)
             os.ftruncate(self.activity_fd, PAGE_BYTES)
             fcntl.fcntl(self.activity_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            options = dataclasses.replace(options, staging_bytes=_STAGING_BYTES)
             self.allocator = Allocator(options, self.lifetime, undo)
             self._volume = volume = self.allocator.volume
             self.index, self.drives = volume.index, volume.drives

@@ -227,7 +227,9 @@ class Session:
 
     def _preview(self, keys: bytes, start: bytes, sizes: bytes, labels: bytes) -> Fields:
         with self._store.lifetime.call() as call:
-            return (self._store.ticket(call, _put_of(keys, start, sizes, labels)).preview(),)
+            ticket = self._store.ticket(call, _put_of(keys, start, sizes, labels))
+        outcomes, is_counted = ticket.preview()
+        return outcomes, b"1" * is_counted
 
     def _reserve(self, compress: bool, request_id: int, number: bytes, *fields: bytes) -> None:
         if number in self._puts or not request_id or len(fields) < 6:

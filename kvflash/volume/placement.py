@@ -100,15 +100,20 @@ class Placement:
         if volume.tier.predicts_lifetimes:
             ticket.streams = volume.tier.put_streams(put.chain, put.start)
 
-    def preview(self) -> bytes:
-        """In place of `admit`: the outcomes if the policy agreed. It changes nothing."""
-        ticket = self.native
-        ticket.admit(len(self._put.chain))
-        if self._volume.budget.allows(ticket.wanted_bytes):
-            ticket.settle(ticket.wanted, [STORED] * len(ticket.wanted))
-        return ticket.outcomes
+    def preview(self) -> tuple[bytes, bool]:
+        """In place of `admit`, and without changing anything: the outcomes if the policy agreed.
 
-    async def admitted(self, waiter: Waiter, may_wait: bool) -> list[int]:
+        It also says whether a quota or a pin covers the blocks, which then have to be counted here.
+        """
+        put, ticket, keys = self._put, self.native, self._put.chain.to_list()
+        ticket.admit(len(put.chain))
+        wanted = ticket.wanted
+        if self._volume.budget.allows(ticket.wanted_bytes):
+            ticket.settle(wanted, [STORED] * len(wanted))
+        is_pinned = any(self._volume.index.is_pinned(keys[put.start + i]) for i in wanted)
+        return ticket.outcomes, ticket.has_quota or is_pinned
+
+    async def deferrable(self, waiter: Waiter, may_wait: bool) -> list[int]:
         return self.native.wanted
 
     def settle(self, positions: list[int], outcomes: list[int]) -> None:

@@ -31,6 +31,7 @@ def implementation(request, path):
         partial(kvflash.open, path, CAPACITY, **options),
         partial(coldest_first_when_closed, path) if options.get("shared") else coldest_first,
         options.get("ram", 0),
+        lists_dirty_blocks=request.param != "shared_write_back",
     )
 
 

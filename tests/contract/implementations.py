@@ -26,6 +26,8 @@ class Implementation:
     """Of the keys on flash. Misses would not show it, as space is freed a segment at a time."""
     ram_bytes: int = 0
     has_events: bool = True
+    lists_dirty_blocks: bool = True
+    """Whether events tell of the blocks that only the RAM tier has."""
 
 
 def coldest_first(local_store):

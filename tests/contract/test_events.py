@@ -35,6 +35,8 @@ class Mirror:
 def watch(store, implementation):
     if not implementation.has_events:
         pytest.skip("this store gives no events")
+    if not implementation.lists_dirty_blocks:
+        pytest.skip("its events leave out the blocks that only a client's RAM has")
     with contextlib.ExitStack() as streams:
         yield lambda: Mirror(streams.enter_context(contextlib.closing(store.watch())))
 

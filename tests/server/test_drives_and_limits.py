@@ -66,6 +66,7 @@ def test_pinned_blocks_always_hit_while_compaction_moves_them(path):
                 for number in range(hot.stop):
                     assert put(writer, number) == PutStatus.STORED
                     present += [number] * (number in hot)
+                writer.flush()
             finally:
                 done.set()
             reading.result()

@@ -12,6 +12,7 @@ from kvflash._native import Chain
 from kvflash.client.ram import Origin, RamTier
 from kvflash.client.shared.outbox import Outbox
 from kvflash.client.transport import Located
+from kvflash.core.labels import LabelUsage, pack_labels, unpack_labels
 from kvflash.core.removals import Kind, Removal, host_time_ns
 from kvflash.policy.tier import Tier
 from kvflash.volume.expiry import Expiry
@@ -39,6 +40,15 @@ class SharedRam(RamTier):
             return []
         self.expiry.step(chain)
         return [copy for copy in self.index.copies(chain) if self._is_dirty(copy.key)]
+
+    def with_dirty(self, usage: list[LabelUsage]) -> list[LabelUsage]:
+        """Adds the dirty blocks to the server's figures."""
+        totals = {pack_labels(row.labels): (row.blocks, row.stored_bytes) for row in usage}
+        for key, origin in self._origins.copy().items():
+            if size := self.tier.size(key):
+                blocks, nbytes = totals.get(origin.labels, (0, 0))
+                totals[origin.labels] = blocks + 1, nbytes + size
+        return [LabelUsage(unpack_labels(labels), *counts) for labels, counts in totals.items()]
 
     def apply(self, removal: Removal) -> int:
         """Drops the dirty blocks that were put before the removal, and that it selects."""

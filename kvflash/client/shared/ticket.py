@@ -54,6 +54,7 @@ class SocketTicket:
         self._outcomes = bytearray(DROPPED if size else DUPLICATE for size in self._sizes)
         self._repeats: list[tuple[int, int]] = []
         self._is_previewed = self._is_sent = False
+        self._is_counted = False  # Under a quota or a pin, which only the server can enforce.
 
     @property
     def outcomes(self) -> bytes:
@@ -61,11 +62,9 @@ class SocketTicket:
             self._outcomes[repeat] = DROPPED if self._outcomes[first] == DROPPED else DUPLICATE
         return bytes(self._outcomes)
 
-    async def admitted(self, waiter: Waiter, may_wait: bool) -> list[int]:
-        if not self._is_previewed:
-            self._is_previewed = True
-            await self._preview(waiter, None if may_wait else _PREVIEW_TIMEOUT_S)
-        return self._unsettled()
+    async def deferrable(self, waiter: Waiter, may_wait: bool) -> list[int]:
+        await self._preview(waiter, None if may_wait else _PREVIEW_TIMEOUT_S)
+        return [] if self._is_counted else self._unsettled()
 
     def settle(self, positions: list[int], outcomes: list[int]) -> None:
         for position, outcome in zip(positions, outcomes, strict=True):
@@ -73,7 +72,9 @@ class SocketTicket:
 
     def stage(self) -> None:
         put, outbox, origin = self._put, self._route.outbox, Origin.of(self._put)
-        wanted = run_blocking(self.admitted(BLOCKING, may_wait=False))
+        if not self._is_previewed:
+            run_blocking(self._preview(BLOCKING, _PREVIEW_TIMEOUT_S))
+        wanted = self._unsettled()
         room = self._call.hold(outbox.reserve([self._sizes[i] for i in wanted]))
         copier, positions = self._route.copier, wanted[: room.count]
         copying = _native.Copying(copier, put.chain, put.blocks, put.start, positions)
@@ -121,12 +122,13 @@ class SocketTicket:
 
     async def _preview(self, waiter: Waiter, timeout_s: float | None) -> None:
         """Settles the blocks that will not be stored. If the server is late, each one is new."""
-        put, route = self._put, self._route
+        put, route, self._is_previewed = self._put, self._route, True
         guess = STORED if self._connector.expects_link() else DROPPED
         foreseen, own = bytes([guess]) * len(self._sizes), route.outbox.nothing
         with contextlib.suppress(UnavailableError):
             body = body_of(*self._fields())
-            _, (foreseen,) = await route.requests.ask(Op.PREVIEW, body, waiter, timeout_s)
+            _, (foreseen, counted) = await route.requests.ask(Op.PREVIEW, body, waiter, timeout_s)
+            self._is_counted = bool(counted)
             own = await route.outbox.snapshot(put.chain, waiter, timeout_s)
         absent, repeats = own.absent(put.chain, put.start, None)
         self._repeats = [(repeat, first) for repeat, first in repeats if self._sizes[repeat]]

@@ -182,6 +182,8 @@ class SocketTransport:
 
     async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
         limit = b"" if limit_bytes is None else pack_int(min(limit_bytes, 2**62))
+        if self.ram:  # So that the quota covers them.
+            await self.ram.write_back(waiter)
         try:
             await self._administer(Op.SET_QUOTA, [selector, limit], waiter)
         except UnavailableError:
@@ -208,6 +210,9 @@ class SocketTransport:
             at, rows = json.loads(head)
             for labels, counts in zip(sets, rows, strict=True):
                 usage.append(LabelUsage(unpack_labels(labels), *counts))
+        if self.ram and self.ram.dirty_count:
+            run_blocking(self.outbox.refresh(BLOCKING))
+            return self.ram.with_dirty(usage)
         return usage
 
     def quotas(self) -> list[Quota]:
