@@ -46,11 +46,12 @@ class Reader:
         results: list[Any] = []
         copies: list[_native.Copy] = []
         for retries_left in range(_RETRIES, -1, -1):
-            read = _native.Read(
-                *(located.local, transport.copier, chain, buffers, located.ram, to_cache),
-                *(is_prefetch, located.extents, only, meter),
+            sources = located.local, transport.copier, chain, buffers, located.ram
+            # Held at once: if a traceback kept it instead, its segments would never come free.
+            read = call.hold(
+                _native.Read(*sources, to_cache, is_prefetch, located.extents, only, meter)
             )
-            call.hold(read).submit()
+            read.submit()
             await waiter.settle([read], borrowed=buffers is not None)
             read.finish()
             found = read.views() if buffers is None else read.hits()

@@ -1,6 +1,7 @@
 #include "ipc/responder.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <system_error>
@@ -23,6 +24,11 @@ uint64_t wall_clock_ns() {
 template <typename T>
 std::string_view bytes_in(const std::vector<T>& items) {
   return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)};
+}
+
+bool has_hung_up(int fd) {
+  pollfd socket{fd, POLLRDHUP, 0};
+  return poll(&socket, 1, 0) > 0;
 }
 
 std::string number_in(const Fields& fields) {
@@ -117,6 +123,8 @@ Peer::Reply Peer::reply_to(const Frame& frame) {
       if (auto held = pins_.extract(number_in(*fields))) pinned_count -= held.mapped().keys.size();
       return "";
     case kReserve:
+      // Its caller has been told that the blocks were dropped, so they must not appear after all.
+      if (has_hung_up(fd_)) throw std::runtime_error("it has given up on a put");
       return id && body_bytes <= kMaxReserveBytes ? reserve(*fields) : std::nullopt;
     case kPublish:
       return publish(*fields);
