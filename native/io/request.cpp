@@ -1,5 +1,8 @@
 #include "io/request.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
 
@@ -36,6 +39,17 @@ void decode_span(const Span& span, size_t direct, const MemoryRef& bounce, size_
   } catch (const std::bad_alloc&) {
     span.transfer->error = ENOMEM;
   }
+}
+
+// Whether a read may copy into the spans. The kernel tries a byte at each end of each, since it
+// gives an error for memory that is gone, where a copy of our own would end the process.
+bool is_writable(const Batch& batch, const Operation& operation) {
+  auto is_gone = [](char* at) { return syscall(SYS_getrandom, at, 1, 0) < 0 && errno == EFAULT; };
+  for (uint32_t i = operation.first_span; i < operation.end_span; ++i) {
+    const Span& span = batch.spans[i];
+    if (span.data && (is_gone(span.data) || is_gone(span.data + span.size - 1))) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -114,6 +128,10 @@ bool IoRequest::repeat_through_copy() {
   // Once it is abandoned, the caller's memory may be gone. Leaving the kernel's stage prevents that.
   Stage expected = Stage::kKernel;
   if (!stage_.compare_exchange_strong(expected, Stage::kWorker)) return false;
+  if (job.operation->action == Action::kRead && !is_writable(*job.batch, *job.operation)) {
+    error_ = EFAULT;
+    return false;
+  }
   bounces_all_ = true;
   return try_lay_out();
 }

@@ -324,7 +324,7 @@ def test_closed_store_needs_only_one_of_its_paths(drives, run):
 def test_command_on_an_unshared_store_names_the_way_out(drives, run):
     a, b, _ = drives
     with kvflash.open_sync([a, b]):
-        assert "shared=True" in run("stat", a, b)
+        assert "on a shared store" in run("stat", a, b)
         assert "--shared" in run("drive", "remove", a, b, status=1)
     assert run("stat", a, b, "--json")["blocks"] == COUNT
 
