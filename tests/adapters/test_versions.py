@@ -45,7 +45,10 @@ def test_an_engine_without_metadata_gets_a_warning_and_no_error(install, caplog)
 
 
 def test_every_release_that_the_engines_tests_install_counts_as_tested():
-    lists = "".join(path.read_text() for path in (ROOT / "tools" / "engines").glob("*.txt"))
+    files = {path.stem: path.read_text() for path in (ROOT / "tools" / "engines").glob("*.txt")}
     for name in ("lmcache", "sglang", "transformers", "vllm"):
+        # That environment's vLLM runs only LMCache's connector, and never the adapter for vLLM.
+        other = "lmcache-vllm" if name == "vllm" else None
+        lists = "".join(text for stem, text in files.items() if stem != other)
         pinned = set(re.findall(rf"^{name}==(.+)$", lists, re.MULTILINE))
         assert pinned and pinned <= set(TESTED[name])
