@@ -27,7 +27,7 @@ def test_commands_of_the_page_work(tmp_path, capsys):
         for program, *arguments in map(shlex.split, lines):
             failed = {"kvflash": main, "kvflash-fsck": fsck.main}[program](arguments)
             errors = capsys.readouterr().err
-            if arguments[0] == "top":  # tests/cli/test_top.py gives it one.
+            if arguments[0] == "top":  # tests/cli/store/test_top.py gives it one.
                 assert "needs a terminal" in errors
             elif arguments[0] == "doctor":  # Its status depends on the host.
                 assert not errors
