@@ -83,7 +83,7 @@ def test_puts_whose_previews_time_out_fall_on_their_own_side_of_a_purge(admin, e
     assert admin.get(keys(2)) == [b"new", None]
 
 
-def test_put_that_has_its_places_is_not_published_after_a_deletion(admin, engine):
+def test_put_that_has_its_extents_is_not_published_after_a_deletion(admin, engine):
     link, deleted = engine._core.connector.link, []
 
     class Channel:
@@ -95,9 +95,10 @@ def test_put_that_has_its_places_is_not_published_after_a_deletion(admin, engine
             return write(*arguments)
 
     link.channel = Channel()
-    engine.put_nowait(keys(2), [b"a", b"b"])
+    large = b"b" * 512 * KIB  # A small put would be staged by the server, and get no extents.
+    engine.put_nowait(keys(2), [b"a", large])
     engine.flush()
-    assert admin.get(keys(2)) == [None, b"b"]
+    assert admin.get(keys(2)) == [None, large]
     assert admin.stats().write_errors == 0
 
 
