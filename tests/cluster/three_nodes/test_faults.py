@@ -100,7 +100,7 @@ def test_frozen_own_store_drops_puts_and_peers_still_serve(rig, client, hasty):
 
 def test_loss_that_another_client_heard_of_first_still_fails_the_flush(rig, outsider, client):
     put(outsider, fresh(1))
-    rig.in_store(0, NAME, lambda node: node._store._core._durability.note_lost_blocks(1))
+    rig.in_store(0, NAME, lambda node: node._store._core.transport.durability.note_lost_blocks(1))
     assert client.delete(fresh(1))
     with pytest.raises(kvflash.DriveError, match="may not be durable"):
         outsider.flush()

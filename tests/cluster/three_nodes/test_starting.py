@@ -59,7 +59,7 @@ def test_mistakes_in_starting_name_their_cause_and_harm_nothing(rig, client, hom
 def test_clients_miss_after_stop_and_hit_again_after_start(rig, client, home):
     chain = spread(rig, client)
     client.put_nowait(chain := [*chain, *fresh(1)], blocks(chain[6:], SIZE), 6)
-    rig.in_store(1, NAME, lambda node: node._store._core._durability.note_lost_blocks(1))
+    rig.in_store(1, NAME, lambda node: node._store._core.transport.durability.note_lost_blocks(1))
     # The sockets go only if the client has left before its node stops waiting for that.
     rig.in_store(0, NAME, lambda _: setattr(node_actor, "_LEAVING_TIMEOUT_S", PATIENT_S))
     with pytest.raises(kvflash.DriveError, match=rig.id(1)[:8]):
