@@ -27,7 +27,7 @@ _SHUTDOWN_TIMEOUT_S = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s PATH... [OPTIONS] -- MODEL [OPTIONS OF VLLM]"
     add_drive_paths(parser)
-    add_open_options(parser)
+    add_open_options(parser, is_client=True)
     add = parser.add_argument
     add("--staging", type=size, metavar="SIZE", help="for blocks that wait to be written (256MiB)")
     add("--namespace", metavar="NAME", help="vouch for weights that kvflash cannot read")

@@ -13,7 +13,8 @@ _NAMES = (
 )
 
 
-def add_open_options(parser: argparse.ArgumentParser) -> None:
+def add_open_options(parser: argparse.ArgumentParser, is_client: bool) -> None:
+    """A server has the flags of a client's RAM tier only to refuse them with the reason."""
     add = parser.add_argument
     switch: dict[str, Any] = {"action": "store_const", "const": True}
     add("--capacity", type=size, metavar="SIZE", help="(the store's own; 10GiB for a new one)")
@@ -31,9 +32,10 @@ def add_open_options(parser: argparse.ArgumentParser) -> None:
         help="how long a drive or a client may keep the server waiting (10s)",
     )
     add("--ioengine", choices=IOENGINES, help="how this process does its I/O (auto)")
-    # A server refuses these, with the reason.
-    add("--ram", type=size, help=argparse.SUPPRESS)
-    add("--write-back", **switch, help=argparse.SUPPRESS)
+    ram_help = "a RAM tier above flash (none)" if is_client else argparse.SUPPRESS
+    back_help = "write to flash only what RAM evicts" if is_client else argparse.SUPPRESS
+    add("--ram", type=size, metavar="SIZE", help=ram_help)
+    add("--write-back", **switch, help=back_help)
 
 
 def given_options(args: argparse.Namespace, *more: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from kvflash.volume.options import Options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_drive_paths(parser)
-    add_open_options(parser)
+    add_open_options(parser, is_client=False)
     add = parser.add_argument
     add("--group", type=_group, help="also let in the members of this group")
     add(
