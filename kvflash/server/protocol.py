@@ -40,7 +40,7 @@ class Op(enum.IntEnum):
     TOUCH = 8  # keys
     PIN = 9  # pin, keys -> sizes. With a reply, it is a lease.
     UNPIN = 10  # pin
-    PREVIEW = 11  # keys, start, sizes, labels -> outcomes, whether a quota or a pin covers them
+    PREVIEW = 11  # keys, start, sizes, labels -> outcomes, whether the server has to count them
     # The time is `Removable.checked_ns` for a put from the outbox, and otherwise empty. The payload
     # is empty unless the put is small. The reply has extents to write to, or else the outcomes.
     RESERVE = 12  # ticket, keys, start, sizes, labels, time, payload, names... -> extents, outcomes

@@ -103,7 +103,8 @@ class Placement:
     def preview(self) -> tuple[bytes, bool]:
         """In place of `admit`, and without changing anything: the outcomes if the policy agreed.
 
-        It also says whether a quota or a pin covers the blocks, which then have to be counted here.
+        It also says whether a quota, a pin or the write budget covers the blocks, which then have
+        to be counted here.
         """
         put, ticket, keys = self._put, self.native, self._put.chain.to_list()
         ticket.admit(len(put.chain))
@@ -111,7 +112,7 @@ class Placement:
         if self._volume.budget.allows(ticket.wanted_bytes):
             ticket.settle(wanted, [STORED] * len(wanted))
         is_pinned = any(self._volume.index.is_pinned(keys[put.start + i]) for i in wanted)
-        return ticket.outcomes, ticket.has_quota or is_pinned
+        return ticket.outcomes, ticket.has_quota or is_pinned or self._volume.budget.limited
 
     async def deferrable(self, waiter: Waiter, may_wait: bool) -> list[int]:
         return self.native.wanted

@@ -1,9 +1,12 @@
 """A client's RAM tier, and its small puts, beside what other clients do."""
 
+import tracemalloc
+
 import pytest
 
 from kvflash import PutStatus
-from tests.server.rig import kill_server, shared
+from kvflash.server.protocol import MAX_SLOW_REQUESTS
+from tests.server.rig import kill_server, server_pid, shared, stopped
 from tests.support import KIB, MIB, blocks, eventually, keys
 
 ACME, SIZE = {"tenant": "acme"}, 64 * KIB
@@ -90,3 +93,39 @@ def test_blocks_that_only_ram_has_outlast_the_server(path):
         assert store.get(keys(2)) == [b"a", b"b"]
     with shared(path) as store:
         assert store.get(keys(2)) == [b"a", b"b"]
+
+
+def test_write_back_stores_only_what_the_write_budget_lets_it_flush(path):
+    with shared(path, "32MiB", ram="8MiB", write_back=True, write_budget="1MiB") as store:
+        statuses = [store.put([each], blocks([each], SIZE))[0] for each in keys(24)]
+        store.flush()
+        assert set(statuses) == {PutStatus.STORED, PutStatus.DROPPED}
+        assert store.sizes(keys(24)) == [SIZE if s == PutStatus.STORED else None for s in statuses]
+
+
+@pytest.mark.parametrize("remove", REMOVALS.values(), ids=REMOVALS)
+def test_put_is_no_duplicate_of_a_removed_block_while_the_server_is_late(join, other, remove):
+    with join(ram="1MiB", write_back=True) as store:
+        store.put(keys(1), [b"old"], labels=ACME)
+        # The lock keeps the client's housekeeping from applying the removal first.
+        with store._core.transport.outbox.lock:
+            remove(other)
+            with stopped(server_pid(store)):
+                assert store.put_nowait(keys(1), [b"new"]) == [PutStatus.STORED]
+        assert store.get(keys(1)) == [b"new"]
+        store.flush()
+        assert other.get(keys(1)) == [b"new"]
+
+
+def test_small_puts_that_wait_for_the_server_are_not_copied_again(path):
+    count, block = 4 * MAX_SLOW_REQUESTS, bytes(SIZE)
+    with shared(path, "32MiB", staging=count * SIZE) as store, stopped(server_pid(store)):
+        tracemalloc.start()
+        try:
+            for each in keys(count):
+                assert store.put_nowait([each], [block]) == [PutStatus.STORED]
+            futures = store._core.transport.outbox._futures
+            futures.submit(futures.pause()).result()  # Each put has gone as far as it can.
+            assert tracemalloc.get_traced_memory()[0] < 2 * MAX_SLOW_REQUESTS * SIZE
+        finally:
+            tracemalloc.stop()

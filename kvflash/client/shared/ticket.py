@@ -54,7 +54,7 @@ class SocketTicket:
         self._outcomes = bytearray(DROPPED if size else DUPLICATE for size in self._sizes)
         self._repeats: list[tuple[int, int]] = []
         self._is_previewed = self._is_sent = False
-        self._is_counted = False  # Under a quota or a pin, which only the server can enforce.
+        self._is_counted = False  # By a quota, a pin or a budget, which only the server enforces.
 
     @property
     def outcomes(self) -> bytes:
@@ -63,8 +63,10 @@ class SocketTicket:
         return bytes(self._outcomes)
 
     async def deferrable(self, waiter: Waiter, may_wait: bool) -> list[int]:
-        await self._preview(waiter, None if may_wait else _PREVIEW_TIMEOUT_S)
-        return [] if self._is_counted else self._unsettled()
+        is_answered = await self._preview(waiter, None if may_wait else _PREVIEW_TIMEOUT_S)
+        # RAM would call it a duplicate of a block that another client may have removed.
+        in_doubt = not is_answered and self._route.outbox.copies(self._put.chain)
+        return [] if self._is_counted or in_doubt else self._unsettled()
 
     def settle(self, positions: list[int], outcomes: list[int]) -> None:
         for position, outcome in zip(positions, outcomes, strict=True):
@@ -99,10 +101,12 @@ class SocketTicket:
                     self.settle(held, [DUPLICATE] * len(held))
         self._number, self._is_sent = pack_int(next(_numbers)), True
         checked = b"" if self._checked_ns is None else pack_int(self._checked_ns)
+        # First, or every put that waits in the outbox would hold a second copy of its bytes.
+        await self._connector.slots.take(self._call, waiter)
         payload = put.blocks.join(self._unsettled()) if self._is_small() and not compress else b""
         self._op = Op.RESERVE_COMPRESSED if compress else Op.RESERVE
         self._body = body_of(self._number, *self._fields(), checked, payload, *put.names)
-        await self._connector.slots.take(self._call, waiter)
+        del payload
         self._give_up = time.monotonic() + self._connector.deadline_s
         return await self._ask_to_reserve(waiter)
 
@@ -120,9 +124,12 @@ class SocketTicket:
         if not self._is_sent:  # The server records the use of each put that it gets.
             self._connector.link.post(Op.TOUCH, self._put.chain.pack())
 
-    async def _preview(self, waiter: Waiter, timeout_s: float | None) -> None:
-        """Settles the blocks that will not be stored. If the server is late, each one is new."""
-        put, route, self._is_previewed = self._put, self._route, True
+    async def _preview(self, waiter: Waiter, timeout_s: float | None) -> bool:
+        """Settles the blocks that will not be stored.
+
+        False if the server is late. Then each block counts as new.
+        """
+        put, route, self._is_previewed, is_answered = self._put, self._route, True, False
         guess = STORED if self._connector.expects_link() else DROPPED
         foreseen, own = bytes([guess]) * len(self._sizes), route.outbox.nothing
         with contextlib.suppress(UnavailableError):
@@ -130,6 +137,7 @@ class SocketTicket:
             _, (foreseen, counted) = await route.requests.ask(Op.PREVIEW, body, waiter, timeout_s)
             self._is_counted = bool(counted)
             own = await route.outbox.snapshot(put.chain, waiter, timeout_s)
+            is_answered = True
         absent, repeats = own.absent(put.chain, put.start, None)
         self._repeats = [(repeat, first) for repeat, first in repeats if self._sizes[repeat]]
         new = {position: foreseen[position] for position in absent if self._sizes[position]}
@@ -138,6 +146,7 @@ class SocketTicket:
                 self.settle([position], [outcome])
         if DUPLICATE in foreseen:  # Whoever put it may not have flushed.
             route.durability.note_change(self._connector.link)
+        return is_answered
 
     async def _ask_to_reserve(self, waiter: Waiter) -> Step | None:
         with contextlib.suppress(UnavailableError):
