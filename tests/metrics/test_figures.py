@@ -136,10 +136,13 @@ def test_processes_with_one_folder_add_up_their_calls_and_count_a_drive_once(pat
     source = """
         import sys
         from kvflash.adapters.backend import Backend, Settings
-        from tests.support import MIB, blocks, keys
+        from tests.support import MIB, blocks, eventually, keys
         both = [Backend(Settings.parse({"path": sys.argv[1], "shared": True})) for _ in range(2)]
+        drive_bytes = lambda: both[0].store.stats().drive_stats[0]["read_bytes"]
+        before = drive_bytes()
         for backend in both:
             backend.store.get(keys(1))
+        eventually(lambda: drive_bytes() == before + 2 * MIB)  # A read is counted after it returns.
         for backend in both:
             backend.close()
     """
