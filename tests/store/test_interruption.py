@@ -140,7 +140,7 @@ def test_open_that_fails_late_releases_the_drives(path, failing):
     with pytest.raises(KeyboardInterrupt) as kept:
         kvflash.open_sync(path, "4MiB", **{failing: fail if failing == "clock" else policy})
     assert len(os.listdir("/proc/self/fd")) <= before, kept
-    kvflash.open_sync(path).close()
+    kvflash.open_sync(path, "4MiB").close()
 
 
 async def test_closed_stores_hold_no_descriptors(open_store, open_sync):
