@@ -127,9 +127,8 @@ class Purger:
     def _strike_out(self, records: list[MetadataRecord], check_open: Callable[[], None]) -> None:
         if not self._volume.away():
             self._metadata.remove(records)
-            if any(
-                record.value for record in records
-            ):  # A freed directory may still hold their labels.
+            # A freed directory may still hold their labels.
+            if any(record.value for record in records):
                 self._finish(self._volume.serving(), True, check_open)
         if self._volume.away():  # Perhaps only now, and then it still has the records.
             self._metadata.add(map(_applied, records))

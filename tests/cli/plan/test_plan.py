@@ -7,17 +7,6 @@ import pytest
 from kvflash.cli.main import main
 
 
-@pytest.fixture
-def plan(capsys):
-    def run(*arguments):
-        assert main(["plan", *arguments]) == 0
-        out, err = capsys.readouterr()
-        assert not err
-        return json.loads(out) if "--json" in arguments else " ".join(out.split())
-
-    return run
-
-
 def write_trace(folder, timed=True):
     """Two prompts of two blocks take turns, four requests in 8 s."""
     lines = [

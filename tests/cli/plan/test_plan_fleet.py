@@ -10,17 +10,6 @@ from tests.cli.plan.test_plan import write_trace
 TRAFFIC = "--kv-bytes=100kB", "--prompt-tokens=10000", "--capacity=20TB"
 
 
-@pytest.fixture
-def plan(capsys):
-    def run(*arguments):
-        assert main(["plan", *arguments]) == 0
-        out, err = capsys.readouterr()
-        assert not err
-        return json.loads(out) if "--json" in arguments else " ".join(out.split())
-
-    return run
-
-
 def test_shared_and_private_stores_stand_side_by_side(plan):
     result = plan(*TRAFFIC, "--replicas=8", "--hosts=2", "--json")
     hits = {each["layout"]: each["capacities"][0]["hit_ratio"] for each in result["layouts"]}
