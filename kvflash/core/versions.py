@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from importlib import metadata
+from importlib import import_module, metadata
+from typing import Any
 
 logger = logging.getLogger("kvflash")
 
@@ -35,6 +36,18 @@ def require(distribution: str, missing: list[str]) -> None:
             f"kvflash cannot work with {distribution} {_installed(distribution)}, which lacks "
             f"{', '.join(missing)}. Install a tested release: {', '.join(TESTED[distribution])}"
         )
+
+
+def import_class(distribution: str, package: str, modules: dict[str, str], name: str) -> Any:
+    """Imports an adapter's class at first use. `modules` has the module of each, in `package`."""
+    if name not in modules:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"{package}.{modules[name]}"), name)
+    except ImportError as error:
+        if (error.name or "").startswith(f"{distribution}."):
+            require(distribution, [f"an interface that kvflash imports ({error})"])
+        raise
 
 
 def _installed(distribution: str) -> str:

@@ -3,10 +3,9 @@
 They run in different processes, so each is imported at first use. docs/lmcache.md has the set-up.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvflash.core.versions import require, warn_if_untested
+from kvflash.core.versions import import_class, warn_if_untested
 
 if TYPE_CHECKING:
     from kvflash.adapters.lmcache.adapter import KVFlashAdapter
@@ -19,10 +18,8 @@ warn_if_untested("lmcache")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return import_class("lmcache", __name__, _MODULES, name)
     except ImportError as error:
         if (error.name or "").startswith("vllm."):
             raise RuntimeError(
@@ -30,6 +27,4 @@ def __getattr__(name: str) -> Any:
                 "It is tested with LMCache 0.5.7.post1 and vLLM 0.33.0, the newest that this "
                 "LMCache works with"
             ) from error
-        if (error.name or "").startswith("lmcache."):
-            require("lmcache", [f"an interface that kvflash imports ({error})"])
         raise

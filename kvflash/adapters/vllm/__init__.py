@@ -6,10 +6,9 @@ key is a *name* here, since a key is the store's.
 The two classes are imported at first use, so that `defaults` can be imported without vLLM.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvflash.core.versions import require
+from kvflash.core.versions import import_class
 
 if TYPE_CHECKING:
     from kvflash.adapters.vllm.connector import OffloadingConnector
@@ -20,11 +19,4 @@ _MODULES = {"KVFlashTier": "tier", "OffloadingConnector": "connector"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    except ImportError as error:
-        if (error.name or "").startswith("vllm."):
-            require("vllm", [f"an interface that kvflash imports ({error})"])
-        raise
+    return import_class("vllm", __name__, _MODULES, name)
