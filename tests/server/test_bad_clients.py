@@ -26,7 +26,13 @@ def peak_bytes(pid):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with shared(path := tmp_path_factory.mktemp("kv"), "16MiB", deadline_s=1) as store:
+    """The server drops a silent client after a second. The good client has patience with it, since
+    one of these messages can keep a server on a busy machine at work for longer than that.
+    """
+    path = tmp_path_factory.mktemp("kv")
+    with shared(path, "16MiB", deadline_s=1):
+        store = shared(path, deadline_s=PATIENCE_S)
+    with store:
         fill(store, range(1000, 1004))
         yield path, store
 
