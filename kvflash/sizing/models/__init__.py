@@ -1,5 +1,5 @@
 """The size of a model's KV cache, from its configuration.
 
-May import `core` and `sizing.json_text`. Only `meta_cache`, which runs in a process of its own,
+May import `core` and `sizing.user_files`. Only `meta_cache`, which runs in a process of its own,
 imports torch.
 """

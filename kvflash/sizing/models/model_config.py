@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from kvflash.core.units import MIB, format_size
-from kvflash.sizing.json_text import parse_json
 from kvflash.sizing.models.cache_shape import CacheShape, Layer
 from kvflash.sizing.models.config_fields import (
     Config,
@@ -23,6 +22,7 @@ from kvflash.sizing.models.config_fields import (
     unknown_fields,
 )
 from kvflash.sizing.models.unknown_fields import name_fields
+from kvflash.sizing.user_files import parse_json
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 

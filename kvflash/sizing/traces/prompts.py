@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvflash.core.units import MIB, format_size
-from kvflash.sizing.json_text import kind_of, parse_json
 from kvflash.sizing.traces import records
+from kvflash.sizing.user_files import kind_of, parse_json
 
 Fields = dict[str, Any]
 

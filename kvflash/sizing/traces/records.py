@@ -21,7 +21,7 @@ import ijson
 
 from kvflash.core.units import GIB, MIB, format_size
 from kvflash.sizing.encoding import open_text
-from kvflash.sizing.json_text import MAX_LEVELS, TOO_DEEP, kind_of, parse_json
+from kvflash.sizing.user_files import MAX_LEVELS, TOO_DEEP, kind_of, parse_json
 
 MAX_BYTES = GIB
 MAX_LINE_BYTES = 16 * MIB

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from kvflash.sizing.json_text import kind_of
 from kvflash.sizing.traces import records
 from kvflash.sizing.traces.prompts import Prompts, request_of
+from kvflash.sizing.user_files import kind_of
 
 DEFAULT_BLOCK_TOKENS = 512
 UNITS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
