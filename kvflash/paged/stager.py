@@ -51,17 +51,14 @@ def _present(store: BlockStore, keys: list[bytes]) -> list[bytes]:
 
 
 class HostStager:
-    """Host buffers for `depth` batches, each of `BATCH_BYTES` or `max_blocks`, whichever is less.
-
-    `batch_bytes` makes them smaller still.
+    """Host buffers for `depth` batches, each within `max_blocks`, `batch_bytes` and `BATCH_BYTES`.
 
     A block with NaN or infinity passes in neither direction. One such token turns the KV of all
     tokens in its forward pass to NaN, even of earlier ones, which other prompts share. Blocks are
     checked in the host buffers, so the check never waits for a device.
 
-    For one thread at a time. A call's copies run on the caller's stream, or with `side_stream` on
-    a CUDA stream of their own. In that case, make it on the thread that runs the model: copies
-    wait for the stream that is current there.
+    For one thread at a time. Copies run on the caller's stream. Given `model_stream`, the CUDA
+    stream that the model runs on, they wait for that and run on a side stream.
     """
 
     def __init__(
@@ -71,7 +68,7 @@ class HostStager:
         max_blocks: int,
         *,
         depth: int = 1,
-        side_stream: bool = False,
+        model_stream: torch.cuda.Stream | None = None,
         batch_bytes: int = BATCH_BYTES,
     ) -> None:
         self._store, self._layout = store, layout
@@ -84,10 +81,8 @@ class HostStager:
         self._ring = BufferRing(layout.device, self._batch, whole_pages(layout.block_bytes), depth)
         self.read_non_finite = False
         """Whether the last `read` ended at a block that is not finite. See `drop_non_finite`."""
-        self._side = None
-        if side_stream and layout.device.type == "cuda":
-            self._compute = torch.cuda.current_stream(layout.device)
-            self._side = _side_stream(layout.device)
+        self._model_stream = model_stream
+        self._side = None if model_stream is None else _side_stream(layout.device)
 
     def batches(self, blocks: range) -> list[range]:
         return [blocks[n : n + self._batch] for n in range(0, len(blocks), self._batch)]
@@ -155,28 +150,38 @@ class HostStager:
         return len(positions)
 
     def _upload(self, host: torch.Tensor) -> torch.Tensor:
-        if self._side is not None:
-            # `decode` may write to recycled memory that queued kernels still use.
-            self._side.wait_stream(self._compute)
+        self._wait_for_model()  # `decode` may write to recycled memory that queued kernels use.
         return host.to(self._layout.device, non_blocking=self._side is not None)
+
+    def _wait_for_model(self) -> None:
+        if self._side is not None and self._model_stream is not None:
+            self._side.wait_stream(self._model_stream)
 
     @contextlib.contextmanager
     def _copy_stream(self) -> Iterator[None]:
         with on_stream(self._side):
-            yield
-            if self._side is not None:
-                self._side.synchronize()
+            try:
+                yield
+            finally:
+                # Also after an error: queued copies still use memory that the caller will free.
+                if self._side is not None:
+                    self._side.synchronize()
 
     def _share_with_side_stream(self, plane: torch.Tensor) -> torch.Tensor:
         if self._side is not None:
             # Each decode step replaces the plane. The kernel that fills it may still be queued,
             # and the next step may free it during the copy.
-            self._side.wait_stream(self._compute)
+            self._wait_for_model()
             plane.record_stream(self._side)
         return plane
 
     def _buffers(self, host: torch.Tensor) -> list[memoryview]:
         return [row[: self._layout.block_bytes].data for row in host.numpy()]
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """This thread's CUDA stream, or None for the CPU."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 @contextlib.contextmanager

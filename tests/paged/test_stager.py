@@ -1,7 +1,9 @@
 """`HostStager`: overlap, the bound on host memory, and what the store learns of a chain."""
 
+import contextlib
 import threading
 from concurrent.futures import Future
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -49,3 +51,16 @@ def test_a_miss_returns_only_after_the_read_ahead_has_ended(kv, monkeypatch):
     stager = HostStager(kv, LAYOUT, 10, depth=2)
     assert stager.read(CHAIN, range(10), lambda *_: finish.start()) == 1
     assert slow.done()
+
+
+def test_an_error_is_raised_only_after_the_side_streams_copies_have_ended(kv, monkeypatch):
+    side = Mock()
+    monkeypatch.setattr("kvflash.paged.stager._side_stream", lambda device: side)
+    monkeypatch.setattr("kvflash.paged.stager.on_stream", contextlib.nullcontext)
+    stager = HostStager(kv, LAYOUT, 10, depth=2, model_stream=Mock())
+    with pytest.raises(ZeroDivisionError):
+        stager.read(CHAIN, range(10), lambda *_: 1 / 0)
+    assert side.synchronize.call_count == 1
+    with pytest.raises(ValueError, match="planes"):
+        stager.write(CHAIN, range(1), [], {})
+    assert side.synchronize.call_count == 2

@@ -14,7 +14,7 @@ from kvflash.client.interface import BlockStore, Candidates
 from kvflash.core.buffers import allocate
 from kvflash.core.keys import common_prefix_length, count_leading
 from kvflash.core.units import MIB
-from kvflash.paged.stager import HostStager, drop, drop_non_finite
+from kvflash.paged.stager import HostStager, current_stream, drop, drop_non_finite
 
 # A failing drive may take its whole deadline over each attempt.
 _ATTEMPTS = 6
@@ -166,7 +166,8 @@ class PrefixReader:
                 stager = HostStager(self._store, layout, len(wanted), depth=3, batch_bytes=size)
                 read = stager.read(keys, wanted, copier(layout, planes, reused))
         else:
-            stager = HostStager(self._store, layout, len(wanted), depth=2, side_stream=True)
+            stream = current_stream(layout.device)
+            stager = HostStager(self._store, layout, len(wanted), depth=2, model_stream=stream)
             read = stager.read(keys, wanted, decode)
         self._read_non_finite |= stager.read_non_finite
         found.read_bytes += read * layout.block_bytes

@@ -20,7 +20,7 @@ from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB
 from kvflash.paged.layout import Layout
-from kvflash.paged.stager import HostStager, on_stream
+from kvflash.paged.stager import HostStager, current_stream, on_stream
 
 BACKLOG_BYTES = 256 * MIB
 """The limit on KV that window layers have dropped, and that waits in memory to be written."""
@@ -206,7 +206,7 @@ class BackgroundWriter:
         blocks = range(sequence.offered_blocks, sequence.full_blocks)
         sequence.offered_blocks = blocks.stop
         # Copies off a GPU must follow the stream that is current on this thread.
-        stream = torch.cuda.current_stream(schema.device) if schema.device.type == "cuda" else None
+        stream = current_stream(schema.device)
         while sequence.windows:
             yield partial(self._put_window, sequence, chains, stream, *sequence.windows.popleft())
         if blocks and not schema.groups:
@@ -260,8 +260,7 @@ class BackgroundWriter:
         self, sequence: RowState, stream: Any, layout: Layout, blocks: range
     ) -> Iterator[tuple[HostStager, range]]:
         """Ends early once nothing more of the sequence is to be stored."""
-        with on_stream(stream):
-            stager = HostStager(self._store, layout, len(blocks), side_stream=True)
+        stager = HostStager(self._store, layout, len(blocks), model_stream=stream)
         for batch in stager.batches(blocks):
             if self._stopped or not sequence.is_finite:
                 return
