@@ -23,7 +23,7 @@ from kvflash.client.shared.store import SharedStore
 from kvflash.cluster import node_dirs
 from kvflash.cluster.changes import Change, ChangeApplier, Outcome
 from kvflash.cluster.membership import find_actor, live_nodes, own_node_id
-from kvflash.cluster.payload import checksum, flat
+from kvflash.cluster.payload import SentBlock, checksum, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
 from kvflash.core.removals import Kind, RemovalLog
@@ -129,7 +129,7 @@ class NodeStore:
         return merge(stats, self._counts, self._counts, operator.add)
 
     @ray.method(concurrency_group="reads")
-    def read(self, keys: list[bytes]) -> list[tuple[PickleBuffer, int] | None]:
+    def read(self, keys: list[bytes]) -> list[SentBlock | None]:
         return [
             None if view is None else (PickleBuffer(view), checksum(key, view))
             for key, view in zip(keys, self._store.get(keys), strict=True)
@@ -198,24 +198,24 @@ class NodeStore:
     def quotas(self) -> list[Quota]:
         return self._store.quotas()
 
-    def pin(self, pins: dict[str, list[bytes]], lease_s: float) -> dict[str, list[int | None]]:
-        """Pins each token's keys for `lease_s`, and gives each token's block sizes."""
-        with self._pinning:
-            for token in pins.keys() - self._pins.keys():
-                held = contextlib.ExitStack()
-                held.enter_context(self._store.pin(pins[token]))
-                self._pins[token] = _ExpiringPin(held, time.monotonic() + lease_s)
-        return {token: self._store.sizes(keys) for token, keys in pins.items()}
-
     @ray.method(concurrency_group="reads")
     def prefetch(self, keys: list[bytes]) -> int:
         return self._store.prefetch(keys)
 
-    def renew(self, tokens: list[str], lease_s: float) -> list[str]:
-        """Extends the pins. Gives the tokens that it does not know, which need pinning again."""
+    def pin(self, token: str, keys: list[bytes], lease_s: float) -> list[int | None]:
+        """Pins the keys for `lease_s`, and gives their sizes."""
+        self.renew([token], {token: keys}, lease_s)
+        return self._store.sizes(keys)
+
+    def renew(self, tokens: list[str], new: dict[str, list[bytes]], lease_s: float) -> list[str]:
+        """Extends the pins of `tokens`, and makes those in `new`. Gives the unknown tokens."""
         with self._pinning:
             for token in self._pins.keys() & tokens:
                 self._pins[token].ends_s = time.monotonic() + lease_s
+            for token in [token for token in new if token not in self._pins]:
+                held = contextlib.ExitStack()
+                held.enter_context(self._store.pin(new[token]))
+                self._pins[token] = _ExpiringPin(held, time.monotonic() + lease_s)
             return [token for token in tokens if token not in self._pins]
 
     def unpin(self, token: str) -> bool:

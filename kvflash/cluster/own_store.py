@@ -5,16 +5,14 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 
-from kvflash.client.api import SyncStore
 from kvflash.client.shared.link import UnavailableError
 from kvflash.client.shared.store import SharedStore
 from kvflash.cluster.cluster_view import ClusterView
-from kvflash.cluster.links import Link
+from kvflash.cluster.links import Request
 from kvflash.cluster.node import StoreInfo
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
@@ -26,8 +24,6 @@ logger = logging.getLogger("kvflash")
 T = TypeVar("T")
 
 _RETRY_S = 5.0
-_NOTHING_LOST: Future[DriveError | None] = Future()
-_NOTHING_LOST.set_result(None)
 
 
 class OwnStore:
@@ -44,19 +40,17 @@ class OwnStore:
         self._joined: StoreInfo | None = None
         self._retry_at_s = 0.0
         self._closed = False
-        self._left = _NOTHING_LOST
+        self._left: list[SharedStore] = []
+        """Stores that this client has left, until a flush has found that they lost nothing."""
         self.core: SharedStore | None = None
         """None if the store is private to its actor, out of reach or stopped."""
         self._join_or_leave()
 
-    def remotes(self) -> list[Link]:
-        """The nodes to ask through Ray: the peers, after this node if it is not joined."""
+    def send_remotes(self, method: str, *arguments: Any) -> list[Request]:
+        """Sends to the stores that only Ray reaches: this node's unless joined, then the peers'."""
         own = None if self.core else self._cluster.usable_own()
-        return [*filter(None, [own]), *self._cluster.usable_peers()]
-
-    def tell_remotes(self, method: str, keys: list[bytes]) -> None:
-        for link in self.remotes():
-            link.send(method, keys)
+        links = [own, *self._cluster.usable_peers()]
+        return [link.send(method, *arguments) for link in links if link]
 
     def call(self, call: Callable[[SharedStore], T]) -> T | None:
         """Gives `call(the joined store)`, or None if the store is not joined."""
@@ -75,12 +69,11 @@ class OwnStore:
         return self.call(lambda core: core.drain()) is not False
 
     async def await_leaving(self, waiter: Waiter) -> None:
-        """Leaving a store flushes it. This waits for that, and raises its failure once."""
-        if not (left := self._left).done():
-            await waiter.wait(left, None)
-        if failure := left.result():
-            self._left = _NOTHING_LOST
-            raise failure
+        """Leaving a store flushes it. This waits for that, and raises each failure once."""
+        for core in self._left[::-1]:
+            await core.lifetime.close(waiter)
+            with contextlib.suppress(ValueError):  # Another flush has removed it.
+                self._left.remove(core)
 
     def tick(self) -> None:
         """Joins or leaves on a new thread, so that a slow drive cannot delay renewing the pins."""
@@ -93,8 +86,12 @@ class OwnStore:
         self._closed = True
         server_stayed = (core := self.core) and core.connector.live() is self._first_link
         self._join_or_leave()
-        if server_stayed:
+        try:
             run_blocking(self.await_leaving(BLOCKING))
+        except DriveError as error:
+            logger.warning("kvflash: %s", error)
+            if server_stayed:
+                raise
 
     def _wanted(self) -> StoreInfo | None:
         cluster = self._cluster
@@ -104,10 +101,14 @@ class OwnStore:
 
     def _join_or_leave(self) -> None:
         with self._changing:
-            if (wanted := self._wanted()) != self._joined:
-                self._leave()
-                if wanted:
-                    self._join(wanted)
+            if (wanted := self._wanted()) == self._joined:
+                return
+            if core := self.core:
+                self._left.append(core)
+                self.core = self._joined = None
+                core.begin_close()
+            if wanted:
+                self._join(wanted)
 
     def _join(self, opened: StoreInfo) -> None:
         given: OpenOptions = {**self._options, "ioengine": opened.ioengine, "shared": True}
@@ -125,16 +126,3 @@ class OwnStore:
             self._retry_at_s = time.monotonic() + _RETRY_S
         else:
             self._joined, self._first_link, self.core = opened, core.connector.link, core
-
-    def _leave(self) -> None:
-        if (core := self.core) is None:
-            return
-        failure = self._left.result()
-        left = self._left = Future()
-        self.core = self._joined = None
-        try:
-            SyncStore(core).close()
-        except DriveError as error:
-            logger.warning("kvflash: %s", failure := error)
-        finally:
-            left.set_result(failure)

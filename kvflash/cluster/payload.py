@@ -1,6 +1,8 @@
-"""Blocks in requests: flat views of the caller's memory, grouped into batches."""
+"""Blocks in requests: flat views of the caller's memory, their batches and their copying."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,11 +11,15 @@ from numpy.typing import NDArray
 from kvflash import _native
 from kvflash.core.buffers import Block, to_buffer
 from kvflash.core.units import MIB
+from kvflash.io.waiting import BLOCKING, Waiter, start_thread
 
 Piece: TypeAlias = NDArray[np.uint8]
+SentBlock: TypeAlias = tuple[PickleBuffer, int]
+"""A block and its `checksum`."""
 
 BATCH_BYTES = 32 * MIB
 _BATCH_BLOCKS = 1024
+_LARGE_COPY_BYTES = MIB
 
 
 def pieces_of(block: Block) -> list[Piece]:
@@ -28,6 +34,25 @@ def fill(buffer: Block, source: Piece) -> None:
     for piece in pieces_of(buffer):
         np.copyto(piece, source[at : at + piece.size])
         at += piece.size
+
+
+async def run_copy(copy: Callable[[], None], nbytes: int, waiter: Waiter) -> None:
+    """Keeps a large copy off event loops, and off the thread that completes all futures.
+
+    Even if cancelled, it ends only when `copy` no longer uses the caller's buffers.
+    """
+    if waiter is BLOCKING or nbytes < _LARGE_COPY_BYTES:
+        return copy()
+    try:
+        copying = start_thread(copy, "copy")
+    except RuntimeError:  # Python is exiting, and starts no more threads.
+        return copy()
+    try:
+        await waiter.wait(copying, None)
+    finally:
+        if not copying.cancel():
+            futures.wait([copying])
+    return copying.result()
 
 
 def flat(buffer: Any) -> Piece:

@@ -10,6 +10,7 @@ from kvflash._native import Chain
 from kvflash.client.interface import Lease
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Link, Request
+from kvflash.cluster.lookup import Lookup
 from kvflash.cluster.own_store import OwnStore
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 
@@ -29,7 +30,7 @@ class Pins:
         """Gives the pin's token."""
         self._held[token := secrets.token_hex(16)] = keys
         try:
-            await _answers(self._broadcast("pin", {token: keys}, LEASE_S), waiter)
+            await _answers(self._broadcast("pin", token, keys, LEASE_S), waiter)
         except BaseException:
             self.release(token)
             raise
@@ -40,27 +41,22 @@ class Pins:
         joined = await self._own.ask(lambda core: core.lease(chain, waiter))
         if joined and all(joined.sizes):
             return joined
-        keys, token = chain.to_list(), secrets.token_hex(16)
+        found, token = Lookup(chain, joined.sizes if joined else None), secrets.token_hex(16)
 
         def release() -> None:
             if joined:
                 joined.release()
             self.release(token)
 
-        lease = Lease(joined.sizes if joined else [None] * len(keys), release)
-        # Garbage collection may run inside Ray or under a lock, so leave the release to `tick`.
-        weakref.finalize(lease, self._garbage.append, token).atexit = False
         try:
-            self._held[token] = keys
-            asked = [link.send("pin", {token: keys}, LEASE_S) for link in self._own.remotes()]
-            for request in asked:
-                if found := await request.answer(waiter):
-                    pairs = zip(lease.sizes, found[token], strict=True)
-                    lease.sizes = [known or size for known, size in pairs]
-                if all(lease.sizes):
-                    break
+            self._held[token] = found.keys
+            asked = self._own.send_remotes("pin", token, found.keys, LEASE_S)
+            await found.add_answers(asked, range(len(chain)), waiter)
+            lease = Lease(found.sizes_or_none(), release)
+            # Garbage collection may run inside Ray or under a lock, so leave the release to `tick`.
+            weakref.finalize(lease, self._garbage.append, token).atexit = False
         except BaseException:
-            lease.release()
+            release()
             raise
         return lease
 
@@ -69,7 +65,7 @@ class Pins:
             run_blocking(_answers(self.release(token), BLOCKING))
 
     def tick(self) -> None:
-        """Renews the leases, and pins again on a node that is new or was restarted."""
+        """Renews the pins. A new or restarted node says which it lacks, and is sent their keys."""
         while self._garbage:
             self.release(self._garbage.popleft())
         held, earlier, self._renewals = self._held.copy(), self._renewals, {}
@@ -78,9 +74,8 @@ class Pins:
                 self._renewals[link] = last
             elif not link.overdue:
                 missing = last.future.result() if last and not last.future.exception() else ()
-                if pins := {token: held[token] for token in missing if token in held}:
-                    link.send("pin", pins, LEASE_S)
-                self._renewals[link] = link.send("renew", list(held), LEASE_S)
+                pins = {token: held[token] for token in missing if token in held}
+                self._renewals[link] = link.send("renew", list(held), pins, LEASE_S)
 
     def release(self, token: str) -> list[Request]:
         """Gives the requests that tell the nodes, without waiting for them."""

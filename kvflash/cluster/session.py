@@ -13,10 +13,10 @@ from kvflash.client.puts import PutArguments
 from kvflash.cluster.admin import Admin
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
-from kvflash.cluster.copier import Copier
+from kvflash.cluster.lookup import Lookup, leading
 from kvflash.cluster.own_store import OwnStore
 from kvflash.cluster.pins import PinContext, Pins
-from kvflash.cluster.reader import Found, Reader, leading
+from kvflash.cluster.reader import Reader
 from kvflash.cluster.writer import Writer
 from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, StoreClosedError
@@ -38,9 +38,8 @@ class Session:
         self._own = own = OwnStore(self._cluster, deadline_s, staging_bytes)
         self._client_stats = ClientStats(self._cluster, own)
         self._pins = Pins(self._cluster, own)
-        self._copier = Copier()
-        self._writer = Writer(self._cluster, own, self._client_stats, self._copier)
-        self._reader = Reader(self._cluster, own, self._client_stats, self._copier)
+        self._writer = Writer(self._cluster, own, self._client_stats)
+        self._reader = Reader(self._cluster, own, self._client_stats)
         self._admin = Admin(self._cluster, own)
         self._client_stats.stats()
         self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
@@ -54,17 +53,16 @@ class Session:
 
     def count(self) -> int:
         self.lifetime.check()
-        asked = [link.send("stats", {}) for link in self._own.remotes()]
-        answers = [request.blocking_answer() for request in asked]
+        answers = [request.blocking_answer() for request in self._own.send_remotes("stats", {})]
         own = self._own.call(lambda core: core.count()) or 0
         return own + sum(stats.blocks for stats in answers if stats)
 
     def touch(self, chain: Chain) -> None:
-        self._own.tell_remotes("touch", self._keys(chain))
+        self._own.send_remotes("touch", self._keys(chain))
         self._own.call(lambda core: core.touch(chain))
 
     def discard(self, chain: Chain) -> None:
-        self._own.tell_remotes("discard", self._keys(chain))
+        self._own.send_remotes("discard", self._keys(chain))
         self._own.call(lambda core: core.discard(chain))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
@@ -92,7 +90,7 @@ class Session:
         return leading((await self._find(chain, waiter)).sizes)
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
-        return [size or None for size in (await self._find(chain, waiter)).sizes]
+        return (await self._find(chain, waiter)).sizes_or_none()
 
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
         with self.lifetime.call():
@@ -159,7 +157,7 @@ class Session:
     def begin_close(self) -> None:
         self.lifetime.begin_close()
 
-    async def _find(self, chain: Chain, waiter: Waiter) -> Found:
+    async def _find(self, chain: Chain, waiter: Waiter) -> Lookup:
         self.lifetime.check()
         return await self._reader.find(chain, waiter)
 
@@ -181,7 +179,6 @@ class Session:
             cleanup.callback(self._client_stats.stats)
             cleanup.callback(self._own.close)
             cleanup.callback(self._pins.release_all)
-            cleanup.callback(self._copier.close)
             # Only a warning, since a program may stop the cluster before it closes its client.
             if not run_blocking(self._writer.flush(BLOCKING)):
                 logger.warning("kvflash: %s", _NOT_DURABLE)

@@ -11,10 +11,10 @@ from pickle import PickleBuffer
 from kvflash.client.puts import PutArguments, check_put
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
-from kvflash.cluster.copier import Copier
 from kvflash.cluster.links import Request
+from kvflash.cluster.lookup import Lookup
 from kvflash.cluster.own_store import OwnStore
-from kvflash.cluster.payload import pieces_of
+from kvflash.cluster.payload import pieces_of, run_copy
 from kvflash.core.buffers import borrow
 from kvflash.core.errors import DriveError
 from kvflash.core.labels import check_names
@@ -27,13 +27,10 @@ from kvflash.volume.options import largest_block_bytes
 class Writer:
     """Writes to the joined store, and otherwise calls the node's actor. Any thread may call it."""
 
-    def __init__(
-        self, cluster: ClusterView, own: OwnStore, client_stats: ClientStats, copier: Copier
-    ) -> None:
+    def __init__(self, cluster: ClusterView, own: OwnStore, client_stats: ClientStats) -> None:
         self._cluster = cluster
         self._own = own
         self._client_stats = client_stats
-        self._copier = copier
         self._lock = threading.Lock()
         self._puts = itertools.count()
         self._unflushed: dict[str, int] = {}
@@ -95,13 +92,12 @@ class Writer:
 
     async def _held_by_peers(self, put: PutArguments, waiter: Waiter) -> list[bool]:
         """Whether a peer has each block. Asking also marks the chain as used on the peers."""
-        keys, held = put.chain.to_list(), [False] * (len(put.chain) - put.start)
-        peers = self._cluster.usable_peers()
-        if peers and await self._own.ask(lambda core: core.match(put.chain, waiter)) != len(keys):
-            for request in [peer.send("sizes", keys, True) for peer in peers]:
-                for position, size in enumerate((await request.answer(waiter) or ())[put.start :]):
-                    held[position] |= bool(size)
-        return held
+        found, peers = Lookup(put.chain), self._cluster.usable_peers()
+        count = len(put.chain)
+        if peers and await self._own.ask(lambda core: core.match(put.chain, waiter)) != count:
+            asked = [peer.send("sizes", found.keys, True) for peer in peers]
+            await found.add_answers(asked, range(count), waiter)
+        return list(map(bool, found.sizes[put.start :]))
 
     async def _call_actor(
         self, put: PutArguments, sizes: list[int], waiter: Waiter, nowait: bool = False
@@ -115,7 +111,7 @@ class Writer:
                 sent.append(link.send("put", *arguments, host_time_ns(), no_deadline=not nowait))
 
             try:
-                await self._copier.run(send, sum(sizes), waiter)
+                await run_copy(send, sum(sizes), waiter)
             except asyncio.CancelledError:
                 for request in sent:  # Without a deadline, cancelled puts could pile up in Ray.
                     link.start_deadline(request.future)
