@@ -85,7 +85,7 @@ class ExtentStore:
     def spilled_bytes(self) -> int:
         return sum(e.tokens for e in self._extents) * self._layers * token_bytes(self._layout)
 
-    def labels(self, labels: Labels, group: str = "0") -> Labels:
+    def extent_labels(self, labels: Labels, group: str = "0") -> Labels:
         """A sequence's labels plus the two that its extents add. Raises if that is too many."""
         return with_labels(labels, {OWNER_LABEL: self._owner, GROUP_LABEL: group})
 
@@ -97,7 +97,7 @@ class ExtentStore:
         ):  # IntArray are reused, or each sequence would add a series to the metrics.
             taken = {extent.group for extent in self._extents}
             group = next(name for name in map(str, itertools.count()) if name not in taken)
-        extent = Extent(start, tokens, group, self.labels(labels, group))
+        extent = Extent(start, tokens, group, self.extent_labels(labels, group))
         self._extents.add(extent)
         if self._store is not None:
             keys = [secrets.token_bytes(KEY_BYTES) for _ in range(self._layers)]

@@ -34,7 +34,7 @@ def run_in_passes(
         before = [stack.enter_context(sequence.fork()) for sequence in step.sequences]
         try:
             while pending:
-                parts = _take(pending, pool.room_pages())
+                parts = _take_fitting(pending, pool.room_pages())
                 output = _run(pool, parts, forward)
                 is_cut = bool(pending) and pending[0][0] is parts[-1][0]
                 outputs.append(output[:-1].clone() if is_cut and not all_logits else output)
@@ -52,7 +52,7 @@ def _run(pool: SpillingPool, parts: Sequence[_Part], forward: Forward) -> torch.
     )
 
 
-def _take(pending: deque[_Part], room_pages: int) -> list[_Part]:
+def _take_fitting(pending: deque[_Part], room_pages: int) -> list[_Part]:
     """Takes the leading tokens that fit. If none does it takes one, so that its step raises."""
     parts: list[_Part] = []
     while pending:

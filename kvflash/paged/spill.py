@@ -89,7 +89,7 @@ class SpillingPool(PagePool):
         self._extents = ExtentStore(
             store, layout, self._extent_blocks * self.block_tokens, ram_bytes
         )
-        self._extents.labels(self._labels)  # Raises now if the labels are too many.
+        self._extents.extent_labels(self._labels)  # Raises now if the labels are too many.
         self.open_sequences = OpenSequences(self._extents)
         self._last_used = self.open_sequences.last_used
         self._recomputed_tokens = 0
@@ -155,7 +155,7 @@ class SpillingPool(PagePool):
         return [torch.cat(halves, 1) for halves in zip(*parts, strict=True)]
 
     def _load(self, sequence: PagedSequence, tokens: list[int], chain: list[bytes]) -> None:
-        self._extents.labels(sequence.labels)  # Raises now if the labels are too many.
+        self._extents.extent_labels(sequence.labels)  # Raises now if the labels are too many.
         while (start := sequence.tokens // self.block_tokens) < len(chain):
             stop = len(chain)
             if self._pages_to_hold(chain[start:]) > self.allocator.unheld_pages:

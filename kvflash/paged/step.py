@@ -72,7 +72,7 @@ class Step:
         try:
             self._make_room()
             self._reserve()
-            self._index()
+            self._upload_tables()
             if isinstance(self.pool, SpillingPool) and any(group.spilled for group in self._groups):
                 contexts = [g.spilled.extents if g.spilled else () for g in self._groups]
                 self._reader = self.pool.start_reading(contexts)
@@ -115,7 +115,7 @@ class Step:
             else:
                 output = self._attend(group, layer, scale, *new_kv)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
-        self._queries[layer] = queries.index_select(1, self._latest) * scale
+        self._queries[layer] = queries.index_select(1, self._scoring_rows) * scale
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).transpose(0, 1)
 
     def _attend(self, group: _Group, layer: int, scale: float, *new: torch.Tensor) -> torch.Tensor:
@@ -180,7 +180,7 @@ class Step:
                 sequence.close()
             raise
 
-    def _index(self) -> None:
+    def _upload_tables(self) -> None:
         """Copies the slot mapping and the block tables to the device, once for all layers."""
         pool, size, device = self.pool, self.pool.block_tokens, self.pool.layout.device
         latest: list[int] = []
@@ -191,10 +191,10 @@ class Step:
             slots.append(pages * size + offsets % size)
             latest += range(end - min(len(tokens), QUERY_TOKENS), end)
         self._slots = torch.from_numpy(np.concatenate(slots, 2)).to(device).flatten(1)
-        self._latest = torch.tensor(latest, device=device)
+        self._scoring_rows = torch.tensor(latest, device=device)
         for (count, _), run in groupby(zip(self.sequences, self.tokens, strict=True), _group_key):
             members = [sequence for sequence, _ in run]
-            self._groups.append(_group(pool, members, count, row))
+            self._groups.append(_make_group(pool, members, count, row))
             row += count * len(members)
 
     def _check(self, layer: int, queries: torch.Tensor, *kv: torch.Tensor) -> None:
@@ -223,7 +223,9 @@ class Step:
             raise ValueError(f"the step never attended in layer {missed[0]}, so it is undone")
         counts = [min(len(tokens), QUERY_TOKENS) for tokens in self.tokens]
         parts = torch.stack([self._queries[layer] for layer in layers]).split_with_sizes(counts, 2)
-        queries = [_latest(s.queries, new) for s, new in zip(self.sequences, parts, strict=True)]
+        queries = [
+            _latest_queries(s.queries, new) for s, new in zip(self.sequences, parts, strict=True)
+        ]
         for sequence, tokens, latest in zip(self.sequences, self.tokens, queries, strict=True):
             sequence.token_ids += tokens
             sequence.lengths, sequence.queries = sequence.lengths + len(tokens), latest
@@ -289,7 +291,7 @@ def _checked(
     return checked, tokens
 
 
-def _group(pool: PagePool, members: Sequence[PagedSequence], count: int, row: int) -> _Group:
+def _make_group(pool: PagePool, members: Sequence[PagedSequence], count: int, row: int) -> _Group:
     width = max(sequence.table.shape[2] for sequence in members)
     table = np.concatenate([_widened(sequence.table, width) for sequence in members], 1)
     past = np.concatenate([sequence.lengths for sequence in members], 1)
@@ -342,7 +344,7 @@ def _widened(table: IntArray, width: int) -> IntArray:
     return wide
 
 
-def _latest(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
+def _latest_queries(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
     if old is None:
         return new.clone()  # A view would keep the whole batch's queries alive.
     return torch.cat([old[:, :, max(0, old.shape[2] + new.shape[2] - QUERY_TOKENS) :], new], 2)

@@ -54,8 +54,8 @@ class Call:
         self._writer = None if store is None else BackgroundWriter(store, labels)
         self._computed: dict[bytes, tuple[CacheContents, int]] = {}
         """Prefixes that later rows share, by their last key, with the tokens that were read."""
-        self._sequences: list[RowState] = []
-        self._rows: list[RowReport] = []
+        self._rows: list[RowState] = []
+        self._reports: list[RowReport] = []
         self._restore_s = 0.0
 
     def __enter__(self) -> Self:
@@ -72,16 +72,18 @@ class Call:
         return None if self._writer is None else self._writer.failure
 
     def report(self) -> Report:
-        stored = (len(each.stored_blocks) * self._schema.block_tokens for each in self._sequences)
-        rows = (row._replace(stored_tokens=n) for row, n in zip(self._rows, stored, strict=True))
-        return summed(rows, self._restore_s)
+        stored = (len(each.stored_blocks) * self._schema.block_tokens for each in self._rows)
+        reports = (
+            each._replace(stored_tokens=n) for each, n in zip(self._reports, stored, strict=True)
+        )
+        return summed(reports, self._restore_s)
 
     def warm_keys(self) -> list[bytes]:
         """The keys of all that `warm` stores."""
         chains = self._chains[0]
         keys = [key for some in (chains.markers, *chains.groups) for key in some]
         for tokens in filter(self._schema.needs_checkpoint, self._warm_stops()):
-            keys += [*chains.checkpoint(tokens), chains.shared(tokens)]
+            keys += [*chains.checkpoint(tokens), chains.shared_marker(tokens)]
         return keys
 
     def warm(self) -> None:
@@ -89,7 +91,7 @@ class Call:
         assert self._writer is not None
         stops, chunk = self._warm_stops(), self._model.generation_config.prefill_chunk_size
         contents = self._prefill(0, stops[-1], stops[-1], 0, chunk, dict.fromkeys(stops, True))
-        self._sequences[0].follow(RecordingCache(self._schema, self._model, contents))
+        self._rows[0].attach(RecordingCache(self._schema, self._model, contents))
         self._writer.finish()
 
     def generate(self, config: Any, kwargs: dict[str, Any], width: int, min_tokens: int) -> Any:
@@ -103,31 +105,31 @@ class Call:
         # A padded batch has one length, so `generate` runs as many tokens of every row.
         tail = min(len(prompt) - end for prompt, end in zip(self._prompts, ends, strict=True))
         tail = 1 if self._schema.sequential else tail
-        rows = [
+        prefilled = [
             self._prefill(n, ends[n], len(prompt) - tail, min_tokens, config.prefill_chunk_size, {})
             for n, prompt in enumerate(self._prompts)
         ]
         self._reader, self._computed = None, {}
         repeats = max(config.num_beams or 1, config.num_return_sequences or 1)
-        contents = merge(self._schema, rows, width - tail, repeats)
+        contents = merge(self._schema, prefilled, width - tail, repeats)
         cache = RecordingCache(self._schema, self._model, contents)
         kwargs = kwargs | {CACHE_NAME: cache.stock}
         if contents and not self._schema.groups:
             # A model without attention takes no mask longer than its input. Its state is
             # already past the padding.
             kwargs["attention_mask"] = torch.ones(
-                len(rows), width, device=self._model.device
+                len(prefilled), width, device=self._model.device
             ).long()
-        del rows, contents
+        del prefilled, contents
         if config.prefill_chunk_size is not None:
             # Older transformers would prefill the whole prompt again, on top of the cached prefix.
             kwargs["prefill_chunk_size"] = None
         if self._writer is None:
             return self._model.generate(**kwargs)
-        for number, sequence in enumerate(self._sequences):
-            sequence.follow(cache, number * repeats, width - sequence.prompt_tokens)
-        watcher = _Watcher(self._writer, config, store_answers=repeats == 1)
-        criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), watcher])
+        for number, row in enumerate(self._rows):
+            row.attach(cache, number * repeats, width - row.prompt_tokens)
+        hook = _TokenHook(self._writer, config, store_answers=repeats == 1)
+        criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), hook])
         with cache:
             output = self._model.generate(**kwargs | {"stopping_criteria": criteria})
         self._writer.finish()
@@ -140,7 +142,7 @@ class Call:
 
     def _prefill(
         self,
-        row: int,
+        index: int,
         max_tokens: int,
         end: int,
         min_tokens: int,
@@ -152,13 +154,13 @@ class Call:
         It reads a stored prefix of `min_tokens` to `max_tokens`, if there is one, and computes the
         rest. A forward pass ends at each of `stops`, which say whether its checkpoint is shared.
         """
-        prompt, size = self._prompts[row], self._schema.block_tokens
-        found, cached = self._restore(row, min_tokens, max_tokens)
+        prompt, size = self._prompts[index], self._schema.block_tokens
+        found, cached = self._restore(index, min_tokens, max_tokens)
         start = found.contents.tokens if found.contents else 0
-        sequence = RowState(self._chains[row], found, start)
-        self._sequences.append(sequence)
-        self._rows.append(RowReport(len(prompt), cached, found.read_bytes))
-        forks = {tokens for tokens in self._forks(row) if tokens > start}
+        row = RowState(self._chains[index], found, start)
+        self._rows.append(row)
+        self._reports.append(RowReport(len(prompt), cached, found.read_bytes))
+        forks = {tokens for tokens in self._forks(index) if tokens > start}
         stops = (
             {prompt.last_boundary(size): False}
             | stops
@@ -171,43 +173,45 @@ class Call:
         with RecordingCache(self._schema, self._model, found.contents) as cache:
             found.contents = None
             if self._writer is not None:
-                self._writer.sequences.append(sequence)
-                sequence.follow(cache)
-            if start in stops and start in sequence.checkpoints:
-                sequence.note_checkpoint(start, shared=stops[start])
-            for stop in _splits(self._schema, prompt, start, {*stops, end}, chunk):
+                self._writer.rows.append(row)
+                row.attach(cache)
+            if start in stops and start in row.checkpoints:
+                row.note_checkpoint(start, shared=stops[start])
+            for stop in _pass_ends(self._schema, prompt, start, {*stops, end}, chunk):
                 with cache.extending(start, stop):
                     run_prompt(self._model, prompt, start, stop, cache.stock)
                 start = stop
                 if self._writer is not None:
-                    self._writer.note_prefill(sequence, stop, may_wait=chunk is not None)
+                    self._writer.note_prefill(row, stop, may_wait=chunk is not None)
                 if stop in stops:
-                    sequence.note_checkpoint(stop, shared=stops[stop])
+                    row.note_checkpoint(stop, shared=stops[stop])
                 if stop in forks:
-                    key = self._chains[row].lead[stop // size - 1]
+                    key = self._chains[index].main_chain[stop // size - 1]
                     self._computed[key] = cache.contents(stop), cached
-            sequence.follow(None)
+            row.attach(None)
             return cache.contents(end) if end else None
 
-    def _restore(self, row: int, min_tokens: int, max_tokens: int) -> tuple[StoredPrefix, int]:
+    def _restore(self, index: int, min_tokens: int, max_tokens: int) -> tuple[StoredPrefix, int]:
         """Where a row starts from, and how many of those tokens came from the store."""
-        chains, found = self._chains[row], StoredPrefix()
-        keys = chains.lead[: max_tokens // self._schema.block_tokens]
+        chains, found = self._chains[index], StoredPrefix()
+        keys = chains.main_chain[: max_tokens // self._schema.block_tokens]
         computed = next((self._computed[key] for key in keys[::-1] if key in self._computed), None)
         if self._reader is not None:
             started = time.perf_counter()
             min_tokens = max(min_tokens, computed[0].tokens + 1 if computed else 0)
-            found = self._reader.restore(self._prompts[row], chains, min_tokens, max_tokens)
+            found = self._reader.restore(self._prompts[index], chains, min_tokens, max_tokens)
             self._restore_s += time.perf_counter() - started
         if found.contents is None and computed:
             return replace(found, contents=computed[0]), computed[1]
         return found, found.contents.tokens if found.contents else 0
 
-    def _forks(self, row: int) -> set[int]:
+    def _forks(self, index: int) -> set[int]:
         """The positions at which later rows of the batch fork from this one."""
-        prompt, size, forks = self._prompts[row], self._schema.block_tokens, set()
-        for other, chains in zip(self._prompts[row + 1 :], self._chains[row + 1 :], strict=True):
-            tokens = size * common_prefix_length(self._chains[row].lead, chains.lead)
+        prompt, size, forks = self._prompts[index], self._schema.block_tokens, set()
+        for other, chains in zip(
+            self._prompts[index + 1 :], self._chains[index + 1 :], strict=True
+        ):
+            tokens = size * common_prefix_length(self._chains[index].main_chain, chains.main_chain)
             tokens = min(tokens, prompt.last_boundary(size), other.last_boundary(size))
             while not prompt.can_split(tokens):
                 tokens -= size
@@ -215,7 +219,7 @@ class Call:
         return forks
 
 
-def _splits(
+def _pass_ends(
     schema: Schema, prompt: Prompt, start: int, stops: set[int], chunk: int | None
 ) -> list[int]:
     """Where each forward pass ends."""
@@ -229,36 +233,36 @@ def _splits(
     return splits
 
 
-class _Watcher(StoppingCriteria):
+class _TokenHook(StoppingCriteria):
     """A stopping criterion only so that `generate` calls it after each token."""
 
     def __init__(self, writer: BackgroundWriter, config: Any, *, store_answers: bool) -> None:
         self._writer = writer
         self._store_answers = store_answers
-        self._open = list(writer.sequences)
+        self._unfinished = list(writer.rows)
         self._pad = config.pad_token_id
         eos = config.eos_token_id
         self._eos = set() if eos is None else set(torch.as_tensor(eos).flatten().tolist())
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
-        for sequence in list(self._open):
+        for row in list(self._unfinished):
             # The newest token has been chosen but not run, so it has no KV yet.
-            tokens = input_ids.shape[1] - 1 - sequence.padding
-            if tokens % sequence.chains.schema.block_tokens:
+            tokens = input_ids.shape[1] - 1 - row.padding
+            if tokens % row.chains.schema.block_tokens:
                 continue
-            if tokens > sequence.prompt_tokens:
-                row = input_ids[sequence.row, sequence.padding :].cpu()
-                if self._has_ended(row[sequence.prompt_tokens :].tolist()):
-                    self._open.remove(sequence)
+            if tokens > row.prompt_tokens:
+                token_ids = input_ids[row.batch_index, row.padding :].cpu()
+                if self._has_ended(token_ids[row.prompt_tokens :].tolist()):
+                    self._unfinished.remove(row)
                     continue
-                sequence.extend(row[:-1].numpy())
-            self._writer.note_decoding(sequence, tokens)
+                row.extend(token_ids[:-1].numpy())
+            self._writer.note_decoding(row, tokens)
         if not self._store_answers:
-            self._open.clear()
+            self._unfinished.clear()
         self._writer.advance()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
     def _has_ended(self, answer: list[int]) -> bool:
         """Whether the row only goes on, as padding, because others do."""
-        padded = len(self._writer.sequences) > 1 and answer[-2:] == [self._pad] * 2
+        padded = len(self._writer.rows) > 1 and answer[-2:] == [self._pad] * 2
         return padded or not self._eos.isdisjoint(answer[:-1])

@@ -41,19 +41,19 @@ class Chains:
         return [] if self.schema.groups else self._boundaries
 
     @property
-    def lead(self) -> list[bytes]:
+    def main_chain(self) -> list[bytes]:
         """One of its chains, the same one for every row, to find common prefixes with."""
         return self.groups[0] if self.groups else self.markers
 
     def checkpoint(self, tokens: int) -> list[bytes]:
         """The keys of the parts of the checkpoint after this many tokens."""
         parts = -(-self.schema.checkpoint_bytes(tokens) // self.part_bytes)
-        return [self.part(tokens, number) for number in range(parts)]
+        return [self.checkpoint_part(tokens, number) for number in range(parts)]
 
-    def part(self, tokens: int, number: int) -> bytes:
+    def checkpoint_part(self, tokens: int, number: int) -> bytes:
         return self._derive(tokens, f"part {number} of {self.part_bytes} bytes")
 
-    def shared(self, tokens: int) -> bytes:
+    def shared_marker(self, tokens: int) -> bytes:
         """The key that marks a checkpoint as used by several sequences, which none may delete."""
         return self._derive(tokens, "shared")
 

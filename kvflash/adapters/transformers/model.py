@@ -147,7 +147,9 @@ class CachedModel:
             if any(len(prompt) < token_ids.shape[1] for prompt in prompts):
                 self._identity.check_padding(schema)
         except Unsupported as unsupported:
-            report = summed(_rows(token_ids, kwargs.get("attention_mask")), reason=str(unsupported))
+            report = summed(
+                _uncached_rows(token_ids, kwargs.get("attention_mask")), reason=str(unsupported)
+            )
         else:
             with self._call(schema, namespaces, prompts, labels) as call:
                 output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
@@ -229,7 +231,7 @@ class CachedModel:
             self.report = report
 
 
-def _rows(token_ids: Any, mask: Any) -> list[RowReport]:
+def _uncached_rows(token_ids: Any, mask: Any) -> list[RowReport]:
     """The rows of a call that runs uncached, as far as its inputs tell."""
     if isinstance(mask, torch.Tensor) and mask.ndim == 2:
         return [RowReport(tokens) for tokens in (mask != 0).sum(1).tolist()]

@@ -29,7 +29,7 @@ from kvflash.adapters.transformers.support import (
     text_prompt,
 )
 
-_LONGEST_WINDOW = 64
+_MAX_PROBED_WINDOW = 64
 """A window up to this long is probed past its end."""
 
 
@@ -50,7 +50,7 @@ def check_resuming(model: Any, schema: Schema) -> Schema:
 
 def _resume(model: Any, schema: Schema) -> None:
     """Raises `Unsupported` unless steps of several tokens and of one give the one-shot logits."""
-    token_ids = _tokens(schema)
+    token_ids = _probe_tokens(schema)
     split = token_ids.shape[1] - 3
     # With a block longer than the probe, a checkpoint holds the whole cache.
     whole = replace(schema, block_tokens=split + 1)
@@ -59,7 +59,7 @@ def _resume(model: Any, schema: Schema) -> None:
             run_prompt(model, text_prompt(model, token_ids), 0, split, cache.stock)
             checkpoint = cache.checkpoint(split).cpu()
         # In between, so that state which the model keeps outside its cache is overwritten.
-        expected = _step(model, new_cache(model), token_ids)[:, split:]
+        expected = _logits(model, new_cache(model), token_ids)[:, split:]
         contents = with_checkpoint(
             whole, split, [group.layout.empty(0) for group in schema.groups], checkpoint
         )
@@ -67,10 +67,12 @@ def _resume(model: Any, schema: Schema) -> None:
         def go_on(contents: CacheContents) -> tuple[torch.Tensor, Any]:
             cache = RecordingCache(schema, model, contents)
             with cache.extending(split, split + 2):
-                return _step(model, cache.stock, token_ids[:, :-1]), cache.stock
+                return _logits(model, cache.stock, token_ids[:, :-1]), cache.stock
 
         several, stock = go_on(contents)
-        if not _close(model, torch.cat([several, _step(model, stock, token_ids)], 1), expected):
+        if not _logits_match(
+            model, torch.cat([several, _logits(model, stock, token_ids)], 1), expected
+        ):
             raise Unsupported("the model gives other logits when it goes on from a cache")
         # In 16 bits, rounding is coarse enough to hide a state that the model ignores.
         for kind in sorted({state.kind for state in schema.states}):
@@ -82,7 +84,7 @@ def _resume(model: Any, schema: Schema) -> None:
 
 def check_padding(model: Any, schema: Schema) -> Schema:
     """Raises `Unsupported` unless rows that ran alone go on as in a left-padded batch."""
-    longest = _tokens(schema)
+    longest = _probe_tokens(schema)
     width = longest.shape[1]
     lengths = [width, 6, 3]
     mask = (torch.arange(width, 0, -1) <= torch.tensor(lengths)[:, None]).long()
@@ -96,10 +98,12 @@ def check_padding(model: Any, schema: Schema) -> Schema:
                 rows.append(cache.contents(length - 3))
         stock = RecordingCache(schema, model, merge(schema, [*rows, None], width - 3)).stock
         stops = range(width - (2 if schema.sequential else 1), width + 1)
-        steps = [_step(model, stock, token_ids[:, :stop], mask[:, :stop]) for stop in stops]
+        steps = [_logits(model, stock, token_ids[:, :stop], mask[:, :stop]) for stop in stops]
         padded = new_cache(model)
-        expected = _step(model, padded, token_ids, mask)[:, -3:]
-        if not _close(model, torch.cat(steps, 1), expected) or _keys_moved(schema, stock, padded):
+        expected = _logits(model, padded, token_ids, mask)[:, -3:]
+        if not _logits_match(model, torch.cat(steps, 1), expected) or _keys_moved(
+            schema, stock, padded
+        ):
             raise Unsupported("the model computes a padded row otherwise than the same row alone")
     return schema
 
@@ -116,13 +120,13 @@ def _keys_moved(schema: Schema, merged: Any, padded: Any) -> bool:
     return not is_close(keys, expected, 0.02)
 
 
-def _tokens(schema: Schema) -> torch.Tensor:
-    windows = [g.window for g in schema.groups if g.window and g.window <= _LONGEST_WINDOW]
+def _probe_tokens(schema: Schema) -> torch.Tensor:
+    windows = [g.window for g in schema.groups if g.window and g.window <= _MAX_PROBED_WINDOW]
     return 3 + torch.arange(max([5, *windows]) + 6)[None] * 5 % 13
 
 
 @torch.no_grad()
-def _step(
+def _logits(
     model: Any, cache: Any, token_ids: torch.Tensor, mask: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The logits of the tokens that `cache` lacks, from the inputs that `generate` would make."""
@@ -152,7 +156,7 @@ def _step(
     return logits
 
 
-def _close(model: Any, logits: torch.Tensor, expected: torch.Tensor) -> bool:
+def _logits_match(model: Any, logits: torch.Tensor, expected: torch.Tensor) -> bool:
     # A GPU may multiply float32 with the 10 bits of TF32.
     tolerance = 0.1 if model.dtype.itemsize <= 2 else 1e-4 if logits.is_cpu else 1e-2
     if logits.shape != expected.shape:

@@ -42,9 +42,9 @@ class PrefixReader:
     def __init__(self, store: BlockStore, schema: Schema) -> None:
         self._store = store
         self._schema = schema
-        self._runs: list[list[tuple[int, list[bytes], list[torch.Tensor]]]]
+        self._earlier_reads: list[list[tuple[int, list[bytes], list[torch.Tensor]]]]
         """For each group, what earlier rows read: the first block's number, keys and planes."""
-        self._runs = [[] for _ in schema.groups]
+        self._earlier_reads = [[] for _ in schema.groups]
         self._checkpoints: dict[bytes, torch.Tensor] = {}
         self._read_non_finite = False
 
@@ -92,7 +92,10 @@ class PrefixReader:
         keys = [each[:blocks] for each in chains.groups or [chains.markers]]
         sizes = [group.layout.block_bytes for group in self._schema.groups] or [len(MARKER)]
         positions = list(filter(self._schema.needs_checkpoint, positions))
-        pairs = [(chains.part(tokens, 0), chains.shared(tokens)) for tokens in positions]
+        pairs = [
+            (chains.checkpoint_part(tokens, 0), chains.shared_marker(tokens))
+            for tokens in positions
+        ]
         # Few positions have a checkpoint even in a full hit, so only the blocks count as looked up.
         numbers = [number for some in keys for number in range(len(some))]
         answers = iter(self._store.sizes(Candidates(chain(*keys, *pairs), numbers)))
@@ -171,7 +174,7 @@ class PrefixReader:
             read = stager.read(keys, wanted, decode)
         self._read_non_finite |= stager.read_non_finite
         found.read_bytes += read * layout.block_bytes
-        self._runs[number].append((first, keys[: reused + read], planes))
+        self._earlier_reads[number].append((first, keys[: reused + read], planes))
         return reused + read, planes
 
     def _already_read(
@@ -179,7 +182,7 @@ class PrefixReader:
     ) -> tuple[int, list[torch.Tensor]]:
         """How many of these blocks, from the first on, an earlier row read, and their planes."""
         size, best, parts = self._schema.block_tokens, 0, []
-        for start, others, planes in self._runs[number]:
+        for start, others, planes in self._earlier_reads[number]:
             skip = first - start
             if skip >= 0 and (count := common_prefix_length(keys, others[skip:])) > best:
                 best, parts = count, [p[:, :, skip * size : (skip + count) * size] for p in planes]

@@ -72,7 +72,7 @@ class Unsupported(Exception):
     """The call must run without the store. The message says why."""
 
 
-class Request(NamedTuple):
+class CacheableCall(NamedTuple):
     """A call of `generate` that can be cached."""
 
     config: Any
@@ -82,7 +82,7 @@ class Request(NamedTuple):
     """The arguments for `generate`, without the images, which prefill puts in the cache."""
 
 
-def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
+def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> CacheableCall:
     """Raises `Unsupported`, or `ValueError` for a prompt that is empty or too long."""
     media = _media(model, kwargs)
     kwargs = {name: value for name, value in kwargs.items() if name not in media}
@@ -111,7 +111,7 @@ def check_call(model: Any, token_ids: Any, kwargs: dict[str, Any]) -> Request:
     if prompts[0].positions is not None:
         # On a cache that is not empty, `generate` would go by the offsets of some earlier call.
         kwargs["position_ids"] = position_ids(model, token_ids, media | {"attention_mask": mask})
-    return Request(config, prompts, kwargs)
+    return CacheableCall(config, prompts, kwargs)
 
 
 def _check_padded_length(model_config: Any, width: int, config: Any) -> None:
@@ -316,7 +316,7 @@ def probe_schema(model: Any, block_tokens: int) -> Schema:
     if not {CACHE_NAME, "attention_mask"} <= forward_arguments(model):
         raise Unsupported("the model's forward takes no cache or no attention mask")
     layers: list[Any]
-    layers, others = (_run(model, last).layers for last in (1, 2))
+    layers, others = (_probe_cache(model, last).layers for last in (1, 2))
     planes: dict[int | None, dict[int, list[torch.Tensor]]] = {None: {}}
     states, tensors = [], []
     for number, (layer, other) in enumerate(zip(layers, others, strict=True)):
@@ -365,7 +365,7 @@ def _checked_window(model: Any, layer: Any, other: Any) -> int | None:
     return window
 
 
-def _run(model: Any, last_token: int) -> Any:
+def _probe_cache(model: Any, last_token: int) -> Any:
     token_ids = torch.tensor([[*range(3, _PROBE_TOKENS + 2), last_token]])
     try:
         cache = new_cache(model)

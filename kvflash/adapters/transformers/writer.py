@@ -63,17 +63,17 @@ class RowState:
         self.checkpoints = found.checkpoints
         self.offered_blocks = self.full_blocks = start // chains.schema.block_tokens
         self.stored_blocks: set[int] = set()
-        self.windows: deque[tuple[int, range, list[torch.Tensor]]] = deque()
-        self.unwritten: deque[tuple[int, torch.Tensor]] = deque()
-        self.last: tuple[int, torch.Tensor] | None = None
+        self.unwritten_windows: deque[tuple[int, range, list[torch.Tensor]]] = deque()
+        self.unwritten_checkpoints: deque[tuple[int, torch.Tensor]] = deque()
+        self.answer_checkpoint: tuple[int, torch.Tensor] | None = None
         """The newest checkpoint of the answer. Only the final one is written."""
         self.cache: RecordingCache | None = None
-        self.row = self.padding = 0
+        self.batch_index = self.padding = 0
         self.is_finite = True
         """False once any of its KV held NaN or infinity. No more of it is stored then."""
 
-    def follow(self, cache: RecordingCache | None, row: int = 0, padding: int = 0) -> None:
-        self.cache, self.row, self.padding = cache, row, padding
+    def attach(self, cache: RecordingCache | None, batch_index: int = 0, padding: int = 0) -> None:
+        self.cache, self.batch_index, self.padding = cache, batch_index, padding
 
     def extend(self, token_ids: np.ndarray) -> None:
         self.chains = replace(self.chains, token_ids=token_ids)
@@ -89,10 +89,10 @@ class RowState:
             if group.window:
                 planes = []
                 for plane in self.cache.planes(group):
-                    part = plane[self.row : self.row + 1, :, -back:][:, :, :count]
+                    part = plane[self.batch_index : self.batch_index + 1, :, -back:][:, :, :count]
                     # A view would keep the whole window in memory.
                     planes.append(part if 2 * part.numel() > plane.numel() else part.clone())
-                self.windows.append((number, blocks, planes))
+                self.unwritten_windows.append((number, blocks, planes))
                 held += sum(plane.nbytes for plane in planes)
         self.full_blocks = blocks.stop
         return held
@@ -102,11 +102,13 @@ class RowState:
         if self.cache is None or not self.chains.schema.needs_checkpoint(tokens):
             return
         if not final:
-            self.last = None  # Or both would be in memory at once.
-            self.last = tokens, self.cache.checkpoint(tokens, self.row)
+            self.answer_checkpoint = None  # Or both would be in memory at once.
+            self.answer_checkpoint = tokens, self.cache.checkpoint(tokens, self.batch_index)
             return
         if tokens > self.start:
-            self.unwritten.append((tokens, self.cache.checkpoint(tokens, self.row)))
+            self.unwritten_checkpoints.append(
+                (tokens, self.cache.checkpoint(tokens, self.batch_index))
+            )
         self.checkpoints[tokens] = shared or self.checkpoints.get(tokens, False)
 
     def superseded(self) -> list[int]:
@@ -121,7 +123,7 @@ class RowState:
         allowed = max(self.full_blocks * block_bytes // 2, SPARED_CHECKPOINT_BYTES)
         excess = len(self.checkpoints) - allowed // schema.checkpoint_bytes(0)
         older = [t for t, shared in self.checkpoints.items() if t < self.start and not shared]
-        # Newest first, which leaves the others spread over the sequence.
+        # Newest first, which leaves the others spread over the tokens.
         return sorted(older, reverse=True)[: max(excess, 0)]
 
 
@@ -136,39 +138,39 @@ class BackgroundWriter:
         self._stopped = False
         self._backlog_bytes = 0
         self._stored_keys: list[bytes] = []
-        self.sequences: list[RowState] = []
+        self.rows: list[RowState] = []
         self.failure: str | None = None
         """Why writing ended early, if it did."""
 
-    def note_prefill(self, sequence: RowState, tokens: int, *, may_wait: bool) -> None:
+    def note_prefill(self, row: RowState, tokens: int, *, may_wait: bool) -> None:
         if not self._stopped:
-            self._backlog_bytes += sequence.note_blocks(tokens)
+            self._backlog_bytes += row.note_blocks(tokens)
             if may_wait and self._backlog_bytes > BACKLOG_BYTES:
-                self._submit([sequence])
+                self._submit([row])
                 self._join()
 
-    def note_decoding(self, sequence: RowState, tokens: int) -> None:
+    def note_decoding(self, row: RowState, tokens: int) -> None:
         """Never waits: past the backlog, the rest of the answer is not stored."""
         if self._backlog_bytes > BACKLOG_BYTES and self._busy:
             self.failure, self._stopped = self.failure or _TOO_SLOW, True
         if not self._stopped:
-            self._backlog_bytes += sequence.note_blocks(tokens)
-            sequence.note_checkpoint(tokens, final=False)
+            self._backlog_bytes += row.note_blocks(tokens)
+            row.note_checkpoint(tokens, final=False)
 
     def advance(self) -> None:
         """Hands all that is ready to the thread, unless that is busy."""
         if not self._busy:
-            self._submit(self.sequences)
+            self._submit(self.rows)
 
     def finish(self) -> None:
         """Returns once the store has been offered every full block and checkpoint."""
-        for sequence in self.sequences:
-            if sequence.last is not None:
-                sequence.unwritten.append(sequence.last)
-                sequence.checkpoints.setdefault(sequence.last[0], False)
-        self._submit(self.sequences)
+        for row in self.rows:
+            if row.answer_checkpoint is not None:
+                row.unwritten_checkpoints.append(row.answer_checkpoint)
+                row.checkpoints.setdefault(row.answer_checkpoint[0], False)
+        self._submit(self.rows)
         self._join()
-        self._start([partial(self._conclude, sequence) for sequence in self.sequences])
+        self._start([partial(self._settle_checkpoints, row) for row in self.rows])
         self._join()
 
     def close(self) -> None:
@@ -181,8 +183,8 @@ class BackgroundWriter:
         if self._stored_keys and not is_model_unchanged():
             self._store.delete(self._stored_keys)
             self.failure = _CHANGED
-            for sequence in self.sequences:
-                sequence.stored_blocks.clear()
+            for row in self.rows:
+                row.stored_blocks.clear()
 
     @property
     def _busy(self) -> bool:
@@ -192,30 +194,30 @@ class BackgroundWriter:
         if self._job is not None:
             self._job.result()
 
-    def _submit(self, sequences: list[RowState]) -> None:
+    def _submit(self, rows: list[RowState]) -> None:
         self._join()
         self._backlog_bytes = 0
-        self._start([task for sequence in sequences for task in self._tasks(sequence)])
+        self._start([task for row in rows for task in self._tasks(row)])
 
     def _start(self, tasks: list[Callable[[], None]]) -> None:
         if tasks and not self._stopped:
             self._job = self._thread.submit(self._run, deque(tasks))
 
-    def _tasks(self, sequence: RowState) -> Iterable[Callable[[], None]]:
-        chains, schema = sequence.chains, sequence.chains.schema
-        blocks = range(sequence.offered_blocks, sequence.full_blocks)
-        sequence.offered_blocks = blocks.stop
+    def _tasks(self, row: RowState) -> Iterable[Callable[[], None]]:
+        chains, schema = row.chains, row.chains.schema
+        blocks = range(row.offered_blocks, row.full_blocks)
+        row.offered_blocks = blocks.stop
         # Copies off a GPU must follow the stream that is current on this thread.
         stream = current_stream(schema.device)
-        while sequence.windows:
-            yield partial(self._put_window, sequence, chains, stream, *sequence.windows.popleft())
+        while row.unwritten_windows:
+            yield partial(self._put_window, row, chains, stream, *row.unwritten_windows.popleft())
         if blocks and not schema.groups:
-            yield partial(self._put_markers, sequence, chains, blocks)
+            yield partial(self._put_markers, row, chains, blocks)
         elif blocks and schema.groups[0].window is None:
-            yield partial(self._put_full, sequence, chains, stream, blocks)
-        while sequence.unwritten:
+            yield partial(self._put_full, row, chains, stream, blocks)
+        while row.unwritten_checkpoints:
             yield partial(
-                self._put_checkpoint, sequence, chains, stream, *sequence.unwritten.popleft()
+                self._put_checkpoint, row, chains, stream, *row.unwritten_checkpoints.popleft()
             )
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
@@ -227,20 +229,20 @@ class BackgroundWriter:
         except (_Stopped, Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
             self.failure, self._stopped = str(error) or type(error).__name__, True
 
-    def _put_full(self, sequence: RowState, chains: Chains, stream: Any, blocks: range) -> None:
-        assert sequence.cache is not None
-        group, rows = chains.schema.groups[0], slice(sequence.row, sequence.row + 1)
-        for stager, batch in self._batches(sequence, stream, group.layout, blocks):
+    def _put_full(self, row: RowState, chains: Chains, stream: Any, blocks: range) -> None:
+        assert row.cache is not None
+        group, index = chains.schema.groups[0], slice(row.batch_index, row.batch_index + 1)
+        for stager, batch in self._batches(row, stream, group.layout, blocks):
             planes = (
-                group.layout.in_plane(plane[rows, :, sequence.padding :], batch)
-                for plane in sequence.cache.planes(group)
+                group.layout.in_plane(plane[index, :, row.padding :], batch)
+                for plane in row.cache.planes(group)
             )
             statuses = stager.write(chains.groups[0], batch, planes, self._labels)
-            self._note_statuses(sequence, batch, chains.groups[0], statuses)
+            self._note_statuses(row, batch, chains.groups[0], statuses)
 
     def _put_window(
         self,
-        sequence: RowState,
+        row: RowState,
         chains: Chains,
         stream: Any,
         number: int,
@@ -248,78 +250,78 @@ class BackgroundWriter:
         held: list[torch.Tensor],
     ) -> None:
         layout = chains.schema.groups[number].layout
-        for stager, batch in self._batches(sequence, stream, layout, range(len(blocks))):
+        for stager, batch in self._batches(row, stream, layout, range(len(blocks))):
             # Not the whole chain: a window's block is of use without those long before it.
             some = blocks[batch.start : batch.stop]
             keys = chains.groups[number][some.start : some.stop]
             planes = (layout.in_plane(plane, batch) for plane in held)
             statuses = stager.write(keys, range(len(some)), planes, self._labels)
-            self._note_statuses(sequence, some, chains.groups[number], statuses)
+            self._note_statuses(row, some, chains.groups[number], statuses)
 
     def _batches(
-        self, sequence: RowState, stream: Any, layout: Layout, blocks: range
+        self, row: RowState, stream: Any, layout: Layout, blocks: range
     ) -> Iterator[tuple[HostStager, range]]:
-        """Ends early once nothing more of the sequence is to be stored."""
+        """Ends early once nothing more of the row is to be stored."""
         stager = HostStager(self._store, layout, len(blocks), model_stream=stream)
         for batch in stager.batches(blocks):
-            if self._stopped or not sequence.is_finite:
+            if self._stopped or not row.is_finite:
                 return
             yield stager, batch
 
-    def _put_markers(self, sequence: RowState, chains: Chains, blocks: range) -> None:
+    def _put_markers(self, row: RowState, chains: Chains, blocks: range) -> None:
         keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
         statuses = self._store.put(keys, markers, blocks.start, self._labels)
-        self._note_statuses(sequence, blocks, keys, statuses)
+        self._note_statuses(row, blocks, keys, statuses)
 
     def _put_checkpoint(
-        self, sequence: RowState, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
+        self, row: RowState, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
     ) -> None:
         with on_stream(stream):
             host, step = data.cpu().numpy().data, chains.part_bytes
-        if not (sequence.is_finite and chains.schema.is_finite(tokens, host)):
-            self._note_non_finite(sequence)
+        if not (row.is_finite and chains.schema.is_finite(tokens, host)):
+            self._note_non_finite(row)
             return
         keys = chains.checkpoint(tokens)
         parts = [host[start : start + step] for start in range(0, len(host), step)]
         self._stored_keys += keys
-        _check(self._store.put(keys, parts, 0, self._labels))
+        _stop_if_dropped(self._store.put(keys, parts, 0, self._labels))
 
-    def _conclude(self, sequence: RowState) -> None:
+    def _settle_checkpoints(self, row: RowState) -> None:
         """Marks and discards checkpoints, and leaves what a later call needs as the last used."""
-        chains, schema = sequence.chains, sequence.chains.schema
-        if not sequence.is_finite or (schema.is_plain and not sequence.checkpoints):
+        chains, schema = row.chains, row.chains.schema
+        if not row.is_finite or (schema.is_plain and not row.checkpoints):
             return
-        recent = {t: shared for t, shared in sequence.checkpoints.items() if t >= sequence.start}
-        if marks := [chains.shared(tokens) for tokens, shared in recent.items() if shared]:
-            _check(self._store.put(marks, [MARKER] * len(marks), 0, self._labels))
-        if older := sequence.superseded():
+        recent = {t: shared for t, shared in row.checkpoints.items() if t >= row.start}
+        if marks := [chains.shared_marker(tokens) for tokens, shared in recent.items() if shared]:
+            _stop_if_dropped(self._store.put(marks, [MARKER] * len(marks), 0, self._labels))
+        if older := row.superseded():
             self._store.discard([key for tokens in older for key in chains.checkpoint(tokens)])
         size = schema.block_tokens
-        ends = {(sequence.prompt_tokens - 1) // size, sequence.full_blocks}
+        ends = {(row.prompt_tokens - 1) // size, row.full_blocks}
         ends |= {tokens // size for tokens in recent}
         # `touch` leaves the first key as the newest, so what the others depend on comes first.
-        keys = chains.markers[: sequence.full_blocks]
+        keys = chains.markers[: row.full_blocks]
         for group, some in zip(schema.groups, chains.groups, strict=True):
             keys += [some[n] for n in sorted({n for end in ends for n in group.needed(end)})]
         parts = [key for tokens in sorted(recent) for key in chains.checkpoint(tokens)]
         self._store.touch(keys + marks + parts)
 
     def _note_statuses(
-        self, sequence: RowState, blocks: range, chain: list[bytes], statuses: list[PutStatus]
+        self, row: RowState, blocks: range, chain: list[bytes], statuses: list[PutStatus]
     ) -> None:
         pairs = zip(blocks, statuses, strict=False)
         stored = [number for number, status in pairs if status is PutStatus.STORED]
-        sequence.stored_blocks.update(stored)
+        row.stored_blocks.update(stored)
         self._stored_keys += [chain[number] for number in stored]
-        _check(statuses)
+        _stop_if_dropped(statuses)
         if len(statuses) < len(blocks):
-            self._note_non_finite(sequence)
+            self._note_non_finite(row)
 
-    def _note_non_finite(self, sequence: RowState) -> None:
+    def _note_non_finite(self, row: RowState) -> None:
         """Stores no more of this row. The other rows of the batch go on."""
-        sequence.is_finite, self.failure = False, self.failure or _NOT_FINITE
+        row.is_finite, self.failure = False, self.failure or _NOT_FINITE
 
 
-def _check(statuses: list[PutStatus]) -> None:
+def _stop_if_dropped(statuses: list[PutStatus]) -> None:
     if PutStatus.DROPPED in statuses:
         raise _Stopped(_DROPPED)
