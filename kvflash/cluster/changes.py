@@ -4,15 +4,20 @@ A client records a change in the supervisor's `ChangeLog`, and sends it to the n
 fetches from the log what its store has not applied, so a change may arrive twice or out of order.
 """
 
+import contextlib
 import logging
 import secrets
 import threading
 import time
+from collections.abc import Iterator
+from concurrent import futures
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from kvflash._native import Chain
 from kvflash.client.interface import BlockStore
 from kvflash.core.labels import PurgeResult, unpack_labels
+from kvflash.core.removals import Kind, RemovalLog
 
 logger = logging.getLogger("kvflash")
 
@@ -84,12 +89,38 @@ class ChangeLog:
 
 
 class ChangeApplier:
-    """Applies each change once to a node's store. Any thread may call it."""
+    """Applies each change once to a node's store, and orders removals and the actor's puts.
+
+    A client may have timed out and returned from a put that the actor has yet to make. So a purge
+    or a delete waits for the puts that have begun, and voids those that were sent but have not.
+    Any thread may call it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._outcomes: dict[str, Outcome] = {}
         self._quota_numbers: dict[bytes, int] = {}
+        self._ordering = threading.Lock()
+        self._removals = RemovalLog()
+        self._running_puts: set[futures.Future[None]] = set()
+
+    @contextlib.contextmanager
+    def putting(self, keys: list[bytes], labels: bytes, sent_ns: int) -> Iterator[bool]:
+        """Encloses a put. Gives False if a removal since `sent_ns` selects one of its blocks."""
+        ended = futures.Future[None]()
+        with self._ordering:
+            later = self._removals.after(sent_ns)
+            self._running_puts.add(ended)
+        try:
+            yield not any(removal.select(keys, labels) for removal in later)
+        finally:
+            with self._ordering:
+                self._running_puts.remove(ended)
+            ended.set_result(None)
+
+    def delete(self, store: BlockStore, keys: list[bytes]) -> None:
+        self._begin_removal(Kind.DELETE, Chain(keys).pack())
+        store.delete(keys)
 
     def apply(self, store: BlockStore, change: Change) -> Outcome:
         """A repeated change only gives its first outcome, so blocks put since are not purged."""
@@ -103,6 +134,7 @@ class ChangeApplier:
     def _apply(self, store: BlockStore, change: Change) -> Outcome:
         labels = unpack_labels(change.selector)
         if change.kind != "quota":
+            self._begin_removal(Kind.PURGE, change.selector)
             return store.purge(labels, erase=change.kind == "erase")
         if change.number > self._quota_numbers.get(change.selector, 0):
             try:
@@ -111,3 +143,9 @@ class ChangeApplier:
                 return error.with_traceback(None)
             self._quota_numbers[change.selector] = change.number
         return True
+
+    def _begin_removal(self, kind: Kind, body: bytes) -> None:
+        with self._ordering:
+            self._removals.add(kind, body)
+            running = list(self._running_puts)
+        futures.wait(running)

@@ -15,7 +15,6 @@ from typing import Any
 
 import ray
 
-from kvflash._native import Chain
 from kvflash.client.api import SyncStore
 from kvflash.client.control import LiveStore
 from kvflash.client.interface import BlockStore
@@ -23,10 +22,9 @@ from kvflash.client.shared.store import SharedStore
 from kvflash.cluster import node_dirs
 from kvflash.cluster.changes import Change, ChangeApplier, Outcome
 from kvflash.cluster.membership import find_actor, live_nodes, own_node_id
-from kvflash.cluster.payload import SentBlock, checksum, flat
+from kvflash.cluster.payload import SentBlock, checksum, dropped, flat
 from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, Quota, pack_selector, unpack_labels
-from kvflash.core.removals import Kind, RemovalLog
 from kvflash.core.stats import PutStatus, Stats, merge, with_totals
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, run_blocking, run_on_thread
@@ -73,8 +71,6 @@ class NodeStore:
         self._server: LiveStore | None = None
         self._flushing = threading.Lock()
         self._changes = ChangeApplier()
-        self._removing = threading.Lock()
-        self._removals = RemovalLog()
         self._pinning = threading.Lock()
         self._pins: dict[str, _ExpiringPin] = {}
         self._counts = Counter[str]()
@@ -150,15 +146,14 @@ class NodeStore:
         pieces = [[flat(piece) for piece in block] or None for block in blocks]
         labels = unpack_labels(packed_labels)
         epoch, store = self._epoch, self._store
-        # The client may have timed out and returned, so a later purge or delete must cover the put.
-        with self._removing:
-            later = self._removals.after(sent_ns)
-        if any(removal.select(keys[start:], packed_labels) for removal in later):
-            return epoch, [PutStatus.DROPPED if block else PutStatus.DUPLICATE for block in blocks]
         try:
-            if names or not all(blocks):
-                return epoch, store.submit_put(keys, pieces, start, labels, names).result()
-            return epoch, (store.put_nowait if nowait else store.put)(keys, pieces, start, labels)
+            with self._changes.putting(keys[start:], packed_labels, sent_ns) as is_wanted:
+                if not is_wanted:
+                    return epoch, dropped(blocks)
+                if names or not all(blocks):
+                    return epoch, store.submit_put(keys, pieces, start, labels, names).result()
+                put = store.put_nowait if nowait else store.put
+                return epoch, put(keys, pieces, start, labels)
         except ValueError as error:  # Past a limit that only the store can check.
             return error
 
@@ -170,16 +165,11 @@ class NodeStore:
     @ray.method(concurrency_group="writes")
     def delete(self, keys: list[bytes]) -> bool | None:
         """True once the blocks cannot come back, even if the node dies at once."""
-        with self._removing:
-            self._removals.add(Kind.DELETE, Chain(keys).pack())
-        self._store.delete(keys)
+        self._changes.delete(self._store, keys)
         return None if isinstance(self._make_durable(self._store.flush), DriveError) else True
 
     @ray.method(concurrency_group="changes")
     def apply(self, change: Change) -> Outcome:
-        if change.kind != "quota":
-            with self._removing:
-                self._removals.add(Kind.PURGE, change.selector)
         return self._changes.apply(self._store, change)
 
     @ray.method(concurrency_group="writes")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kvflash import _native
 from kvflash.core.buffers import Block, to_buffer
+from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB
 from kvflash.io.waiting import BLOCKING, Waiter, start_thread
 
@@ -60,6 +61,11 @@ def flat(buffer: Any) -> Piece:
         return np.frombuffer(buffer, np.uint8)
     except TypeError:
         return np.frombuffer(to_buffer(buffer, "a block"), np.uint8)
+
+
+def dropped(blocks: Iterable[object]) -> list[PutStatus]:
+    """The statuses of a put that no store took. An empty block is one that was to be skipped."""
+    return [PutStatus.DROPPED if block else PutStatus.DUPLICATE for block in blocks]
 
 
 def checksum(key: bytes, block: Any) -> int:

@@ -14,7 +14,7 @@ from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Request
 from kvflash.cluster.lookup import Lookup
 from kvflash.cluster.own_store import OwnStore
-from kvflash.cluster.payload import pieces_of, run_copy
+from kvflash.cluster.payload import dropped, pieces_of, run_copy
 from kvflash.core.buffers import borrow
 from kvflash.core.errors import DriveError
 from kvflash.core.labels import check_names
@@ -121,7 +121,7 @@ class Writer:
             raise answer
         if answer is None:
             self._client_stats.add("dropped_blocks", len(sizes) - sizes.count(0))
-            return [PutStatus.DROPPED if size else PutStatus.DUPLICATE for size in sizes]
+            return dropped(sizes)
         with self._lock:
             self._unflushed[answer[0]] = next(self._puts)
         return list(answer[1])

@@ -58,6 +58,24 @@ def test_put_that_reaches_its_actor_after_a_purge_is_dropped(rig, client):
     assert rig.in_store(0, NAME, lambda node: node.put(*put)[1]) == [kvflash.PutStatus.DROPPED]
 
 
+@pytest.mark.parametrize("removal", ["purge", "delete"])
+def test_removal_waits_for_a_put_that_its_actor_has_begun(rig, outsider, client, tmp_path, removal):
+    labels, chain, gate = {"tenant": "begun"}, fresh(1), tmp_path / "gate"
+    selected = labels if removal == "purge" else chain
+    with store_patched(rig, 0, "put", gated(gate)), ThreadPoolExecutor(2) as threads:
+        try:
+            putting = threads.submit(outsider.put, chain, [b"a"], labels=labels)
+            eventually(lambda: gate.stat().st_size)
+            removing = threads.submit(getattr(client, removal), selected)
+            with pytest.raises(TimeoutError):
+                removing.result(1.5)
+        finally:
+            gate.unlink()
+        assert putting.result() == [kvflash.PutStatus.STORED]
+        removing.result()
+    assert client.get(chain) == [None]
+
+
 async def test_calls_on_a_loop_do_not_wait_for_a_frozen_node(rig):
     """One that did would outlast the test's time limit."""
     async with adapter.connect(NAME, deadline_s=3600) as client:
