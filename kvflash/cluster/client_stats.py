@@ -32,7 +32,8 @@ class ClientStats:
         self._cluster = cluster
         self._lock = threading.Lock()
         self._counts = Counter[str]()
-        self.last: Stats = Stats(**_EMPTY_STATS)
+        self.last = Stats(**_EMPTY_STATS)
+        """The latest stats that the node gave, which a closed client reports."""
 
     def add(self, field: str, count: int) -> None:
         if count:
@@ -41,7 +42,8 @@ class ClientStats:
 
     def stats(self) -> Stats:
         """If the node does not answer, its last stats, with all its drives failed."""
-        # This goes first, as it sends the server this client's counts, which the totals include.
+        # Ask the joined store first. That sends this client's counts to the server, so that the
+        # totals from the actor include them.
         joined = self._own.call(lambda core: core.stats())
         request = self._send()
         stats: Stats | None = request.blocking_answer() if request else None

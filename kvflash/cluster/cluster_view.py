@@ -33,7 +33,7 @@ class ClusterView:
         self.links: dict[str, Link] = {}
         """By node id. The dict is replaced rather than changed, so readers need no lock."""
         self.opened: StoreInfo | None = None
-        """This node's store, when it last had one."""
+        """This node's store, as last listed. It stays set while the store is away."""
         self.stopped = False
         """The supervisor has gone for good."""
         actor = self._supervisor.actor
@@ -57,10 +57,10 @@ class ClusterView:
     def usable_peers(self) -> list[Link]:
         return [link for node_id, link in self.usable().items() if node_id != self.node_id]
 
-    async def record(self, change: Change, waiter: Waiter) -> Change | None:
+    def record(self, change: Change) -> Change | None:
         """The change with its number in the supervisor's log, or None if that does not answer."""
         link = self._supervisor
-        return None if link.overdue else await link.send("record", change).answer(waiter)
+        return None if link.overdue else link.send("record", change).blocking_answer()
 
     async def ask_all(self, waiter: Waiter, method: str, *arguments: Any) -> dict[str, Any]:
         """The answers by node id. A node may take any time, as long as it answers pings."""
@@ -75,7 +75,10 @@ class ClusterView:
     async def change_all(
         self, waiter: Waiter, subject: str, method: str, *arguments: Any
     ) -> tuple[dict[str, Any], list[str]]:
-        """`ask_all` with a fresh list of members. Also gives, and logs, those that it missed."""
+        """`ask_all` with a fresh list of members. Also gives the ids of those that did not answer.
+
+        It logs them too, where `subject` names the change, as in "a purge".
+        """
         link = self._supervisor
         if link.usable and (listed := await link.send("members", self._version).answer(waiter)):
             self._update(*listed)

@@ -43,7 +43,7 @@ class Link:
 
     @property
     def overdue(self) -> bool:
-        """An answer is past its deadline. Nothing more is sent then, which bounds Ray's queue."""
+        """Whether an answer is past its deadline. Callers then stop filling Ray's queue."""
         with self._lock:
             oldest_s = next(iter(self._due_s.values()), None)
         if overdue := oldest_s is not None and oldest_s < time.monotonic():

@@ -40,6 +40,8 @@ class OwnStore:
         self._joined: StoreInfo | None = None
         self._retry_at_s = 0.0
         self._closed = False
+        self._first_link: object = None
+        """The connection made at joining. Another one means that the server was lost since."""
         self._left: list[SharedStore] = []
         """Stores that this client has left, until a flush has found that they lost nothing."""
         self.core: SharedStore | None = None

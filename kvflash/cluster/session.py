@@ -4,13 +4,14 @@ import atexit
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import ray
 
 from kvflash._native import Chain
 from kvflash.client.interface import Lease
 from kvflash.client.puts import PutArguments
-from kvflash.cluster.admin import Admin
+from kvflash.cluster.changes import Change
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.lookup import Lookup, leading
@@ -19,11 +20,11 @@ from kvflash.cluster.pins import PinContext, Pins
 from kvflash.cluster.reader import Reader
 from kvflash.cluster.writer import Writer
 from kvflash.core.buffers import Block, borrow_buffers
-from kvflash.core.errors import DriveError, StoreClosedError
+from kvflash.core.errors import DriveError, Error, StoreClosedError
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.lifetime import Lifetime
-from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.io.waiting import BLOCKING, Waiter, run_blocking, run_on_thread
 
 logger = logging.getLogger("kvflash")
 
@@ -31,7 +32,10 @@ _NOT_DURABLE = "this node's store stopped or does not answer, so recent puts may
 
 
 class Session:
-    """Making one blocks. Any thread may call it."""
+    """A cluster's `StoreCore`. Making one blocks. Any thread may call it.
+
+    The calls on labels, and `keep`, first wait for the client's staged puts, so as to cover them.
+    """
 
     def __init__(self, name: str, deadline_s: float, staging_bytes: int) -> None:
         self._cluster = ClusterView(name, deadline_s)
@@ -40,7 +44,6 @@ class Session:
         self._pins = Pins(self._cluster, own)
         self._writer = Writer(self._cluster, own, self._client_stats)
         self._reader = Reader(self._cluster, own, self._client_stats)
-        self._admin = Admin(self._cluster, own)
         self._client_stats.stats()
         self.lifetime = Lifetime(self._tick, self._release, deadline_s, "client")
         self.lifetime.start()
@@ -69,6 +72,7 @@ class Session:
         return PinContext(self._pins, self._keys(chain))
 
     def watch(self) -> None:
+        """A cluster has no events."""
         self.lifetime.check()
 
     def stats(self) -> Stats:
@@ -129,23 +133,37 @@ class Session:
         return (await self._cluster.change_all(waiter, "a delete", "delete", keys))[1]
 
     def usage(self) -> list[LabelUsage]:
-        self.lifetime.check()
-        return self._admin.usage()
+        totals: dict[frozenset[tuple[str, str]], LabelUsage] = {}
+        for row in self._rows_of_all_nodes("usage"):
+            if known := totals.get(key := frozenset(row.labels.items())):
+                blocks, nbytes = known.blocks + row.blocks, known.stored_bytes + row.stored_bytes
+                row = LabelUsage(row.labels, blocks, nbytes)
+            totals[key] = row
+        return list(totals.values())
 
     def quotas(self) -> list[Quota]:
-        self.lifetime.check()
-        return self._admin.quotas()
+        """Each quota, as reported by the node that uses the most of it."""
+        rows = sorted(self._rows_of_all_nodes("quotas"), key=lambda quota: quota.used_bytes)
+        return list({frozenset(quota.labels.items()): quota for quota in rows}.values())
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        """It runs on a thread, so that it reaches all nodes even if its caller is cancelled."""
         self.lifetime.check()
-        return await self._admin.purge(selector, erase, waiter)
+        change = Change("erase" if erase else "purge", selector)
+        return await run_on_thread(lambda: self._purge(change), waiter)
 
     async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:
+        """It runs on a thread, as a purge does."""
         self.lifetime.check()
-        await self._admin.set_quota(selector, limit_bytes, waiter)
+        await run_on_thread(lambda: self._set_quota(selector, limit_bytes), waiter)
 
     async def keep(self, chain: Chain, for_s: float, waiter: Waiter) -> None:
-        await self._admin.keep(self._keys(chain), for_s, waiter)
+        keys = self._keys(chain)
+        await run_on_thread(self._own.drain, waiter)
+        answers, _ = await self._cluster.change_all(waiter, "a keep", "keep", keys, for_s)
+        for answer in answers.values():
+            if isinstance(answer, ValueError):
+                raise answer
 
     async def flush(self, waiter: Waiter) -> None:
         self.lifetime.check()
@@ -164,6 +182,42 @@ class Session:
     def _keys(self, chain: Chain) -> list[bytes]:
         self.lifetime.check()
         return chain.to_list()
+
+    def _rows_of_all_nodes(self, method: str) -> list[Any]:
+        """Raises `Error` unless every node that has a store in service answers."""
+        self.lifetime.check()
+        if not (links := self._cluster.links):
+            raise Error(f"cannot tell the {method}: no node has a store in service")
+        if not self._own.drain():
+            raise Error(f"cannot tell the {method}: this node's store does not answer in time")
+        answers = run_blocking(self._cluster.ask_all(BLOCKING, method))
+        if silent := [link.label for node_id, link in links.items() if node_id not in answers]:
+            raise Error(f"cannot tell the {method}: no answer from {', '.join(silent)}")
+        return [row for rows in answers.values() for row in rows]
+
+    def _purge(self, change: Change) -> PurgeResult:
+        self._own.drain()
+        recorded = self._cluster.record(change)
+        applying = self._cluster.change_all(BLOCKING, "a purge", "apply", recorded or change)
+        results, unreached = run_blocking(applying)
+        if unreached and not recorded:
+            logger.warning("kvflash: the supervisor does not answer, so repeat the purge later")
+        drives = [f"{node}:{drive}" for node, each in results.items() for drive in each.unreached]
+        return PurgeResult(sum(each.blocks for each in results.values()), unreached + drives)
+
+    def _set_quota(self, selector: bytes, limit_bytes: int | None) -> None:
+        self._own.drain()
+        if (change := self._cluster.record(Change("quota", selector, limit_bytes))) is None:
+            raise Error(
+                "the cluster's supervisor does not answer, so the quota may not have changed; "
+                "see `kvflash cluster status`"
+            )
+        outcomes, _ = run_blocking(self._cluster.change_all(BLOCKING, "a quota", "apply", change))
+        for outcome in outcomes.values():
+            if isinstance(outcome, ValueError) and limit_bytes is not None:
+                # A store refuses only a new quota, so lifting it undoes it on the other nodes.
+                self._set_quota(selector, None)
+                raise outcome
 
     def _tick(self) -> None:
         on_ray = (self._pins, self._client_stats, self._cluster) if ray.is_initialized() else ()
