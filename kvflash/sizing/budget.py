@@ -5,6 +5,7 @@ not all fit stores none. What is dropped depends on the capacity, so each needs 
 """
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from statistics import fmean
@@ -27,16 +28,12 @@ def budgeted_point(
     `unlimited` is the same cache without a budget. `blocks_per_s` pays for compaction too.
     """
     blocks_per_s /= unlimited.write_amplification
-    total = sum(map(len, chains))
-    max_ratio = blocks_per_s * span_s / total
-
-    def play(credit_blocks: float) -> tuple[Point, float]:
-        return _play(chains, times_s, span_s, capacity_blocks, blocks_per_s, credit_blocks)
-
+    max_ratio = blocks_per_s * span_s / sum(map(len, chains))
     if unlimited.write_ratio <= max_ratio and span_s <= DAY_S:
         return unlimited
-    # The day's worth that a new store starts with would hide the limit from a short trace. What
-    # lasts is the credit that one round of the traffic leaves to the next.
+    # A new store starts with a day's credit, which would hide the limit from a short trace. So a
+    # first round finds the credit that the traffic leaves over, and the second starts with that.
+    play = functools.partial(_play, chains, times_s, span_s, capacity_blocks, blocks_per_s)
     _, left_blocks = play(blocks_per_s * DAY_S if unlimited.write_ratio <= max_ratio else 0)
     point, _ = play(left_blocks)
     return dataclasses.replace(
@@ -54,7 +51,7 @@ def _play(
     blocks_per_s: float,
     credit_blocks: float,
 ) -> tuple[Point, float]:
-    """Also gives the credit that is left at the end."""
+    """One round of the trace from an empty cache, and the credit that is left at its end."""
     max_blocks = blocks_per_s * DAY_S
     last_used_s: OrderedDict[Hashable, float] = OrderedDict()
     ages_s = []

@@ -84,7 +84,7 @@ def target_read_bytes_per_s(setup: Setup, point: Point, ram_hit_ratio: float = 0
 
 
 def budget_tokens_per_s(setup: Setup, budget_bytes_per_day: float) -> float:
-    """A write budget in tokens, new ones and those that compaction copies."""
+    """A write budget as a rate of tokens, which must also cover those that compaction copies."""
     return budget_bytes_per_day / DAY_S / setup.stored_bytes_per_token
 
 

@@ -28,7 +28,7 @@ class Point:
     write_amplification: float = WRITE_AMPLIFICATION
 
 
-def amplified(point: Point) -> Point:
+def with_amplification(point: Point) -> Point:
     """Compaction copies only blocks that were used again, so with few hits it copies few."""
     return replace(point, write_amplification=min(WRITE_AMPLIFICATION, 1 + point.hit_ratio))
 

@@ -86,6 +86,6 @@ def verdict(layouts: Sequence[Fields]) -> Fields:
 
 
 def _fields(result: Any) -> Fields:
-    """JSON has no infinity, which is the life of a drive that is never written."""
+    """Infinity, the life of a drive that is never written, becomes None: JSON lacks it."""
     fields = dataclasses.asdict(result)
     return {name: None if value == math.inf else value for name, value in fields.items()}

@@ -1,10 +1,33 @@
-"""JSON from a user's file, with a limit on nesting that is the same on every Python."""
+"""What the readers of users' files share: decoding, and limits on what is parsed."""
 
+import io
 import json
+import re
+from pathlib import Path
 from typing import Any
+
+from kvflash.core.units import MIB, format_size
 
 MAX_LEVELS = 100
 TOO_DEEP = f"it is nested too deeply: the limit is {MAX_LEVELS} levels"
+# The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
+_PARSED_WHOLE = re.compile(
+    r"(tokenizer.*|vocab|added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
+    r"|(merges|vocab)\.txt|chat_template\..*|.*\.model"
+)
+_MAX_PARSED_BYTES = 256 * MIB
+
+
+def open_text(file: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32, without its byte-order mark and with LF line ends."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
+
+
+def check_model_folder(folder: Path) -> None:
+    """Raises `ValueError` for a file that is too large for transformers to parse."""
+    for file in filter(Path.is_file, folder.iterdir()):
+        if _PARSED_WHOLE.fullmatch(file.name) and file.stat().st_size > _MAX_PARSED_BYTES:
+            raise ValueError(f"{file} is over the limit of {format_size(_MAX_PARSED_BYTES)}")
 
 
 def kind_of(value: object) -> str:
@@ -14,7 +37,7 @@ def kind_of(value: object) -> str:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises `ValueError`."""
+    """Raises `ValueError`, also past a limit of nesting that is the same on every Python."""
     try:
         value = json.loads(text)
     except RecursionError:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Protocol
 
 from kvflash.sizing.budget import budgeted_point
-from kvflash.sizing.curve import Point, amplified, assumed_point, mean_point, traced_points
+from kvflash.sizing.curve import Point, assumed_point, mean_point, traced_points, with_amplification
 from kvflash.sizing.fleet import Fleet
 from kvflash.sizing.traces.trace import Request
 
@@ -69,7 +69,7 @@ class AssumedWorkload:
         tokens_per_s = self.requests_per_s * self.prompt_tokens * share
         reuse, gap_s = self._reuse * seen / scale, self._gap_s / scale
         traffic = held_tokens, tokens_per_s, reuse, gap_s
-        amplification = amplified(assumed_point(*traffic)).write_amplification
+        amplification = with_amplification(assumed_point(*traffic)).write_amplification
         point = assumed_point(*traffic, budget_tokens_per_s / amplification)
         return dataclasses.replace(point, write_amplification=amplification)
 
@@ -134,7 +134,7 @@ class TracedWorkload:
         chains = [self._chains[number] for number in numbers]
         times_s = [self._times_s[number] for number in numbers]
         points = traced_points(chains, times_s, capacities, self._advance, self._times_s[-1])
-        points = list(map(amplified, points))
+        points = list(map(with_amplification, points))
         if math.isinf(blocks_per_s):
             return [(point, point) for point in points]
         period_s = len(self._chains) / self.requests_per_s

@@ -1,7 +1,6 @@
 """The model behind `kvflash generate` and `warm`. Imports torch, so only a `run` imports it."""
 
 import contextlib
-import re
 import sys
 import time
 import warnings
@@ -21,8 +20,8 @@ from kvflash.adapters.transformers.support import Unsupported, check_model, prob
 from kvflash.cli.failures import CommandError
 from kvflash.core.keys import common_prefix_length
 from kvflash.core.labels import Labels
-from kvflash.core.units import MIB, format_size
 from kvflash.sizing.models.model_config import load_config
+from kvflash.sizing.user_files import check_model_folder
 
 # isort: split
 import torch
@@ -30,12 +29,6 @@ import transformers
 
 # Below this, decoding is greedy: the result is the same, and dividing the logits may overflow.
 _MIN_TEMPERATURE = 1e-5
-# The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
-_PARSED = re.compile(
-    r"(tokenizer|vocab|added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
-    r"|(merges|vocab)\.txt|chat_template\..*|.*\.model"
-)
-_MAX_PARSED_BYTES = 256 * MIB
 _FIRST_SAMPLE_CHARACTERS = 1 << 18
 _SYSTEM_PROBE = "kvflash system prompt"
 
@@ -215,7 +208,8 @@ def _load_config(name: str) -> Any:
         raise CommandError(f"cannot find the model {name}: it is not a folder")
     try:
         if path.is_dir():
-            _check_limits(path)
+            load_config(name)  # Unlike transformers, it limits the file's size and nesting.
+            check_model_folder(path)
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         if isinstance(error, OSError) and not path.is_dir():
@@ -224,13 +218,6 @@ def _load_config(name: str) -> Any:
                 "not give it; check the name, the network and, for a gated model, your login"
             ) from error
         raise CommandError(f"cannot load the config of {name}: {_first_line(error)}") from error
-
-
-def _check_limits(folder: Path) -> None:
-    load_config(str(folder))
-    for file in folder.iterdir():
-        if _PARSED.fullmatch(file.name) and file.stat().st_size > _MAX_PARSED_BYTES:
-            raise ValueError(f"{file} is over the limit of {format_size(_MAX_PARSED_BYTES)}")
 
 
 @contextlib.contextmanager

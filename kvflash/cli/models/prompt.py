@@ -9,7 +9,7 @@ import sys
 
 from kvflash.cli.failures import CommandError
 from kvflash.core.units import MIB, format_size
-from kvflash.sizing.encoding import open_text
+from kvflash.sizing.user_files import open_text
 
 MAX_PROMPT_BYTES = 16 * MIB
 # Hidden files, editors' backups, and what file managers and archivers leave in a folder.

@@ -52,7 +52,7 @@ _KNOWN = {*LAYERS, *_HEADS, *_KV_HEADS, *_WIDTH, *_HEAD_DIM, *_WINDOW} | set(
 )
 # Gemma 3's configs leave out whatever has these values.
 _DEFAULTS = {"gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4}}
-# Their code shapes the cache in a way that no field tells, but for the `swa_` fields of MiMo.
+# Only these models' code tells the shape of their cache, unless the config has `swa_` fields.
 _SHAPED_BY_CODE = {"longcat_flash", "mimo_v2_flash"}
 
 

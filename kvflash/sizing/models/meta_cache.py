@@ -57,13 +57,13 @@ def answer(levels: list[dict[str, Any]], dtype: str) -> dict[str, Any]:
 def _answer(fields: dict[str, Any], decoder: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(_cleaned(fields))
     text = config.get_text_config(decoder=True)
-    # A class that looks for the decoder's fields elsewhere takes its defaults without a word.
+    # A class that expects the decoder's fields under another name silently uses its defaults.
     if text is not config and _differs(text, decoder):
         config = text = type(text).from_dict(_cleaned(decoder))
     if name := _differs(text, decoder):
         raise ValueError(f"its config class does not take {name}")
     if hasattr(text, "hc_sinkhorn_iters"):
-        text.hc_sinkhorn_iters = 1  # They shape nothing, and would take most of the time.
+        text.hc_sinkhorn_iters = 1  # The iterations are slow, and change no shape.
     model = _build(config, text, dtype)
     with torch.no_grad(), torch.device("meta"), _NoData():  # type: ignore[no-untyped-call]
         cache = _measure(model)
@@ -127,8 +127,8 @@ def _measure(model: Any) -> dict[str, Any]:
             layers[path[1]]["compressed"] += growth / _MANY_TOKENS
         else:
             raise ValueError(f"its cache grows in {path[0]}, outside its layers")
-    # Compressed layers go on from an unfinished group, so a hit needs a checkpoint in any case,
-    # and the last windows belong in that.
+    # A compressed layer resumes from an unfinished group of tokens, so a hit needs a checkpoint
+    # anyway. Its window then counts as a part of that checkpoint, and not as KV for each token.
     if any(layer["window"] and layer["compressed"] for layer in layers):
         for layer in layers:
             if window := layer["window"]:

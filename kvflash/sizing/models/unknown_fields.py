@@ -33,7 +33,7 @@ def suspect_fields(
 ) -> list[str]:
     """The fields, other than the `known`, that are set and look as if they bear on attention.
 
-    So does a list of any name with an entry for each of the `layers`.
+    A list with an entry for each of the `layers` is suspect too, whatever its name.
     """
     found = []
     for name, value in config.items():

@@ -1,4 +1,4 @@
 """Reads logs of requests as traces of block ids.
 
-May import `core` and the text helpers of `sizing`, and transformers once a log needs a tokenizer.
+May import `core` and `sizing.user_files`, and transformers once a log needs a tokenizer.
 """

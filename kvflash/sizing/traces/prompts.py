@@ -8,15 +8,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from kvflash.core.units import MIB, format_size
+from kvflash.core.units import format_size
 from kvflash.sizing.traces import records
-from kvflash.sizing.user_files import kind_of, parse_json
+from kvflash.sizing.user_files import check_model_folder, kind_of, parse_json
 
 Fields = dict[str, Any]
 
-MAX_TOKENIZER_BYTES = 256 * MIB
 _VOCABULARY = re.compile(r"token|vocab|tekken|\.model$")
 _CONVERSATIONS = ("conversations", "conversation")
 _PROMPTS = ("messages", *_CONVERSATIONS, "prompt", "prompt_token_ids", "text_input", "input")
@@ -53,20 +53,20 @@ class Prompts:
     @staticmethod
     def is_conversation(request: Fields) -> bool:
         """Whether it is a whole conversation, as in ShareGPT, and so a request for each reply."""
-        return _field(request) in _CONVERSATIONS
+        return _prompt_field(request) in _CONVERSATIONS
 
     def tokens(self, request: Fields, later_turn: bool) -> Iterator[list[int]]:
         """The tokens of each prompt in a request.
 
         A `later_turn` gets no chat template, since it is appended to its session's first turn.
         """
-        name = _field(request)
+        name = _prompt_field(request)
         value = request[name]
         if name in ("prompt", "prompt_token_ids"):
             is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
             yield from map(self._completion, value if is_batch else [value])
             return
-        if stored := _stored_part(request, name):
+        if stored := _server_side_field(request, name):
             raise ValueError(f"its {stored} names text on the server, which the log lacks")
         if isinstance(value, str):
             is_text = name in ("input", "text_input")
@@ -77,7 +77,7 @@ class Prompts:
         if system := request.get("system") or request.get("instructions"):
             messages.insert(0, {"role": "system", "content": self._content(system)})
         if later_turn:
-            yield self._encode("\n".join(each["content"] for each in messages), False)
+            yield self._encode("\n".join(each["content"] for each in messages))
         elif name in _CONVERSATIONS:
             yield from (self._chat(messages[:end], request) for end in _prompt_ends(messages))
         elif not messages:
@@ -87,7 +87,7 @@ class Prompts:
 
     def _completion(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode(prompt, True)
+            return self._encode(prompt, special=True)
         if isinstance(prompt, list) and all(type(each) is int for each in prompt):
             return prompt
         raise ValueError("prompt must be a string or a list of token ids, or a list of those")
@@ -175,9 +175,9 @@ class Prompts:
                 f"the chat template of {self._model} refuses it ({type(error).__name__}); check "
                 "the order of its roles and its tools, and that this is the model that served it"
             ) from None
-        return self._encode(text, False)
+        return self._encode(text)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
+    def _encode(self, text: str, special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # Tokenizers refuse half a surrogate pair.
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return tokens
@@ -195,20 +195,14 @@ def _load_tokenizer(model: str) -> Any:
     source = os.path.expanduser(model)
     if os.path.isfile(source):
         source = os.path.dirname(source) or os.curdir
-    entries = list(os.scandir(source)) if os.path.isdir(source) else []
     lacking = ValueError(
         f"it holds text, and {model} has no tokenizer files; name the model's whole folder, or "
         "its name on the Hub, in a plan with --tokenizer"
     )
-    # transformers would answer that sentencepiece is missing.
-    if os.path.isdir(source) and not any(_VOCABULARY.search(entry.name) for entry in entries):
-        raise lacking
-    for entry in entries:
-        is_read = entry.name.startswith(("tokenizer", "vocab", "merges", "chat_template"))
-        if is_read and entry.is_file() and entry.stat().st_size > MAX_TOKENIZER_BYTES:
-            raise ValueError(
-                f"{entry.path} is over the limit of {format_size(MAX_TOKENIZER_BYTES)}"
-            )
+    if os.path.isdir(source):
+        if not any(map(_VOCABULARY.search, os.listdir(source))):
+            raise lacking  # transformers would only say that sentencepiece is missing.
+        check_model_folder(Path(source))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         tokenizer = _tokenizer_class(source).from_pretrained(source, trust_remote_code=False)
@@ -233,7 +227,7 @@ def _tokenizer_class(source: str) -> Any:
     return transformers.AutoTokenizer
 
 
-def _field(request: Fields) -> str:
+def _prompt_field(request: Fields) -> str:
     names = [name for name in _PROMPTS if isinstance(request.get(name), str | list)]
     # In OpenAI's Responses API, a string under "conversation" is an id.
     return (
@@ -241,7 +235,7 @@ def _field(request: Fields) -> str:
     )
 
 
-def _stored_part(request: Fields, field: str) -> str | None:
+def _server_side_field(request: Fields, field: str) -> str | None:
     """The field by which a request to OpenAI's Responses API names text that it does not hold."""
     names = ("previous_response_id", *(("conversation", "prompt") if field == "input" else ()))
     return next((n for n in names if request.get(n) and not isinstance(request[n], list)), None)
@@ -257,12 +251,13 @@ def _template_variables(request: Fields) -> Fields:
 
 
 def _documents(request: Fields) -> list[Fields] | None:
-    """As vLLM takes them. Other logs use the name for the ids of what was retrieved."""
+    """Only objects, as vLLM takes them. Other logs list the ids of retrieved texts there."""
     given = request.get("documents")
     return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else None
 
 
 def _prompt_ends(messages: list[Fields]) -> list[int]:
+    """For each reply in a conversation, how many messages its prompt has."""
     roles = [message["role"] for message in messages]
     ends = [
         end

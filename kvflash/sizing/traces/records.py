@@ -20,8 +20,7 @@ from typing import Any
 import ijson
 
 from kvflash.core.units import GIB, MIB, format_size
-from kvflash.sizing.encoding import open_text
-from kvflash.sizing.user_files import MAX_LEVELS, TOO_DEEP, kind_of, parse_json
+from kvflash.sizing.user_files import MAX_LEVELS, TOO_DEEP, kind_of, open_text, parse_json
 
 MAX_BYTES = GIB
 MAX_LINE_BYTES = 16 * MIB
@@ -37,14 +36,14 @@ _PIECE_CHARS = 64 * 1024
 
 
 def check_size(request_count: int, id_count: int) -> None:
-    """For what a file expands to, which its size does not tell."""
+    """Applies the limits to parsed requests, since a small file can expand to many ids."""
     if request_count > MAX_LINES or id_count > MAX_IDS:
         limit = f"{MAX_IDS:,} ids" if id_count > MAX_IDS else f"{MAX_LINES:,} requests"
         raise ValueError(f"the trace is over the limit of {limit}; use a part of it")
 
 
 def read_records(path: str | os.PathLike[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each JSON object, after its place in the file. Gzip is detected by content."""
+    """Yields (place, JSON object), where a place is such as "line 7". Detects gzip by content."""
     with ExitStack() as stack:
         raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         if path != "-" and os.path.isfile(path):
@@ -53,13 +52,13 @@ def read_records(path: str | os.PathLike[str], name: str) -> Iterator[tuple[str,
             raw.seek(0)
             if _is_gzip(raw):
                 raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-        else:  # It can be read only once.
+        else:  # A pipe can be read only once, so it is copied as it is measured.
             copy = stack.enter_context(tempfile.SpooledTemporaryFile(64 * MIB))
             for chunk in _within_limits(_decompressed(raw), name):
                 copy.write(chunk)
             raw = copy
         raw.seek(0)
-        # A field that is not read may be in any encoding.
+        # Bad bytes are replaced, since they may lie in a field that is never used.
         text = stack.enter_context(open_text(io.BufferedReader(raw), "replace"))
         in_lines = not _NOT_IN_LINES.match(text.read(_PIECE_CHARS))
         text.seek(0)
@@ -88,7 +87,10 @@ def _lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _items(text: io.TextIOWrapper, name: str) -> Iterator[tuple[str, Any]]:
-    """The values in a file's arrays, and those outside any, one at a time."""
+    """The values in a file's arrays, and those outside any, one at a time.
+
+    `ijson.items` has no limit on nesting, and its memory grows with the square of the depth.
+    """
     source = _LimitedItemInput(text)
     number, depth, in_array, builder = 1, 0, False, ijson.ObjectBuilder()
     try:
@@ -184,12 +186,12 @@ def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
             lf_count += chunk.count(b"\n")
             cr_count += chunk.count(b"\r") if b"\r" in ends else 0
             lines = max(lf_count, cr_count)
-            for passed, limit in (
+            for is_over, limit in (
                 (nbytes > MAX_BYTES, f"{format_size(MAX_BYTES)} of text"),
                 (in_lines and lines > MAX_LINES, f"{MAX_LINES:,} lines"),
                 (commas > MAX_IDS, f"{MAX_IDS:,} ids and other values"),
             ):
-                if passed:
+                if is_over:
                     raise ValueError(f"{name} is over the limit of {limit}; use a part of it")
             yield chunk
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

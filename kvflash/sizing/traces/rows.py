@@ -36,7 +36,7 @@ class Row:
     """Since the session's last turn."""
     output_tokens: int = 0
     new_turn_only: bool | None = False
-    """Whether it lacks its session's history. None if the format leaves that open."""
+    """Whether it lacks its session's history. None if the format does not say."""
 
 
 @dataclass
@@ -45,8 +45,9 @@ class Clock:
 
     given_unit: str | None
     format_unit: str | None = None
+    """The unit that the format prescribes."""
     usual_unit: str | None = None
-    """The usual unit of a format that other tools also write, in units of their own."""
+    """A guess: the format has this unit, but some tools write it with another."""
     has_dates: bool = False
 
 
@@ -56,7 +57,7 @@ def key_of(block_id: int | str) -> bytes:
 
 
 class RowReader:
-    """Takes one file's records in order. Raises `ValueError` without any of their text."""
+    """Takes one file's records in order. Its `ValueError`s never quote their text."""
 
     def __init__(self, model: str | None, block_tokens: int | None, time_unit: str | None) -> None:
         self.block_tokens = block_tokens
@@ -93,12 +94,11 @@ class RowReader:
             is_bailian = "chat_id" in fields and "parent_chat_id" in fields
             return [self._bailian(fields) if is_bailian else self._mooncake(fields)]
         if "chunk_hashes" in fields:
-            return [self._lookup(fields)]
+            return [self._lmcache_lookup(fields)]
         if request := request_of(fields):
             return self._text(fields, request)
-        if {"session_id", "input_length"} <= fields.keys() and list not in map(
-            type, fields.values()
-        ):
+        has_list = any(isinstance(value, list) for value in fields.values())
+        if "session_id" in fields and "input_length" in fields and not has_list:
             return [self._without_ids(fields)]
         raise ValueError(
             "it has no hash_ids, chunk_hashes, messages, prompt, input or conversations"
@@ -108,7 +108,8 @@ class RowReader:
         row = Row(self._keys(fields, "hash_ids"), _count(fields, "input_length"))
         self.clock.usual_unit = "ms"
         row.time = self._time(fields, _ID_TIME_FIELDS)
-        self._state_block_tokens(_hint(fields, "block_tokens") or _hint(fields, "block_size"))
+        stated = _optional_number(fields, "block_tokens") or _optional_number(fields, "block_size")
+        self._state_block_tokens(stated)
         self._set_turn(row, fields, fields.get("session_id"))
         if "block_tokens" in fields:  # As `kvflash trace` writes it.
             self.clock.format_unit = "ms"
@@ -137,7 +138,7 @@ class RowReader:
         time = self._time(fields, _ID_TIME_FIELDS)
         return Row(keys, _count(fields, "input_length"), time, session=session)
 
-    def _lookup(self, fields: Fields) -> Row:
+    def _lmcache_lookup(self, fields: Fields) -> Row:
         if stated := _count(fields, "chunk_size"):
             self._state_block_tokens(stated)
         elif self.block_tokens is None:
@@ -145,7 +146,7 @@ class RowReader:
             self.notes[f"The log has no chunk_size, so {self.block_tokens} is assumed."] = None
         self.clock.format_unit, self.in_file_order = "s", False
         keys = self._chain(
-            self._model(fields.get("model_name")), self._keys(fields, "chunk_hashes")
+            self._model_key(fields.get("model_name")), self._keys(fields, "chunk_hashes")
         )
         return Row(keys, _count(fields, "seq_len"), self._time(fields, _ID_TIME_FIELDS))
 
@@ -172,7 +173,7 @@ class RowReader:
         new_turn_only = session is not None and (
             fields.get("message_mode") == "delta" or fields.get("text_input") is not None
         )
-        root = self._model(request.get("model")) + key_of(str(request.get("cache_salt")))
+        root = self._model_key(request.get("model")) + key_of(str(request.get("cache_salt")))
         for tokens in self._prompts.tokens(request, new_turn_only and session in self._sessions):
             blocks = (repr(tokens[at : at + size]).encode() for at in range(0, len(tokens), size))
             row = Row(self._chain(root, blocks), len(tokens), time, new_turn_only=new_turn_only)
@@ -182,13 +183,13 @@ class RowReader:
     def _set_turn(self, row: Row, fields: Fields, session: object) -> None:
         if _is_name(session) or isinstance(session, tuple):
             row.session = self._session(session)
-            row.delay_ms = _hint(fields, "delay")
-            row.output_tokens = int(_hint(fields, "output_length") or 0)
+            row.delay_ms = _optional_number(fields, "delay")
+            row.output_tokens = int(_optional_number(fields, "output_length") or 0)
 
     def _session(self, name: object) -> int:
         return self._sessions.setdefault(name, len(self._sessions))
 
-    def _model(self, name: object) -> bytes:
+    def _model_key(self, name: object) -> bytes:
         name = name if isinstance(name, str) else ""
         if self._first_model is None:
             self._first_model = name
@@ -272,8 +273,8 @@ def _number(value: Any) -> float | None:
     return None if math.isnan(number) else number  # NaN is how a data frame says "missing".
 
 
-def _hint(fields: Fields, name: str) -> float | None:
-    """A number from a field that other traces may use for something else."""
+def _optional_number(fields: Fields, name: str) -> float | None:
+    """A field's number, or None if it is none: other traces may use the name differently."""
     try:
         number = _number(fields.get(name))
     except ValueError:

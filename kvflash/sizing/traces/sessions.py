@@ -14,17 +14,16 @@ def add_history(rows: list[Row], block_tokens: int) -> int:
     for row in rows:
         if row.session is not None and row.new_turn_only is not False:
             sessions[row.session].append(row)
-    votes = {session: _repeats(turns, block_tokens) for session, turns in sessions.items()}
+    votes = {session: _history_votes(turns, block_tokens) for session, turns in sessions.items()}
     usually_repeats = sum(vote or 0 for vote in votes.values()) > 0
-    joined = [
-        turns
-        for session, turns in sessions.items()
-        if len(turns) > 1
-        and (
-            turns[-1].new_turn_only
-            or (not usually_repeats if (vote := votes[session]) is None else vote < 0)
-        )
-    ]
+
+    def lacks_history(session: int) -> bool:
+        if sessions[session][-1].new_turn_only:
+            return True
+        vote = votes[session]
+        return not usually_repeats if vote is None else vote < 0
+
+    joined = [turns for each, turns in sessions.items() if len(turns) > 1 and lacks_history(each)]
     # The result grows with the square of a session's length, so it is measured first.
     tokens = sum(sum(_prompt_tokens(turns, block_tokens)) for turns in joined)
     records.check_size(len(rows), tokens // block_tokens)
@@ -33,8 +32,8 @@ def add_history(rows: list[Row], block_tokens: int) -> int:
     return len(joined)
 
 
-def _repeats(turns: list[Row], block_tokens: int) -> int | None:
-    """The turns that repeat their history, less those that do not. None if none tells."""
+def _history_votes(turns: list[Row], block_tokens: int) -> int | None:
+    """+1 for each turn that repeats its history and -1 for each that does not; None if no sign."""
     votes = []
     for before, turn in itertools.pairwise(turns):
         grew = len(turn.keys) > len(before.keys)
