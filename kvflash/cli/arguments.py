@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,6 +50,15 @@ size = _option_type(parse_size)
 duration = _option_type(parse_duration)
 positive_int = checked(digits, lambda n: n > 0, "a whole number above zero")
 non_negative_float = checked(float, lambda n: 0 <= n < math.inf, "a number, zero or above")
+
+
+def add_actions(
+    parser: argparse.ArgumentParser, descriptions: dict[str, str]
+) -> Iterator[tuple[str, argparse.ArgumentParser]]:
+    """Yields the name and the parser of each of a command's actions. `args.action` is the name."""
+    actions = parser.add_subparsers(title="actions", dest="action", metavar="ACTION", required=True)
+    for name, text in descriptions.items():
+        yield name, actions.add_parser(name, help=text, description=text)
 
 
 def add_drive_paths(

@@ -172,7 +172,7 @@ def _draw(job: Job, path: str, rounds: int, with_fio: bool) -> None:
             lines: dict[str, dict[str, float]] = {}
             for tick, point in points.items():
                 contenders: Contenders = {(OURS, ""): functools.partial(run_store, point)}
-                if with_fio:  # Its best settings for each size; by depth, only the same as ours.
+                if with_fio:  # By size, fio's best settings count. By depth, it gets ours.
                     shapes = list(fio_contenders(point).items())
                     contenders |= dict(shapes if points is by_size else shapes[:1])
                 for name, measurement in race(contenders, rounds)[0].items():

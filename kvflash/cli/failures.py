@@ -21,7 +21,7 @@ TERMINATED = 128 + signal.SIGTERM
 _ONE_WORD = "(capacity|policy|retention|ioengine|staging)"
 _FLAG_SPELLINGS = {
     "resize=True": "--resize",
-    # This is about the other processes of the store too, which may be commands or engines.
+    # This advice is also for the store's other processes, which may be commands or engines.
     "with shared=True": 'with --shared (in an engine, "shared": true)',
     rf"^{_ONE_WORD} (is|must|cannot)": r"--\1 \2",
     rf"leave {_ONE_WORD} out": r"leave --\1 out",
@@ -36,7 +36,7 @@ class CommandError(Exception):
 
 
 class _Terminated(KeyboardInterrupt):
-    """So that all that cleans up after Ctrl-C does so after SIGTERM."""
+    """Raised on SIGTERM, so that the cleanup for Ctrl-C runs then too."""
 
 
 def one_line(message: object) -> str:
@@ -87,7 +87,7 @@ def _raising_on_sigterm() -> Iterator[None]:
 
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
-        # A close that this interrupts goes on, and Python's exit waits for it.
+        # If this interrupts a store's close, that continues, and Python waits for it at exit.
         atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         raise _Terminated
 

@@ -119,7 +119,7 @@ def _warm(
             if report.uncached_reason:
                 _say(f"{path} was not warmed: {report.uncached_reason}")
             elif keys := model.block_keys(token_ids):
-                # Or in a small store, later prompts would silently evict this one.
+                # Unpinned, later prompts could silently evict this one from a small store.
                 pins.enter_context(store.pin(keys))
                 warmed += 1
                 tokens += report.cached_tokens + report.stored_tokens

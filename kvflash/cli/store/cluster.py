@@ -9,36 +9,28 @@ import dataclasses
 import json
 from typing import Any
 
-from kvflash.cli.arguments import add_drive_paths, size
+from kvflash.cli.arguments import add_actions, add_drive_paths, size
+from kvflash.cli.store.open_options import add_store_flags, given_options
 from kvflash.core.errors import naming_extra
 from kvflash.core.units import format_size
-from kvflash.policy.names import POLICIES
 
-_STORE_OPTIONS = (
-    "ram",
-    "staging",
-    "policy",
-    "retention",
-    "write_budget",
-    "write_back",
-    "resize",
-    "compress",
-)
+_ACTIONS = {
+    "start": "Start a store on each node, and on those that join later.",
+    "stop": "Flush and stop the stores. Their blocks stay on the drives.",
+    "status": "Describe each node's store.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    for name, text in (
-        ("start", "Start a store on each node, and on those that join later."),
-        ("stop", "Flush and stop the stores. Their blocks stay on the drives."),
-        ("status", "Describe each node's store."),
-    ):
-        action = actions.add_parser(name, help=text, description=text)
-        action.set_defaults(action=name)
+    for name, action in add_actions(parser, _ACTIONS):
+        add = action.add_argument
         if name == "start":
-            _add_store_arguments(action)
-        action.add_argument("--name", default="kvflash", help="the cluster's name (kvflash)")
-        action.add_argument("--json", action="store_true", help="print one JSON object")
+            action.epilog = "Sizes are for each node. With --ram, a node's store is not shared."
+            add_drive_paths(action, "a directory or raw device, the same on every node")
+            add_store_flags(action, has_ram=True)
+            add("--staging", type=size, metavar="SIZE", help="for unwritten blocks (256MiB)")
+        add("--name", default="kvflash", help="the cluster's name (kvflash)")
+        add("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,30 +44,14 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(stopped) if args.json else f"{args.name}: stopped")
         return 0
     if args.action == "start":
-        given = {name: value for name in _STORE_OPTIONS if (value := vars(args)[name]) is not None}
-        control.start(args.paths, args.capacity, name=args.name, **given)
+        given: Any = {"compress": False} | given_options(args, "staging")
+        control.start(args.paths, name=args.name, **given)
     nodes = [_describe(*each) for each in control.survey(args.name)]
     if args.json:
         print(json.dumps({"name": args.name, "nodes": nodes}))
     else:
         print(*map(_line, nodes), sep="\n")
     return 0
-
-
-def _add_store_arguments(parser: argparse.ArgumentParser) -> None:
-    add_drive_paths(parser, "a directory or raw device, the same on every node")
-    for flag, meaning in (
-        ("--capacity", "of each node's store (its own; 10GiB for a new one)"),
-        ("--ram", "each node's RAM tier, which keeps its store from being shared (none)"),
-        ("--staging", "each node's memory for blocks that wait to be written (256MiB)"),
-        ("--write-budget", "the most that each node writes in a day (no limit)"),
-    ):
-        parser.add_argument(flag, type=size, metavar="SIZE", help=meaning)
-    parser.add_argument("--policy", choices=POLICIES, help="what a full store gives up (lru)")
-    parser.add_argument("--retention", metavar="TIME", help="expire unused blocks, such as 3d")
-    parser.add_argument("--write-back", action="store_true", help="write only what RAM evicts")
-    parser.add_argument("--compress", action="store_true", help="compress blocks, without loss")
-    parser.add_argument("--resize", action="store_true", help="let --capacity change the stores")
 
 
 def _describe(member: Any, stats: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from kvflash.cli.arguments import add_drive_paths, size
+from kvflash.cli.arguments import add_actions, add_drive_paths, size
 from kvflash.cli.store.changing import change_store
 from kvflash.cli.store.existing import folders_of, has_drive
 from kvflash.volume.folders import LOG_NAME
@@ -18,10 +18,7 @@ _ACTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    for name, text in _ACTIONS.items():
-        action = actions.add_parser(name, help=text, description=text)
-        action.set_defaults(action=name)
+    for name, action in add_actions(parser, _ACTIONS):
         add_drive_paths(action, f"any of the store's paths, and last the drive to {name}")
         add = action.add_argument
         add(

@@ -64,9 +64,9 @@ def add_store_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_existing(args: argparse.Namespace) -> tuple[kvflash.SyncStore, list[Path]]:
-    """Through its server, if it has one.
+    """Opens the store, through its server if it has one. Also gives the paths without a drive.
 
-    Also gives the paths that have no drive, where `open` would replace a lost one.
+    Those are not passed to `open`, which would make new drives there in place of lost ones.
     """
     if bool(args.paths) == bool(args.cluster):
         raise CommandError("give either the store's paths or --cluster NAME")

@@ -49,7 +49,7 @@ def check_without(selector: Selector, known: Collection[str]) -> None:
 
 
 def quoted(text: str) -> str:
-    """No text can move the cursor, or pass for another label."""
+    """Quotes all but plain words, so that no text can move the cursor or pass for another label."""
     if _PLAIN.fullmatch(text):
         return text
     return json.dumps(text, ensure_ascii=not text.isprintable())

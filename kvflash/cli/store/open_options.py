@@ -1,4 +1,4 @@
-"""The options of `kvflash.open` as flags, for the commands that run a shared store."""
+"""The options of `kvflash.open` as flags, for the commands that run a store."""
 
 import argparse
 from typing import Any
@@ -11,19 +11,29 @@ _NAMES = (
     *("capacity", "resize", "policy", "retention", "write_budget", "compress", "deadline_s"),
     *("ioengine", "ram", "write_back"),
 )
+# A switch that is left out must be None, as the other flags are, so that `given_options` omits it.
+_SWITCH: dict[str, Any] = {"action": "store_const", "const": True}
 
 
-def add_open_options(parser: argparse.ArgumentParser, is_client: bool) -> None:
-    """A server has the flags of a client's RAM tier only to refuse them with the reason."""
+def add_store_flags(parser: argparse.ArgumentParser, has_ram: bool) -> None:
+    """Without `has_ram`, the flags of a RAM tier are hidden, for the command to refuse."""
     add = parser.add_argument
-    switch: dict[str, Any] = {"action": "store_const", "const": True}
     add("--capacity", type=size, metavar="SIZE", help="(the store's own; 10GiB for a new one)")
-    add("--resize", **switch, help="let --capacity differ from the store's")
+    add("--resize", **_SWITCH, help="let --capacity differ from the store's")
     add("--policy", choices=POLICIES, help="what a full store gives up (lru)")
     add("--retention", type=duration, metavar="TIME", help="drop blocks unused for this long")
     add("--write-budget", type=size, metavar="SIZE", help="the most bytes to write in a day")
-    add("--compress", **switch, help="have clients compress new blocks, without loss")
-    add(
+    add("--compress", **_SWITCH, help="have clients compress new blocks, without loss")
+    ram_help = "a RAM tier above flash (none)" if has_ram else argparse.SUPPRESS
+    back_help = "write to flash only what RAM evicts" if has_ram else argparse.SUPPRESS
+    add("--ram", type=size, metavar="SIZE", help=ram_help)
+    add("--write-back", **_SWITCH, help=back_help)
+
+
+def add_open_options(parser: argparse.ArgumentParser, is_client: bool) -> None:
+    """For a shared store's server, which has no RAM tier, or one of its clients."""
+    add_store_flags(parser, has_ram=is_client)
+    parser.add_argument(
         "--deadline",
         "--deadline-s",
         dest="deadline_s",
@@ -31,14 +41,10 @@ def add_open_options(parser: argparse.ArgumentParser, is_client: bool) -> None:
         metavar="TIME",
         help="how long a drive or a client may keep the server waiting (10s)",
     )
-    add("--ioengine", choices=IOENGINES, help="how this process does its I/O (auto)")
-    ram_help = "a RAM tier above flash (none)" if is_client else argparse.SUPPRESS
-    back_help = "write to flash only what RAM evicts" if is_client else argparse.SUPPRESS
-    add("--ram", type=size, metavar="SIZE", help=ram_help)
-    add("--write-back", **switch, help=back_help)
+    parser.add_argument("--ioengine", choices=IOENGINES, help="how this process does I/O (auto)")
 
 
 def given_options(args: argparse.Namespace, *more: str) -> dict[str, Any]:
     """Those that the command line sets, by their names in `kvflash.open`."""
-    values = {name: getattr(args, name) for name in (*_NAMES, *more)}
+    values = {name: getattr(args, name, None) for name in (*_NAMES, *more)}
     return {name: value for name, value in values.items() if value is not None}

@@ -59,7 +59,7 @@ def _count(store: kvflash.SyncStore, selector: Selector) -> kvflash.PurgeResult:
 
 
 def _check_names(usage: list[kvflash.LabelUsage], selector: Selector) -> None:
-    """Unless the store is empty, an unknown name means that the blocks in question may remain."""
+    """Fails for a name that no block has: if it is mistyped, the intended blocks remain."""
     known = label_names(usage)
     for name, value in selector.items():
         if usage and value is not None and name not in known:
@@ -89,7 +89,7 @@ def _warn_of_quotas(quotas: list[kvflash.Quota], selector: Selector) -> None:
 
 
 def _unreached(named: list[str], absent: list[str]) -> list[str]:
-    """The store knows a drive whose path it was not given only by its id."""
+    """Replaces "drive ID", the store's name for a drive that it lacks, by an absent path."""
     ids = [name for name in named if name.startswith("drive ")]
     paths = [path for path in absent if path not in named]
     return [name for name in named if name not in ids] + paths + ids[len(paths) :]

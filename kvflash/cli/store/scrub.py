@@ -21,7 +21,7 @@ class RateLimiter:
         self._lock = threading.Lock()
 
     def pay(self, nbytes: int) -> None:
-        """Waits until these bytes, which have just been read, were due."""
+        """Sleeps long enough for these bytes, which have just been read, to keep to the rate."""
         if self._bytes_per_s:
             with self._lock:
                 now = time.monotonic()

@@ -77,11 +77,10 @@ def _print_server(store: dict[str, Any]) -> None:
     print(f"server    process {server['pid']}, up {_span(server['uptime_s'])}, {log}")
     retention = _span(options["retention"]) if options["retention"] else "none"
     budget = "none" if options["write_budget"] is None else format_size(options["write_budget"])
+    compress = ", compress" if options["compress"] else ""
     print(
         f"options   policy {options['policy']}, retention {retention}, write budget {budget}, "
-        f"deadline {options['deadline_s']:g} s, {stats['ioengine']}"
-        + ", compress"
-        * options["compress"]
+        f"deadline {options['deadline_s']:g} s, {stats['ioengine']}{compress}"
     )
     if store["hit_ratio"] is None:
         print("hit ratio none yet: nothing was looked up")

@@ -24,7 +24,8 @@ from kvflash.cli.failures import CommandError
 from kvflash.cli.store.existing import find_server
 
 _MAX_LABEL_SETS = 100
-# Listing a million sets of labels takes the server seconds, so it gets this share of the time.
+# Listing a million sets of labels takes the server seconds, so `usage` is called only so often
+# that it takes this share of the time.
 _USAGE_SHARE = 0.02
 
 _interval = checked(duration, lambda seconds: 0.1 <= seconds <= 3600, "from 0.1s to 3600s")
@@ -98,7 +99,7 @@ def _watch(sampler: _Sampler, status: dict[str, Any] | None, interval_s: float) 
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[Callable[[float], bool]]:
-    """Gives a call that waits that many seconds, or less if it answers that q was pressed."""
+    """Gives `quits_within(seconds)`, which waits that long, or returns True once q is pressed."""
     keyboards = [0] if os.isatty(0) else []
 
     def quits_within(seconds: float) -> bool:

@@ -128,7 +128,7 @@ def _drives(now: Fields, before: Fields | None, seconds: float, width: int) -> l
 
 
 def _clients(now: Fields) -> list[list[str]]:
-    """A client's own figures are totals, since those in other containers cannot be told apart."""
+    """Totals and not rates: a client in another container has no pid to match two samples by."""
     rows = [["client", "pid", "hit ratio", "read in all", "put in all", "dropped"]]
     for client in sorted(now["clients"], key=lambda each: -each["read_bytes"] - each["put_bytes"]):
         rows.append(
