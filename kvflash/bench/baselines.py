@@ -116,8 +116,7 @@ class FileForEachBlock:
         await asyncio.gather(*(asyncio.to_thread(_sync, file) for file in files))
 
     async def drop_caches(self) -> None:
-        for file in (file for path in self._paths for file in path.iterdir()):
-            drop_page_cache(file)
+        drop_page_cache(*self._paths)
 
     def _file(self, number: int) -> Path:
         return self._paths[number % len(self._paths)] / str(number)

@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import random
 import shutil
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,15 +28,13 @@ Contenders = dict[tuple[str, str], Callable[[], Result]]
 
 @dataclass(frozen=True)
 class Measurement:
-    name: str
     settings: str
     runs: list[Result]
 
     @property
     def median(self) -> Result:
         """The run of median bandwidth."""
-        middle = statistics.median_low(run.bytes_per_s for run in self.runs)
-        return next(run for run in self.runs if run.bytes_per_s == middle)
+        return sorted(self.runs, key=lambda run: run.bytes_per_s)[(len(self.runs) - 1) // 2]
 
 
 def fio_contenders(job: Job, name: str = "fio", file: Path | None = None) -> Contenders:
@@ -109,6 +106,6 @@ def race(contenders: Contenders, rounds: int) -> tuple[dict[str, Measurement], d
                 bar.update()
     best: dict[str, Measurement] = {}
     for (name, settings), results in runs.items():
-        candidates = Measurement(name, settings, results), best.get(name)
+        candidates = Measurement(settings, results), best.get(name)
         best[name] = max(filter(None, candidates), key=lambda each: each.median.bytes_per_s)
     return best, failures

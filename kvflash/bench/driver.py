@@ -55,7 +55,7 @@ class Buffers:
         return self.views[:count]
 
     def clear_stamps(self, count: int) -> list[memoryview]:
-        """Otherwise a read that moved no data could pass the check with an earlier read's."""
+        """Otherwise a read that moved no data could pass on the stamps of an earlier read."""
         self._heads[:count] = self._tails[:count] = _NO_NUMBER
         return self.views[:count]
 
@@ -104,12 +104,10 @@ async def fill(job: Job, target: Target) -> None:
     await target.drop_caches()
 
 
-def drop_page_cache(file: Path) -> None:
-    fd = os.open(file, os.O_RDONLY)
-    try:
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-    finally:
-        os.close(fd)
+def drop_page_cache(*folders: Path) -> None:
+    for path in (path for folder in folders for path in folder.iterdir()):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 async def _run_all(workers: list[Coroutine[Any, Any, None]]) -> None:

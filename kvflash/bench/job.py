@@ -102,10 +102,8 @@ class Result:
         yield (began + (job.runtime_s or float("inf"))) * 1e9
         self.elapsed_s = time.perf_counter() - began
         after = resource.getrusage(resource.RUSAGE_SELF)
-        self.user_s, self.system_s = (
-            after.ru_utime - before.ru_utime,
-            after.ru_stime - before.ru_stime,
-        )
+        self.user_s = after.ru_utime - before.ru_utime
+        self.system_s = after.ru_stime - before.ru_stime
 
 
 @contextlib.contextmanager

@@ -32,8 +32,7 @@ def measure(scenario: Scenario, directory: Path, rounds: int) -> Measured:
         }
         for mode in MODES * rounds:
             bar.set_description(mode)
-            for file in path.iterdir():
-                drop_page_cache(file)  # In case the file system refuses O_DIRECT.
+            drop_page_cache(path)  # In case the file system refuses O_DIRECT.
             work = functools.partial(_return_visit, scenario, *tiers[mode])
             returns[mode].append(in_new_process(work, bar.update))
     return Measured(first, returns, scenario.restorable_blocks, scenario.pool_blocks)
@@ -45,7 +44,7 @@ def _check_drive(path: Path, directory: Path) -> None:
     with probe.open("wb") as file:
         file.write(os.urandom(MIB))
         os.fsync(file.fileno())
-    drop_page_cache(probe)
+    drop_page_cache(path)
     before = drive_read_bytes()
     probe.read_bytes()
     fetched = drive_read_bytes() - before

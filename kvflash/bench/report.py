@@ -80,10 +80,8 @@ def as_text(report: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _describe_direction(stats: IoStats, result: Result) -> dict[str, Any]:
-    nbytes, latencies = (
-        stats.blocks * result.block_bytes,
-        np.array(stats.latencies_ns or [0]),
-    )
+    nbytes = stats.blocks * result.block_bytes
+    latencies = np.array(stats.latencies_ns or [0])
     return {
         "io_bytes": nbytes,
         "bw_bytes": round(nbytes / result.elapsed_s),

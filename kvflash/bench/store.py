@@ -51,8 +51,7 @@ class StoreTarget:
 
     async def drop_caches(self) -> None:
         await self.store.close()
-        for file in (file for path in self.paths for file in path.iterdir()):
-            drop_page_cache(file)  # In case the file system refuses O_DIRECT.
+        drop_page_cache(*self.paths)  # In case the file system refuses O_DIRECT.
         await self.open()
 
 
