@@ -165,13 +165,9 @@ class Exporter:
         self._store = store
         self._model = model
         self._counted = {} if model is None else dict.fromkeys(TOKEN_METRICS, 0)
-        self._families = families = _families(registry)
-        self._name = name = utf8(name)
+        self._name = utf8(name)
+        self._families, self._usage = _register(registry, self._name)
         self._drives: set[tuple[str, ...]] = set()
-        usage = _UsageSeries([families[metric] for metric in USAGE_METRICS], name)
-        # Take over the series of an earlier exporter of this name, or nothing would remove them.
-        with _registering:
-            self._usage = _usage_series.setdefault(registry, {}).setdefault(name, usage)
         self._usage_due = 0.0
         self._publish(None)
         self._closing = threading.Event()
@@ -279,15 +275,18 @@ def utf8(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-_registered: weakref.WeakKeyDictionary[CollectorRegistry, dict[Metric, Any]]
-_registered = weakref.WeakKeyDictionary()
-_usage_series: weakref.WeakKeyDictionary[CollectorRegistry, dict[str, _UsageSeries]]
-_usage_series = weakref.WeakKeyDictionary()
+# For each registry: its metric families, and the usage series of each store's name.
+_registered: weakref.WeakKeyDictionary[
+    CollectorRegistry, tuple[dict[Metric, Any], dict[str, _UsageSeries]]
+] = weakref.WeakKeyDictionary()
 _registering = threading.Lock()
 
 
-def _families(registry: CollectorRegistry) -> dict[Metric, Any]:
-    """A registry accepts each name once, so all stores in it share the metric families."""
+def _register(registry: CollectorRegistry, store: str) -> tuple[dict[Metric, Any], _UsageSeries]:
+    """A registry accepts each name once, so all stores in it share the metric families.
+
+    An exporter takes over the usage series of an earlier one, or nothing would remove them.
+    """
 
     def family(metric: Metric) -> Counter | Gauge | Histogram:
         name, _, text, labels = metric
@@ -301,5 +300,7 @@ def _families(registry: CollectorRegistry) -> dict[Metric, Any]:
     with _registering:
         if registry not in _registered:
             metrics = METRICS + DRIVE_METRICS + HISTOGRAM_METRICS + TOKEN_METRICS + USAGE_METRICS
-            _registered[registry] = {metric: family(metric) for metric in metrics}
-        return _registered[registry]
+            _registered[registry] = {metric: family(metric) for metric in metrics}, {}
+        families, usage = _registered[registry]
+        new = _UsageSeries([families[metric] for metric in USAGE_METRICS], store)
+        return families, usage.setdefault(store, new)
