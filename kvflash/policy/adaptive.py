@@ -50,5 +50,5 @@ class AdaptivePolicy(EvictionPolicy):
         return [EvictionAction(keys, self.destination)] if keys else []
 
     def lifetime_classes(self, keys: Sequence[bytes]) -> Sequence[int]:
-        """Higher for a block that will score better than recent victims for longer."""
+        """The class rises with how long a block's score will stay above that of recent victims."""
         return self.native.lifetime_classes(_native.Chain(keys), 0)

@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict
 
 from kvflash.policy.counting import CountingPolicy
-from kvflash.policy.ranking import share
+from kvflash.policy.ranking import victim_count
 
 
 class ArcPolicy(CountingPolicy):
@@ -54,7 +54,7 @@ class ArcPolicy(CountingPolicy):
             self._again_ghosts.popitem(last=False)
 
     def _victims(self, ratio: float) -> list[bytes]:
-        wanted = share(ratio, self._count())
+        wanted = victim_count(ratio, self._count())
         surplus = len(self._once) - int(self._once_target)
         of_once = min(wanted, max(0, surplus))
         rest = itertools.chain(self._again, itertools.islice(self._once, of_once, None))

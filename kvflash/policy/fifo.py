@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from kvflash.policy.base import EvictionAction, EvictionPolicy
-from kvflash.policy.ranking import share
+from kvflash.policy.ranking import victim_count
 
 
 class FifoPolicy(EvictionPolicy):
@@ -25,5 +25,5 @@ class FifoPolicy(EvictionPolicy):
             self._queue.pop(key, None)
 
     def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
-        keys = list(itertools.islice(self._queue, share(expected_ratio, len(self._queue))))
+        keys = list(itertools.islice(self._queue, victim_count(expected_ratio, len(self._queue))))
         return [EvictionAction(keys, self.destination)] if keys else []

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from kvflash.policy.base import EvictionAction, EvictionPolicy
-from kvflash.policy.ranking import share
+from kvflash.policy.ranking import victim_count
 
 
 class RandomPolicy(EvictionPolicy):
@@ -33,5 +33,5 @@ class RandomPolicy(EvictionPolicy):
                 self._positions[last] = position
 
     def get_eviction_actions(self, expected_ratio: float) -> list[EvictionAction]:
-        keys = self._random.sample(self._keys, share(expected_ratio, len(self._keys)))
+        keys = self._random.sample(self._keys, victim_count(expected_ratio, len(self._keys)))
         return [EvictionAction(keys, self.destination)] if keys else []

@@ -7,9 +7,9 @@ from typing import Any
 from sortedcontainers import SortedList
 
 
-def share(ratio: float, count: int) -> int:
-    """How many of `count` keys an eviction action offers."""
-    return min(count, max(1, math.ceil(ratio * count)))
+def victim_count(ratio: float, tracked: int) -> int:
+    """How many of the tracked keys an eviction action offers."""
+    return min(tracked, max(1, math.ceil(ratio * tracked)))
 
 
 class Ranking:
@@ -43,4 +43,4 @@ class Ranking:
 
     def lowest(self, ratio: float) -> list[bytes]:
         """That share of the keys, the lowest first."""
-        return [entry[-1] for entry in itertools.islice(self._order, share(ratio, len(self)))]
+        return [each[-1] for each in itertools.islice(self._order, victim_count(ratio, len(self)))]

@@ -8,4 +8,4 @@ class SizePolicy(LfuPolicy):
 
     def _value(self, key: bytes, uses: int) -> float:
         size = self.tier.size(key)
-        return uses / size if size else 0.0  # 0 if it is gone, and `on_keys_removed` is due.
+        return uses / size if size else 0.0  # It has no size once it has left the tier.

@@ -28,7 +28,7 @@ _CALLBACKS = (
 
 
 def to_ns(seconds: float) -> int:
-    """Within what the index and the format can hold, however wrong a clock is."""
+    """Clamped to what the index and the format can hold, in case the clock is wrong."""
     return int(min(max(0, seconds * 1e9), 2**62))
 
 
@@ -63,7 +63,8 @@ class Tier:
         self._lru = LruPolicy(index)
         self._policy = policy
         self._lock = threading.RLock()
-        # Each of its calls is atomic, so they need no lock. A subclass may have its own callbacks.
+        # The adaptive policy is called natively, without the lock, since each such call is atomic.
+        # A subclass of it is not, because that would skip the callbacks that it overrides.
         self.adaptive = policy.native if type(policy) is AdaptivePolicy else None
         if policy is None:
             return
@@ -74,7 +75,7 @@ class Tier:
             self.adaptive.restore(index)
         else:
             keys = index.packed_keys()
-            for at in range(0, len(keys), 32):  # One by one, since they are no chain.
+            for at in range(0, len(keys), 32):  # One by one: a list would pass for a chain.
                 policy.on_keys_created([bytes(keys[at : at + 32])])
         index.start_journal()
 
@@ -115,7 +116,7 @@ class Tier:
         return [int(moved)] * len(keys)
 
     def put_streams(self, chain: _native.Chain, start: int) -> list[int]:
-        """The same for the keys of a put, from `start` on."""
+        """Like `streams`, for the keys of a put from `start` on."""
         if adaptive := self.adaptive:
             return _streams_of(adaptive.lifetime_classes(chain, start), moved=False)
         return self.streams(chain.to_list()[start:], moved=False)
@@ -171,9 +172,9 @@ class Tier:
                 getattr(policy, callback)(keys)
 
     def _consult(self, question: Callable[[EvictionPolicy], T]) -> T:
-        """A policy that fails costs hits, not the server: LRU takes over from it.
+        """Asks the policy. If it raises, LRU replaces it, which costs hits but not the server.
 
-        So it does from one that Ctrl-C has interrupted, whose state may be half changed.
+        Ctrl-C inside a policy counts too, since its state may then be half changed.
         """
         with _native.Locked(self._lock):
             if self._policy is not None:
