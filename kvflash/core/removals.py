@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvflash._native import Chain
-from kvflash.core.labels import unpack_labels
+from kvflash.core.labels import selects, unpack_labels
 from kvflash.core.units import MIB
 
 _MAX_LOG_BYTES = 16 * MIB
@@ -64,8 +64,7 @@ class Removal:
         """Those that it removes, of the keys of blocks with these packed labels."""
         if self.kind == Kind.DELETE:
             return self._keys.intersection(keys)
-        given, wanted = unpack_labels(labels), unpack_labels(self.body)
-        return set(keys if all(given.get(name) == wanted[name] for name in wanted) else ())
+        return set(keys if selects(unpack_labels(self.body), unpack_labels(labels)) else ())
 
     @functools.cached_property
     def _keys(self) -> set[bytes]:

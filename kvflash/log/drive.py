@@ -14,6 +14,7 @@ import numpy as np
 from kvflash import _native
 from kvflash.core.units import PAGE_BYTES, whole_pages
 from kvflash.io.device import Device
+from kvflash.io.waiting import wait_for
 from kvflash.log import layout
 from kvflash.log.layout import Superblock
 from kvflash.log.recovery import Recovery, Scan
@@ -144,3 +145,25 @@ class Drive:
             np.frombuffer(heads, layout.HEAD),
             np.frombuffer(bodies, np.uint8),
         )
+
+
+def read_directories(
+    found: Iterable[tuple[Device, Superblock]],
+) -> tuple[_native.Index, list[Drive]]:
+    """Lists the blocks of these drives in a new index, as far as it can. Writes nothing."""
+    index = _native.Index()
+    drives = [Drive(device, superblock, index) for device, superblock in found]
+    for drive in drives:
+        with contextlib.suppress(OSError):
+            drive.recover(repair=False)
+    index.finish_restore()
+    return index, drives
+
+
+def read_blocks(index: _native.Index, copier: _native.Queue, chain: _native.Chain) -> _native.Read:
+    """Reads for the store's own use, behind the reads of its users. Blocks."""
+    read = _native.Read(index, copier, chain, background=True)
+    read.submit()
+    wait_for(read)
+    read.finish()
+    return read

@@ -5,10 +5,10 @@ import dataclasses
 import errno
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kvflash.core.errors import CapacityError, NotAStoreError, StoreInUseError
+from kvflash.core.errors import CapacityError, Error, NotAStoreError, StoreInUseError
 from kvflash.core.units import KIB, format_size
 from kvflash.io.device import Device, Opener
 from kvflash.log.layout import Geometry, Superblock
@@ -59,6 +59,17 @@ def find_log(path: Path) -> Path | None:
     return None
 
 
+@contextlib.contextmanager
+def noting_failure(path: Path, failures: list[Error], fatal: bool = False) -> Iterator[None]:
+    """An I/O error costs the store one drive. A lack of permission is the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        failures.append(Error(f"cannot open {path}: {error.strerror}"))
+        if fatal or isinstance(error, PermissionError):
+            raise failures[-1] from error
+
+
 def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.lexists(each))
 
@@ -81,16 +92,20 @@ def no_space(paths: Sequence[Path], needed_bytes: int, free: int) -> CapacityErr
     )
 
 
+def make_folder(path: Path, undo: contextlib.ExitStack) -> None:
+    """Makes a drive's directory and its parents. `undo` removes those that are then empty."""
+    for directory in reversed([each for each in (path, *path.parents) if not each.exists()]):
+        directory.mkdir(0o700 if directory == path else 0o777, exist_ok=True)
+        undo.callback(_remove_if_empty, directory)
+
+
 def open_draft(opener: Opener, path: Path, undo: contextlib.ExitStack) -> Device:
     """Locks the file of a new drive in the directory `path`.
 
     A failure leaves nothing behind, and nor does `undo`, even once the draft is published.
     """
-    made = [each for each in (path, *path.parents) if not each.exists()]
     with contextlib.ExitStack() as own:
-        for directory in reversed(made):
-            directory.mkdir(0o700 if directory == path else 0o777, exist_ok=True)
-            own.callback(_remove_if_empty, directory)
+        make_folder(path, own)
         try:
             device = opener.open(path / DRAFT_NAME, create=True)
         except StoreInUseError:

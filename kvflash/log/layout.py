@@ -51,15 +51,10 @@ HEAD = np.dtype(
         ("next", "<u4"),  # The segment into which the last block runs on. Page 0 decides.
     ]
 )
+# `native/index/directory.cpp` packs the body.
 DIRECTORY_PAGE = np.dtype(
     {
-        "names": [
-            "crc",
-            "magic",
-            "drive_id",
-            "head",
-            "body",
-        ],  # `native/index/directory.cpp` packs the body.
+        "names": ["crc", "magic", "drive_id", "head", "body"],
         "formats": ["<u4", "S4", "<u8", HEAD, ("u1", _native.BODY_BYTES)],
         "offsets": [0, 4, 8, 16, 40],
         "itemsize": PAGE_BYTES,

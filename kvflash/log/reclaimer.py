@@ -8,7 +8,7 @@ from typing import Protocol
 from kvflash import _native
 from kvflash.core.units import GIB
 from kvflash.io.waiting import wait_for
-from kvflash.log.drive import Drive
+from kvflash.log.drive import Drive, read_blocks
 from kvflash.log.layout import Geometry
 
 # Bytes that may be moved for each new byte, which keeps write amplification below 2.
@@ -163,10 +163,7 @@ class Reclaimer:
         """Writes these blocks anew, as far as there is room, and says how many it did."""
         if not keys:
             return 0
-        read = _native.Read(self._drive.index, self._copier, _native.Chain(keys), background=True)
-        read.submit()
-        wait_for(read)
-        read.finish()
+        read = read_blocks(self._drive.index, self._copier, _native.Chain(keys))
         write = _native.Write(self._allocator, 0)
         write.add_moved(read, self._evictor.streams(keys, moved=True))
         write.submit()

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from kvflash import _native
 from kvflash.io.waiting import Wakeup
@@ -74,21 +74,23 @@ class DriveWorker:
 
     def _refuse_all(self) -> None:
         for queue in (self._tasks, self._waiters):
-            while True:
-                try:
+            with contextlib.suppress(IndexError):  # Another thread may take the last one.
+                while True:
                     queue.popleft()[1].resolve(False)
-                except IndexError:
-                    break
 
     def _run(self) -> None:
         while not self._stopping:
             # Poll while a write waits for room: a read that ends frees segments, with no signal.
             self.wakeup.wait(0.002 if self._waiters else _COMMIT_INTERVAL_S)
             tasks = [self._tasks.popleft() for _ in range(len(self._tasks))]
-            with self._failing_on_any_error():
-                if not self.drive.failure:
-                    self._serve([then for then, _ in tasks])
-                    self.drive.check_file()
+            try:
+                with self.drive.failing_on_error():
+                    if not self.drive.failure:
+                        self._serve([then for then, _ in tasks])
+                        self.drive.check_file()
+            except Exception:
+                logger.exception("kvflash: cannot look after %s", self.drive.name)
+                self.drive.device.queue.take_down(errno.EIO)
             if self.drive.failure:
                 self._forget_blocks()
             for _, done in tasks:
@@ -97,15 +99,6 @@ class DriveWorker:
                 while self._waiters:
                     self._waiters.popleft()[1].resolve(False)
             self._allocator.set_has_waiters(bool(self._waiters))
-
-    @contextlib.contextmanager
-    def _failing_on_any_error(self) -> Iterator[None]:
-        try:
-            with self.drive.failing_on_error():
-                yield
-        except Exception:
-            logger.exception("kvflash: cannot look after %s", self.drive.name)
-            self.drive.device.queue.take_down(errno.EIO)
 
     def _serve(self, tasks: list[Callable[[], None] | None]) -> None:
         self.drive.check_file()

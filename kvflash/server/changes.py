@@ -14,7 +14,7 @@ from kvflash.log.layout import UNCLAIMED, Member, Superblock
 from kvflash.server.served import ServedStore
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import plan_shares
-from kvflash.volume.discovery import discover
+from kvflash.volume.discovery import discover, probe_path
 from kvflash.volume.options import Options, parse_capacity
 from kvflash.volume.paths import parse_path, parse_paths, same_path_in
 from kvflash.volume.promises import check_room
@@ -33,7 +33,7 @@ class Change:
         self._opener = Opener(options.ioengine, options.deadline_s)
         capacity = request.get("capacity")
         self._capacity_bytes = None if capacity is None else parse_capacity(capacity)
-        probes = discover(options.paths, options.deadline_s).drives.values()
+        probes = list(discover(options.paths, options.deadline_s).drives.values())
         own = [probe.path for probe in probes]
         self._added, self._removed = (
             [same_path_in(own, parse_path(path)) for path in request.get(name, ())]
@@ -41,11 +41,12 @@ class Change:
         )
         self.paths = parse_paths(list(dict.fromkeys([*own, *self._added])))
         """The store's paths once the change is made, with those of any dead drives."""
+        reader = Opener(deadline_s=options.deadline_s, writable=False, locking=False)
+        for path in {*self._added, *self._removed}.difference(own):
+            probes.append(probe_path(reader, path))
         self._found = {probe.path: probe.superblock for probe in probes if probe.superblock}
         for probe in probes:
             self._check_readable(probe.path, probe.error)
-        for path in {*self._added, *self._removed}.difference(own):
-            self._find(path, options.deadline_s)
         members.check_one_store({str(path): drive for path, drive in self._found.items()})
         drives = list(self._found.values())
         self._found = {
@@ -78,13 +79,6 @@ class Change:
         else:
             self._open(self.paths, self._capacity_bytes)
 
-    def _find(self, path: Path, deadline_s: float) -> None:
-        try:
-            if superblock := read_superblock(path, deadline_s):
-                self._found[path] = superblock
-        except (OSError, NotAStoreError) as error:
-            self._check_readable(path, error)
-
     def _check_readable(self, path: Path, error: Exception | None) -> None:
         """A drive that cannot be read counts as dead, unless it is the one to add."""
         is_dead = isinstance(error, OSError | NotAStoreError) and path not in self._added
@@ -99,7 +93,7 @@ class Change:
     def _check_addition(self, own: list[Path]) -> None:
         dead = [p for p in self.paths if p not in self._found and p not in self._added]
         joining = [path for path in self._added if not self._has_share(path)]
-        missing = _count_missing(list(self._claimed.values()))
+        missing = members.count_missing(list(self._claimed.values()))
         if len(dead) > missing:
             raise NotAStoreError(f"{dead[-1]} holds no drive of the store; leave it out")
         if len(dead) <= len(set(joining).difference(own)):
@@ -125,7 +119,7 @@ class Change:
             for path in self._removed
             if path not in self._claimed and not members.was_removed(path, everyone)
         ]
-        missing = _count_missing(everyone)
+        missing = members.count_missing(everyone)
         for path in [*(set(self.paths) - staying.keys()), *dead][missing:]:
             raise NotAStoreError(f"{path} holds no drive of the store")
         if missing > len(dead):
@@ -143,7 +137,8 @@ class Change:
         options = self._options_for(self.paths, self._capacity_bytes)
         # Without a capacity, the drives that stay after a removal grow as far as they can.
         is_planned = self._capacity_bytes or not self._removed
-        shares = _plan(options, found, new) if is_planned else {}
+        raw = list(filter(Path.is_block_device, found))
+        shares = plan_shares(options, found, raw, new).directories if is_planned else {}
         check_room(dataclasses.replace(options, paths=tuple(found)), shares, self._sources())
 
     def _has_share(self, path: Path) -> bool:
@@ -206,17 +201,6 @@ class Change:
                 raise DriveError(f"{path} fails when it is written to; see `kvflash stat`")
             held_bytes = sum(drive.superblock.capacity_bytes for drive in core.drives)
             return core.stats().capacity_bytes, held_bytes
-
-
-def _plan(options: Options, found: dict[Path, Superblock], new: list[Path]) -> dict[Path, int]:
-    raw = {path: drive for path, drive in found.items() if path.is_block_device()}
-    directories = {path: drive for path, drive in found.items() if path not in raw}
-    dead = set(options.paths).difference(found, new)
-    return plan_shares(options, directories, raw, new, len(dead)).directories
-
-
-def _count_missing(present: list[Superblock]) -> int:
-    return sum(member.capacity_bytes > 0 for member in members.absent_members(present))
 
 
 def _others_missing(count: int) -> CapacityError:

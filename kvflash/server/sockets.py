@@ -19,7 +19,7 @@ from typing import Literal
 
 from kvflash.core.errors import Error
 from kvflash.io.descriptors import reserve_standard_streams
-from kvflash.log.files import SOCKET_NAME, find_log
+from kvflash.log.files import SOCKET_NAME, find_log, make_folder, noting_failure
 
 _BACKLOG = 1024
 _LOCK_TIMEOUT_S = 60
@@ -166,7 +166,7 @@ class Listeners:
     def __init__(self, group: int | None) -> None:
         self.sockets: dict[Path, socket.socket] = {}
         self._group = group
-        self._made: list[Path] = []
+        self._made_folders = contextlib.ExitStack()
         self._identities: dict[Path, str | None] = {}
 
     def claim(self, paths: Sequence[Path], take_over: Callable[[socket.socket], bool]) -> bool:
@@ -179,9 +179,10 @@ class Listeners:
         failures: list[Error] = []
         with contextlib.ExitStack() as locks:
             for path in sorted(set(paths) - self.sockets.keys(), key=os.path.realpath):
-                with _noting_failure(path, failures):
-                    self._make_folder(path)
-                    locks.enter_context(_locked(path))
+                with noting_failure(path, failures):
+                    if find_log(path) is None:
+                        make_folder(path, self._made_folders)
+                    _lock(path, locks)
                     usable.append(path)
             give_up = None
             while other := connect(usable):
@@ -193,7 +194,7 @@ class Listeners:
                     raise Error(f"the running server of {usable[0]} does not end; stop it first")
                 time.sleep(_RETRY_S)
             for path in usable:
-                with _noting_failure(path, failures):
+                with noting_failure(path, failures):
                     self.sockets[path] = self._listen(path)
                     self._identities[path] = identity(path)
         if not self.sockets:
@@ -210,15 +211,7 @@ class Listeners:
     def close(self) -> None:
         """Also removes the folders that it has made, unless they now hold a store."""
         self.release(list(self.sockets))
-        for folder in reversed(self._made):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-
-    def _make_folder(self, path: Path) -> None:
-        if find_log(path) is None:
-            for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
-                folder.mkdir(0o700 if folder == path else 0o777, exist_ok=True)
-                self._made.append(folder)
+        self._made_folders.close()
 
     def _listen(self, path: Path) -> socket.socket:
         with contextlib.ExitStack() as undo, _address(path) as address:
@@ -254,15 +247,12 @@ def _address(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _lock(path: Path, held: contextlib.ExitStack) -> None:
     give_up = time.monotonic() + _LOCK_TIMEOUT_S
-    with contextlib.ExitStack() as held:
-        while not _try_lock(path, held):
-            if time.monotonic() > give_up:
-                raise Error(f"another process has long been starting a server for {path}")
-            time.sleep(0.01)
-        yield
+    while not _try_lock(path, held):
+        if time.monotonic() > give_up:
+            raise Error(f"another process has long been starting a server for {path}")
+        time.sleep(0.01)
 
 
 def _try_lock(path: Path, held: contextlib.ExitStack) -> bool:
@@ -279,13 +269,3 @@ def _try_lock(path: Path, held: contextlib.ExitStack) -> bool:
         return False
     held.callback(os.close, folder)
     return True
-
-
-@contextlib.contextmanager
-def _noting_failure(path: Path, failures: list[Error]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        failures.append(Error(f"cannot open {path}: {error.strerror}"))
-        if isinstance(error, PermissionError):
-            raise failures[-1] from error

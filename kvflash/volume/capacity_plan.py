@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,18 +30,15 @@ class NoRoomToJoinError(CapacityError):
 
 
 def plan_shares(
-    options: Options,
-    directories: Mapping[Path, Superblock],
-    raw: Mapping[Path, Superblock],
-    new: Sequence[Path],
-    failed_count: int,
+    options: Options, found: Mapping[Path, Superblock], raw: Collection[Path], new: Sequence[Path]
 ) -> Shares:
     """Drives keep their shares, unless the capacity changes or one that joins needs room.
 
-    Only a drive in `options.add` takes the share of one that is absent. `failed_count` counts the
-    ones of `options.paths` that are neither found nor new.
+    Only a drive in `options.add` takes the share of one that is absent. `raw` are the paths in
+    `found` that are raw devices, and `new` the directories that are to get a drive.
     """
-    found = {**directories, **raw}
+    held = {path: drive.capacity_bytes for path, drive in found.items() if path not in raw}
+    failed_count = len(set(options.paths).difference(found, new))
     claimed = {path: drive for path, drive in found.items() if drive.store_id != UNCLAIMED}
     absent = members.absent_members(list(found.values()))
     # A path that failed is still its drive's, so no other drive takes that share.
@@ -54,8 +51,8 @@ def plan_shares(
         key=lambda member: (member.path not in replacing, member.path in options.paths),
     )
     absent = members.replace_members(absent, dead[: max(0, min(len(replacing), vacant))])
-    asked, raw_bytes = options.capacity_bytes, sum(drive.capacity_bytes for drive in raw.values())
-    if not directories and not new:
+    asked, raw_bytes = options.capacity_bytes, sum(found[path].capacity_bytes for path in raw)
+    if not held and not new:
         return _plan_raw(options, raw_bytes, absent)
 
     total = asked or raw_bytes + DEFAULT_CAPACITY_BYTES
@@ -68,7 +65,6 @@ def plan_shares(
                 "leave capacity out, or pass resize=True to change it"
             )
         total, absent = asked or 0, members.take_shares(absent)
-    held = {path: drive.capacity_bytes for path, drive in directories.items()}
     spare = total - raw_bytes - _kept_by(absent)
     left, fair = spare - sum(held.values()), len(new) * spare // (len(held) + len(new))
     if left > 0 and not (new or resizing or failed_count):

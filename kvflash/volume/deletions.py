@@ -15,6 +15,7 @@ import threading
 from collections.abc import Iterator
 
 from kvflash import _native
+from kvflash.core.keys import KEY_BYTES
 from kvflash.core.labels import pack_selector
 from kvflash.core.units import MIB, PAGE_BYTES, whole_pages
 from kvflash.io.waiting import Waiter, run_on_thread
@@ -27,7 +28,6 @@ logger = logging.getLogger("kvflash")
 
 _SELECTOR = pack_selector({"log": "deletions"})
 _APPLIED = struct.Struct("<Qq")  # An entry's stamp and size.
-_KEY_BYTES = 32
 _ENTRY_BYTES = 16 * PAGE_BYTES
 _MAX_LOG_BYTES = 32 * MIB
 _LOG_SHARE = 32  # The log takes at most one part in this many of the smallest drive.
@@ -52,9 +52,8 @@ class DeletionLog:
     def note(self, chain: _native.Chain) -> None:
         """Once these keys have left the index."""
         if self._is_needed:
-            keys = b"".join(chain.to_list())
             with self._noting:
-                self._unsettled += keys
+                self._unsettled += chain.pack()
 
     def tick(self) -> None:
         """Does not block. Deletions that nobody flushes become durable too."""
@@ -145,7 +144,7 @@ class DeletionLog:
             logger.warning("kvflash: the deletions that %s missed are lost, so it is wiped", name)
         else:
             keys.intersection_update(
-                key for payload in payloads for key in _cut(payload or b"", _KEY_BYTES)
+                key for payload in payloads for key in _cut(payload or b"", KEY_BYTES)
             )
         self._volume.index.remove(_native.Chain(list(keys)))
         self._volume.tier.notify()

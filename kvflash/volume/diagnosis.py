@@ -8,7 +8,7 @@ import resource
 import struct
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -56,7 +56,8 @@ def diagnose(paths: Sequence[Path]) -> list[Check]:
             log = find_log(path)
         except PermissionError:  # An engine's user may only pass through a served store's folder.
             log = None
-        checks += [_file_system(path, log), _direct_io(path, log)]
+        for check in (_file_system(path, log), _direct_io(path, log)):
+            checks.append(replace(check, path=str(path)))
     return checks
 
 
@@ -119,19 +120,17 @@ def _chosen(setting: Path) -> str | None:
 
 def _file_system(path: Path, log: Path | None) -> Check:
     if path.is_block_device():
-        return Check("file_system", "ok", "none: a raw device", path=str(path))
+        return Check("file_system", "ok", "none: a raw device")
     place = log or nearest_existing(path)
     if (kind := _file_system_type(place)) is None:
-        return Check("file_system", "unknown", "its mount is not listed in /proc", path=str(path))
+        return Check("file_system", "unknown", "its mount is not listed in /proc")
     if kind == "btrfs" and _is_nocow(place):
-        return Check("file_system", "ok", "btrfs, without copy-on-write here", path=str(path))
+        return Check("file_system", "ok", "btrfs, without copy-on-write here")
     for kinds, cost in _SLOW_FILE_SYSTEMS.items():
         if re.fullmatch(kinds, kind):
             nocow = ", or in an empty folder that has had chattr +C" * (kind == "btrfs")
-            return Check(
-                "file_system", "warning", f"{kind} {cost}", _LOCAL_DRIVE + nocow, str(path)
-            )
-    return Check("file_system", "ok", kind, path=str(path))
+            return Check("file_system", "warning", f"{kind} {cost}", _LOCAL_DRIVE + nocow)
+    return Check("file_system", "ok", kind)
 
 
 def _file_system_type(place: Path) -> str | None:
@@ -174,9 +173,8 @@ def _direct_io(path: Path, log: Path | None) -> Check:
             "unknown",
             f"cannot {'read it' if log else 'make a file there'} ({error.strerror})",
             "run this as the store's user, with the drive mounted for writing",
-            str(path),
         )
     if cause is None:
-        return Check("direct_io", "ok", "O_DIRECT works", path=str(path))
+        return Check("direct_io", "ok", "O_DIRECT works")
     message = f"O_DIRECT is refused ({cause}), so all I/O is copied through the page cache"
-    return Check("direct_io", "warning", message, _LOCAL_DRIVE, str(path))
+    return Check("direct_io", "warning", message, _LOCAL_DRIVE)

@@ -7,9 +7,9 @@ so they are followed only from a drive that is known not to be a copy.
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
-import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -18,6 +18,7 @@ from pathlib import Path
 
 from kvflash.core.errors import Error
 from kvflash.io.device import Opener
+from kvflash.io.waiting import start_thread
 from kvflash.log import files
 from kvflash.log.layout import UNCLAIMED, Member, Superblock
 from kvflash.log.superblock import read_copies
@@ -79,6 +80,22 @@ def discover(given: Sequence[Path], deadline_s: float, grace_s: float = 0.0) -> 
         if not waiting or (left_s := give_up - time.monotonic()) <= 0:
             return found
         futures.wait(waiting, left_s, futures.FIRST_COMPLETED)
+
+
+def probe_path(opener: Opener, path: Path) -> Probe:
+    """Blocks, and on a file system that hangs it may do so for longer than the deadline."""
+    probe = Probe(path, str(path))
+    try:
+        probe.real_path = os.path.realpath(path)
+        if (log := files.find_log(path)) is not None:
+            status = path.stat()
+            probe.node = (status.st_rdev, 0) if log == path else (status.st_dev, status.st_ino)
+            probe.folder_id = folder_id(path)
+            with contextlib.closing(opener.open(log)) as device:
+                probe.superblock = read_copies(device).current
+    except Exception as error:
+        probe.error = error
+    return probe
 
 
 def folder_id(path: Path) -> int:
@@ -159,27 +176,11 @@ class _Search:
     def _probe(self, path: Path) -> Probe:
         """Until its thread has answered, a path counts as one that hangs."""
         if path not in self.probes:
-            self.probes[path] = outcome = futures.Future[Probe]()
-            arguments = (self._opener, path, outcome)
-            threading.Thread(target=_look, args=arguments, name="kvflash-find", daemon=True).start()
+            look = functools.partial(probe_path, self._opener, path)
+            self.probes[path] = start_thread(look, "find")
         if self.probes[path].done():
             return self.probes[path].result()
         return Probe(path, str(path), error=OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT)))
-
-
-def _look(opener: Opener, path: Path, outcome: futures.Future[Probe]) -> None:
-    probe = Probe(path, str(path))
-    try:
-        probe.real_path = os.path.realpath(path)
-        if (log := files.find_log(path)) is not None:
-            status = path.stat()
-            probe.node = (status.st_rdev, 0) if log == path else (status.st_dev, status.st_ino)
-            probe.folder_id = folder_id(path)
-            with contextlib.closing(opener.open(log)) as device:
-                probe.superblock = read_copies(device).current
-    except Exception as error:
-        probe.error = error
-    outcome.set_result(probe)
 
 
 def _home(drive: Superblock) -> Path | None:

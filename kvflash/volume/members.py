@@ -102,6 +102,11 @@ def absent_members(present: Sequence[Superblock]) -> list[Member]:
     ]
 
 
+def count_missing(present: Sequence[Superblock]) -> int:
+    """How many drives have a share of the capacity and are not among these."""
+    return sum(member.capacity_bytes > 0 for member in absent_members(present))
+
+
 def has_share(drive: Superblock, present: Sequence[Superblock]) -> bool:
     table = latest(present).members if present else ()
     return any(member.drive_id == drive.drive_id and member.capacity_bytes for member in table)

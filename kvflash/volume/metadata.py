@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from kvflash import _native
 from kvflash.core.buffers import borrow
 from kvflash.io.waiting import wait_for
+from kvflash.log.drive import read_blocks
 from kvflash.volume.drive_writer import DriveWriter
 from kvflash.volume.records import Kind, MetadataRecord, read_records
 from kvflash.volume.volume import STORED, Volume
@@ -59,11 +60,7 @@ class Metadata:
         """Each copy that can be read and passes its checksum."""
         for writer in self._volume.serving():
             if record in self.held[writer]:
-                index, copier = self._volume.index, self._volume.copier
-                read = _native.Read(index, copier, _keys(writer, [record]), background=True)
-                read.submit()
-                wait_for(read)
-                read.finish()
+                read = read_blocks(self._volume.index, self._volume.copier, _keys(writer, [record]))
                 yield from (bytes(view) for view in read.views() if view is not None)
 
     def _write(self, writer: DriveWriter, records: list[MetadataRecord], payload: bytes) -> None:

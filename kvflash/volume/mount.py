@@ -107,7 +107,7 @@ class _Mount:
         self._leave_out_impostors()
         joining = self._blank() if self._claimed() else []
         shares = self._plan()
-        claimed = [found.superblock for found in self._claimed()]
+        claimed = self._superblocks()
         stale = {drive.drive_id for drive in claimed if members.is_stale(drive, claimed)}
         staying = {
             f.path: (f.device, f.superblock)
@@ -120,7 +120,7 @@ class _Mount:
     def run(self, index: _native.Index) -> list[Drive]:
         plan = self.check()
         shares, stale = plan.shares, plan.stale
-        claimed = [found.superblock for found in self._claimed()]
+        claimed = self._superblocks()
         returning = members.returning(claimed)
         absent = self._absent(shares.absent)
         # A drive that fails from here on stays a member, so that it still learns of deletions.
@@ -199,7 +199,7 @@ class _Mount:
                 self._failures.append(Error(f"{path} is still held by an earlier open"))
         for each, outcome in zip(locked, on_each_drive(_identify, locked), strict=True):
             try:
-                with self._tolerating(each.path, each.device):
+                with self._tolerating(each):
                     self._found.append(outcome.result())
             except NotAStoreError as error:
                 if each.device.raw and not self._is_recorded(each.path):
@@ -209,7 +209,7 @@ class _Mount:
                 each.device.close()
 
     def _lock(self, path: Path, locked: list[_Locked]) -> None:
-        with self._tolerating(path):
+        with files.noting_failure(path, self._failures):
             if (probe := self._probes.get(path)) and probe.error:
                 if probe.hangs:
                     raise probe.error
@@ -239,13 +239,12 @@ class _Mount:
 
     def _leave_out_impostors(self) -> None:
         """An old copy of a drive is left as it is, and so is what may be a bare mount point."""
-        claimed = [found.superblock for found in self._claimed()]
+        claimed = self._superblocks()
         for found in self._claimed():
             if members.is_old_copy(found.superblock, claimed):
                 cause = "is an old copy of a drive, from before blocks were deleted"
                 self._leave_out(found.path, cause)
-        claimed = [found.superblock for found in self._claimed()]
-        is_whole = not any(member.capacity_bytes for member in members.absent_members(claimed))
+        is_whole = not members.count_missing(self._superblocks())
         for path in self._blank():
             if self._is_recorded(path):
                 self._leave_out(path, "no longer holds its drive, which may not be mounted")
@@ -265,6 +264,9 @@ class _Mount:
     def _claimed(self) -> list[_Found]:
         return [found for found in self._found if found.superblock.store_id != UNCLAIMED]
 
+    def _superblocks(self) -> list[Superblock]:
+        return [found.superblock for found in self._claimed()]
+
     def _blank(self) -> list[Path]:
         """Empty folders, and raw devices that no store has opened yet."""
         return self._new + [f.path for f in self._found if f.superblock.store_id == UNCLAIMED]
@@ -275,7 +277,7 @@ class _Mount:
         return claimed[0].superblock.store_id if claimed else secrets.token_bytes(16)
 
     def _refuse_removed(self) -> None:
-        claimed = [found.superblock for found in self._claimed()]
+        claimed = self._superblocks()
         own = {found.path for found in self._found if members.has_share(found.superblock, claimed)}
         for path in self._options.paths:
             if path not in {*own, *self._options.add, *self._probes} and members.was_removed(
@@ -287,11 +289,10 @@ class _Mount:
                 )
 
     def _plan(self) -> Shares:
-        directories = {f.path: f.superblock for f in self._found if not f.device.raw}
-        raw = {f.path: f.superblock for f in self._found if f.device.raw}
-        failed = set(self._options.paths).difference(directories, raw, self._new)
+        found = {each.path: each.superblock for each in self._found}
+        raw = [each.path for each in self._found if each.device.raw]
         try:
-            return plan_shares(self._options, directories, raw, self._new, len(failed))
+            return plan_shares(self._options, found, raw, self._new)
         except NoRoomToJoinError as error:
             self._failures += [error] * len(self._new)
             self._new.clear()
@@ -316,7 +317,7 @@ class _Mount:
         )
         self._found = []
         for each, drive_id, outcome in zip(found, before, outcomes, strict=True):
-            with self._tolerating(each.path, each.device):
+            with self._tolerating(each):
                 outcome.result()
                 self._resize(each, shares.get(each.path))
                 self._found.append(each)
@@ -344,11 +345,11 @@ class _Mount:
         drafts, removals = [], {}
         for path in self._new:
             removals[path] = self._undo.enter_context(contextlib.ExitStack())
-            with self._tolerating(path, fatal=first_open):
+            with files.noting_failure(path, self._failures, fatal=first_open):
                 drafts.append(_Locked(path, files.open_draft(self._opener, path, removals[path])))
         made = list(zip(drafts, on_each_drive(make, drafts), strict=True))
         for draft, outcome in made:
-            with self._tolerating(draft.path, fatal=first_open):
+            with files.noting_failure(draft.path, self._failures, fatal=first_open):
                 self._found.append(outcome.result())
         for draft, outcome in reversed(made):  # The first may have made a parent of the others.
             if outcome.exception():
@@ -383,19 +384,14 @@ class _Mount:
         return drives
 
     @contextlib.contextmanager
-    def _tolerating(
-        self, path: Path, device: Device | None = None, fatal: bool = False
-    ) -> Iterator[None]:
-        """An I/O error costs the store one drive. A lack of permission is the user's to fix."""
-        try:
-            yield
-        except OSError as error:
-            failure = Error(f"cannot open {path}: {error.strerror}")
-            if fatal or isinstance(error, PermissionError):
-                raise failure from error
-            self._failures.append(failure)
-            if device:
-                device.close()  # The store opens without it, and must not keep its lock.
+    def _tolerating(self, drive: _Locked) -> Iterator[None]:
+        """After an I/O error the store opens without the drive, and must not keep its lock."""
+        with files.noting_failure(drive.path, self._failures):
+            try:
+                yield
+            except OSError:
+                drive.device.close()
+                raise
 
 
 def _identify(locked: _Locked) -> _Found:

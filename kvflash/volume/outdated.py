@@ -5,17 +5,15 @@ keep as its use, so the old copy would displace the new one, and then be removed
 drive applies the deletions and purges that it missed. So the old copy has to go before recovery.
 """
 
-import contextlib
 from collections.abc import Sequence
 
 from kvflash import _native
+from kvflash.core.keys import KEY_BYTES
 from kvflash.io.device import Device
-from kvflash.io.waiting import wait_for
-from kvflash.log.drive import Drive
+from kvflash.log.drive import Drive, read_blocks, read_directories
 from kvflash.log.layout import Superblock
 from kvflash.volume.records import Kind, read_records
 
-_KEY_BYTES = 32
 _STEP_BLOCKS = 4096
 
 
@@ -34,12 +32,7 @@ def drop_outdated_copies(found: Sequence[tuple[Device, Superblock]], returning: 
 
 
 def _remove_missed(drive: Drive, others: Sequence[tuple[Device, Superblock]]) -> None:
-    index = _native.Index()
-    drives = [Drive(*each, index) for each in others]
-    for other in drives:
-        with contextlib.suppress(OSError):
-            other.recover(repair=False)
-    index.finish_restore()
+    index, drives = read_directories(others)
     held = {record for *_, record in read_records(drive.index) if record}
     for number, key, record in read_records(index):
         if record and record.kind == Kind.PURGE and record._replace(kind=Kind.PURGED) not in held:
@@ -51,13 +44,9 @@ def _remove_missed(drive: Drive, others: Sequence[tuple[Device, Superblock]]) ->
 
 
 def _deleted_keys(drive: Drive, entry_key: bytes) -> list[bytes]:
-    chain = _native.Chain([entry_key])
-    read = _native.Read(drive.index, drive.device.queue, chain, background=True)
-    read.submit()
-    wait_for(read)
-    read.finish()
+    read = read_blocks(drive.index, drive.device.queue, _native.Chain([entry_key]))
     keys = bytes(read.views()[0] or b"")
-    return [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
+    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
 
 def _purge(index: _native.Index, selector: bytes) -> None:

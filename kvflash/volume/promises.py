@@ -9,7 +9,7 @@ from kvflash.core.errors import CapacityError, NotAStoreError
 from kvflash.core.units import PAGE_BYTES, format_size
 from kvflash.io.device import Device, Opener
 from kvflash.log import files
-from kvflash.log.drive import Drive
+from kvflash.log.drive import Drive, read_directories
 from kvflash.log.layout import Geometry, Superblock
 from kvflash.log.reclaimer import Headroom
 from kvflash.log.superblock import read_copies
@@ -67,12 +67,8 @@ def check_drives(
             shrinking.add(path)
     if not before or not (leaving or shrinking or after.keys() - before.keys()):
         return
-    index = _native.Index()
-    drives = {path: Drive(*each, index) for path, each in found.items()}
-    for drive in drives.values():
-        with contextlib.suppress(OSError):
-            drive.recover(repair=False)
-    index.finish_restore()
+    index, recovered = read_directories(found.values())
+    drives = dict(zip(found, recovered, strict=True))
     with pin_promised(index, options):
         held = {path: drive.padded_bytes(promised_keys(drive)) for path, drive in drives.items()}
     _check_quotas(index, [after[p] for p in after if p in shrinking or p not in before])

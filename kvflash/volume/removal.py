@@ -7,7 +7,6 @@ leaves a store that has a drive missing.
 import contextlib
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,14 +17,13 @@ from kvflash.log import files
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Member
 from kvflash.log.raw import format_raw, plan_raw
-from kvflash.log.reclaimer import Headroom, Reclaimer
+from kvflash.log.reclaimer import Headroom
 from kvflash.log.superblock import read_copies, write_copies
-from kvflash.policy.tier import Tier
 from kvflash.volume import members
 from kvflash.volume.mount import mount
 from kvflash.volume.options import Options
 from kvflash.volume.promises import check_drives, fact_bytes, promised_keys, promised_room
-from kvflash.volume.resize import free_room_for, pin_promised, wait_for_writers
+from kvflash.volume.resize import free_room_for, pin_promised, start_moving, wait_for_writers
 
 
 def check_growable(opener: Opener, paths: Sequence[Path]) -> None:
@@ -100,9 +98,8 @@ class _Target:
         self.promised_room_bytes = promised_room(drive.geometry) - promised_bytes
         coldest = drive.index.coldest(len(drive.index))
         self._victims = (k for k in coldest if k in own and not drive.index.is_pinned(k))
-        self._tier = Tier(drive.index, 1 << 62, time.time)  # `take_promised` marks what must go.
-        unlimited = itertools.count(0, 1 << 40).__next__
-        self._reclaimer = Reclaimer(drive, self._tier, drive.device.queue, unlimited)
+        # With no limit here, since `take_promised` marks what must go.
+        self._tier, self._reclaimer = start_moving(drive, drive, 1 << 62)
 
     def room_bytes(self) -> int:
         """What it can take without evicting a block of its own."""

@@ -62,6 +62,17 @@ def pin_promised(index: _native.Index, options: Options) -> _native.Pin:
     return _native.Pin(index, _native.Chain(options.pinned))
 
 
+def start_moving(source: Drive, target: Drive, keep_bytes: int) -> tuple[Tier, Reclaimer]:
+    """Marks the coldest blocks as evictable until the rest fit `keep_bytes`.
+
+    The store is closed, so the reclaimer has no copy budget.
+    """
+    tier = Tier(source.index, keep_bytes, time.time)
+    tier.make_room(0)
+    unlimited = itertools.count(0, 1 << 40).__next__
+    return tier, Reclaimer(target, tier, source.device.queue, unlimited)
+
+
 def free_room_for(
     keys: list[bytes], drive: Drive, tier: Tier, reclaimer: Reclaimer, headroom: Headroom
 ) -> bool:
@@ -112,7 +123,7 @@ def _resize_in_place(
 def _evacuate(drive: Drive, geometry: Geometry) -> None:
     """Empties the segments past the end of `geometry`."""
     superblock, headroom = drive.superblock, Headroom.plan(geometry)
-    tier, reclaimer = _mark_coldest(drive, drive, headroom)
+    tier, reclaimer = start_moving(drive, drive, headroom.keep_bytes)
     allocator = drive.allocator
     allocator.confine(geometry.segment_count)
     if allocator.free_count < headroom.reserve:
@@ -142,7 +153,7 @@ def _copy(
     old, new = Drive(device, superblock, index), Drive(draft, target, index)
     segments = range(superblock.geometry.segment_count)
     with _recover(old, options):
-        _, reclaimer = _mark_coldest(old, new, Headroom.plan(target.geometry))
+        _, reclaimer = start_moving(old, new, Headroom.plan(target.geometry).keep_bytes)
         promised = _promised(old)
         for segment in segments:  # These go first, in case room runs out.
             reclaimer.move([key for key in old.allocator.residents(segment)[0] if key in promised])
@@ -172,14 +183,6 @@ def _recover(drive: Drive, options: Options) -> _native.Pin:
     drive.index.finish_restore()
     drive.commit()
     return pin_promised(drive.index, options)
-
-
-def _mark_coldest(source: Drive, target: Drive, headroom: Headroom) -> tuple[Tier, Reclaimer]:
-    """Marks the coldest blocks as evictable until the rest fit."""
-    tier = Tier(source.index, headroom.keep_bytes, time.time)
-    tier.make_room(0)
-    unlimited = itertools.count(0, 1 << 40).__next__
-    return tier, Reclaimer(target, tier, source.device.queue, unlimited)
 
 
 def _evict_marked(drive: Drive, segment: int, reclaimer: Reclaimer) -> list[bytes]:

@@ -66,10 +66,10 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
             drives.append(Drive(device, own.current, index))
             copies[drives[-1]] = own
         members.check_one_store({drive.name: drive.superblock for drive in drives})
+        present = [drive.superblock for drive in drives]
         index_lock = threading.Lock()
 
         def check(drive: Drive) -> list[Finding]:
-            present = [each.superblock for each in drives]
             if members.is_old_copy(drive.superblock, present):
                 message = "it is an old copy of a drive, and the store opens without it"
                 return [Finding(drive.name, "stale", False, message)]
@@ -79,18 +79,22 @@ def survey(paths: Sequence[Path], opener: Opener) -> Iterator[Survey]:
             return check_structure(drive, copies[drive], index_lock)
 
         findings = [each for some in results_on_each_drive(check, drives) for each in some]
-        for number, key, record in read_records(index):
-            if record is None:
-                message = (
-                    "it has a record of a quota, a purge, a deletion or a policy that is not valid"
-                )
-                findings.append(Finding(drives[number].name, "metadata", True, message, key))
-        if pending := {
-            record for *_, record in read_records(index) if record and record.kind == Kind.PURGE
-        }:
-            message = f"{len(pending)} purges wait for the next open, or for a drive that is away"
-            findings.append(Finding(drives[0].name, "purge", False, message))
-        yield Survey(drives, index, findings)
+        yield Survey(drives, index, findings + list(_check_records(index, drives)))
+
+
+def _check_records(index: _native.Index, drives: list[Drive]) -> Iterator[Finding]:
+    purges = set()
+    for number, key, record in read_records(index):
+        if record is None:
+            message = (
+                "it has a record of a quota, a purge, a deletion or a policy that is not valid"
+            )
+            yield Finding(drives[number].name, "metadata", True, message, key)
+        elif record.kind == Kind.PURGE:
+            purges.add(record)
+    if purges:
+        message = f"{len(purges)} purges wait for the next open, or for a drive that is away"
+        yield Finding(drives[0].name, "purge", False, message)
 
 
 def survey_locked(
@@ -136,12 +140,11 @@ def describe_drives(drives: Sequence[Drive], paths: Sequence[Path]) -> dict[str,
     unopened = [path for path in map(str, paths) if path not in {drive.name for drive in drives}]
     blank = dict.fromkeys(rows[0], 0) | {"clean": False, "failure": "it could not be opened"}
     rows += [blank | {"path": path} for path in unopened]
-    absent = sum(member.capacity_bytes > 0 for member in members.absent_members(superblocks))
     return {
         "store_id": latest.store_id.hex(),
         "format_version": max(superblock.version for superblock in superblocks),
         "capacity_bytes": latest.store_capacity_bytes,
-        "missing_drives": max(0, absent - len(unopened)),
+        "missing_drives": max(0, members.count_missing(superblocks) - len(unopened)),
         "failed_drives": sum(row["failure"] is not None for row in rows),
         "drives": rows,
     }
