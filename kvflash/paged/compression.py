@@ -7,10 +7,8 @@ with a store's option `compress`, which is lossless.
 KVs keep their order, so a *slot* is a KV's rank by position among those that its head still has.
 """
 
-import functools
 import math
 import numbers
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,37 +55,35 @@ def compress(sequence: PagedSequence, ratio: float, *, uniform: bool = False) ->
     pages = int(pool.block_pages * -(-sequence.tokens // size) / ratio)
     if pages_of(sequence.table).size + sequence.spilled_tokens // size * pool.block_pages <= pages:
         return
-    if sequence.extents and isinstance(pool, SpillingPool):
-        work = functools.partial(_evict_spilled, pool, sequence, pages, uniform)
-        pool.with_recomputation([sequence], work)
-        return
-    lengths = torch.from_numpy(sequence.lengths)
-    evict(sequence, select(score(sequence), lengths, pages, size, QUERY_TOKENS, uniform))
+
+    def score_and_evict() -> None:
+        lengths = torch.from_numpy(sequence.lengths + sequence.spilled_tokens)
+        evict(sequence, select(score(sequence), lengths, pages, size, QUERY_TOKENS, uniform))
+
+    if isinstance(pool, SpillingPool):
+        pool.with_recomputation([sequence], score_and_evict)
+    else:
+        score_and_evict()
 
 
 @torch.no_grad()
 def score(sequence: PagedSequence) -> torch.Tensor:
     """`[layer, head, slot]`, on the CPU: squared attention, summed over the recent queries of a
     head's group, then max-pooled over neighbouring slots."""
-    pool = sequence.pool
-    keys = (pool.read(0, pages) for pages in pool.on_device(sequence.table))
-    return _score(sequence, keys, pool.layout.device)
-
-
-def _score(
-    sequence: PagedSequence, layers: Iterable[torch.Tensor], device: torch.device
-) -> torch.Tensor:
-    """From each layer's keys, `[head, slot, channel]`, which are on `device`."""
     if sequence.queries is None:
         raise ValueError("the sequence has no queries to score its KVs with; run a step first")
+    pool, spilled = sequence.pool, sequence.spilled_tokens
+    if spilled and isinstance(pool, SpillingPool):
+        device = torch.device("cpu")  # Even one layer may not fit the pool's device.
+        layers = (pool.read_layer(sequence, layer)[0] for layer in range(pool.grid[0]))
+    else:
+        device = pool.layout.device
+        layers = (pool.read(0, pages) for pages in pool.on_device(sequence.table))
     queries, count = sequence.queries.to(device), sequence.queries.shape[2]
-    spilled = sequence.spilled_tokens
     lengths = sequence.lengths + spilled
     # The slot of each query's own token. The latest KVs are never evicted, so they come last.
     own = torch.from_numpy(lengths[..., None] - count + np.arange(count)).to(device)
-    slots = torch.arange(
-        spilled + sequence.table.shape[2] * sequence.pool.block_tokens, device=device
-    )
+    slots = torch.arange(spilled + sequence.table.shape[2] * pool.block_tokens, device=device)
     scores = []
     for layer, keys in enumerate(layers):
         grouped = queries[layer].float().view(len(keys), -1, *queries.shape[2:])
@@ -124,29 +120,25 @@ def select(
 
 def evict(sequence: PagedSequence, survives: torch.Tensor) -> None:
     """Leaves a sequence only the slots in `survives`, which must include those of its queries."""
-    reordering = plan(survives, sequence.lengths, sequence.pool.block_tokens)
-    if (reordering.lengths == sequence.lengths).all():
+    pool, lengths = sequence.pool, sequence.lengths + sequence.spilled_tokens
+    reordering = plan(survives, lengths, pool.block_tokens)
+    if (reordering.lengths == lengths).all():
+        return
+    if sequence.extents and isinstance(pool, SpillingPool):
+        _load_survivors(pool, sequence, reordering)
         return
     old = free(sequence, reordering)
     try:
-        move(sequence.pool, reordering, old, sequence.table)
+        move(pool, reordering, old, sequence.table)
     except BaseException:
         sequence.close()  # Its pages are half written, and would give wrong logits.
         raise
 
 
 @torch.no_grad()
-def _evict_spilled(pool: SpillingPool, sequence: PagedSequence, pages: int, uniform: bool) -> None:
-    """Scores on the host, a layer at a time, and brings all the survivors into the pool."""
-    size, layers = pool.block_tokens, range(pool.grid[0])
-    lengths = np.full(pool.grid, sequence.tokens)
-    scores = _score(
-        sequence, (pool.read_layer(sequence, n)[0] for n in layers), torch.device("cpu")
-    )
-    survives = select(scores, torch.from_numpy(lengths), pages, size, QUERY_TOKENS, uniform)
-    reordering = plan(survives, lengths, size)
-    if (reordering.lengths == lengths).all():
-        return
+def _load_survivors(pool: SpillingPool, sequence: PagedSequence, reordering: Plan) -> None:
+    """`free` and `move` for a spilled sequence: all that survives returns to the pool."""
+    size = pool.block_tokens
     needed = np.arange(reordering.sources.shape[2] // size) * size < reordering.lengths[..., None]
     count, old = int(needed.sum()), pages_of(sequence.table)
     if count > (room := pool.room_pages() + int(sequence.tokens % size > 0) * pool.block_pages):
@@ -156,7 +148,7 @@ def _evict_spilled(pool: SpillingPool, sequence: PagedSequence, pages: int, unif
             f"{format_size(room * pool.page_bytes)}; raise the ratio"
         )
     survivors = []
-    for layer in layers:
+    for layer in range(pool.grid[0]):
         sources = torch.from_numpy(reordering.sources[layer])[..., None]
         halves = (
             half.take_along_dim(sources.clamp(min=0), 1).where(sources >= 0, 0)

@@ -13,7 +13,7 @@ from kvflash.adapters.transformers.cache import CacheContents, RecordingCache, m
 from kvflash.adapters.transformers.chains import PART_BYTES, Chains
 from kvflash.adapters.transformers.prefill import CACHE_NAME, run_prompt
 from kvflash.adapters.transformers.prompt import Prompt
-from kvflash.adapters.transformers.report import Report, RowReport, summed
+from kvflash.adapters.transformers.report import Report, summed
 from kvflash.adapters.transformers.restore import PrefixReader, StoredPrefix
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.writer import BackgroundWriter, RowState
@@ -51,11 +51,10 @@ class Call:
             for prompt in prompts
         ]
         self._reader = None if store is None else PrefixReader(store, schema)
-        self._writer = None if store is None else BackgroundWriter(store, labels)
-        self._computed: dict[bytes, tuple[CacheContents, int]] = {}
-        """Prefixes that later rows share, by their last key, with the tokens that were read."""
         self._rows: list[RowState] = []
-        self._reports: list[RowReport] = []
+        self._writer = None if store is None else BackgroundWriter(store, labels, self._rows)
+        self._computed: dict[bytes, StoredPrefix] = {}
+        """Prefixes that one row computed and later rows share, by their last key."""
         self._restore_s = 0.0
 
     def __enter__(self) -> Self:
@@ -72,11 +71,7 @@ class Call:
         return None if self._writer is None else self._writer.failure
 
     def report(self) -> Report:
-        stored = (len(each.stored_blocks) * self._schema.block_tokens for each in self._rows)
-        reports = (
-            each._replace(stored_tokens=n) for each, n in zip(self._reports, stored, strict=True)
-        )
-        return summed(reports, self._restore_s)
+        return summed((row.report() for row in self._rows), self._restore_s)
 
     def warm_keys(self) -> list[bytes]:
         """The keys of all that `warm` stores."""
@@ -155,11 +150,9 @@ class Call:
         rest. A forward pass ends at each of `stops`, which say whether its checkpoint is shared.
         """
         prompt, size = self._prompts[index], self._schema.block_tokens
-        found, cached = self._restore(index, min_tokens, max_tokens)
-        start = found.contents.tokens if found.contents else 0
-        row = RowState(self._chains[index], found, start)
+        found = self._restore(index, min_tokens, max_tokens)
+        start, row = found.tokens, RowState(self._chains[index], found)
         self._rows.append(row)
-        self._reports.append(RowReport(len(prompt), cached, found.read_bytes))
         forks = {tokens for tokens in self._forks(index) if tokens > start}
         stops = (
             {prompt.last_boundary(size): False}
@@ -173,7 +166,6 @@ class Call:
         with RecordingCache(self._schema, self._model, found.contents) as cache:
             found.contents = None
             if self._writer is not None:
-                self._writer.rows.append(row)
                 row.attach(cache)
             if start in stops and start in row.checkpoints:
                 row.note_checkpoint(start, shared=stops[start])
@@ -187,31 +179,30 @@ class Call:
                     row.note_checkpoint(stop, shared=stops[stop])
                 if stop in forks:
                     key = self._chains[index].main_chain[stop // size - 1]
-                    self._computed[key] = cache.contents(stop), cached
+                    self._computed[key] = StoredPrefix(cache.contents(stop), found.cached_tokens)
             row.attach(None)
             return cache.contents(end) if end else None
 
-    def _restore(self, index: int, min_tokens: int, max_tokens: int) -> tuple[StoredPrefix, int]:
-        """Where a row starts from, and how many of those tokens came from the store."""
+    def _restore(self, index: int, min_tokens: int, max_tokens: int) -> StoredPrefix:
+        """The longer of the stored prefix and one that an earlier row computed."""
         chains, found = self._chains[index], StoredPrefix()
         keys = chains.main_chain[: max_tokens // self._schema.block_tokens]
         computed = next((self._computed[key] for key in keys[::-1] if key in self._computed), None)
         if self._reader is not None:
             started = time.perf_counter()
-            min_tokens = max(min_tokens, computed[0].tokens + 1 if computed else 0)
+            min_tokens = max(min_tokens, computed.tokens + 1 if computed else 0)
             found = self._reader.restore(self._prompts[index], chains, min_tokens, max_tokens)
             self._restore_s += time.perf_counter() - started
         if found.contents is None and computed:
-            return replace(found, contents=computed[0]), computed[1]
-        return found, found.contents.tokens if found.contents else 0
+            return replace(found, contents=computed.contents, cached_tokens=computed.cached_tokens)
+        return found
 
     def _forks(self, index: int) -> set[int]:
         """The positions at which later rows of the batch fork from this one."""
         prompt, size, forks = self._prompts[index], self._schema.block_tokens, set()
-        for other, chains in zip(
-            self._prompts[index + 1 :], self._chains[index + 1 :], strict=True
-        ):
-            tokens = size * common_prefix_length(self._chains[index].main_chain, chains.main_chain)
+        chain, later = self._chains[index].main_chain, slice(index + 1, None)
+        for other, chains in zip(self._prompts[later], self._chains[later], strict=True):
+            tokens = size * common_prefix_length(chain, chains.main_chain)
             tokens = min(tokens, prompt.last_boundary(size), other.last_boundary(size))
             while not prompt.can_split(tokens):
                 tokens -= size

@@ -12,7 +12,6 @@ import torch
 from transformers import GenerationMixin
 
 from kvflash.adapters.transformers.call import Call
-from kvflash.adapters.transformers.class_name import renamed
 from kvflash.adapters.transformers.identity import Identity
 from kvflash.adapters.transformers.labels import model_labels
 from kvflash.adapters.transformers.prefill import settle_allocator
@@ -88,7 +87,7 @@ class CachedModel:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         cls: type = type(self)
-        return renamed(cls, self._model.__class__.__name__)
+        return _renamed(cls, self._model.__class__.__name__)
 
     def __getattr__(self, name: str) -> Any:
         model = object.__getattribute__(self, "_model")
@@ -147,9 +146,8 @@ class CachedModel:
             if any(len(prompt) < token_ids.shape[1] for prompt in prompts):
                 self._identity.check_padding(schema)
         except Unsupported as unsupported:
-            report = summed(
-                _uncached_rows(token_ids, kwargs.get("attention_mask")), reason=str(unsupported)
-            )
+            rows = _uncached_rows(token_ids, kwargs.get("attention_mask"))
+            report = summed(rows, reason=str(unsupported))
         else:
             with self._call(schema, namespaces, prompts, labels) as call:
                 output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
@@ -229,6 +227,16 @@ class CachedModel:
             asked, found = self._totals
             self._totals = Totals(asked + report.prompt_tokens, found + report.cached_tokens)
             self.report = report
+
+
+@functools.cache
+def _renamed(cls: type, name: str) -> type:
+    """A subclass of `cls` with another name, for a wrapper to give as its `__class__`.
+
+    `pipeline` looks that name up among the models that it supports. The model's own class would
+    pass too, but `isinstance` would then take the wrapper for a `torch.nn.Module`.
+    """
+    return type(name, (cls,), {"__module__": cls.__module__})
 
 
 def _uncached_rows(token_ids: Any, mask: Any) -> list[RowReport]:

@@ -70,9 +70,8 @@ def _resume(model: Any, schema: Schema) -> None:
                 return _logits(model, cache.stock, token_ids[:, :-1]), cache.stock
 
         several, stock = go_on(contents)
-        if not _logits_match(
-            model, torch.cat([several, _logits(model, stock, token_ids)], 1), expected
-        ):
+        resumed = torch.cat([several, _logits(model, stock, token_ids)], 1)
+        if not _logits_match(model, resumed, expected):
             raise Unsupported("the model gives other logits when it goes on from a cache")
         # In 16 bits, rounding is coarse enough to hide a state that the model ignores.
         for kind in sorted({state.kind for state in schema.states}):
@@ -101,9 +100,8 @@ def check_padding(model: Any, schema: Schema) -> Schema:
         steps = [_logits(model, stock, token_ids[:, :stop], mask[:, :stop]) for stop in stops]
         padded = new_cache(model)
         expected = _logits(model, padded, token_ids, mask)[:, -3:]
-        if not _logits_match(model, torch.cat(steps, 1), expected) or _keys_moved(
-            schema, stock, padded
-        ):
+        resumed = torch.cat(steps, 1)
+        if not _logits_match(model, resumed, expected) or _keys_moved(schema, stock, padded):
             raise Unsupported("the model computes a padded row otherwise than the same row alone")
     return schema
 

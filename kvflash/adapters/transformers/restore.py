@@ -29,11 +29,17 @@ class StoredPrefix:
     """What the store has of one prompt. Positions are counted in tokens."""
 
     contents: CacheContents | None = None
+    cached_tokens: int = 0
+    """How many tokens of `contents` came from the store. An earlier row computed any others."""
     read_bytes: int = 0
     matched_tokens: int = 0
     """Where the prompt leaves what earlier calls stored, with or without a checkpoint there."""
     checkpoints: dict[int, bool] = field(default_factory=dict)
     """For each position that has a stored checkpoint, whether that is marked as shared."""
+
+    @property
+    def tokens(self) -> int:
+        return self.contents.tokens if self.contents else 0
 
 
 class PrefixReader:
@@ -71,6 +77,7 @@ class PrefixReader:
                 break
             if self._read_non_finite:
                 self._drop_non_finite(chains, present, found)
+        found.cached_tokens = found.tokens
         return found
 
     def _drop_non_finite(

@@ -2,24 +2,23 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from kvflash.adapters.transformers.cache import RecordingCache
 from kvflash.adapters.transformers.chains import MARKER, Chains
+from kvflash.adapters.transformers.report import RowReport
 from kvflash.adapters.transformers.restore import StoredPrefix
 from kvflash.client.interface import BlockStore
 from kvflash.core.errors import Error
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import MIB
-from kvflash.paged.layout import Layout
 from kvflash.paged.stager import HostStager, current_stream, on_stream
 
 BACKLOG_BYTES = 256 * MIB
@@ -56,12 +55,13 @@ class RowState:
     store has room. What windows drop and recurrent layers overwrite is held here until then.
     """
 
-    def __init__(self, chains: Chains, found: StoredPrefix, start: int) -> None:
+    def __init__(self, chains: Chains, found: StoredPrefix) -> None:
         self.chains = chains
-        self.start = start
+        self.start = found.tokens
+        self._cached = found.cached_tokens, found.read_bytes
         self.prompt_tokens = len(chains.token_ids)
         self.checkpoints = found.checkpoints
-        self.offered_blocks = self.full_blocks = start // chains.schema.block_tokens
+        self.offered_blocks = self.full_blocks = self.start // chains.schema.block_tokens
         self.stored_blocks: set[int] = set()
         self.unwritten_windows: deque[tuple[int, range, list[torch.Tensor]]] = deque()
         self.unwritten_checkpoints: deque[tuple[int, torch.Tensor]] = deque()
@@ -74,6 +74,10 @@ class RowState:
 
     def attach(self, cache: RecordingCache | None, batch_index: int = 0, padding: int = 0) -> None:
         self.cache, self.batch_index, self.padding = cache, batch_index, padding
+
+    def report(self) -> RowReport:
+        stored_tokens = len(self.stored_blocks) * self.chains.schema.block_tokens
+        return RowReport(self.prompt_tokens, *self._cached, stored_tokens)
 
     def extend(self, token_ids: np.ndarray) -> None:
         self.chains = replace(self.chains, token_ids=token_ids)
@@ -106,9 +110,8 @@ class RowState:
             self.answer_checkpoint = tokens, self.cache.checkpoint(tokens, self.batch_index)
             return
         if tokens > self.start:
-            self.unwritten_checkpoints.append(
-                (tokens, self.cache.checkpoint(tokens, self.batch_index))
-            )
+            checkpoint = self.cache.checkpoint(tokens, self.batch_index)
+            self.unwritten_checkpoints.append((tokens, checkpoint))
         self.checkpoints[tokens] = shared or self.checkpoints.get(tokens, False)
 
     def superseded(self) -> list[int]:
@@ -130,7 +133,8 @@ class RowState:
 class BackgroundWriter:
     """Serves the rows of one call. Its methods are for the thread that runs the model."""
 
-    def __init__(self, store: BlockStore, labels: Labels) -> None:
+    def __init__(self, store: BlockStore, labels: Labels, rows: list[RowState]) -> None:
+        """The caller adds each row to `rows` when its prefill begins."""
         self._store = store
         self._labels = labels
         self._thread = ThreadPoolExecutor(1, "kvflash-writer", _use_one_openmp_thread)
@@ -138,7 +142,8 @@ class BackgroundWriter:
         self._stopped = False
         self._backlog_bytes = 0
         self._stored_keys: list[bytes] = []
-        self.rows: list[RowState] = []
+        self._model_stream: torch.cuda.Stream | None = None
+        self.rows = rows
         self.failure: str | None = None
         """Why writing ended early, if it did."""
 
@@ -197,28 +202,26 @@ class BackgroundWriter:
     def _submit(self, rows: list[RowState]) -> None:
         self._join()
         self._backlog_bytes = 0
+        # Copies off a GPU must follow the stream that is current on this thread.
+        self._model_stream = current_stream(rows[0].chains.schema.device)
         self._start([task for row in rows for task in self._tasks(row)])
 
     def _start(self, tasks: list[Callable[[], None]]) -> None:
         if tasks and not self._stopped:
             self._job = self._thread.submit(self._run, deque(tasks))
 
-    def _tasks(self, row: RowState) -> Iterable[Callable[[], None]]:
+    def _tasks(self, row: RowState) -> Iterator[Callable[[], None]]:
         chains, schema = row.chains, row.chains.schema
         blocks = range(row.offered_blocks, row.full_blocks)
         row.offered_blocks = blocks.stop
-        # Copies off a GPU must follow the stream that is current on this thread.
-        stream = current_stream(schema.device)
         while row.unwritten_windows:
-            yield partial(self._put_window, row, chains, stream, *row.unwritten_windows.popleft())
+            yield partial(self._put_blocks, row, chains, *row.unwritten_windows.popleft())
         if blocks and not schema.groups:
             yield partial(self._put_markers, row, chains, blocks)
         elif blocks and schema.groups[0].window is None:
-            yield partial(self._put_full, row, chains, stream, blocks)
+            yield partial(self._put_blocks, row, chains, 0, blocks, None)
         while row.unwritten_checkpoints:
-            yield partial(
-                self._put_checkpoint, row, chains, stream, *row.unwritten_checkpoints.popleft()
-            )
+            yield partial(self._put_checkpoint, row, chains, *row.unwritten_checkpoints.popleft())
 
     # The caller's tensors may be inference tensors, and that mode is set for each thread.
     @torch.inference_mode()
@@ -229,44 +232,33 @@ class BackgroundWriter:
         except (_Stopped, Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
             self.failure, self._stopped = str(error) or type(error).__name__, True
 
-    def _put_full(self, row: RowState, chains: Chains, stream: Any, blocks: range) -> None:
-        assert row.cache is not None
-        group, index = chains.schema.groups[0], slice(row.batch_index, row.batch_index + 1)
-        for stager, batch in self._batches(row, stream, group.layout, blocks):
-            planes = (
-                group.layout.in_plane(plane[index, :, row.padding :], batch)
-                for plane in row.cache.planes(group)
-            )
-            statuses = stager.write(chains.groups[0], batch, planes, self._labels)
-            self._note_statuses(row, batch, chains.groups[0], statuses)
-
-    def _put_window(
+    def _put_blocks(
         self,
         row: RowState,
         chains: Chains,
-        stream: Any,
         number: int,
         blocks: range,
-        held: list[torch.Tensor],
+        window_planes: list[torch.Tensor] | None,
     ) -> None:
-        layout = chains.schema.groups[number].layout
-        for stager, batch in self._batches(row, stream, layout, range(len(blocks))):
-            # Not the whole chain: a window's block is of use without those long before it.
-            some = blocks[batch.start : batch.stop]
-            keys = chains.groups[number][some.start : some.stop]
-            planes = (layout.in_plane(plane, batch) for plane in held)
-            statuses = stager.write(keys, range(len(some)), planes, self._labels)
-            self._note_statuses(row, some, chains.groups[number], statuses)
-
-    def _batches(
-        self, row: RowState, stream: Any, layout: Layout, blocks: range
-    ) -> Iterator[tuple[HostStager, range]]:
-        """Ends early once nothing more of the row is to be stored."""
-        stager = HostStager(self._store, layout, len(blocks), model_stream=stream)
+        """Puts these blocks of group `number`, from `window_planes` or else from the cache."""
+        group, chain = chains.schema.groups[number], chains.groups[number]
+        layout, index = group.layout, slice(row.batch_index, row.batch_index + 1)
+        stager = HostStager(self._store, layout, len(blocks), model_stream=self._model_stream)
         for batch in stager.batches(blocks):
             if self._stopped or not row.is_finite:
                 return
-            yield stager, batch
+            if window_planes is None:
+                assert row.cache is not None
+                unpadded = (plane[index, :, row.padding :] for plane in row.cache.planes(group))
+                planes = (layout.in_plane(plane, batch) for plane in unpadded)
+                statuses = stager.write(chain, batch, planes, self._labels)
+            else:
+                in_window = range(batch.start - blocks.start, batch.stop - blocks.start)
+                planes = (layout.in_plane(plane, in_window) for plane in window_planes)
+                # Not the whole chain: a window's block is of use without those long before it.
+                keys = chain[batch.start : batch.stop]
+                statuses = stager.write(keys, range(len(batch)), planes, self._labels)
+            self._note_statuses(row, batch, chain, statuses)
 
     def _put_markers(self, row: RowState, chains: Chains, blocks: range) -> None:
         keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
@@ -274,9 +266,9 @@ class BackgroundWriter:
         self._note_statuses(row, blocks, keys, statuses)
 
     def _put_checkpoint(
-        self, row: RowState, chains: Chains, stream: Any, tokens: int, data: torch.Tensor
+        self, row: RowState, chains: Chains, tokens: int, data: torch.Tensor
     ) -> None:
-        with on_stream(stream):
+        with on_stream(self._model_stream):
             host, step = data.cpu().numpy().data, chains.part_bytes
         if not (row.is_finite and chains.schema.is_finite(tokens, host)):
             self._note_non_finite(row)
