@@ -25,9 +25,9 @@ _FUTILE_SHARE = 0.9
 _ROOM_SHARE = 0.97
 # The share of the segments in use that holds live blocks. The rest is over-provisioning, which
 # keeps compaction from copying much.
-_KEPT_SHARE = 0.94
+_LIVE_SHARE = 0.94
 # Segments that are sorted by lifetime empty more evenly, and need less of that.
-_SORTED_KEPT_SHARE = 0.97
+_SORTED_LIVE_SHARE = 0.97
 # While compaction copies more than this for each new byte, extra cold blocks are evicted, up to a
 # share of the capacity. They give few hits, and without them there is much less to copy.
 _EASY_COPY_RATE = 0.18
@@ -72,10 +72,10 @@ class Headroom:
         # A drive takes many MiB during one commit, which a small store cannot spare in any case.
         ahead_bytes = min(geometry.file_bytes * min(0.035, geometry.file_bytes / (64 * GIB)), GIB)
         # With only one segment ahead, writes would wait for a commit after each.
-        least = min(max(1, count // 64), _MIN_AHEAD_SEGMENTS)
-        ahead = max(least, round(ahead_bytes / geometry.segment_bytes))
+        min_ahead = min(max(1, count // 64), _MIN_AHEAD_SEGMENTS)
+        ahead = max(min_ahead, round(ahead_bytes / geometry.segment_bytes))
         in_use = max(0, count - reserve - ahead - 1)
-        share = _SORTED_KEPT_SHARE if sorted_by_lifetime else _KEPT_SHARE
+        share = _SORTED_LIVE_SHARE if sorted_by_lifetime else _LIVE_SHARE
         return cls(reserve, ahead, int(in_use * geometry.payload_bytes * share))
 
 
@@ -112,21 +112,23 @@ class Reclaimer:
         moving: dict[bytes, None] = {}
         before = self._allocator.freeing_count
         for segment in self._victims(count, min(self._allocator.free_count, reserve)):
-            kept, evictable = self._allocator.residents(segment)
-            moving.update(dict.fromkeys(kept))
+            live, evictable = self._allocator.residents(segment)
+            moving.update(dict.fromkeys(live))
             self.drop(evictable)
         return self.move(list(moving)) > 0 or self._allocator.freeing_count > before
 
     def _evict_for_slack(self, new_bytes: int) -> None:
-        """Trades the coldest kept blocks for fewer copies, while there are many of those."""
+        """Trades the coldest live blocks for fewer copies, while there are many of those."""
         if self._evictor.predicts_lifetimes:
             return  # Its smaller copy budget does that.
-        most = self._evictor.capacity_bytes * _MAX_SLACK_SHARE
-        self._slack_bytes = min(max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), most)
+        max_bytes = self._evictor.capacity_bytes * _MAX_SLACK_SHARE
+        self._slack_bytes = min(
+            max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), max_bytes
+        )
         self._evictor.make_room(int(self._slack_bytes))
 
     def _victims(self, count: int, free_segments: int) -> Iterator[int]:
-        """The cheapest segments whose kept blocks the budget and the free space let it move.
+        """The cheapest segments whose live blocks the budget and the free space let it move.
 
         Where there are too few, the policy gives up more. So it is always the policy that says
         which blocks go, and the budget only says how many.

@@ -168,6 +168,6 @@ class DriveWorker:
             *(self.drive.name, self.drive.failure),
         )
         for segment in range(self.drive.geometry.segment_count):
-            kept, evictable = self._allocator.residents(segment)
-            self.drive.index.remove(_native.Chain(kept + evictable))
+            live, evictable = self._allocator.residents(segment)
+            self.drive.index.remove(_native.Chain(live + evictable))
             self._evictor.notify()

@@ -112,14 +112,14 @@ class Change:
             raise NotAStoreError(
                 f"without {self._removed[0]} the store would have no drive that works"
             )
-        everyone = list(self._claimed.values())
+        present = list(self._claimed.values())
         # A path that is marked as removed is from a removal that was interrupted near its end.
         dead = [
             path
             for path in self._removed
-            if path not in self._claimed and not members.was_removed(path, everyone)
+            if path not in self._claimed and not members.was_removed(path, present)
         ]
-        missing = members.count_missing(everyone)
+        missing = members.count_missing(present)
         for path in [*(set(self.paths) - staying.keys()), *dead][missing:]:
             raise NotAStoreError(f"{path} holds no drive of the store")
         if missing > len(dead):
@@ -147,11 +147,11 @@ class Change:
 
     def _sources(self) -> list[Path]:
         """The drives to be removed whose blocks are worth moving."""
-        everyone = list(self._claimed.values())
+        present = list(self._claimed.values())
         return [
             path
             for path in filter(self._has_share, self._removed)
-            if not members.is_stale(self._claimed[path], everyone)
+            if not members.is_stale(self._claimed[path], present)
         ]
 
     def _retire(self, table: Sequence[Member]) -> list[Member]:
@@ -193,14 +193,17 @@ class Change:
 
     def _open(self, paths: tuple[Path, ...], capacity_bytes: int | None) -> tuple[int, int]:
         """Opens and closes the store. Gives its capacity, and the sum of these drives' shares."""
-        core = ServedStore(self._options_for(paths, capacity_bytes))
+        store = ServedStore(self._options_for(paths, capacity_bytes))
         # Pinned until the store has closed, or its housekeeping could let these blocks expire.
-        with _native.Pin(core.index, _native.Chain(self.options.pinned)), contextlib.closing(core):
-            serving = {Path(drive.name) for drive in core.drives if not drive.failure}
+        with (
+            _native.Pin(store.index, _native.Chain(self.options.pinned)),
+            contextlib.closing(store),
+        ):
+            serving = {Path(drive.name) for drive in store.drives if not drive.failure}
             for path in {*self._added, *(self.paths if self._removed else ())} - serving:
                 raise DriveError(f"{path} fails when it is written to; see `kvflash stat`")
-            held_bytes = sum(drive.superblock.capacity_bytes for drive in core.drives)
-            return core.stats().capacity_bytes, held_bytes
+            held_bytes = sum(drive.superblock.capacity_bytes for drive in store.drives)
+            return store.stats().capacity_bytes, held_bytes
 
 
 def _others_missing(count: int) -> CapacityError:

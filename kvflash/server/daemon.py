@@ -17,7 +17,7 @@ from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.server.settings import Settings
 from kvflash.server.sockets import is_own_file, is_owner
 
-_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20
 # After the fork it is nobody's child, so it outlives an engine that ends its whole process tree.
 _PROGRAM = """import json, os, sys
 if os.fork(): os._exit(0)
@@ -59,7 +59,7 @@ def log_to(log: str) -> None:
     """In the new process."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     handler = logging.handlers.RotatingFileHandler(
-        log, maxBytes=_LOG_BYTES, backupCount=1, delay=True
+        log, maxBytes=_MAX_LOG_BYTES, backupCount=1, delay=True
     )
     logging.basicConfig(format="%(asctime)s [%(process)d] %(message)s", handlers=[handler])
     logging.getLogger("kvflash").setLevel(logging.INFO)

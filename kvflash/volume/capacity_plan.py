@@ -50,7 +50,7 @@ def plan_shares(
         (member for member in absent if member.capacity_bytes),
         key=lambda member: (member.path not in replacing, member.path in options.paths),
     )
-    absent = members.replace_members(absent, dead[: max(0, min(len(replacing), vacant))])
+    absent = members.mark_replaced(absent, dead[: max(0, min(len(replacing), vacant))])
     asked, raw_bytes = options.capacity_bytes, sum(found[path].capacity_bytes for path in raw)
     if not held and not new:
         return _plan_raw(options, raw_bytes, absent)
@@ -64,8 +64,8 @@ def plan_shares(
                 f"{next(iter(claimed))} has a capacity of {format_size(total)} ({total} bytes); "
                 "leave capacity out, or pass resize=True to change it"
             )
-        total, absent = asked or 0, members.take_shares(absent)
-    spare = total - raw_bytes - _kept_by(absent)
+        total, absent = asked or 0, members.without_shares(absent)
+    spare = total - raw_bytes - _shares_of(absent)
     left, fair = spare - sum(held.values()), len(new) * spare // (len(held) + len(new))
     if left > 0 and not (new or resizing or failed_count):
         # A resize was interrupted after a drive had shrunk, and the old capacity still counts.
@@ -94,8 +94,8 @@ def _may_replace(path: Path, found: Mapping[Path, Superblock], add: Sequence[Pat
 def _plan_raw(options: Options, raw_bytes: int, absent: list[Member]) -> Shares:
     """Raw devices have the size that they were formatted with."""
     if options.resize and options.capacity_bytes == raw_bytes:
-        absent = members.take_shares(absent)
-    total = raw_bytes + _kept_by(absent)
+        absent = members.without_shares(absent)
+    total = raw_bytes + _shares_of(absent)
     if options.capacity_bytes not in (None, total):
         raise CapacityError(
             f"these raw devices have a capacity of {format_size(total)} ({total} bytes); "
@@ -104,7 +104,7 @@ def _plan_raw(options: Options, raw_bytes: int, absent: list[Member]) -> Shares:
     return Shares(total, absent)
 
 
-def _kept_by(absent: Sequence[Member]) -> int:
+def _shares_of(absent: Sequence[Member]) -> int:
     return sum(member.capacity_bytes for member in absent)
 
 

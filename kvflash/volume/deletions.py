@@ -103,7 +103,7 @@ class DeletionLog:
         self._metadata.remove(shorter)
         return True
 
-    def _owed(self, writer: DriveWriter) -> dict[MetadataRecord, int]:
+    def _unapplied(self, writer: DriveWriter) -> dict[MetadataRecord, int]:
         """The entries that the drive has not applied in full, with how much of each it has."""
         held = self._metadata.held[writer]
         done = [(record.stamp, record.value) for record in held if record.kind == Kind.DELETED]
@@ -116,14 +116,15 @@ class DeletionLog:
         return {record: start for record, start in starts.items() if start < record.value}
 
     def _resume(self) -> None:
-        owed = {writer: self._owed(writer) for writer in self._volume.serving()}
+        unapplied = {writer: self._unapplied(writer) for writer in self._volume.serving()}
         payloads = {
             record: next(self._metadata.payloads(record), None)
-            for record in set().union(*owed.values())
+            for record in set().union(*unapplied.values())
         }
-        for writer, records in owed.items():
+        for writer, records in unapplied.items():
             if records:
-                self._apply(writer, [(p := payloads[f]) and p[at:] for f, at in records.items()])
+                missed = [(data := payloads[each]) and data[at:] for each, at in records.items()]
+                self._apply(writer, missed)
         if payloads:
             self._volume.advance_revisions()
         if not self._volume.awaited():

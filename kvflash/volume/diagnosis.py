@@ -97,9 +97,9 @@ def _memlock(drives: int) -> Check:
 def _huge_pages() -> Check:
     cost = "so large reads and writes may run at half the speed"
     setting = _HUGE_PAGES / "hugepages-2048kB" / "enabled"
-    if _chosen(setting) in (None, "inherit"):
+    if _selected_mode(setting) in (None, "inherit"):
         setting = _HUGE_PAGES / "enabled"
-    if (mode := _chosen(setting)) is None:
+    if (mode := _selected_mode(setting)) is None:
         message = f"{setting} cannot be read; this kernel may have no transparent huge pages"
         return Check("huge_pages", "unknown", message)
     if mode == "never":
@@ -111,7 +111,7 @@ def _huge_pages() -> Check:
     return Check("huge_pages", "ok", f"are on ({mode})")
 
 
-def _chosen(setting: Path) -> str | None:
+def _selected_mode(setting: Path) -> str | None:
     try:
         return setting.read_text().partition("[")[2].partition("]")[0] or None
     except OSError:

@@ -119,7 +119,7 @@ class _Search:
         if len({superblock.store_id for _, superblock in claimed}) != 1:
             return Discovery({probe.path: probe for probe in given})
         is_original = any(self._is_original(*each) for each in claimed)
-        moves = [(home, probe.path) for probe, s in claimed if (home := _home(s))]
+        moves = [(home, probe.path) for probe, s in claimed if (home := _recorded_path(s))]
         found = {superblock.drive_id: probe for probe, superblock in reversed(claimed)}
         present = [superblock for _, superblock in claimed]
         for _ in range(len(self.probes)):  # A drive that is found may know of later members.
@@ -165,7 +165,7 @@ class _Search:
 
     def _is_original(self, probe: Probe, superblock: Superblock) -> bool:
         """It is where it was last opened, or it is the very folder that was there."""
-        if (path := _home(superblock)) is None:
+        if (path := _recorded_path(superblock)) is None:
             return False
         if (home := self._probe(path)).is_at(probe):
             return True
@@ -183,7 +183,7 @@ class _Search:
         return Probe(path, str(path), error=OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT)))
 
 
-def _home(drive: Superblock) -> Path | None:
+def _recorded_path(drive: Superblock) -> Path | None:
     return next(
         (member.path for member in drive.members if member.drive_id == drive.drive_id), None
     )

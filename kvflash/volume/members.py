@@ -24,7 +24,7 @@ def check_one_store(drives: Mapping[str, Superblock]) -> None:
 def latest(present: Sequence[Superblock]) -> Superblock:
     """The last to have been opened, which knows the capacity and the shares."""
     # Where a removal was interrupted, a drive that has already recorded it counts.
-    return max(present, key=lambda drive: (drive.epoch, len(_fenced(drive))))
+    return max(present, key=lambda drive: (drive.epoch, len(_fenced_by(drive))))
 
 
 def returning(present: Sequence[Superblock]) -> set[int]:
@@ -50,19 +50,19 @@ def is_stale(drive: Superblock, present: Sequence[Superblock]) -> bool:
     if is_old_copy(drive, present):
         return True
     for other in present:
-        if drive.drive_id in _fenced(other):
+        if drive.drive_id in _fenced_by(other):
             return True
-        if drive.drive_id in _known(other) or not _fenced(other):
+        if drive.drive_id in _known_to(other) or not _fenced_by(other):
             continue
         # `other` was away when `drive` joined, so it could not fence `drive` by id. But it has
         # fenced a drive that `drive` served beside, so `drive` missed the same deletions.
-        if _fenced(other) & _in_step(drive):
+        if _fenced_by(other) & _in_step_with(drive):
             return True
         # `drive` has fenced `other`, and `other` has fenced someone: they took deletions apart.
         # Only a third drive that is in step with `other` and knows `drive` can clear it.
-        witnesses = (each for each in present if each.drive_id in _in_step(other))
-        if other.drive_id in _fenced(drive) and not any(
-            drive.drive_id in _known(witness) for witness in witnesses
+        witnesses = (each for each in present if each.drive_id in _in_step_with(other))
+        if other.drive_id in _fenced_by(drive) and not any(
+            drive.drive_id in _known_to(witness) for witness in witnesses
         ):
             return True
         if len(other.members) >= _MAX_REMEMBERED and drive.epoch < other.epoch:
@@ -74,7 +74,7 @@ def merged_table(present: Sequence[Superblock]) -> list[Member]:
     """The latest table, and then, without a share, the drives that joined while it was away."""
     table = {member.drive_id: member for member in latest(present).members}
     for drive in sorted(present, key=lambda drive: -drive.epoch):
-        for member in take_shares(drive.members):
+        for member in without_shares(drive.members):
             table.setdefault(member.drive_id, member)
     return list(table.values())
 
@@ -84,11 +84,11 @@ def absent_members(present: Sequence[Superblock]) -> list[Member]:
     if not present:
         return []
     current = {member.drive_id: member for member in merged_table(present)}
-    fenced = set[int]().union(*map(_fenced, present))
+    fenced = set[int]().union(*map(_fenced_by, present))
     for drive in present:
         if is_stale(drive, present):  # So are those that joined it while it was away.
-            for other in filter(_fenced, present):
-                fenced |= _known(drive) - _known(other)
+            for other in filter(_fenced_by, present):
+                fenced |= _known_to(drive) - _known_to(other)
     here = {drive.drive_id for drive in present}
     known = dict.fromkeys(member.drive_id for drive in present for member in drive.members)
     return [
@@ -112,7 +112,7 @@ def has_share(drive: Superblock, present: Sequence[Superblock]) -> bool:
     return any(member.drive_id == drive.drive_id and member.capacity_bytes for member in table)
 
 
-def replace_members(absent: Sequence[Member], replaced: Sequence[Member]) -> list[Member]:
+def mark_replaced(absent: Sequence[Member], replaced: Sequence[Member]) -> list[Member]:
     """These lose their shares and their paths. They are remembered in case they return."""
     return [
         dataclasses.replace(member, capacity_bytes=0, path=None) if member in replaced else member
@@ -120,7 +120,7 @@ def replace_members(absent: Sequence[Member], replaced: Sequence[Member]) -> lis
     ]
 
 
-def take_shares(absent: Sequence[Member]) -> list[Member]:
+def without_shares(absent: Sequence[Member]) -> list[Member]:
     """No drive takes their place, so they are still looked for at their paths."""
     return [dataclasses.replace(member, capacity_bytes=0) for member in absent]
 
@@ -157,13 +157,13 @@ def _removal_mark(real_path: str) -> Member:
     return Member(int.from_bytes(digest[:8], "little"), 0, fenced=True)
 
 
-def _fenced(drive: Superblock) -> set[int]:
+def _fenced_by(drive: Superblock) -> set[int]:
     return {member.drive_id for member in drive.members if member.fenced}
 
 
-def _in_step(drive: Superblock) -> set[int]:
+def _in_step_with(drive: Superblock) -> set[int]:
     return {member.drive_id for member in drive.members if not member.fenced}
 
 
-def _known(drive: Superblock) -> set[int]:
+def _known_to(drive: Superblock) -> set[int]:
     return {drive.drive_id, *(member.drive_id for member in drive.members)}

@@ -94,7 +94,7 @@ class _Mount:
         discovery = discover(options.paths, options.deadline_s, _SEARCH_GRACE_S)
         self._is_original = discovery.is_original
         self._probes = {probe.path: probe for probe in discovery.drives.values()}
-        self._spelling = {probe.path: own for own, probe in discovery.drives.items()}
+        self._recorded_paths = {probe.path: own for own, probe in discovery.drives.items()}
         self.paths = list(dict.fromkeys([*options.paths, *self._probes]))
 
     def check(self) -> _Plan:
@@ -104,7 +104,7 @@ class _Mount:
             raise self._failures[0]
         store_id = self._store_id()
         self._refuse_removed()
-        self._leave_out_impostors()
+        self._leave_out_doubtful()
         joining = self._blank() if self._claimed() else []
         shares = self._plan()
         claimed = self._superblocks()
@@ -125,21 +125,21 @@ class _Mount:
         absent = self._absent(shares.absent)
         # A drive that fails from here on stays a member, so that it still learns of deletions.
         before = [self._member(found, claimed, stale) for found in self._claimed()]
-        shared: dict[str, Any] = {
+        common: dict[str, Any] = {
             "store_id": plan.store_id,
             "store_capacity_bytes": shares.total_bytes,
             "epoch": max((drive.epoch for drive in claimed), default=0) + 1,
             "members": self._table(absent + before),
             "clean": False,
         }
-        wiped = self._prepare(shares.directories, stale, shared)
+        wiped = self._prepare(shares.directories, stale, common)
         present = [self._member(found, claimed, set()) for found in self._found]
         here = {member.drive_id for member in present}
-        absent += members.replace_members(
+        absent += members.mark_replaced(
             [member for member in before if member.drive_id not in here],
             [member for member in before if member.drive_id in wiped],
         )
-        shared["members"] = self._table(absent + present)
+        common["members"] = self._table(absent + present)
         if (missing := sum(m.capacity_bytes > 0 for m in absent)) > len(self._failures):
             logger.warning(
                 "kvflash: the store opens without %d of its drives; list all of its paths, or "
@@ -148,12 +148,12 @@ class _Mount:
             )
         self._warn_of_replaced(claimed, shares.absent)
         drop_outdated_copies([(each.device, each.superblock) for each in self._found], returning)
-        return self._recover(index, shared)
+        return self._recover(index, common)
 
     def _member(self, found: _Found, claimed: list[Superblock], stale: set[int]) -> Member:
         drive_id, share = found.superblock.drive_id, found.superblock.capacity_bytes
         revision = members.known_revision(drive_id, claimed)
-        path = self._spelling.get(found.path, found.path)
+        path = self._recorded_paths.get(found.path, found.path)
         return Member(drive_id, share, drive_id in stale, revision, path)
 
     def _absent(self, absent: list[Member]) -> list[Member]:
@@ -168,7 +168,7 @@ class _Mount:
         return [dataclasses.replace(member, path=None) for member in absent]
 
     def _table(self, table: list[Member]) -> tuple[Member, ...]:
-        ranks: dict[Path | None, int] = {p: i for i, p in enumerate(self._spelling.values())}
+        ranks: dict[Path | None, int] = {p: i for i, p in enumerate(self._recorded_paths.values())}
         return members.member_table(sorted(table, key=lambda m: ranks.get(m.path, len(ranks))))
 
     def _warn_of_replaced(self, claimed: list[Superblock], absent: list[Member]) -> None:
@@ -189,7 +189,7 @@ class _Mount:
             try:
                 self._lock(path, locked)
             except StoreInUseError:
-                if not self._may_linger(path):
+                if not self._may_be_left_locked(path):
                     raise
                 busy.append(path)
         for path in busy:
@@ -199,7 +199,7 @@ class _Mount:
                 self._failures.append(Error(f"{path} is still held by an earlier open"))
         for each, outcome in zip(locked, on_each_drive(_identify, locked), strict=True):
             try:
-                with self._tolerating(each):
+                with self._closing_on_error(each):
                     self._found.append(outcome.result())
             except NotAStoreError as error:
                 if each.device.raw and not self._is_recorded(each.path):
@@ -222,7 +222,7 @@ class _Mount:
                 locked.append(_Locked(path, self._opener.open(log)))
                 self._undo.callback(locked[-1].device.close)
 
-    def _may_linger(self, path: Path) -> bool:
+    def _may_be_left_locked(self, path: Path) -> bool:
         """A drive whose writes hang stays locked after its store was closed. Left out of the
         given paths, it must not keep the store shut, unless it has been opened since the others.
         """
@@ -234,10 +234,10 @@ class _Mount:
         """Whether the store has a member at this path, which this open may not replace."""
         drives = [probe.superblock for probe in self._probes.values() if probe.superblock]
         table = members.latest(drives).members if drives else ()
-        own = self._spelling.get(path, path)
+        own = self._recorded_paths.get(path, path)
         return path not in self._options.add and any(member.path == own for member in table)
 
-    def _leave_out_impostors(self) -> None:
+    def _leave_out_doubtful(self) -> None:
         """An old copy of a drive is left as it is, and so is what may be a bare mount point."""
         claimed = self._superblocks()
         for found in self._claimed():
@@ -299,7 +299,7 @@ class _Mount:
             return self._plan()
 
     def _prepare(
-        self, shares: dict[Path, int], stale: set[int], shared: dict[str, Any]
+        self, shares: dict[Path, int], stale: set[int], common: dict[str, Any]
     ) -> set[int]:
         """Wipes, resizes and makes drives, and gives the old ids of those that it has wiped.
 
@@ -313,16 +313,16 @@ class _Mount:
         found = sorted(self._found, key=growth)
         before = [each.superblock.drive_id for each in found]
         outcomes = on_each_drive(
-            lambda each: _ready(each, each.superblock.drive_id in stale, shared), found
+            lambda each: _mark_open(each, each.superblock.drive_id in stale, common), found
         )
         self._found = []
         for each, drive_id, outcome in zip(found, before, outcomes, strict=True):
-            with self._tolerating(each):
+            with self._closing_on_error(each):
                 outcome.result()
                 self._resize(each, shares.get(each.path))
                 self._found.append(each)
                 wiped |= stale & {drive_id}
-        self._create(shares, shared, first_open)
+        self._create(shares, common, first_open)
         return wiped
 
     def _resize(self, found: _Found, share: int | None) -> None:
@@ -332,11 +332,11 @@ class _Mount:
             )
             self._undo.callback(found.device.close)
 
-    def _create(self, shares: dict[Path, int], shared: dict[str, Any], first_open: bool) -> None:
+    def _create(self, shares: dict[Path, int], common: dict[str, Any], first_open: bool) -> None:
         def make(draft: _Locked) -> _Found:
             share = shares[draft.path]
             fresh = Superblock(
-                drive_id=_new_id(), capacity_bytes=share, geometry=Geometry.plan(share), **shared
+                drive_id=_new_id(), capacity_bytes=share, geometry=Geometry.plan(share), **common
             )
             superblock = files.write_draft(draft.device, fresh)
             files.publish_draft(draft.device)
@@ -355,7 +355,7 @@ class _Mount:
             if outcome.exception():
                 removals[draft.path].close()
 
-    def _recover(self, index: _native.Index, shared: dict[str, Any]) -> list[Drive]:
+    def _recover(self, index: _native.Index, common: dict[str, Any]) -> list[Drive]:
         order = self.paths.index
         found = sorted(self._found, key=lambda each: order(each.path))
         drives = [Drive(each.device, each.superblock, index) for each in found]
@@ -364,7 +364,7 @@ class _Mount:
         def recover(drive: Drive) -> None:
             with drive.failing_on_error():
                 features = drive.superblock.features | MEMBERS_FEATURE
-                drive.update(**shared, features=features, folder_id=folder_id(Path(drive.name)))
+                drive.update(**common, features=features, folder_id=folder_id(Path(drive.name)))
                 if lost := len(drive.recover(repair=True, index_lock=index_lock).lost_pages):
                     logger.warning("kvflash: %s has lost %d directory pages", drive.name, lost)
 
@@ -384,7 +384,7 @@ class _Mount:
         return drives
 
     @contextlib.contextmanager
-    def _tolerating(self, drive: _Locked) -> Iterator[None]:
+    def _closing_on_error(self, drive: _Locked) -> Iterator[None]:
         """After an I/O error the store opens without the drive, and must not keep its lock."""
         with files.noting_failure(drive.path, self._failures):
             try:
@@ -400,13 +400,13 @@ def _identify(locked: _Locked) -> _Found:
     return _Found(locked.path, locked.device, superblock)
 
 
-def _ready(found: _Found, stale: bool, shared: dict[str, Any]) -> None:
+def _mark_open(found: _Found, stale: bool, common: dict[str, Any]) -> None:
     device, superblock = found.device, found.superblock
     if not device.raw:
         files.tidy(device, superblock)
     if stale:
         logger.warning("kvflash: %s missed deletions while away, so it is wiped", found.path)
-        superblock = dataclasses.replace(superblock, drive_id=_new_id(), **shared)
+        superblock = dataclasses.replace(superblock, drive_id=_new_id(), **common)
         format_segments(device, superblock)
     # The directories of a drive of format 1 are valid as they are with this feature.
     features = superblock.features | TAGS_FEATURE

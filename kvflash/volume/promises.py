@@ -74,7 +74,7 @@ def check_drives(
     _check_quotas(index, [after[p] for p in after if p in shrinking or p not in before])
     spare_bytes = 0
     for path in after.keys() & drives.keys():
-        need, room = held[path] + fact_bytes(drives[path]), promised_room(after[path])
+        need, room = held[path] + record_bytes(drives[path]), promised_room(after[path])
         if path in shrinking and need > room:
             raise _no_room(f"{path} would have room for {format_size(room)} of", need)
         # Blocks move before the drives that stay can grow, or the store would pass its capacity.
@@ -90,7 +90,7 @@ def promised_keys(drive: Drive) -> list[bytes]:
     )
 
 
-def fact_bytes(drive: Drive) -> int:
+def record_bytes(drive: Drive) -> int:
     records = drive.index.internal_records()
     return drive.padded_bytes(key for number, key, _ in records if number == drive.allocator.number)
 
@@ -99,9 +99,9 @@ def _check_quotas(index: _native.Index, geometries: list[Geometry]) -> None:
     quotas = latest_quotas(record for *_, record in read_records(index) if record)
     count = sum(record.value != LIFTED for record in quotas.values())
     for geometry in geometries:
-        if count > (most := max_quotas(Headroom.plan(geometry).keep_bytes)):
+        if count > (limit := max_quotas(Headroom.plan(geometry).keep_bytes)):
             raise CapacityError(
-                f"the store has {count} quotas, and its smallest drive would hold {most}; "
+                f"the store has {count} quotas, and its smallest drive would hold {limit}; "
                 "lift some first, or pass a larger capacity"
             )
 

@@ -50,9 +50,9 @@ class Purger:
             unerased = self._erase(check_open)
         else:
             unerased = []
-            self._finish(self._volume.serving(), False, check_open)
+            self._make_durable(self._volume.serving(), False, check_open)
         self._volume.advance_revisions()
-        self._strike_out([record], check_open)
+        self._close_records([record], check_open)
         if not is_saved:
             self._volume.fence_away()
         self._limit_pending()
@@ -66,11 +66,11 @@ class Purger:
             if owed := [record for record in pending if _applied(record) not in held]:
                 for selector in {record.selector for record in owed}:
                     self._remove(selector, writer.drive.allocator.number)
-                self._finish([writer], any(record.value for record in owed), lambda: None)
+                self._make_durable([writer], any(record.value for record in owed), lambda: None)
                 has_applied = True
         if has_applied:
             self._volume.advance_revisions()
-        self._strike_out(pending, lambda: None)
+        self._close_records(pending, lambda: None)
         if self._volume.away():
             self._metadata.add(pending)  # A drive that has just joined may be the one to meet it.
         else:
@@ -100,7 +100,7 @@ class Purger:
 
         while True:
             abandoned, was_quarantining = abandoned_writes(), quarantining()
-            self._finish(self._volume.serving(), True, check_open)
+            self._make_durable(self._volume.serving(), True, check_open)
             if not (was_quarantining or quarantining()) and abandoned == abandoned_writes():
                 return []
             give_up = time.monotonic() + _QUARANTINE_WAIT_S
@@ -111,7 +111,7 @@ class Purger:
                 time.sleep(_POLL_S)
             # The late writes are over, but may have landed after the zeros. So it erases again.
 
-    def _finish(
+    def _make_durable(
         self, writers: list[DriveWriter], erase: bool, check_open: Callable[[], None]
     ) -> None:
         run_blocking(self._volume.drain(BLOCKING))  # A purged block may be on its way to a drive.
@@ -124,12 +124,12 @@ class Purger:
             if all(eraser.is_waiting for eraser in erasers.values()):
                 time.sleep(_POLL_S)
 
-    def _strike_out(self, records: list[MetadataRecord], check_open: Callable[[], None]) -> None:
+    def _close_records(self, records: list[MetadataRecord], check_open: Callable[[], None]) -> None:
         if not self._volume.away():
             self._metadata.remove(records)
             # A freed directory may still hold their labels.
             if any(record.value for record in records):
-                self._finish(self._volume.serving(), True, check_open)
+                self._make_durable(self._volume.serving(), True, check_open)
         if self._volume.away():  # Perhaps only now, and then it still has the records.
             self._metadata.add(map(_applied, records))
 

@@ -22,7 +22,7 @@ from kvflash.log.superblock import read_copies, write_copies
 from kvflash.volume import members
 from kvflash.volume.mount import mount
 from kvflash.volume.options import Options
-from kvflash.volume.promises import check_drives, fact_bytes, promised_keys, promised_room
+from kvflash.volume.promises import check_drives, promised_keys, promised_room, record_bytes
 from kvflash.volume.resize import free_room_for, pin_promised, start_moving, wait_for_writers
 
 
@@ -63,11 +63,11 @@ def move_blocks(options: Options, leaving: Sequence[Path]) -> None:
 
 def destroy_drive(opener: Opener, path: Path) -> None:
     """Removes a folder's files, or formats a raw device anew. A dead drive may keep them."""
-    with contextlib.suppress(NotAStoreError), _unless_dead():
+    with contextlib.suppress(NotAStoreError), _ignoring_io_errors():
         if (log := files.find_log(path)) is not None:
             with contextlib.closing(opener.open(log)) as device:
                 _destroy(device)
-    with _unless_dead():
+    with _ignoring_io_errors():
         for file in path.iterdir():
             if file.name.startswith(files.LEFTOVERS):
                 file.unlink(missing_ok=True)
@@ -93,8 +93,8 @@ class _Target:
         self.drive = drive
         self._headroom = Headroom.plan(drive.geometry)
         own = set(drive.block_keys())
-        self._used_bytes = drive.padded_bytes(own) + fact_bytes(drive)
-        promised_bytes = drive.padded_bytes(promised_keys(drive)) + fact_bytes(drive)
+        self._used_bytes = drive.padded_bytes(own) + record_bytes(drive)
+        promised_bytes = drive.padded_bytes(promised_keys(drive)) + record_bytes(drive)
         self.promised_room_bytes = promised_room(drive.geometry) - promised_bytes
         coldest = drive.index.coldest(len(drive.index))
         self._victims = (k for k in coldest if k in own and not drive.index.is_pinned(k))
@@ -148,7 +148,7 @@ def _destroy(device: Device) -> None:
 
 
 @contextlib.contextmanager
-def _unless_dead() -> Iterator[None]:
+def _ignoring_io_errors() -> Iterator[None]:
     try:
         yield
     except PermissionError:

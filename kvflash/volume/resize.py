@@ -30,7 +30,7 @@ def resize(
     """May close `device` and return another. Blocks."""
     wait_for_writers(device, opener.deadline_s)
     old_bytes = superblock.capacity_bytes
-    if _keeps_segments(superblock, capacity_bytes):
+    if _keeps_segment_size(superblock, capacity_bytes):
         return device, _resize_in_place(device, superblock, capacity_bytes, options)
     # The segments are of the wrong size by far, so the blocks go to a new file. The two files
     # together stay within the larger capacity, wherever that loses no block.
@@ -52,7 +52,7 @@ def resize(
 
 
 def geometry_after(superblock: Superblock, capacity_bytes: int) -> Geometry:
-    same = _keeps_segments(superblock, capacity_bytes)
+    same = _keeps_segment_size(superblock, capacity_bytes)
     return Geometry.plan(capacity_bytes, superblock.geometry.segment_pages if same else None)
 
 
@@ -97,9 +97,9 @@ def wait_for_writers(device: Device, timeout_s: float) -> None:
         time.sleep(0.02)
 
 
-def _keeps_segments(superblock: Superblock, capacity_bytes: int) -> bool:
-    misfit = Geometry.plan(capacity_bytes).segment_pages / superblock.geometry.segment_pages
-    return 1 / 3 < misfit < 4
+def _keeps_segment_size(superblock: Superblock, capacity_bytes: int) -> bool:
+    ratio = Geometry.plan(capacity_bytes).segment_pages / superblock.geometry.segment_pages
+    return 1 / 3 < ratio < 4
 
 
 def _resize_in_place(
@@ -135,10 +135,10 @@ def _evacuate(drive: Drive, geometry: Geometry) -> None:
         _free_empty(drive)
         allocator.confine(geometry.segment_count)
     for segment in range(geometry.segment_count, superblock.geometry.segment_count):
-        while kept := _evict_marked(drive, segment, reclaimer):
-            if not (free_room_for(kept, drive, tier, reclaimer, headroom) or reclaimer.move(kept)):
-                _check_unpromised(drive, kept)
-                reclaimer.drop(kept)
+        while live := _evict_marked(drive, segment, reclaimer):
+            if not (free_room_for(live, drive, tier, reclaimer, headroom) or reclaimer.move(live)):
+                _check_unpromised(drive, live)
+                reclaimer.drop(live)
     _free_empty(drive)
 
 
@@ -186,9 +186,9 @@ def _recover(drive: Drive, options: Options) -> _native.Pin:
 
 
 def _evict_marked(drive: Drive, segment: int, reclaimer: Reclaimer) -> list[bytes]:
-    kept, evictable = drive.allocator.residents(segment)
+    live, evictable = drive.allocator.residents(segment)
     reclaimer.drop(evictable)
-    return kept
+    return live
 
 
 def _free_empty(drive: Drive) -> bool:
