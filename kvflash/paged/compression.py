@@ -163,7 +163,7 @@ def _load_survivors(pool: SpillingPool, sequence: PagedSequence, reordering: Pla
         for layer, kv in enumerate(survivors):
             for half, data in zip(pool.kv, kv, strict=True):
                 half.index_copy_(0, pool.on_device(pages_of(table[layer])), data.to(half.device))
-        pool.open_sequences.drop_extents(sequence)
+        pool.drop_extents(sequence)
     except BaseException:
         sequence.close()  # Its pages are half written, and would give wrong logits.
         raise

@@ -40,7 +40,7 @@ def run_in_passes(
                 outputs.append(output[:-1].clone() if is_cut and not all_logits else output)
         except BaseException:
             for sequence, fork in zip(step.sequences, before, strict=True):
-                pool.open_sequences.roll_back(sequence, fork)
+                pool.roll_back(sequence, fork)
             raise
     return torch.cat(outputs)
 

@@ -7,8 +7,6 @@ the keys (0) or the values (1).
 
 import contextlib
 import copy
-import itertools
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,7 +19,7 @@ from kvflash.core.keys import Namespace, count_leading, token_array
 from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector, selects
 from kvflash.core.units import MIB, format_size, parse_size
 from kvflash.paged.allocator import Allocator, Block, IntArray
-from kvflash.paged.extents import Extent, ExtentStore
+from kvflash.paged.extents import Extent
 from kvflash.paged.layout import Layout
 from kvflash.paged.offload import PageOffloader
 from kvflash.paged.stager import BATCH_BYTES, check_store
@@ -98,8 +96,6 @@ class PagePool:
         ahead_pages = min(pages // 8, _MAX_AHEAD_BYTES // self.page_bytes)
         offload = self._offloader.offload if self._offloader else None
         self.allocator = Allocator(pages, self.page_bytes, evictor, offload, ahead_pages)
-        self.open_sequences: OpenSequences | None = None
-        """Only in a pool that spills."""
         self._pool_hits = self._store_hits = 0
 
     def __contains__(self, key: bytes) -> bool:
@@ -171,6 +167,12 @@ class PagePool:
         """Once this gives False, blocks computed since it last gave True stay out of the store."""
         if self._offloader:
             self._offloader.is_model_unchanged = is_model_unchanged
+
+    def note_used(self, sequences: Iterable["PagedSequence"]) -> None:
+        """Does nothing here. A pool that spills keeps track of its open sequences."""
+
+    def note_closed(self, sequence: "PagedSequence") -> None:
+        """See `note_used`."""
 
     def on_device(self, table: IntArray) -> torch.Tensor:
         """Page numbers to index `kv` with, the page of zeros for each `NO_PAGE`."""
@@ -254,8 +256,7 @@ class PagedSequence:
         self.queries: torch.Tensor | None = None
         """Its latest queries, `[layer, query head, token, channel]`, scaled."""
         self.stepping = self.closed = False
-        if pool.open_sequences:
-            pool.open_sequences.note_used([self])
+        pool.note_used([self])
 
     def __enter__(self) -> Self:
         return self
@@ -279,8 +280,7 @@ class PagedSequence:
         child = copy.copy(self)  # The arrays are only ever replaced, not changed.
         child.token_ids, child.chain = self.token_ids.copy(), copy.copy(self.chain)
         self.pool.allocator.hold(pages_of(self.table))
-        if self.pool.open_sequences:
-            self.pool.open_sequences.note_used([self, child])
+        self.pool.note_used([self, child])
         return child
 
     def close(self) -> None:
@@ -289,8 +289,7 @@ class PagedSequence:
             self.check()
             self.pool.allocator.release(pages_of(self.table))
             self.table, self.queries, self.closed = self.table[:, :, :0], None, True
-            if self.pool.open_sequences:
-                self.pool.open_sequences.note_closed(self)
+            self.pool.note_closed(self)
 
     def check(self) -> None:
         if self.closed:
@@ -317,38 +316,6 @@ class PagedSequence:
         self.table = table
         pool.allocator.unchecked.update((block.key, block) for block in new)
         pool.allocator.publish(chain, new)
-
-
-class OpenSequences:
-    """Which sequences a pool could spill, and which extents they still need."""
-
-    def __init__(self, extents: ExtentStore) -> None:
-        # Weak, since a cycle would keep a dropped pool's device memory until the next collection.
-        self.last_used: weakref.WeakKeyDictionary[PagedSequence, int] = weakref.WeakKeyDictionary()
-        self._extents = extents
-        self._clock = itertools.count()
-
-    def note_used(self, sequences: Iterable[PagedSequence]) -> None:
-        self.last_used.update(dict.fromkeys(sequences, next(self._clock)))
-
-    def note_closed(self, sequence: PagedSequence) -> None:
-        self.last_used.pop(sequence, None)
-        self.drop_extents(sequence)
-
-    def drop_extents(self, sequence: PagedSequence) -> None:
-        if sequence.extents:
-            sequence.extents, sequence.spilled_tokens = (), 0
-            self.free_unused_extents()
-
-    def free_unused_extents(self) -> None:
-        self._extents.free_all_but({e for sequence in self.last_used for e in sequence.extents})
-
-    def roll_back(self, sequence: PagedSequence, fork: PagedSequence) -> None:
-        """Undoes the sequence's steps since this fork was made, and closes the fork."""
-        sequence.__dict__, fork.__dict__ = fork.__dict__, sequence.__dict__
-        self.note_used([sequence])
-        fork.close()
-        self.note_closed(fork)  # The failed step may have closed the other before the swap.
 
 
 def pages_of(table: IntArray) -> IntArray:

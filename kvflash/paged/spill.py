@@ -6,7 +6,9 @@ sequences are spilled: what a compressed one holds could not be recomputed from 
 
 import contextlib
 import functools
+import itertools
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
@@ -23,7 +25,7 @@ from kvflash.paged.attention import RunningAttention
 from kvflash.paged.extents import Extent, ExtentStore, token_bytes
 from kvflash.paged.host_buffers import BufferRing
 from kvflash.paged.layout import Layout
-from kvflash.paged.pool import OpenSequences, PagedSequence, PagePool, Policy, PoolStats, pages_of
+from kvflash.paged.pool import PagedSequence, PagePool, Policy, PoolStats, pages_of
 from kvflash.paged.streaming import PagesLostError, SpillReader
 
 logger = logging.getLogger("kvflash")
@@ -55,8 +57,6 @@ class SpillingPool(PagePool):
 
     `run` runs the model through a forward pass, to recompute pages that cannot be read.
     """
-
-    open_sequences: OpenSequences
 
     def __init__(
         self,
@@ -90,8 +90,9 @@ class SpillingPool(PagePool):
             store, layout, self._extent_blocks * self.block_tokens, ram_bytes
         )
         self._extents.extent_labels(self._labels)  # Raises now if the labels are too many.
-        self.open_sequences = OpenSequences(self._extents)
-        self._last_used = self.open_sequences.last_used
+        # Weak, since a cycle would keep a dropped pool's device memory until the next collection.
+        self._last_used = weakref.WeakKeyDictionary[PagedSequence, int]()
+        self._clock = itertools.count()
         self._recomputed_tokens = 0
 
     def stats(self) -> PoolStats:
@@ -100,6 +101,25 @@ class SpillingPool(PagePool):
             spilled_bytes=self._extents.spilled_bytes,
             recomputed_tokens=self._recomputed_tokens,
         )
+
+    def note_used(self, sequences: Iterable[PagedSequence]) -> None:
+        self._last_used.update(dict.fromkeys(sequences, next(self._clock)))
+
+    def note_closed(self, sequence: PagedSequence) -> None:
+        self._last_used.pop(sequence, None)
+        self.drop_extents(sequence)
+
+    def drop_extents(self, sequence: PagedSequence) -> None:
+        if sequence.extents:
+            sequence.extents, sequence.spilled_tokens = (), 0
+            self._free_unused_extents()
+
+    def roll_back(self, sequence: PagedSequence, fork: PagedSequence) -> None:
+        """Undoes the sequence's steps since this fork was made, and closes the fork."""
+        sequence.__dict__, fork.__dict__ = fork.__dict__, sequence.__dict__
+        self.note_used([sequence])
+        fork.close()
+        self.note_closed(fork)  # The failed step may have closed the other before the swap.
 
     def room_pages(self) -> int:
         """How many pages would be unheld if all that can be spilled were."""
@@ -165,6 +185,9 @@ class SpillingPool(PagePool):
             if sequence.tokens < stop * self.block_tokens:
                 return
 
+    def _free_unused_extents(self) -> None:
+        self._extents.free_all_but({e for sequence in self._last_used for e in sequence.extents})
+
     def _pages_to_hold(self, keys: list[bytes]) -> int:
         blocks, references = self.allocator.blocks, self.allocator.references
         held = (np.count_nonzero(references[blocks[key].pages]) for key in keys if key in blocks)
@@ -196,7 +219,7 @@ class SpillingPool(PagePool):
                 self._extents.write(extent, layer, (self.read(half, pages) for half in (0, 1)))
             self._offload_now((victim.chain or [])[start // self.block_tokens :][:blocks])
         except BaseException:
-            self.open_sequences.free_unused_extents()
+            self._free_unused_extents()
             raise
         for holder in holders:
             pages_given_up = holder.table[:, :, :blocks]

@@ -154,7 +154,7 @@ class Step:
 
     def _make_room(self) -> None:
         if isinstance(pool := self.pool, SpillingPool):
-            pool.open_sequences.note_used(self.sequences)
+            pool.note_used(self.sequences)
             wanted = sum(map(count_new_pages, self.sequences, map(len, self.tokens)))
             pool.make_room(lambda: wanted)
 
