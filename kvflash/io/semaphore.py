@@ -25,10 +25,14 @@ class Semaphore:
 
     async def take(self, call: _native.Call, waiter: Waiter, count: int = 1) -> None:
         """Holds that many until the call ends. One that wants more than the limit runs alone."""
-        turn, queue = _native.Completion(), self._queues.setdefault(waiter, _Queue())
+        if (queue := self._queues.get(waiter)) is None:
+            queue = self._queues.setdefault(waiter, _Queue())
+        turn = _native.Completion()
         call.hold(_native.Deferred(functools.partial(self._pass_on, queue)))
         call.hold(_native.Deferred(functools.partial(queue.pop, turn, None)))
         queue[turn] = min(count, self._limit)
+        if len(queue) == 1:
+            return
         if len(queue) > self._limit or sum(each for _, each in self._head(queue)) > self._limit:
             self._pass_on(queue)
             await waiter.settle([turn], borrowed=False)
@@ -40,7 +44,7 @@ class Semaphore:
 
     def _pass_on(self, queue: _Queue) -> None:
         left = self._limit
-        for turn, count in self._head(queue):
+        for turn, count in self._head(queue) if queue else ():
             if (left := left - count) < 0:
                 return
             turn.resolve(True)

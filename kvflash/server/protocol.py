@@ -12,6 +12,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from kvflash import _native
 from kvflash.core import errors
 
 VERSION = 5
@@ -21,7 +22,6 @@ MAX_SLOW_REQUESTS = 64
 """Of one client at a time: those that may wait for a drive."""
 MAX_PINS, MAX_PINNED_KEYS = 200_000, 2_000_000
 """Of one client."""
-_SIZE = struct.Struct("<I")
 
 
 class Op(enum.IntEnum):
@@ -88,17 +88,12 @@ class OvertakenError(errors.Error):
     """A staged put has blocks that were purged or deleted since. It never reaches a caller."""
 
 
-def pack(*fields: bytes | bytearray) -> bytes:
-    return b"".join([_SIZE.pack(len(field)) + field for field in fields])
+pack = _native.pack_fields
 
 
 def unpack(body: bytes) -> list[bytes]:
-    fields, at = [], 0
-    while at < len(body):
-        start = at + _SIZE.size
-        if (at := start + int.from_bytes(body[at:start], "little")) > len(body):
-            raise ProtocolError("a field runs past the end of its message")
-        fields.append(body[start:at])
+    if (fields := _native.unpack_fields(body)) is None:
+        raise ProtocolError("a field runs past the end of its message")
     return fields
 
 

@@ -46,7 +46,7 @@ _MAX_TASKS = 16 * MAX_SLOW_REQUESTS
 _MAX_TASK_BYTES = 256 << 20  # Of their requests.
 
 T = TypeVar("T")
-Fields = tuple[bytes | bytearray, ...]
+Fields = tuple[bytes, ...]
 
 
 class Host(Protocol):

@@ -159,7 +159,7 @@ void Channel::send_backlog() {
       return;
     }
   }
-  std::string().swap(output_);
+  recycle(output_);
   sent_ = 0;
 }
 

@@ -84,7 +84,7 @@ void Peer::pop(const Frame& frame) {
   consumed_ += frame.size();
   if (consumed_ < input_.size()) return;
   consumed_ = 0;
-  std::string().swap(input_);
+  recycle(input_);
 }
 
 void Peer::send(uint32_t code, uint64_t id, std::string_view body) {
@@ -102,7 +102,7 @@ void Peer::send_backlog() {
     sent_ += count;
     has_moved = true;
   }
-  std::string().swap(output_);
+  recycle(output_);
   sent_ = 0;
 }
 

@@ -65,6 +65,12 @@ inline void append_frame(std::string& output, uint32_t code, uint64_t id, std::s
   output += body;
 }
 
+// Empties a buffer. One of modest size keeps its memory, which would otherwise go back to the
+// system and be faulted in again for each small put.
+inline void recycle(std::string& buffer) {
+  buffer.capacity() > (1 << 20) ? std::string().swap(buffer) : buffer.clear();
+}
+
 using Fields = std::vector<std::string_view>;
 
 // Nothing if a field runs past the end of the body.

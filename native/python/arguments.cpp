@@ -114,6 +114,15 @@ BorrowedBlocks::BorrowedBlocks(std::vector<size_t> remote_sizes, std::string_vie
   make_remote(std::move(remote_sizes), payload);
 }
 
+nb::bytes joined_bytes(const std::vector<std::string_view>& parts) {
+  size_t size = 0;
+  for (std::string_view part : parts) size += part.size();
+  nb::bytes joined(nullptr, size);
+  char* next = const_cast<char*>(joined.c_str());
+  for (std::string_view part : parts) next += part.copy(next, part.size());
+  return joined;
+}
+
 std::string BorrowedBlocks::name() const {
   return (writable_ ? "buffers[" : "blocks[") + std::to_string(sizes.size()) + "]";
 }
@@ -205,13 +214,13 @@ void bind_arguments(nb::module_& module) {
                   })
       .def("join",
            [](const BorrowedBlocks& blocks, const Positions& positions) {
-             std::string joined;
+             std::vector<std::string_view> parts;
              for (uint32_t position : positions) {
-               size_t end = joined.size() + blocks.sizes.at(position);
-               for (size_t i = blocks.first_piece.at(position); joined.size() < end; ++i)
-                 joined.append(blocks.pieces[i].data, blocks.pieces[i].size);
+               const auto* piece = &blocks.pieces[blocks.first_piece.at(position)];
+               for (size_t left = blocks.sizes[position]; left; left -= piece++->size)
+                 parts.emplace_back(piece->data, piece->size);
              }
-             return bytes_of(joined);
+             return joined_bytes(parts);
            })
       .def("may_compress",
            [](const BorrowedBlocks& blocks, const std::vector<uint32_t>& positions) {

@@ -59,6 +59,25 @@ void apply_events(Index& index, nb::bytes events, uint64_t now_ns) {
   }
 }
 
+nb::bytes pack_fields(nb::args fields) {
+  std::vector<uint32_t> sizes(fields.size());
+  std::vector<std::string_view> parts;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    std::string_view field = view_of(nb::cast<nb::bytes>(fields[i]));
+    sizes[i] = field.size();
+    parts.insert(parts.end(), {{reinterpret_cast<char*>(&sizes[i]), sizeof sizes[i]}, field});
+  }
+  return joined_bytes(parts);
+}
+
+nb::object unpack_fields(nb::bytes body) {
+  std::optional<Fields> fields = fields_of(view_of(body));
+  if (!fields) return nb::none();
+  nb::list all;
+  for (std::string_view field : *fields) all.append(bytes_of(field));
+  return all;
+}
+
 // Answers clients until the time is up, or a descriptor of the level-triggered `epoll_fd` needs
 // Python. Gives the sockets among those that it has read from, since epoll will not list them.
 std::vector<int> serve(Responder& responder, int epoll_fd, double timeout_s) {
@@ -207,6 +226,8 @@ void bind_sharing(nb::module_& module) {
   });
   module.def("unpack_sizes",
              [](nb::bytes packed) { return list_of_sizes(array_of<uint32_t>(view_of(packed))); });
+  module.def("pack_fields", &pack_fields);
+  module.def("unpack_fields", &unpack_fields);
   module.def("take_packed_events", &take_packed);
   module.def("apply_packed_events", &apply_events);
   bind_responder(module);
