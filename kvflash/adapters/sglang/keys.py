@@ -23,7 +23,7 @@ class Keys:
     def __init__(self, server: ServerIdentity, namespace: str, updates: Updates) -> None:
         self._server, self._namespace, self._updates = server, namespace, updates
         self._pools: dict[str, Mapping[str, object]] = {}
-        # How many updates the keys allow for, and the text that makes them private, or "".
+        # `Updates.count` as of the last flush, and the text that makes the keys private, or "".
         # One attribute, so that no thread sees the new count with the old text.
         self._state = (0, server.seal(namespace))
         # Cached, since each batch of a long prompt repeats the whole prefix.

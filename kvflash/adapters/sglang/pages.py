@@ -8,6 +8,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
 from kvflash.core.finite import has_nan_vector
+from kvflash.core.keys import count_leading
 
 Page = list[Any]
 """The pieces of memory that a page is in."""
@@ -46,10 +47,7 @@ class Pages:
 
     def count_finite(self, pages: Sequence[Page]) -> int:
         """How many of the `sources` come before the first that is known to hold a vector of NaN."""
-        for number, pieces in enumerate(pages):
-            if any(map(has_nan_vector, pieces, self._dtypes)):
-                return number
-        return len(pages)
+        return count_leading(not any(map(has_nan_vector, page, self._dtypes)) for page in pages)
 
     def sources(self, indices: torch.Tensor) -> list[Page]:
         addresses, sizes = map(_flatten, self._pool.get_page_buffer_meta(indices) or ((), ()))
@@ -71,7 +69,7 @@ class Pages:
         """Completes a read into `targets`."""
 
     def _piece_dtypes(self, pieces: int, kv_dtype: str) -> list[str]:
-        """Empty where they are not known."""
+        """The dtype of each piece of a page, or an empty list if they are not known."""
         pool, kind = self._pool, type(self._pool).__name__
         if kind == "MambaPoolHost" and type(self) is Pages:
             convolutions = [str(pool.conv_dtype)] * len(pool.conv_buffer)

@@ -5,9 +5,11 @@ from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy
 
+from kvflash.core.keys import count_leading
+
 
 def restorable_lengths(transfer: Any, present: Sequence[bool]) -> list[int]:
-    """In pages, rising, for the pool of one `PoolTransfer`."""
+    """The prefix lengths that this `PoolTransfer`'s pool can restore, in pages and ascending."""
     if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
         return _leading(present, 1)
     if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:
@@ -19,8 +21,8 @@ def restorable_lengths(transfer: Any, present: Sequence[bool]) -> list[int]:
 
 def _leading(present: Sequence[bool], step: int) -> list[int]:
     """Each run of `step` pages is stored under the hash of its last."""
-    ends = [*present[step - 1 :: step], False]
-    return list(range(step, ends.index(False) * step + 1, step))
+    runs = count_leading(present[step - 1 :: step])
+    return list(range(step, runs * step + 1, step))
 
 
 def _windows(present: Sequence[bool], window: int) -> list[int]:

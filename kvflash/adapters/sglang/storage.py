@@ -268,7 +268,7 @@ class KVFlashStorage(HiCacheStorage):
         logger.warning("kvflash: a page has NaN or infinity; it and those after it are not stored")
         self._non_finite[page_hash] = None
         if len(self._non_finite) > _MAX_NON_FINITE:
-            self._mark_finite(list(self._non_finite)[: _MAX_NON_FINITE // 2])
+            self._mark_finite(list(self._non_finite)[: _MAX_NON_FINITE // 2])  # Forgets the oldest.
 
     def _mark_finite(self, page_hashes: Iterable[str]) -> None:
         for each in page_hashes:
