@@ -41,7 +41,7 @@ class Block:
     pages: IntArray
     labels: Labels
     offered: bool = False
-    """Whether it has been chosen for offloading before, which the store may have dropped."""
+    """Whether it was passed to `offload` before. The store may have dropped it all the same."""
     created_ns: int = field(default_factory=time.monotonic_ns)
 
     @property
@@ -52,7 +52,8 @@ class Block:
 class Allocator:
     """Hands out pages, and evicts blocks for them. It is also the `TierView` of its policy.
 
-    `offload` gets each block before it is evicted, and the next `ahead_pages` of victims early.
+    `offload` gets each block before it is evicted. It also gets the next victims early, up to
+    `ahead_pages` of them, so that their eviction finds them stored.
     """
 
     now = staticmethod(time.time)
@@ -167,13 +168,13 @@ class Allocator:
         if not count or wanted <= 0:
             return []
         victims: dict[bytes, Block] = {}
-        to_offload, spare = [], wanted - (count - self.free_pages)
+        to_offload, only_ahead = [], wanted - (count - self.free_pages)
         for key in self._candidates(wanted / len(self._free)):
             block = self.blocks.get(key)
             if block and key not in victims and (gain := (self.references[block.pages] == 0).sum()):
                 victims[key] = block
                 # A block that was offered before is retried only if this call evicts it.
-                if wanted > spare or not block.offered:
+                if wanted > only_ahead or not block.offered:
                     to_offload.append(block)
                 block.offered = True
                 if (wanted := wanted - gain) <= 0:

@@ -92,9 +92,8 @@ class ExtentStore:
     def new(self, start: int, tokens: int, labels: Labels, group: str | None) -> Extent:
         """`write` each of its layers next. It takes room until `free_all_but` frees it."""
         self._purge_dead_owners()
-        if (
-            group is None
-        ):  # IntArray are reused, or each sequence would add a series to the metrics.
+        if group is None:
+            # Numbers are reused, or each sequence would add a series to the metrics.
             taken = {extent.group for extent in self._extents}
             group = next(name for name in map(str, itertools.count()) if name not in taken)
         extent = Extent(start, tokens, group, self.extent_labels(labels, group))

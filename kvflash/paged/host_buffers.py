@@ -32,7 +32,7 @@ class BufferRing:
         """The series and the number of the first of `_reads`."""
 
     def read_ahead(self, submit: Submit, number: int, total: int) -> None:
-        """Has every buffer filled, from read `number` of `total` on. Call `drain` in the end."""
+        """Starts reads into all free buffers, from read `number` on. Call `drain` in the end."""
         if self._head != (submit, number):
             self.drain()
             self._head = submit, number

@@ -29,9 +29,9 @@ class PageOffloader:
         self._stager = HostStager(store, layout, len(kv[0]) // block_pages)
         self._log_due = 0.0
         self.is_model_unchanged: Callable[[], bool] = lambda: True
-        """May be slow: it is asked only for blocks that were computed since it last was."""
+        """It may be slow, so it is called only if a block was computed after its last call."""
         self.ignored_errors: tuple[type[Exception], ...] = ()
-        """Those that end an `offload` without being raised."""
+        """Errors that end an `offload` early, and are not raised to its caller."""
         self._unchanged_until_ns = 0
         self._has_model_changed = False
 
@@ -82,7 +82,7 @@ class PageOffloader:
             drop_non_finite(self.store, self._layout, chain)
 
     def _of_unchanged_model(self, blocks: Sequence[Block]) -> list[Block]:
-        """Leaves out those that other weights than the namespace's may have computed."""
+        """Leaves out the blocks that may have been computed after the model changed."""
         if any(block.created_ns > self._unchanged_until_ns for block in blocks):
             self._has_model_changed = self._has_model_changed or not self.is_model_unchanged()
             if self._has_model_changed:

@@ -243,12 +243,12 @@ class PagedSequence:
         self._namespace, self.labels = namespace, labels
         self.token_ids: list[int] = []
         self.chain: list[bytes] | None = []
-        """The keys of its full blocks; None once its KV is no longer exact."""
+        """The keys of its full blocks; None once attention-score eviction has removed a KV."""
         self.extents: tuple[Extent, ...] = ()
         """The KV of its first tokens, if that was spilled. The table has the rest."""
         self.spilled_tokens = 0
         self.family = object()
-        """An object that it has in common with its forks. Only they may share its extents."""
+        """The same object in a sequence and all its forks, which alone may share extents."""
         self.table: IntArray = np.full((*pool.grid, 0), NO_PAGE)
         """`[layer, head, page]`."""
         self.lengths: IntArray = np.full(pool.grid, 0)

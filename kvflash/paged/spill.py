@@ -1,7 +1,8 @@
 """A pool whose open sequences may hold more KV than it does.
 
-A sequence's first tokens are in its extents, and the rest in its pages. Only full blocks of exact
-sequences are spilled: what a compressed one holds could not be recomputed from its tokens.
+A sequence's first tokens are in its extents, and the rest in its pages. Only full blocks are
+spilled. A sequence that lost KVs to attention-score eviction never is, since what it holds could
+not be recomputed from its tokens.
 """
 
 import contextlib
@@ -189,6 +190,7 @@ class SpillingPool(PagePool):
         self._extents.free_all_but({e for sequence in self._last_used for e in sequence.extents})
 
     def _pages_to_hold(self, keys: list[bytes]) -> int:
+        """How many more pages would be held if a sequence took these blocks."""
         blocks, references = self.allocator.blocks, self.allocator.references
         held = (np.count_nonzero(references[blocks[key].pages]) for key in keys if key in blocks)
         return len(keys) * self.block_pages - int(sum(held))

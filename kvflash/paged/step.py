@@ -223,9 +223,8 @@ class Step:
             raise ValueError(f"the step never attended in layer {missed[0]}, so it is undone")
         counts = [min(len(tokens), QUERY_TOKENS) for tokens in self.tokens]
         parts = torch.stack([self._queries[layer] for layer in layers]).split_with_sizes(counts, 2)
-        queries = [
-            _latest_queries(s.queries, new) for s, new in zip(self.sequences, parts, strict=True)
-        ]
+        pairs = zip(self.sequences, parts, strict=True)
+        queries = [_latest_queries(sequence.queries, new) for sequence, new in pairs]
         for sequence, tokens, latest in zip(self.sequences, self.tokens, queries, strict=True):
             sequence.token_ids += tokens
             sequence.lengths, sequence.queries = sequence.lengths + len(tokens), latest
@@ -247,7 +246,7 @@ class Step:
 
 
 def count_new_pages(sequence: PagedSequence, tokens: int) -> int:
-    """How many a step of this many tokens would allocate."""
+    """How many pages a step of this many tokens would allocate for the sequence."""
     size, lengths = sequence.pool.block_tokens, sequence.lengths
     added = -(-(lengths + tokens) // size) + -lengths // size
     # One token copies the same shared pages as any number would.
@@ -255,7 +254,7 @@ def count_new_pages(sequence: PagedSequence, tokens: int) -> int:
 
 
 def _new_pages(sequence: PagedSequence, tokens: int) -> tuple[IntArray, npt.NDArray[np.bool_]]:
-    """Its table with room for these tokens, and which entries of that need a page of their own."""
+    """The sequence's table, widened for `tokens`, and a mask of entries that need a new page."""
     pool, size = sequence.pool, sequence.pool.block_tokens
     ends = -(-(sequence.lengths + tokens) // size)
     table = _widened(sequence.table, ends.max())

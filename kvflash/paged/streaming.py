@@ -67,7 +67,7 @@ class SpillReader:
         self._ring.drain()
 
     def _submit(self, read: int, buffer: torch.Tensor) -> Read:
-        """Has a result for each extent whose layer is not in RAM, or none if all of them miss."""
+        """Gives a hit or a miss for each extent whose layer is not in RAM. Empty means all miss."""
         layer, number = divmod(read, len(self._chunks))
         chunk = self._chunks[number]
         rows, keys, targets = buffer.numpy(), [], []

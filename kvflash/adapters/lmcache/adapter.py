@@ -246,7 +246,7 @@ class KVFlashAdapter(L2AdapterInterface):
         positions, candidates = self._layouts.candidates(deleted, {})
 
         async def look_for_others() -> None:
-            # Leased, or an object might be announced after its eviction was.
+            # The lease keeps the object from being evicted before it is announced as stored.
             asked = self._backend.store.submit_lease(Candidates(self._scope.keys(candidates)))
             with await result_of(asked) as lease:
                 found = zip(positions, lease.sizes, strict=True)

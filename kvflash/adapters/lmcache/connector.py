@@ -24,7 +24,7 @@ from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.core.versions import require
 from kvflash.volume.options import refuse_unknown
 
-# Where LMCache's server is, and when KV goes to it. Its other settings count.
+# These say where LMCache's server is and when KV goes to it. All others go into the keys.
 _SETTINGS = Harmless(
     """
     lmcache.mp.host lmcache.mp.port lmcache.mp.server_urls lmcache.mp.*timeout
@@ -93,7 +93,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         adapter = self._identity.adapters.admit(request)
         has_embeddings = request.prompt_embeds is not None
         self._origins[request.request_id] = _Origin(client_salt, adapter, has_embeddings)
-        if self._identity.facts is not None:  # Or its lookup waits until the weights are checked.
+        if self._identity.facts is not None:  # Else the lookup starts after the weights' check.
             super().on_new_request(request)
 
     def get_num_new_matched_tokens(

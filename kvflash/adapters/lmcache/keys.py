@@ -5,8 +5,9 @@ the objects of a salt that has no quota. So the adapter gives each key its clien
 
     hash = "kvflash" and a zero byte, the identity in 24 bytes, LMCache's hash of the chunk
 
-LMCache passes such keys back when it deletes, and they then stay as they are. So do keys without an
-identity that a `namespace` vouches for. The stored objects' names are made of these keys.
+LMCache passes such keys back when it deletes, and they are not converted again. A key that has no
+identity is left unchanged if a `namespace` is set. The stored objects' names are made of these
+keys.
 """
 
 import functools

@@ -82,7 +82,7 @@ class RecordingCache:
 
     @contextlib.contextmanager
     def extending(self, start: int, stop: int) -> Iterator[None]:
-        """Use it around a forward pass over these tokens, for models that need `sequential`."""
+        """Wraps a forward pass over these tokens. It acts only if `Schema.sequential` is set."""
         layers = {self.stock.layers[state.layer] for state in self._schema.states}
         if not self._schema.sequential or not start or stop - start == 1:
             layers.clear()

@@ -147,7 +147,8 @@ class Call:
         """Gives a row the KV of its first `end` tokens.
 
         It reads a stored prefix of `min_tokens` to `max_tokens`, if there is one, and computes the
-        rest. A forward pass ends at each of `stops`, which say whether its checkpoint is shared.
+        rest. A forward pass ends at each position in `stops`, whose value says whether the
+        checkpoint there is to be marked as shared.
         """
         prompt, size = self._prompts[index], self._schema.block_tokens
         found = self._restore(index, min_tokens, max_tokens)

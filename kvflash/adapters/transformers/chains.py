@@ -42,7 +42,7 @@ class Chains:
 
     @property
     def main_chain(self) -> list[bytes]:
-        """One of its chains, the same one for every row, to find common prefixes with."""
+        """The chain by which rows are compared to find their common prefixes."""
         return self.groups[0] if self.groups else self.markers
 
     def checkpoint(self, tokens: int) -> list[bytes]:

@@ -49,7 +49,7 @@ def copier(
 
 @contextlib.contextmanager
 def prefaulting(planes: list[torch.Tensor]) -> Iterator[None]:
-    """Meanwhile, another thread has the kernel map the planes' pages. It changes no byte."""
+    """During the `with` block, a thread faults the planes' pages in. It changes no byte."""
     if sum(plane.nbytes for plane in planes) < _MIN_PREFAULT_BYTES:
         yield
         return

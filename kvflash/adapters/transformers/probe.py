@@ -34,7 +34,7 @@ _MAX_PROBED_WINDOW = 64
 
 
 def check_resuming(model: Any, schema: Schema) -> Schema:
-    """The schema, with the way in which the model can go on. Raises `Unsupported` if none does."""
+    """The schema, with `sequential` set if the model needs that. Raises `Unsupported`."""
     try:
         _resume(model, schema)
     except Unsupported as unsupported:

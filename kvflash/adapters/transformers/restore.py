@@ -33,7 +33,7 @@ class StoredPrefix:
     """How many tokens of `contents` came from the store. An earlier row computed any others."""
     read_bytes: int = 0
     matched_tokens: int = 0
-    """Where the prompt leaves what earlier calls stored, with or without a checkpoint there."""
+    """The longest prefix whose blocks are all stored, even if it has no checkpoint."""
     checkpoints: dict[int, bool] = field(default_factory=dict)
     """For each position that has a stored checkpoint, whether that is marked as shared."""
 
@@ -110,7 +110,7 @@ class PrefixReader:
         for tokens, part, shared in zip(positions, answers, answers, strict=True):
             if part is not None:
                 found.checkpoints[tokens] = shared is not None
-        # A lookup counts no misses, so `misses` would stay at 0 on cold prompts.
+        # `sizes` counts no misses, so get the absent tail. Or cold prompts would show no `misses`.
         absent = [
             key
             for some, answered in zip(keys, stored, strict=True)

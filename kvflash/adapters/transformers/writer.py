@@ -83,7 +83,7 @@ class RowState:
         self.chains = replace(self.chains, token_ids=token_ids)
 
     def note_blocks(self, tokens: int) -> int:
-        """Call after each forward pass that fills a block. Gives the bytes that it holds on to."""
+        """Call after each forward pass that fills a block. Gives the bytes that it queued."""
         schema, held = self.chains.schema, 0
         blocks = range(self.full_blocks, tokens // schema.block_tokens)
         if not blocks or self.cache is None:
@@ -102,7 +102,7 @@ class RowState:
         return held
 
     def note_checkpoint(self, tokens: int, *, shared: bool = False, final: bool = True) -> None:
-        """Call when the cache holds just `tokens`. One that is not `final` may be replaced."""
+        """Call when the cache holds exactly `tokens`. Unless `final`, the next one replaces it."""
         if self.cache is None or not self.chains.schema.needs_checkpoint(tokens):
             return
         if not final:
