@@ -82,7 +82,7 @@ def count_leading(flags: Iterable[bool]) -> int:
 
 
 def common_prefix_length(first: Iterable[object], second: Iterable[object]) -> int:
-    """Of two chains, or of two lists of tokens."""
+    """How many leading items two chains, or two lists of tokens, have in common."""
     return count_leading(map(operator.eq, first, second))
 
 

@@ -61,7 +61,7 @@ class Removal:
         return cls(time_ns, Kind(kind), packed[_HEAD.size :])
 
     def select(self, keys: Iterable[bytes], labels: bytes) -> set[bytes]:
-        """Those that it removes, of the keys of blocks with these packed labels."""
+        """The ones of `keys` that it removes, given that their blocks have these packed labels."""
         if self.kind == Kind.DELETE:
             return self._keys.intersection(keys)
         return set(keys if selects(unpack_labels(self.body), unpack_labels(labels)) else ())
@@ -72,7 +72,7 @@ class Removal:
 
 
 class RemovalLog:
-    """It forgets the oldest removals to stay within its memory. One thread at a time may call."""
+    """Recent removals. It forgets the oldest to bound its memory. Not for several threads."""
 
     def __init__(self) -> None:
         self._entries = collections.deque[tuple[int, Kind, bytes]]()

@@ -56,7 +56,7 @@ class Drive:
         return _FAILURES.get(error) or os.strerror(error) if error else None
 
     def block_keys(self) -> Iterator[bytes]:
-        """Hidden blocks are left out."""
+        """The keys of its blocks, without the hidden ones that hold the store's records."""
         hidden = {key for _, key, _ in self.index.internal_records()}
         for segment in range(self.geometry.segment_count):
             yield from (k for k in self.allocator.starting_in(segment).to_list() if k not in hidden)
@@ -66,14 +66,14 @@ class Drive:
         return sum(whole_pages(self.index.size_of(key) or 0) for key in keys)
 
     def check_file(self) -> None:
-        """I/O on a file that was removed or truncated can succeed, but no open would find it."""
+        """Raises if the file was removed or truncated. I/O may succeed then, but is lost."""
         size = self.device.linked_size()
         if size is not None and size < self.geometry.file_bytes:
             raise OSError(errno.ENODATA if size else errno.ENOENT, self.name)
 
     @contextlib.contextmanager
     def failing_on_error(self) -> Iterator[None]:
-        """After a failed sync or directory write, nothing says what the drive holds."""
+        """Takes the drive out of service on an I/O error, after which its content is unknown."""
         try:
             yield
         except OSError as error:

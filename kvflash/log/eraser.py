@@ -20,7 +20,7 @@ class Eraser:
         self._drive = drive
         self._left = deque(range(drive.geometry.segment_count))
         self.is_waiting = False
-        """The last step could do nothing for I/O in flight."""
+        """Whether I/O in flight kept the last step from finishing any segment."""
 
     @property
     def done(self) -> bool:
@@ -40,7 +40,7 @@ class Eraser:
                 if len(offsets) >= _STEP_PAGES:
                     break
             self.is_waiting = len(self._left) == before
-            # Or after a crash a directory could list a block whose pages are zeros.
+            # Commit first, so that after a crash no directory lists a block whose pages are zeros.
             self._drive.commit()
             for start in range(0, len(offsets), _REQUEST_PAGES):
                 self._zero(offsets[start : start + _REQUEST_PAGES])

@@ -20,14 +20,14 @@ LOG_NAME = "kvflash.log"
 # A file gets its real name only once it is whole, so a crash while formatting leaves no store.
 DRAFT_NAME = "kvflash.log.new"
 _MAX_SHRINKAGE = 64
-# The costliest block map is that of ext2 and ext3 with blocks of 1 KiB: a block for each 256, and
-# so on for those.
+# The costliest block map is that of ext2 and ext3 with blocks of 1 KiB: one block maps 256, and
+# those blocks are mapped in turn.
 _MIN_BYTES_PER_MAP_BYTE = 255
 # For the directory, and for a partly filled block at each level of the map.
 _SLACK_BYTES = 16 * KIB
 SOCKET_NAME = "kvflash.sock"
-# How the names start of files that hold no data and may lie beside a log, or outlast it. Nothing
-# writes the last kind, but a store's folder may have some.
+# Prefixes of the files that hold no data and may lie beside a log, or outlast it. Only earlier
+# versions wrote the last kind.
 LEFTOVERS = (DRAFT_NAME, SOCKET_NAME, "kvflash.adopted-")
 _HARMLESS = (*LEFTOVERS, "lost+found")
 
@@ -222,7 +222,7 @@ def _remove_if_empty(directory: Path) -> None:
 
 
 def _sync_name(file: Path) -> None:
-    """A process that was killed may have made the file, or a directory above it, and not synced."""
+    """Syncs the directories above `file`, which a killed process may have made and not synced."""
     system = file.parent.stat().st_dev  # On overlayfs, the file itself may report another.
     for directory in file.parents:
         with contextlib.suppress(PermissionError):  # Then it is not one that we made.

@@ -37,7 +37,7 @@ def plan_raw(device: Device, capacity_bytes: int | None, force: bool) -> Superbl
 
 def format_raw(device: Device, superblock: Superblock) -> None:
     """Destroys what the device holds. If it is interrupted, the device can be formatted again."""
-    for offset, size in _ends(device.size()):  # Or other tools would still see a file system.
+    for offset, size in _ends(device.size()):  # So that other tools see no file system.
         device.write([offset], bytes(size))
     device.sync()
     format_segments(device, superblock)

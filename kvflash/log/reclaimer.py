@@ -120,7 +120,7 @@ class Reclaimer:
     def _evict_for_slack(self, new_bytes: int) -> None:
         """Trades the coldest live blocks for fewer copies, while there are many of those."""
         if self._evictor.predicts_lifetimes:
-            return  # Its smaller copy budget does that.
+            return  # With such a policy, the smaller copy budget has that effect.
         max_bytes = self._evictor.capacity_bytes * _MAX_SLACK_SHARE
         self._slack_bytes = min(
             max(0.0, self._slack_bytes - new_bytes * _EASY_COPY_RATE), max_bytes

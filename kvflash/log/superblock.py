@@ -63,7 +63,7 @@ def write_copies(device: Device, superblock: Superblock) -> Superblock:
     offsets = layout.superblock_offsets(device.size())
     device.sync()  # A process that was killed may have left a copy that is not yet durable.
     try:
-        first = read_copies(device).stale  # The only valid copy is the last to be risked.
+        first = read_copies(device).stale  # These go first, so a torn write spares the good one.
     except NotAStoreError:
         first = ()
     for offset in sorted(offsets, key=lambda offset: offset not in first):

@@ -136,7 +136,7 @@ class DriveWorker:
         return self._allocator.writing_count > 0 or self._allocator.freeing_count > 0
 
     def _answer_waiters(self, demand: int, give_up: bool) -> None:
-        """Small blocks wait with large ones, or they would take each segment as it comes free."""
+        """Answers none until the largest fits, or small blocks would take each freed segment."""
         spare = self._allocator.free_count - self.headroom.reserve
         if spare < demand and not give_up:
             return

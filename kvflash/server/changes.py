@@ -59,7 +59,7 @@ class Change:
         if not (working := tuple(path for path in own if path in self._claimed)):
             raise NotAStoreError(f"none of the store's drives can be read, such as {own[0]}")
         self.options = dataclasses.replace(options, paths=working)
-        """Those that open the store from now on, also after `apply` has failed."""
+        """The options with which to open the store from now on, even if `apply` fails."""
         self._replaced: list[Path] = []
         self._may_reshare = True
         if self._removed:
@@ -120,8 +120,8 @@ class Change:
             if path not in self._claimed and not members.was_removed(path, present)
         ]
         missing = members.count_missing(present)
-        for path in [*(set(self.paths) - staying.keys()), *dead][missing:]:
-            raise NotAStoreError(f"{path} holds no drive of the store")
+        if unknown := [*(set(self.paths) - staying.keys()), *dead][missing:]:
+            raise NotAStoreError(f"{unknown[0]} holds no drive of the store")
         if missing > len(dead):
             raise _others_missing(missing - len(dead))
         self._check_room(
@@ -132,7 +132,7 @@ class Change:
         )
 
     def _check_room(self, found: dict[Path, Superblock]) -> None:
-        """The file systems must have room for the shares, and those for pins, keeps and quotas."""
+        """The shares must fit the file systems, and pins, keeps and quotas must fit the shares."""
         new = [path for path in self._added if path not in found]
         options = self._options_for(self.paths, self._capacity_bytes)
         # Without a capacity, the drives that stay after a removal grow as far as they can.
@@ -200,8 +200,8 @@ class Change:
             contextlib.closing(store),
         ):
             serving = {Path(drive.name) for drive in store.drives if not drive.failure}
-            for path in {*self._added, *(self.paths if self._removed else ())} - serving:
-                raise DriveError(f"{path} fails when it is written to; see `kvflash stat`")
+            if failed := {*self._added, *(self.paths if self._removed else ())} - serving:
+                raise DriveError(f"{min(failed)} fails when it is written to; see `kvflash stat`")
             held_bytes = sum(drive.superblock.capacity_bytes for drive in store.drives)
             return store.stats().capacity_bytes, held_bytes
 

@@ -56,7 +56,7 @@ def start_server(settings: Settings) -> tuple[socket.socket, Path]:
 
 
 def log_to(log: str) -> None:
-    """In the new process."""
+    """Sets up the new process: unblocks its signals, and sends its log to this file."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     handler = logging.handlers.RotatingFileHandler(
         log, maxBytes=_MAX_LOG_BYTES, backupCount=1, delay=True
@@ -71,7 +71,7 @@ def _log_name(path: str) -> str:
 
 
 def _log_path(path: str) -> Path:
-    """The first place that can take the log. In the store's folder it would pass the capacity."""
+    """The first place that can take the log. Not the store's folder, whose capacity is a cap."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     temporary = os.environ.get("TMPDIR") or "/tmp"
     for folder in (Path(state, "kvflash"), Path(temporary, f"kvflash-{os.geteuid()}")):

@@ -48,7 +48,7 @@ class PinHandover:
             held.pin.release()
 
     def tick(self, step_s: float, timeout_s: float) -> None:
-        """While the store is open. A client that stays away loses its pins, like a stopped one."""
+        """Call it only while the store is open. A client that stays away loses its pins."""
         for ticket, held in list(self._held.items()):
             held.waited_s += step_s
             if held.waited_s >= timeout_s:

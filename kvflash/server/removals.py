@@ -33,7 +33,7 @@ class ServerRemovalLog(RemovalLog):
             if is_own_file(fd):
                 self._fd, saved = fd, os.pread(fd, _HANDOVER.size, 0)
                 undo.pop_all()
-        if not self._epoch:  # Else this server has closed the store itself, to change it.
+        if not self._epoch:  # It is set if this server is reopening the store after a change.
             last_epoch, removed_ns = _HANDOVER.unpack(saved.ljust(_HANDOVER.size, b"\0"))
             is_next = saved and epoch == last_epoch + 1
             self._complete_after_ns = self.latest_ns = removed_ns if is_next else host_time_ns()
@@ -55,5 +55,5 @@ class ServerRemovalLog(RemovalLog):
         if self._fd is not None:
             try:
                 os.pwrite(self._fd, _HANDOVER.pack(self._epoch, self.latest_ns), 0)
-            except OSError:  # An older time must not stay there.
+            except OSError:  # Remove the file, so that the next server trusts no older time.
                 self.close(has_clients=False)

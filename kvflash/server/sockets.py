@@ -39,7 +39,7 @@ def identity(path: Path) -> str | None:
 
 
 def credentials(peer: socket.socket) -> tuple[int, int, int]:
-    """Its pid, which is 0 in another container, its uid and its gid."""
+    """The peer's pid, uid and gid. The pid is 0 if it is in another container."""
     raw = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(raw)
 

@@ -21,7 +21,7 @@ DEFAULT_CAPACITY_BYTES = 10 * GIB
 class Shares:
     total_bytes: int
     absent: list[Member]
-    """The members that are away, with what they keep."""
+    """The members that are away, with the shares that they keep."""
     directories: dict[Path, int] = field(default_factory=dict)
 
 
@@ -45,7 +45,7 @@ def plan_shares(
     vacant = sum(member.capacity_bytes > 0 for member in absent) - failed_count
     replacing = [path for path in new if path in options.add]
     replacing += [path for path in found if _may_replace(path, found, options.add)]
-    # First the drive that was at the same path, and last those whose paths are still given.
+    # The first to be replaced is one that was at a joining path, the last one whose path is given.
     dead = sorted(
         (member for member in absent if member.capacity_bytes),
         key=lambda member: (member.path not in replacing, member.path in options.paths),
@@ -75,7 +75,7 @@ def plan_shares(
         try:
             return Shares(total, absent, held | _split(left, dict.fromkeys(new, 0)))
         except CapacityError as error:
-            # It may be the bare mount point of a drive that is away, and must not be filled up.
+            # A new path may be the bare mount point of an absent drive, and must not be filled up.
             if not options.resize:
                 raise NoRoomToJoinError(
                     f"{', '.join(map(str, new))} cannot take a share of {format_size(left)}; "

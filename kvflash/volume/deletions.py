@@ -50,7 +50,7 @@ class DeletionLog:
         self._is_needed = len(volume.drives) > 1 or bool(volume.awaited())
 
     def note(self, chain: _native.Chain) -> None:
-        """Once these keys have left the index."""
+        """Call it once these keys have left the index."""
         if self._is_needed:
             with self._noting:
                 self._unsettled += chain.pack()
@@ -138,7 +138,7 @@ class DeletionLog:
             self._clear()
 
     def _apply(self, writer: DriveWriter, payloads: list[bytes | None]) -> None:
-        """Only to its own blocks: a key may have been put again since, on another drive."""
+        """Deletes only this drive's blocks: a key may have been put again since, on another."""
         keys = set(writer.drive.block_keys())
         if None in payloads:
             name = writer.drive.name
@@ -151,8 +151,10 @@ class DeletionLog:
         self._volume.tier.notify()
 
     def _clear(self) -> None:
-        """A crash may leave the entries on only some drives. The others would then apply them
-        again, to keys that have since been put back, so all drives first get a receipt.
+        """Empties the log.
+
+        A crash may leave the entries on only some drives. The others would then apply them again,
+        to keys that have since been put back, so all drives first get a receipt.
         """
         entries = self._metadata.of_kind(Kind.DELETED)
         if entries and len(self._volume.serving()) > 1:
@@ -162,7 +164,7 @@ class DeletionLog:
             )
         self._metadata.remove(entries)
         self._last = None
-        if not self._volume.awaited():  # Or a drive that has just failed may still have entries.
+        if not self._volume.awaited():  # A drive that has just failed may still have entries.
             self._metadata.remove(self._metadata.of_kind(Kind.APPLIED))
 
 

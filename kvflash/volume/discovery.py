@@ -43,7 +43,7 @@ class Probe:
 
     @property
     def is_foreign(self) -> bool:
-        """It holds something that is no drive, or that this user may not read."""
+        """Whether it holds something that is no drive, or that this user may not read."""
         return isinstance(self.error, Error | PermissionError)
 
     def is_at(self, other: "Probe") -> bool:
@@ -53,7 +53,7 @@ class Probe:
 @dataclass
 class Discovery:
     drives: dict[Path, Probe] = field(default_factory=dict)
-    """By the store's own spelling, in its order. A probe has the caller's spelling, if any."""
+    """In the store's order, by recorded path. A probe has the caller's name for it, if any."""
     is_original: bool = False
     """Whether the paths that the drives record are this store's, and not those of its source."""
 
@@ -99,7 +99,7 @@ def probe_path(opener: Opener, path: Path) -> Probe:
 
 
 def folder_id(path: Path) -> int:
-    """It survives a rename and a bind mount, but not a copy. 0 for a raw device."""
+    """A number that a folder keeps when renamed or bind-mounted, and a copy lacks. 0 if raw."""
     if not path.is_dir():
         return 0
     identity = f"{os.statvfs(path).f_fsid}/{path.stat().st_ino}"
@@ -114,6 +114,7 @@ class _Search:
         self.probes: dict[Path, futures.Future[Probe]] = {}
 
     def run(self) -> Discovery:
+        """The result so far. It starts a probe for each path that it has not met before."""
         given = list(map(self._probe, self._given))
         claimed = [(p, s) for p in given if (s := p.superblock) and s.store_id != UNCLAIMED]
         if len({superblock.store_id for _, superblock in claimed}) != 1:
@@ -127,8 +128,9 @@ class _Search:
             for member in members.absent_members(present):
                 for probe in map(self._probe, _candidates(member, moves, is_original)):
                     drive = probe.superblock
-                    is_ours = drive and drive.store_id == present[0].store_id
-                    if drive and is_ours and not {drive.drive_id, member.drive_id} & found.keys():
+                    if drive is None or drive.store_id != present[0].store_id:
+                        continue
+                    if found.keys().isdisjoint({drive.drive_id, member.drive_id}):
                         found[drive.drive_id] = probe
                         present.append(drive)
             if len(present) == count:
@@ -164,7 +166,7 @@ class _Search:
         return drives
 
     def _is_original(self, probe: Probe, superblock: Superblock) -> bool:
-        """It is where it was last opened, or it is the very folder that was there."""
+        """Whether the drive is no copy: it is where it was last opened, or was moved from there."""
         if (path := _recorded_path(superblock)) is None:
             return False
         if (home := self._probe(path)).is_at(probe):

@@ -18,7 +18,7 @@ logger = logging.getLogger("kvflash")
 SAVE_INTERVAL_S = 60.0
 _VERSION = 1
 _SELECTOR = pack_selector({"policy": "adaptive"})
-_MAX_SHARE = 0.01  # Of a drive. A smaller one needs its room for blocks.
+_MAX_SHARE = 0.01  # The state is not saved if it would take more than this of a drive.
 
 
 class SavedLearning:

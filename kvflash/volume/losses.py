@@ -47,10 +47,10 @@ class _Unflushed:
 
 
 class LossReports:
-    """A flush raises for a loss that nobody had been told of when it began. It also raises for
-    one that came after a put of its own task or thread, or of the task that started it.
+    """Decides for which losses a flush raises. Any thread may call.
 
-    Any thread may call.
+    It raises for a loss that nobody had been told of when it began. It also raises for one that
+    came after a put of its own task or thread, or of the task that started it.
     """
 
     def __init__(self, current: Callable[[], Losses]) -> None:

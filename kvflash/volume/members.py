@@ -1,4 +1,8 @@
-"""Which drives make up a store, and which of them can be trusted. It reads no drive."""
+"""Which drives make up a store, and which of them can be trusted. It reads no drive.
+
+Each superblock has a table of the store's members. `present` is always the superblocks of the
+drives at hand. A member is fenced if it missed deletions that no log holds.
+"""
 
 import dataclasses
 import hashlib
@@ -22,13 +26,13 @@ def check_one_store(drives: Mapping[str, Superblock]) -> None:
 
 
 def latest(present: Sequence[Superblock]) -> Superblock:
-    """The last to have been opened, which knows the capacity and the shares."""
+    """The drive that was opened last, which knows the store's capacity and the shares."""
     # Where a removal was interrupted, a drive that has already recorded it counts.
     return max(present, key=lambda drive: (drive.epoch, len(_fenced_by(drive))))
 
 
 def returning(present: Sequence[Superblock]) -> set[int]:
-    """The ids of those that missed an open, or that failed in the last one before it was closed."""
+    """The ids of the drives that missed an open, or that failed before the last one was closed."""
     last = max(((drive.epoch, drive.clean) for drive in present), default=None)
     return {drive.drive_id for drive in present if (drive.epoch, drive.clean) != last}
 
@@ -113,7 +117,7 @@ def has_share(drive: Superblock, present: Sequence[Superblock]) -> bool:
 
 
 def mark_replaced(absent: Sequence[Member], replaced: Sequence[Member]) -> list[Member]:
-    """These lose their shares and their paths. They are remembered in case they return."""
+    """The `replaced` lose their shares and paths, but stay listed in case they return."""
     return [
         dataclasses.replace(member, capacity_bytes=0, path=None) if member in replaced else member
         for member in absent
@@ -121,7 +125,7 @@ def mark_replaced(absent: Sequence[Member], replaced: Sequence[Member]) -> list[
 
 
 def without_shares(absent: Sequence[Member]) -> list[Member]:
-    """No drive takes their place, so they are still looked for at their paths."""
+    """They keep their paths: no drive takes their place, so they are still looked for there."""
     return [dataclasses.replace(member, capacity_bytes=0) for member in absent]
 
 
@@ -136,7 +140,7 @@ def retire_all_but(table: Sequence[Member], staying: set[int]) -> list[Member]:
 
 
 def mark_removed(table: Sequence[Member], paths: Sequence[Path]) -> list[Member]:
-    """Or an engine that still lists such a path would make a new drive there."""
+    """Records removed paths, so that an engine that still lists one makes no new drive there."""
     return [*unmark_removed(table, paths), *map(_removal_mark, map(os.path.realpath, paths))]
 
 
@@ -152,7 +156,7 @@ def was_removed(path: Path | str, present: Sequence[Superblock], is_real: bool =
 
 
 def _removal_mark(real_path: str) -> Member:
-    """It has the form of a replaced drive that never returns."""
+    """A table entry for a removed path. It has the form of a replaced drive that never returns."""
     digest = hashlib.sha256(b"kvflash/removed/" + os.fsencode(real_path)).digest()
     return Member(int.from_bytes(digest[:8], "little"), 0, fenced=True)
 

@@ -38,7 +38,7 @@ class Metadata:
         )
 
     def add(self, records: Iterable[MetadataRecord], payload: bytes = b"\0") -> bool:
-        """On each drive in service. False if none of them has all the records, durably."""
+        """Writes them to each drive in service. False if none then has them all, durably."""
         wanted, changed = set(records), []
         for writer in self._volume.serving():
             if missing := sorted(wanted - self.held[writer]):

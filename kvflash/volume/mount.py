@@ -1,7 +1,7 @@
 """From paths to recovered drives. All is checked before anything is written.
 
-Each step runs on all drives at once, but for two. Locks are taken in the store's order, or two
-processes could each get some and both fail. Resizing goes drive by drive, so that the cap holds.
+All steps but two run on all drives at once. Locks are taken in the store's order, so that two
+processes cannot each get some and both fail. Resizing goes drive by drive, so that the cap holds.
 """
 
 import contextlib
@@ -98,7 +98,7 @@ class _Mount:
         self.paths = list(dict.fromkeys([*options.paths, *self._probes]))
 
     def check(self) -> _Plan:
-        """Makes every refusal, and writes nothing."""
+        """Raises every error with which an open can refuse its options. Writes nothing."""
         self._find()
         if self._failures and not self._claimed():
             raise self._failures[0]
@@ -125,7 +125,7 @@ class _Mount:
         absent = self._absent(shares.absent)
         # A drive that fails from here on stays a member, so that it still learns of deletions.
         before = [self._member(found, claimed, stale) for found in self._claimed()]
-        common: dict[str, Any] = {
+        common: dict[str, Any] = {  # The fields that all of a store's superblocks have alike.
             "store_id": plan.store_id,
             "store_capacity_bytes": shares.total_bytes,
             "epoch": max((drive.epoch for drive in claimed), default=0) + 1,
@@ -157,7 +157,7 @@ class _Mount:
         return Member(drive_id, share, drive_id in stale, revision, path)
 
     def _absent(self, absent: list[Member]) -> list[Member]:
-        """Also takes the paths of the drives that this open replaces out of `paths`."""
+        """The entries to record for absent drives. Also drops replaced drives from `paths`."""
         expected = {member.path for member in absent if member.capacity_bytes}
         opened = {*self._options.paths, *(found.path for found in self._found)}
         self.paths = [path for path in self.paths if path in opened or path in expected]
@@ -223,8 +223,10 @@ class _Mount:
                 self._undo.callback(locked[-1].device.close)
 
     def _may_be_left_locked(self, path: Path) -> bool:
-        """A drive whose writes hang stays locked after its store was closed. Left out of the
-        given paths, it must not keep the store shut, unless it has been opened since the others.
+        """Whether the store may open without this drive, which is locked.
+
+        A drive whose writes hang stays locked after its store was closed. That is assumed only if
+        the caller did not give its path, and it was not opened later than the given drives.
         """
         epochs = {p: each.superblock.epoch for p, each in self._probes.items() if each.superblock}
         given = [epochs[each] for each in self._options.paths if each in epochs]
@@ -238,7 +240,7 @@ class _Mount:
         return path not in self._options.add and any(member.path == own for member in table)
 
     def _leave_out_doubtful(self) -> None:
-        """An old copy of a drive is left as it is, and so is what may be a bare mount point."""
+        """Opens without old copies of drives, and without what may be a bare mount point."""
         claimed = self._superblocks()
         for found in self._claimed():
             if members.is_old_copy(found.superblock, claimed):
@@ -262,6 +264,7 @@ class _Mount:
         self._new = [each for each in self._new if each != path]
 
     def _claimed(self) -> list[_Found]:
+        """The drives that belong to a store, unlike a raw device that was only formatted."""
         return [found for found in self._found if found.superblock.store_id != UNCLAIMED]
 
     def _superblocks(self) -> list[Superblock]:
@@ -280,9 +283,8 @@ class _Mount:
         claimed = self._superblocks()
         own = {found.path for found in self._found if members.has_share(found.superblock, claimed)}
         for path in self._options.paths:
-            if path not in {*own, *self._options.add, *self._probes} and members.was_removed(
-                path, claimed
-            ):
+            is_expected = path in own or path in self._options.add or path in self._probes
+            if not is_expected and members.was_removed(path, claimed):
                 raise NotAStoreError(
                     f"{path} was taken out of this store; leave it out of the paths, or bring "
                     "it back with `kvflash drive add`"

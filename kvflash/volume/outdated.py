@@ -1,4 +1,4 @@
-"""A kept block on a returning drive, whose key was removed and then put again on another drive.
+"""Drops a returning drive's kept blocks whose keys were removed and put again while it was away.
 
 Of two copies of a key, recovery takes the one with the later use. A kept block lists the end of its
 keep as its use, so the old copy would displace the new one, and then be removed itself when its
@@ -18,7 +18,7 @@ _STEP_BLOCKS = 4096
 
 
 def drop_outdated_copies(found: Sequence[tuple[Device, Superblock]], returning: set[int]) -> None:
-    """`returning` are ids of drives. One that has an I/O error goes out of service. Blocks."""
+    """`returning` has ids of drives. A drive with an I/O error goes out of service. Blocks."""
     for device, superblock in found:
         if superblock.drive_id not in returning:
             continue
@@ -39,7 +39,8 @@ def _remove_missed(drive: Drive, others: Sequence[tuple[Device, Superblock]]) ->
             _purge(drive.index, record.selector)
         elif record and record.kind == Kind.DELETED and record not in held:
             deleted = _deleted_keys(drives[number], key)
-            # The log itself decides on the rest, since the drive may have applied part of it.
+            # Only keys that were put again. `DeletionLog` handles the others, since it knows how
+            # much of the entry this drive has applied.
             drive.index.remove(_native.Chain([each for each in deleted if index.size_of(each)]))
 
 

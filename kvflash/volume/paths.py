@@ -24,8 +24,8 @@ _LIST = (
 _PATTERN = "is a pattern or a template, which kvflash does not expand; write out each path"
 _WRAPPED = "has quotes or white space around it; remove them"
 
-# The first match counts. True: only the folders still to be made are searched, since an existing
-# parent may well be named `lr=1,bs=2`. False: such a parent comes from the same mistake.
+# Pattern, cause, and whether to search only the folders still to be made. The first match counts.
+# An existing parent may well be named `lr=1,bs=2`, but one named `s3:` comes from the same mistake.
 _FORMS = (
     (r"^[A-Za-z][\w+.@-]*:[/\\]|^file:", _URL, False),
     (r"^\$[\w{(]", _VARIABLE, False),

@@ -55,7 +55,7 @@ def check_drives(
     shares: Mapping[Path, int],
     leaving: Collection[Path] = (),
 ) -> None:
-    """The same for devices that are open. It reads no directory if the change takes no room."""
+    """`check_room` for open devices. It reads no directory if the change takes no room."""
     before = {path: superblock.geometry for path, (_, superblock) in found.items()}
     after = {path: geometry for path, geometry in before.items() if path not in leaving}
     shrinking = set()
@@ -84,10 +84,10 @@ def check_drives(
 
 
 def promised_keys(drive: Drive) -> list[bytes]:
-    """Of its blocks, while `pin_promised` holds."""
-    return (
-        list(filter(drive.index.is_pinned, drive.block_keys())) if drive.index.pinned_bytes else []
-    )
+    """The drive's pinned and kept blocks. Call it within `with pin_promised(...)`."""
+    if not drive.index.pinned_bytes:
+        return []
+    return list(filter(drive.index.is_pinned, drive.block_keys()))
 
 
 def record_bytes(drive: Drive) -> int:

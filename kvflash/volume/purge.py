@@ -1,8 +1,8 @@
 """Removing blocks by label, durably, on the drives that are here and on those that return.
 
-A purge is written down on every drive before it starts, and struck out once all drives have
-applied it. So the next open finishes one that was interrupted, and applies it to a drive that was
-away. Until then each drive that has applied it says so, or later blocks would be purged too.
+A purge is recorded on every drive before it starts, and the record goes once all have applied it.
+So the next open finishes a purge that was interrupted, and applies it to a drive that was away.
+Meanwhile each drive records that it has applied it, so that its later blocks are not purged too.
 """
 
 import time
@@ -21,7 +21,7 @@ from kvflash.volume.volume import Volume
 _STEP_BLOCKS = 96  # A read that wants the GIL waits for one step.
 _MAX_PENDING = 1024
 _ALL_DRIVES = -1
-_QUARANTINE_WAIT_S = 2.0  # That of a client that was killed ends well within this.
+_QUARANTINE_WAIT_S = 2.0  # The quarantine for a killed client ends well within this.
 _POLL_S = 0.005
 
 
@@ -59,7 +59,7 @@ class Purger:
         return PurgeResult(blocks, list(dict.fromkeys(self._volume.unreached() + unerased)))
 
     def resume(self) -> None:
-        """Before the store serves."""
+        """Applies the purges that any drive has missed. Call it before the store serves."""
         pending = self._metadata.of_kind(Kind.PURGE)
         has_applied = False
         for writer, held in self._metadata.held.items():
@@ -72,7 +72,7 @@ class Purger:
             self._volume.advance_revisions()
         self._close_records(pending, lambda: None)
         if self._volume.away():
-            self._metadata.add(pending)  # A drive that has just joined may be the one to meet it.
+            self._metadata.add(pending)  # The absent drive may return beside only a new one.
         else:
             self._metadata.remove(self._metadata.of_kind(Kind.PURGED))
 
@@ -90,7 +90,7 @@ class Purger:
         return count
 
     def _erase(self, check_open: Callable[[], None]) -> list[str]:
-        """Gives the drives to which a stopped client of a server may still write such blocks."""
+        """Zeroes unused pages. Gives the drives on which a stopped client may still write some."""
 
         def quarantining() -> list[str]:
             return [each.drive.name for each in self._volume.serving() if each.drive.quarantined]
@@ -130,7 +130,7 @@ class Purger:
             # A freed directory may still hold their labels.
             if any(record.value for record in records):
                 self._make_durable(self._volume.serving(), True, check_open)
-        if self._volume.away():  # Perhaps only now, and then it still has the records.
+        if self._volume.away():  # Also if a drive has just failed, which still has the records.
             self._metadata.add(map(_applied, records))
 
     def _limit_pending(self) -> None:

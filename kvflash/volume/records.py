@@ -42,15 +42,13 @@ class MetadataRecord(NamedTuple):
 
 
 def read_records(index: _native.Index) -> Iterator[tuple[int, bytes, MetadataRecord | None]]:
-    """The number of each one's drive, its key, and the record, or None if that is not valid."""
+    """Gives each record's drive number, its key, and the record, or None if it is not valid."""
     for drive, key, name in index.internal_records():
         selector = name[_HEAD.size :]
-        is_valid = is_selector(selector) and name[0] in tuple(Kind)
-        yield (
-            drive,
-            key,
-            MetadataRecord._make((*_HEAD.unpack_from(name), selector)) if is_valid else None,
-        )
+        if is_selector(selector) and name[0] in tuple(Kind):
+            yield drive, key, MetadataRecord._make((*_HEAD.unpack_from(name), selector))
+        else:
+            yield drive, key, None
 
 
 def latest_quotas(records: Iterable[MetadataRecord]) -> dict[bytes, MetadataRecord]:

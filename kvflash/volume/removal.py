@@ -27,14 +27,14 @@ from kvflash.volume.resize import free_room_for, pin_promised, start_moving, wai
 
 
 def check_growable(opener: Opener, paths: Sequence[Path]) -> None:
-    """Once a drive has gone, each open grows these, so a stopped writer would make it fail."""
+    """Raises if a stopped writer keeps these from growing, as they must after a removal."""
     for path in filter(Path.is_dir, paths):
         with contextlib.closing(opener.open(path / files.LOG_NAME)) as device:
             wait_for_writers(device, opener.deadline_s)
 
 
 def move_blocks(options: Options, leaving: Sequence[Path]) -> None:
-    """Copies their blocks to the other drives.
+    """Copies the blocks of the `leaving` drives to the others.
 
     Pinned and kept blocks all move, and evict others if need be, or it raises `CapacityError`.
     The rest follow, the most recently used first, as far as there is free room.
@@ -62,7 +62,7 @@ def move_blocks(options: Options, leaving: Sequence[Path]) -> None:
 
 
 def destroy_drive(opener: Opener, path: Path) -> None:
-    """Removes a folder's files, or formats a raw device anew. A dead drive may keep them."""
+    """Removes a folder's files, or formats a raw device anew. On a dead drive that may fail."""
     with contextlib.suppress(NotAStoreError), _ignoring_io_errors():
         if (log := files.find_log(path)) is not None:
             with contextlib.closing(opener.open(log)) as device:
@@ -131,7 +131,7 @@ class _Target:
 
 
 def _runs(drives: Sequence[Drive], keys: list[bytes]) -> Iterator[list[bytes]]:
-    """Of about one segment each."""
+    """Cuts `keys` into runs of about one segment each."""
     run_bytes = min(drive.geometry.payload_bytes for drive in drives)
     totals = itertools.accumulate([drives[0].padded_bytes([key]) for key in keys])
     for _, run in itertools.groupby(zip(keys, totals, strict=True), lambda p: p[1] // run_bytes):

@@ -86,7 +86,7 @@ def free_room_for(
 
 
 def wait_for_writers(device: Device, timeout_s: float) -> None:
-    """A late write could land past the new end of the file, or on its superblock."""
+    """Waits for clients' writes, which could land past the new end or on its superblock."""
     give_up = time.monotonic() + timeout_s
     while device.locked_ranges():
         if time.monotonic() > give_up:
@@ -170,7 +170,7 @@ def _promised(drive: Drive) -> set[bytes]:
 
 
 def _check_unpromised(drive: Drive, keys: list[bytes]) -> None:
-    """Before these blocks are given up. The drive still has its old size."""
+    """Raises if a promised block is among those to be dropped. The drive keeps its old size."""
     if keys and not _promised(drive).isdisjoint(keys):
         raise CapacityError(
             f"{drive.name} would have no room for its pinned blocks, kept blocks and quotas; "

@@ -122,7 +122,7 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
 
 
 def describe_drives(drives: Sequence[Drive], paths: Sequence[Path]) -> dict[str, Any]:
-    """The `paths` that have none of these drives follow them, as failed."""
+    """Each of `paths` that has none of these drives is listed after them, as failed."""
     superblocks = [drive.superblock for drive in drives]
     latest = members.latest(superblocks)
     rows: list[dict[str, Any]] = [
