@@ -125,24 +125,40 @@ class Targets:
             )
         print(f"  highest write amplification: {max(amplification):.2f}")
 
-    def tail(self) -> None:
-        async def run() -> tuple[float, float, float]:
-            job = dataclasses.replace(self._job("randread", 16 * MIB, 1), size_bytes=4 * GIB)
-            job = dataclasses.replace(job, runtime_s=2, time_based=True)
-            async with store_for(dataclasses.replace(job, rw="randrw")) as target:
-                await fill(job, target)
-                with target.store.pin(keys_of(list(range(job.blocks)))):
-                    idle = await drive(job, target)
-                    sink = self._job("write", MIB, 128, runtime_s=2.5, time_based=True)
-                    sunk, busy = await asyncio.gather(drive(sink, target), drive(job, target))
-            _require_no_errors(idle, sunk, busy)
-            p99 = [np.percentile(each.read.latencies_ns, 99) / 1e6 for each in (idle, busy)]
-            return p99[0], p99[1], sunk.bytes_per_s / 1e9
+    def mixed(self) -> None:
+        """Reads and writes on one drive: both flat out, and single reads beside paced writes."""
+        timed = {"runtime_s": 2, "time_based": True}
+        reads, sink = self._job("read", MIB, 128, **timed), self._job("write", MIB, 128, **timed)
+        single = self._job("randread", 16 * MIB, 1, **timed)
 
-        idle, busy, sunk = np.median([asyncio.run(run()) for _ in range(self._rounds)], axis=0)
+        async def run(read: Job, paced: bool) -> list[Result]:
+            with scratch(read.directories) as paths:
+                target = _Shifting(paths, 12 * GIB, "auto")
+                await target.open()
+                await fill(read, target)
+                results = [await drive(read, target)]
+                target.shift = 10**6
+                results.append(await drive(sink, target))
+                target.shift, target.bytes_per_s = 2 * 10**6, paced * results[1].bytes_per_s / 2
+                results += await asyncio.gather(drive(read, target), drive(sink, target))
+                await target.store.close()
+            _require_no_errors(*results)
+            return results
+
+        runs = [asyncio.run(run(reads, paced=False)) for _ in range(self._rounds)]
+        speeds = np.median([[each.bytes_per_s / 1e9 for each in run] for run in runs], axis=0)
+        shares = speeds[2:] / speeds[:2]
         print(
-            f"p99 of a 16 MiB read while sinking {sunk:.2f} GB/s: {busy / idle:.2f} times idle "
-            f"({busy:.1f} / {idle:.1f} ms)"
+            f"reads and writes together: {shares[0]:.2f} and {shares[1]:.2f} of their speeds alone "
+            f"({speeds[0]:.2f} and {speeds[1]:.2f} GB/s), {sum(shares):.2f} in sum"
+        )
+        runs = [asyncio.run(run(single, paced=True)) for _ in range(self._rounds)]
+        p99_ms = [[np.percentile(r[i].read.latencies_ns, 99) / 1e6 for i in (0, 2)] for r in runs]
+        idle, busy = np.median(p99_ms, axis=0)
+        sunk = statistics.median(run[3].bytes_per_s / run[1].bytes_per_s for run in runs)
+        print(
+            f"p99 of a 16 MiB read beside writes at {sunk:.2f} of their speed: {busy / idle:.2f} "
+            f"times idle ({busy:.1f} / {idle:.1f} ms)"
         )
 
     def lag(self) -> None:
@@ -246,8 +262,15 @@ class _Shifting(StoreTarget):
 
     shift = 0
     warm = False
+    bytes_per_s = 0.0
+    """If it is set, writes come no faster."""
+    _due_at = 0.0
 
     async def write(self, numbers: list[int], buffers: list[memoryview]) -> int:
+        if self.bytes_per_s:
+            due_at = max(self._due_at, time.monotonic())
+            self._due_at = due_at + sum(map(len, buffers)) / self.bytes_per_s
+            await asyncio.sleep(due_at - time.monotonic())
         numbers = [number + self.shift for number in numbers]
         if self.warm:
             self.store.touch(keys_of([n - 2048 for n in numbers if n >= 2048 and n % 8 == 0]))

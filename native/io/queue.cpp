@@ -16,12 +16,11 @@ namespace {
 // Bytes in flight. They also bound the bounce buffers.
 constexpr size_t kUrgentBytes = 32 << 20;
 
-constexpr std::chrono::seconds kLately{1};
+constexpr std::chrono::milliseconds kJustNow{20}, kLately{1000};
 
 // A reader tends to come back, and it should not find the drive's queue full of writes.
 size_t max_bulk_bytes(std::chrono::steady_clock::duration since_read) {
-  using namespace std::chrono_literals;
-  return (since_read < 20ms ? 1 : since_read < kLately ? 8 : 16) << 20;
+  return (since_read < kJustNow ? 0 : since_read < kLately ? 8 : 16) << 20;
 }
 
 // Some drives serve no read while they empty their write cache, so a read may wait for all the
@@ -187,8 +186,8 @@ void Queue::fail_waiting(int error) {
 std::deque<Job>* Queue::ready() {
   // A drive's cache takes writes faster than a sync empties it, so each sync would be the longer.
   bool bulk_waits = bulk_.empty() || (own_sync_ && activity_->unsynced_bytes >= kSyncStepBytes);
-  // Otherwise bulk work always has one operation in flight, so reads cannot starve it.
-  if (!bulk_waits && bulk_bytes_ == 0) return &bulk_;
+  // Otherwise bulk work always has its window, so reads cannot starve it.
+  if (!bulk_waits && bulk_bytes_ < bulk_share_.window_bytes()) return &bulk_;
   if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
   if (bulk_waits) return nullptr;
   return bulk_bytes_ < max_bulk_bytes(Clock::now() - activity_->last_read.load()) ? &bulk_ : nullptr;
@@ -237,6 +236,8 @@ Job Queue::retire(IoRequest& request) {
     for (Job& job : std::exchange(held_syncs_, {})) urgent_.push_back(std::move(job));
   } else if (operation.action == Action::kWrite) {
     activity_->unsynced_bytes += operation.size;
+    if (const Activity& all = *activity_; now - all.last_read.load() < kJustNow)
+      bulk_share_.note_write(now, {all.read_bytes, all.reads, all.read_ns}, !bulk_.empty());
     sync_if_due();
   }
   *std::find(requests_.begin(), requests_.end(), &request) = requests_.back();

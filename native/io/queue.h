@@ -1,9 +1,9 @@
 // The I/O queue of one drive, with its own workers, so that a hung drive holds up no other.
 //
-// Urgent operations go first, and while there are any, bulk ones are held to a trickle. The queue
-// also syncs by itself, in steps, so that no sync is long. An operation that stays with the kernel
-// past the deadline takes the queue down for good, as does a failure of one of those syncs: from
-// then on everything fails at once. Any thread may call.
+// Urgent operations go first, and beside them, bulk ones get the window that `BulkShare` allows. The
+// queue also syncs by itself, in steps, so that no sync is long. An operation that stays with the
+// kernel past the deadline takes the queue down for good, as does a failure of one of those syncs:
+// from then on everything fails at once. Any thread may call.
 #pragma once
 
 #include <chrono>
@@ -11,6 +11,7 @@
 #include <thread>
 #include <tuple>
 
+#include "io/bulk_share.h"
 #include "io/request.h"
 
 namespace kvflash {
@@ -99,6 +100,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::deque<Job> urgent_, bulk_;
   std::vector<IoRequest*> requests_;
   size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
+  BulkShare bulk_share_;
   std::shared_ptr<Activity> activity_ = std::make_shared<Activity>();
   const Batch* own_sync_ = nullptr;  // Waiting or in flight.
   std::deque<Job> held_syncs_;       // Those of callers, until it has ended.
