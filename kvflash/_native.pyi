@@ -33,6 +33,11 @@ def has_bit_pattern(
 ) -> bool:
     """Whether `word & mask == pattern` for any of the words, of `width` bytes each, in `data`."""
 
+def count_without_run(
+    buffers: list[Any], width: int, mask: int, pattern: int, stride: int, run: int, /
+) -> int:
+    """How many leading buffers have no `run` of such words beside a multiple of `stride`."""
+
 def page_checksums(pages: Any, skip: int, /) -> bytes:
     """A u32 for each page, over all but its first `skip` bytes."""
 
@@ -161,6 +166,9 @@ class Pending(Resource):
     settled: bool
     error: int
     nbytes: int
+    began_s: float
+    ended_s: float
+    """Of `time.monotonic`, once it has settled."""
     def submit(self) -> None: ...
     def cancel(self) -> None: ...
     def wait(self, timeout_s: float, /) -> bool: ...

@@ -1,6 +1,6 @@
 """Finds NaN and infinity in raw KV, at the speed of memory."""
 
-import numpy as np
+from collections.abc import Sequence
 
 from kvflash import _native
 from kvflash.core.buffers import Block, to_buffer
@@ -38,17 +38,14 @@ def has_nan_vector(buffer: Block, dtype: str) -> bool:
     Unlike `is_finite`, it suits an engine's pages, which may also hold padding, scales or states of
     another type. It reads one value in each vector's length.
     """
+    return not count_without_nan_vector([buffer], dtype)
+
+
+def count_without_nan_vector(blocks: Sequence[Block | None], dtype: str) -> int:
+    """How many leading blocks `has_nan_vector` passes. It gives up the GIL once for them all."""
     if (bits := _NOT_FINITE.get(dtype.removeprefix("torch."))) is None:
-        return False
-    width, mask, pattern = bits
-    if isinstance(buffer, list | tuple):  # Its pieces need not end where values do.
-        buffer = b"".join(buffer)
-    words = np.frombuffer(buffer, f"u{width}", memoryview(buffer).nbytes // width)
-    found = np.flatnonzero(words[::_MIN_VECTOR_VALUES] & mask == pattern) * _MIN_VECTOR_VALUES
-    if not len(found):
-        return False
-    # A vector goes on for a run after the value that was read, or else before it.
-    starts = np.concatenate([found, found - _RUN_VALUES])
-    starts = starts[(starts >= 0) & (starts + _RUN_VALUES <= len(words))]
-    runs = words[starts[:, None] + np.arange(_RUN_VALUES)]
-    return bool((runs & mask == pattern).all(axis=1).any())
+        return len(blocks)
+    # The pieces of a block need not end where values do.
+    whole = (b"".join(each) if isinstance(each, list | tuple) else each for each in blocks)
+    buffers = [b"" if each is None else each for each in whole]
+    return _native.count_without_run(buffers, *bits, _MIN_VECTOR_VALUES, _RUN_VALUES)

@@ -10,7 +10,7 @@ from kvflash.adapters.backend.jobs import result_of
 from kvflash.adapters.model_label import model_label
 from kvflash.client.interface import BlockStore
 from kvflash.core.buffers import Block
-from kvflash.core.finite import has_nan_vector
+from kvflash.core.finite import count_without_nan_vector
 from kvflash.core.labels import MAX_LABELS, MAX_SET_BYTES, MAX_VALUE_BYTES, Labels, pack_labels
 from kvflash.core.stats import PutStatus
 
@@ -72,7 +72,7 @@ class Writer:
         refused: list[PutStatus] = []
         count = len(blocks)
         if dtype:
-            count = await result_of(self._scanner.submit(_count_finite, blocks, dtype))
+            count = await result_of(self._scanner.submit(count_without_nan_vector, blocks, dtype))
         if count < len(blocks):
             refused = self._drop(blocks[count:], "their KV is NaN or infinite")
             keys, blocks, names = keys[: start + count], blocks[:count], names and names[:count]
@@ -86,17 +86,15 @@ class Writer:
             statuses = self._drop(blocks, error)
         return statuses + refused
 
-    def _drop(self, blocks: Sequence[Block | None], reason: object) -> list[PutStatus]:
-        statuses = [PutStatus.DUPLICATE if b is None else PutStatus.DROPPED for b in blocks]
-        self._dropped_blocks += statuses.count(PutStatus.DROPPED)
+    def note_dropped(self, count: int, reason: object) -> None:
+        self._dropped_blocks += count
         if (now := time.monotonic()) >= self._next_warning_at:
             self._next_warning_at = now + _LOG_INTERVAL_S
             logger.warning(
                 "kvflash: blocks were not stored (%d so far): %s", self._dropped_blocks, reason
             )
+
+    def _drop(self, blocks: Sequence[Block | None], reason: object) -> list[PutStatus]:
+        statuses = [PutStatus.DUPLICATE if b is None else PutStatus.DROPPED for b in blocks]
+        self.note_dropped(statuses.count(PutStatus.DROPPED), reason)
         return statuses
-
-
-def _count_finite(blocks: Sequence[Block | None], dtype: str) -> int:
-    spoiled = (block is not None and has_nan_vector(block, dtype) for block in blocks)
-    return next((number for number, found in enumerate(spoiled) if found), len(blocks))
