@@ -29,6 +29,7 @@ class DirectTransport(Allocator):
         super().__init__(options, lifetime, undo)
         self.copier, self.loss_reports = self.volume.copier, self.volume.loss_reports
         self.meter, self.encoding_memory = _native.Meter(), EncodingMemory()
+        self.compress, self.pace = options.compress, self.volume.pace
         tier = self.ram_tier
         self.upper = self.ram = _StackedRam(tier, options.staging_bytes, self) if tier else None
 

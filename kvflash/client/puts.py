@@ -102,10 +102,11 @@ async def write_blocks(
     call: _native.Call, put: Put, ticket: Ticket, transport: Transport, waiter: Waiter
 ) -> None:
     """Writes straight from the put's memory. Each step is compressed while the last is written."""
-    positions = ticket.compressible()
+    positions = ticket.compressible() if transport.compress else []
     if compress := bool(positions) and put.blocks.may_compress(positions):
-        sizes = put.blocks.sizes
-        await transport.encoding_memory.reserve(call, [sizes[i] for i in positions], waiter)
+        sizes = list(map(put.blocks.sizes.__getitem__, positions))
+        if compress := transport.pace.compresses(transport.compress, sum(sizes)):
+            await transport.encoding_memory.reserve(call, sizes, waiter)
     step = await ticket.reserve(compress, waiter)
     while step:
         for write in step.writes:
@@ -115,9 +116,12 @@ async def write_blocks(
             encoding = _native.Encoding(copier, put.chain, put.blocks, put.start, step.to_encode)
             call.hold(encoding).submit()
             await waiter.settle([*step.writes, encoding])
+            transport.pace.note(encoding)
             encoding.finish()
         else:
             await waiter.settle(step.writes)
+        for write in step.writes:
+            transport.pace.note(write)
         step = await ticket.publish(waiter)
 
 

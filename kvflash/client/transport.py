@@ -15,6 +15,7 @@ from kvflash.client.ram import RamTier
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import Stats
 from kvflash.io.waiting import Waiter
+from kvflash.log.pace import Compress, Pace
 from kvflash.volume.compression import EncodingMemory
 from kvflash.volume.losses import LossReports
 from kvflash.volume.placement import Put, Step
@@ -55,7 +56,7 @@ class Ticket(Protocol):
         """Copies the leading blocks that fit staging, without waiting for a drive."""
 
     def compressible(self) -> list[int]:
-        """The positions that the client should try to compress, if any."""
+        """The positions that the client may compress. A put that is staged has none."""
 
     async def reserve(self, compress: bool, waiter: Waiter) -> Step | None:
         """The first step, or None if nothing is left to write, as when a small put was staged."""
@@ -74,8 +75,11 @@ class Transport(Protocol):
     meter: _native.Meter
     """Counts and times the calls of this client."""
     encoding_memory: EncodingMemory
+    pace: Pace
     loss_reports: LossReports
 
+    @property
+    def compress(self) -> Compress: ...
     @property
     def ram(self) -> RamTier | None: ...
     @property

@@ -150,11 +150,9 @@ def _ask_supervisor(reference: Any) -> Any:
 def _check_same(name: str, running: Options, wanted: Options) -> None:
     for field in dataclasses.fields(Options):
         old, new = getattr(running, field.name), getattr(wanted, field.name)
-        if field.name == "compress":
-            old, new = bool(old), bool(new)
         # A policy or clock object that was pickled no longer equals its original.
         incomparable = field.name in ("policy", "clock") and str not in (type(old), type(new))
-        ignored = field.name in ("resize", "has_own_policy") or (
+        ignored = field.name in ("resize", "has_own_policy", "has_own_compress") or (
             field.name == "capacity_bytes" and new is None
         )
         if old != new and not incomparable and not ignored:

@@ -9,6 +9,7 @@ from collections import deque
 from kvflash import _native
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Wakeup, wait_for
+from kvflash.log.pace import Compress, Pace
 from kvflash.log.worker import DriveWorker
 
 logger = logging.getLogger("kvflash")
@@ -22,14 +23,21 @@ class Appender:
     """Any thread may call."""
 
     def __init__(
-        self, worker: DriveWorker, staging_bytes: int, copier: _native.Queue | None
+        self,
+        worker: DriveWorker,
+        staging_bytes: int,
+        copier: _native.Queue,
+        pace: Pace,
+        compress: Compress,
     ) -> None:
-        """With a `copier`, it has that compress the blocks."""
+        """The `copier` compresses the blocks."""
         self.lost_blocks = 0
         self.room_timeout_s: float | None = None
         """A server sets it, since a client may hold the space that is needed for ever."""
         self._worker = worker
         self._copier = copier
+        self._pace = pace
+        self._compress = compress
         self._allocator = worker.drive.allocator
         self.min_run_bytes = max(1, min(_RUN_BYTES // 2, staging_bytes // 8))
         self.wakeup = Wakeup()
@@ -115,17 +123,21 @@ class Appender:
 
     def _encode(self) -> int:
         """Gives the size of the next run. Blocks that are staged meanwhile are not part of it."""
-        if self._copier is None:
+        if not self._pace.compresses(
+            self._compress, min(_RUN_BYTES, self._allocator.waiting_bytes)
+        ):
             return _RUN_BYTES
         encoding = _native.Encoding.of_staged(self._copier, self._allocator, _RUN_BYTES)
         encoding.submit()
         if not encoding.settled:  # Or it would give up the GIL for nothing.
             wait_for(encoding)
+        self._pace.note(encoding)
         encoding.finish()
         return encoding.staged_bytes
 
     def _complete(self, write: _native.Write) -> None:
         wait_for(write)
+        self._pace.note(write)
         self.lost_blocks += write.finish().count(2)
         self._done_bytes += write.staged_bytes
         while self._drains and self._drains[0][0] <= self._done_bytes:

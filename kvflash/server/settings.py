@@ -19,7 +19,7 @@ def settings_of(options: Options) -> Settings:
         "policy": options.policy,
         "retention": options.retention_s,
         "write_budget": options.write_budget_bytes,
-        "compress": bool(options.compress),
+        "compress": options.compress,
         "deadline_s": options.deadline_s,
         "ioengine": options.ioengine,
     }

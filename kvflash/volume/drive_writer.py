@@ -3,18 +3,19 @@
 from kvflash import _native
 from kvflash.log.appender import Appender
 from kvflash.log.drive import Drive
+from kvflash.log.pace import Pace
 from kvflash.log.worker import DriveWorker
 from kvflash.policy.tier import Tier
 from kvflash.volume.options import Options
 
 
 class DriveWriter:
-    def __init__(self, drive: Drive, tier: Tier, copier: _native.Queue, options: Options) -> None:
+    def __init__(
+        self, drive: Drive, tier: Tier, copier: _native.Queue, pace: Pace, options: Options
+    ) -> None:
         self.drive = drive
         self.worker = DriveWorker(drive, tier, copier)
-        self.appender = Appender(
-            self.worker, options.staging_bytes, copier if options.compress else None
-        )
+        self.appender = Appender(self.worker, options.staging_bytes, copier, pace, options.compress)
         self.keep_bytes = self.worker.headroom.keep_bytes
 
     def start(self) -> None:

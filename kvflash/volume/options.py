@@ -12,6 +12,7 @@ from kvflash import _native
 from kvflash.core.units import MIB, format_size, parse_duration, parse_size
 from kvflash.io.device import IOENGINES
 from kvflash.log.layout import MIN_CAPACITY_BYTES
+from kvflash.log.pace import Compress
 from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.policy.tier import Tier
@@ -33,7 +34,7 @@ class OpenOptions(TypedDict, total=False):
     write_budget: int | str | None
     clock: Callable[[], float]
     shared: bool
-    compress: bool
+    compress: Compress
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -48,7 +49,7 @@ _DEFAULTS: dict[str, Any] = {
     "write_budget": None,
     "clock": time.time,
     "shared": False,
-    "compress": False,
+    "compress": "auto",
 }
 
 
@@ -61,8 +62,7 @@ class Options:
     deadline_s: float
     staging_bytes: int
     write_budget_bytes: int | None
-    compress: bool | None
-    """None if it was not given, so that a shared store follows its server."""
+    compress: Compress
     clock: Callable[[], float]
     add: tuple[Path, ...] = field(default=(), kw_only=True)
     """The ones of `paths` that may join the store, or replace a drive, in this open."""
@@ -75,6 +75,8 @@ class Options:
     shared: bool
     has_own_policy: bool
     """It was given, so a server's must be the same."""
+    has_own_compress: bool
+    """It was given. Otherwise a client of a shared store follows its server."""
 
     @classmethod
     def parse(cls, paths: Any, capacity: int | str | None, given: OpenOptions) -> "Options":
@@ -111,10 +113,11 @@ class Options:
             write_back=write_back,
             retention_s=None if retention is None else parse_duration(retention, "retention"),
             write_budget_bytes=None if budget is None else parse_size(budget, "write_budget"),
-            compress=parse_flag(values["compress"], "compress") if "compress" in given else None,
+            compress=_parse_compress(values["compress"]),
             clock=values["clock"],
             shared=shared,
             has_own_policy="policy" in given,
+            has_own_compress="compress" in given,
         )
 
     def make_policies(self) -> tuple[EvictionPolicy | None, EvictionPolicy | None]:
@@ -176,12 +179,16 @@ def parse_deadline(deadline_s: float) -> float:
     return min(parse_duration(deadline_s, "deadline_s"), _LONGEST_DEADLINE_S)
 
 
-def parse_flag(value: object, name: str) -> bool:
+def parse_flag(value: object, name: str, choices: str = "True or False") -> bool:
     if not isinstance(value, bool):
         quoted = isinstance(value, str) and value.strip().lower() in ("true", "false")
         hint = ", which is text; leave out the quotes" if quoted else ""
-        raise TypeError(f"{name} must be True or False, not {value!r}{hint}")
+        raise TypeError(f"{name} must be {choices}, not {value!r}{hint}")
     return value
+
+
+def _parse_compress(value: object) -> Compress:
+    return "auto" if value == "auto" else parse_flag(value, "compress", '"auto", True or False')
 
 
 def _optional(value: Any, name: str) -> Any:

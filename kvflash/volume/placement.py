@@ -124,7 +124,7 @@ class Placement:
         self.staged_copies = self.native.stage(self._volume.tier.now_ns())
 
     def compressible(self) -> list[int]:
-        return self.native.wanted if self._volume.compress and not self._is_small() else []
+        return [] if self._is_small() else self.native.wanted
 
     async def reserve(self, compress: bool, waiter: Waiter) -> Step | None:
         if self._is_small() and not compress:

@@ -13,6 +13,7 @@ from kvflash.io.device import start_copier
 from kvflash.io.waiting import Waiter, succeeded, wait_for
 from kvflash.log.drive import Drive
 from kvflash.log.layout import Member
+from kvflash.log.pace import Pace
 from kvflash.log.reclaimer import Headroom
 from kvflash.policy import EvictionPolicy
 from kvflash.policy.tier import Tier, predicts_lifetimes, to_ns
@@ -51,14 +52,16 @@ class Volume:
             *(options.write_budget_bytes, options.clock, self._unadmitted_bytes),
             *(saved.debt_bytes, saved.debt_ns / 1e9),
         )
-        self.compress = options.compress
+        self.pace = Pace()
         self._debt_due = time.monotonic() + _DEBT_INTERVAL_S
         self.before_sync: Callable[[Waiter], Awaitable[None]] | None = None
         """Makes deletions durable for the drives that are away."""
         self.lost_blocks = 0
         """Accepted into RAM, and then taken by no drive."""
         self.loss_reports = LossReports(self.losses)
-        self.writers = [DriveWriter(drive, self.tier, self.copier, options) for drive in drives]
+        self.writers = [
+            DriveWriter(drive, self.tier, self.copier, self.pace, options) for drive in drives
+        ]
         self.allocator = _native.Allocator(self.index, self.copier, options.staging_bytes)
         self.allocator.capacity_bytes = keep_bytes
         for writer in self.writers:

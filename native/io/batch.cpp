@@ -17,6 +17,10 @@ namespace kvflash {
 // Neighbouring blocks merge up to this size and larger ones are cut to it.
 constexpr size_t kOperationBytes = 1 << 20;
 
+static double monotonic_s() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 Notifier::Notifier() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
 }
@@ -128,6 +132,7 @@ void Batch::append(Operation& operation, char* data, size_t size) {
 
 void Batch::submit() {
   if (std::exchange(begun_, true)) return;
+  began_s = ended_s = monotonic_s();
   remaining_ = operations.size();
   for (auto& queue : queues_) queue->push(shared_from_this());
 }
@@ -172,6 +177,7 @@ void Batch::complete(const Operation& operation, int error) {
     for (uint32_t i = operation.first_span; i < operation.end_span; ++i)
       spans[i].transfer->error = error;
   }
+  ended_s = monotonic_s();
   if (--remaining_) return;
   std::unique_lock lock(mutex_);
   auto notifier = std::move(notifier_);

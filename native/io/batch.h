@@ -120,6 +120,8 @@ class Batch : public std::enable_shared_from_this<Batch> {
   std::vector<Span> spans;
   std::vector<Operation> operations;
   size_t bytes = 0;
+  // When it was submitted and when its last operation ended, in seconds of `time.monotonic`.
+  std::atomic<double> began_s{0}, ended_s{0};
 
  private:
   Operation& operation_at(const std::shared_ptr<Queue>& queue, Action action, uint64_t offset);

@@ -101,6 +101,8 @@ void bind_io(nb::module_& module) {
            })
       .def_prop_ro("settled", [](Pending& self) { return self.batch->settled(); })
       .def_prop_ro("error", [](Pending& self) { return self.batch->error(); })
+      .def_prop_ro("began_s", [](Pending& self) { return self.batch->began_s.load(); })
+      .def_prop_ro("ended_s", [](Pending& self) { return self.batch->ended_s.load(); })
       .def_prop_ro("nbytes", [](Pending& self) { return self.batch->bytes; });
 
   nb::class_<Completion, Pending>(module, "Completion")

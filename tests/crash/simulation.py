@@ -67,7 +67,8 @@ class Simulation:
         away = set(self.paths()) - set(self.paths(drives))
         with self.powered(phase, odds), _unreadable(away):
             capacity = None if drives else self.capacity
-            store = kvflash.open_sync(self.paths(drives), capacity, **options)
+            # "auto" chooses by the clock, and a seed must give the same run each time.
+            store = kvflash.open_sync(self.paths(drives), capacity, **{"compress": False} | options)
             with store:
                 load = self.load_type(store, self.ledger, random.Random(self.rng.random()), sizes)
                 self._store, self.phase = store, "working"

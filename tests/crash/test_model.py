@@ -62,7 +62,7 @@ class StoreAndModel(RuleBasedStateMachine):
     @initialize(options=OPTIONS, has_tenants=st.sampled_from([True, True, False]))
     def open(self, options, has_tenants):
         self.options = options
-        self.store = kvflash.open_sync(self.path, MIB, **options)
+        self.store = kvflash.open_sync(self.path, MIB, compress=False, **options)
         if has_tenants:  # Or few runs would have anything to purge or to limit.
             self.set_quota(0, 64 * KIB)
             for number in range(6):
@@ -201,7 +201,7 @@ class StoreAndModel(RuleBasedStateMachine):
         if capacity and capacity < before:
             self.evictable |= set(NUMBERS)
         self.options, self.pins = options, []
-        self.store = kvflash.open_sync(self.path, capacity, resize=True, **options)
+        self.store = kvflash.open_sync(self.path, capacity, resize=True, compress=False, **options)
         assert self.store.stats().capacity_bytes == (capacity or before)
         check_files(self.store, [self.path])
         for which in self.limits:  # Pins may have held blocks past a quota.

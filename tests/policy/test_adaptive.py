@@ -12,6 +12,7 @@ from kvflash.policy.adaptive import AdaptivePolicy
 from kvflash.policy.lru import LruPolicy
 from kvflash.sizing.replay import SimulatedTier
 from kvflash.sizing.traces.trace import Request
+from tests.support import KIB, blocks
 
 
 def key(number):
@@ -167,7 +168,7 @@ def test_a_full_store_keeps_the_shared_head_across_a_restart(tmp_path, caplog, r
             for request in requests:
                 start = len(store.get_prefix(request.keys))
                 assert start or request.time_s == 0
-                store.put(request.keys, [k * 1024 for k in request.keys[start:]], start=start)
+                store.put(request.keys, blocks(request.keys[start:], 32 * KIB), start=start)
             store.flush()
             assert len(store) < 512
     assert "policy failed" not in caplog.text

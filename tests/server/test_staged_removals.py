@@ -10,10 +10,11 @@ from kvflash.core.removals import Kind, RemovalLog
 from tests.server.late_writes import go_on, stopped_in_mid_write
 from tests.server.rig import kill_server, server_pid, serving, shared, stopped
 from tests.server.staging import held_back
-from tests.support import KIB, eventually, keys
+from tests.support import KIB, block, eventually, keys
 
 STORED = kvflash.PutStatus.STORED
-ACME, SECRET = {"tenant": "acme"}, b"SECRET.." * 8 * KIB
+# The rest is random, since a block that was compressed could not be found on the drive.
+ACME, SECRET = {"tenant": "acme"}, b"SECRET.." + block(bytes(8), 64 * KIB - 8)
 REMOVALS = {
     "erase": lambda store: store.purge(ACME, erase=True),
     "delete": lambda store: store.delete(keys(2)),

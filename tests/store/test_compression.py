@@ -25,7 +25,9 @@ SIZES = [1, 4096, 4097, 12 * KIB, 64 * KIB, 64 * KIB + 1, 300_001, MIB, MIB + 1,
 
 @pytest.fixture(params=["local", "shared"])
 def opener(request, path):
-    return functools.partial(kvflash.open_sync, path, shared=request.param == "shared")
+    return functools.partial(
+        kvflash.open_sync, path, shared=request.param == "shared", compress=False
+    )
 
 
 def kv(numbers, size):
@@ -117,7 +119,7 @@ def test_full_store_holds_more_blocks_and_compaction_keeps_them_intact(opener, t
         return len(readable(store, range(260), size))
 
     size, hot = 28 * KIB, list(range(0, 260, 4))
-    with kvflash.open_sync(tmp_path / "plain", "4MiB") as store:
+    with kvflash.open_sync(tmp_path / "plain", "4MiB", compress=False) as store:
         plain = churn(store)
     with opener("4MiB", compress=True) as store:
         assert churn(store) > 1.2 * plain
@@ -286,6 +288,18 @@ def test_engine_options_turn_it_on(path):
         assert backend.store.stats().compression_ratio > 1.3
 
 
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("size", [64 * KIB, 2 * MIB])
+def test_kv_is_compressed_by_default_and_random_bytes_are_not(path, shared, size):
+    with kvflash.open_sync(path, "32MiB", shared=shared) as store:
+        store.put([key(0)], [noise := block(key(0), size)])
+        store.flush()
+        assert store.stats().stored_bytes == size
+        fill(store, [1], size)
+        assert store.stats().stored_bytes < 1.75 * size
+        assert store.get(keys(2)) == [noise, *kv([1], size)]
+
+
 def test_compress_must_be_a_flag(path):
-    with pytest.raises(TypeError, match="compress must be True or False"):
+    with pytest.raises(TypeError, match='compress must be "auto", True or False'):
         kvflash.open_sync(path, compress="zstd")

@@ -20,6 +20,7 @@ from tests.support import (
     MIB,
     Clock,
     block,
+    blocks,
     disk_bytes,
     eventually,
     fill,
@@ -337,7 +338,7 @@ def test_quota_holds_for_a_put_that_began_before_it_was_set(open_sync, monkeypat
             return await reserve(*arguments)
 
         monkeypatch.setattr(Placement, "reserve", reserve_later)
-        store.put(keys(16), [bytes(SIZE)] * 16, labels=ACME)
+        store.put(keys(16), blocks(keys(16), SIZE), labels=ACME)
         assert (len(store), store.match(keys(16))) == (4, 4)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import kvflash
 from kvflash import PutStatus
-from tests.support import KIB, MIB, Clock, blocks, eventually, fill, key, keys, readable
+from tests.support import KIB, MIB, Clock, block, blocks, eventually, fill, key, keys, readable
 
 DAY = 86400
 STORED, DUPLICATE, DROPPED = PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED
@@ -125,7 +125,7 @@ def test_compaction_and_directories_count_against_the_write_budget(open_sync):
     with open_sync("8MiB", write_budget="24MiB", clock=Clock()) as store:
         for number in range(600):
             store.touch(keys(0, 60, 2))
-            store.put([key(number)], [bytes(64 * KIB)])
+            store.put([key(number)], [block(key(number), 64 * KIB)])
             store.flush()
         stats = store.stats()
     assert stats.write_amplification > 1.1

@@ -6,6 +6,7 @@ import os
 import kvflash
 from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
+from kvflash.cli.store.open_options import add_compress_flag
 from kvflash.client.control import has_server
 from kvflash.core.errors import respelling
 from kvflash.core.labels import pack_labels
@@ -46,7 +47,7 @@ def add_store_options(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="of the store, such as 50GiB (default: the store's own, or 10GiB for a new one)",
     )
-    add("--compress", action="store_true", help="compress new blocks, without loss")
+    add_compress_flag(parser)
     add(
         "--codec",
         choices=("fp8", "int8", "int4"),
@@ -69,7 +70,7 @@ def check_model_options(args: argparse.Namespace, uses_store: bool = True) -> No
         raise CommandError("a cluster has its own capacity; leave out --capacity")
     if args.cluster and args.shared:
         raise CommandError("a cluster is always shared; leave out --shared")
-    if args.cluster and args.compress:
+    if args.cluster and args.compress is not None:
         raise CommandError("a cluster gets --compress when it is started; leave it out here")
     if args.store and uses_store:
         parse_path(args.store)
@@ -84,8 +85,8 @@ def open_store(args: argparse.Namespace) -> kvflash.SyncStore:
 
         return connect_sync(args.cluster)
     shared = args.shared or has_server(parse_path(args.store))
-    if args.compress:  # Without the option, a server's own setting counts.
-        return kvflash.open_sync(args.store, args.capacity, shared=shared, compress=True)
+    if args.compress is not None:  # Without the option, a server's own setting counts.
+        return kvflash.open_sync(args.store, args.capacity, shared=shared, compress=args.compress)
     return kvflash.open_sync(args.store, args.capacity, shared=shared)
 
 

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(stopped) if args.json else f"{args.name}: stopped")
         return 0
     if args.action == "start":
-        given: Any = {"compress": False} | given_options(args, "staging")
+        given: Any = given_options(args, "staging")
         control.start(args.paths, name=args.name, **given)
     nodes = [_describe(*each) for each in control.survey(args.name)]
     if args.json:

@@ -23,11 +23,19 @@ def add_store_flags(parser: argparse.ArgumentParser, has_ram: bool) -> None:
     add("--policy", choices=POLICIES, help="what a full store gives up (lru)")
     add("--retention", type=duration, metavar="TIME", help="drop blocks unused for this long")
     add("--write-budget", type=size, metavar="SIZE", help="the most bytes to write in a day")
-    add("--compress", **_SWITCH, help="have clients compress new blocks, without loss")
+    add_compress_flag(parser)
     ram_help = "a RAM tier above flash (none)" if has_ram else argparse.SUPPRESS
     back_help = "write to flash only what RAM evicts" if has_ram else argparse.SUPPRESS
     add("--ram", type=size, metavar="SIZE", help=ram_help)
     add("--write-back", **_SWITCH, help=back_help)
+
+
+def add_compress_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compress",
+        action=argparse.BooleanOptionalAction,
+        help="always or never compress new blocks, without loss (unless that slows the drive down)",
+    )
 
 
 def add_open_options(parser: argparse.ArgumentParser, is_client: bool) -> None:

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given: Any = {"compress": False} | given_options(args) | {"shared": True}
+    given: Any = given_options(args) | {"shared": True}
     if given.get("ram") or given.get("write_back"):
         raise ValueError(
             "a server has no RAM tier, so it takes neither ram nor write_back; each client may "

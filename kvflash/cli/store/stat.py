@@ -77,7 +77,7 @@ def _print_server(store: dict[str, Any]) -> None:
     print(f"server    process {server['pid']}, up {_span(server['uptime_s'])}, {log}")
     retention = _span(options["retention"]) if options["retention"] else "none"
     budget = "none" if options["write_budget"] is None else format_size(options["write_budget"])
-    compress = ", compress" if options["compress"] else ""
+    compress = {True: ", compress", False: "", "auto": ", compress auto"}[options["compress"]]
     print(
         f"options   policy {options['policy']}, retention {retention}, write budget {budget}, "
         f"deadline {options['deadline_s']:g} s, {stats['ioengine']}{compress}"

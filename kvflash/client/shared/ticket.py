@@ -14,6 +14,7 @@ from kvflash.client.shared.link import UnavailableError, body_of
 from kvflash.client.shared.outbox import Outbox
 from kvflash.client.shared.requests import Requests
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.log.pace import Compress
 from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_ints
 from kvflash.volume.options import Options
 from kvflash.volume.placement import Put, Step
@@ -33,6 +34,9 @@ class Route(Protocol):
     outbox: Outbox
     durability: Durability
     copier: _native.Queue
+
+    @property
+    def compress(self) -> Compress: ...
 
 
 class SocketTicket:
@@ -87,7 +91,7 @@ class SocketTicket:
             self.staged_copies, self._is_sent = copies, True
 
     def compressible(self) -> list[int]:
-        return self._unsettled() if self._compresses() and not self._is_small() else []
+        return [] if self._is_small() else self._unsettled()
 
     async def reserve(self, compress: bool, waiter: Waiter) -> Step | None:
         put = self._put
@@ -179,15 +183,11 @@ class SocketTicket:
     def _unsettled(self) -> list[int]:
         return list(itertools.compress(itertools.count(), self._sizes))
 
-    def _compresses(self) -> bool:
-        own = self._route.options.compress
-        return self._connector.link.server["settings"]["compress"] if own is None else own
-
     def _is_small(self) -> bool:
         """Whether its bytes go with the request, for the server to stage and write them.
 
         They do not if the server would compress them otherwise than this client wants.
         """
         most = min(_native.SMALL_PUT_BYTES - 1, self._route.options.staging_bytes // 2)
-        is_alike = self._compresses() == self._connector.link.server["settings"]["compress"]
+        is_alike = self._route.compress == self._connector.link.server["settings"]["compress"]
         return self._put.may_stage and sum(self._sizes) <= most and is_alike

@@ -30,6 +30,7 @@ from kvflash.core.stats import Stats
 from kvflash.io.device import start_copier
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
+from kvflash.log.pace import Compress, Pace
 from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_int
 from kvflash.volume.compression import EncodingMemory
 from kvflash.volume.options import Options, largest_block_bytes
@@ -53,6 +54,7 @@ class SocketTransport:
         undo.callback(connector.close)
         self.copier = start_copier(options.deadline_s, undo)
         self.meter, self.encoding_memory = _native.Meter(), EncodingMemory()
+        self.pace = Pace()
         self.durability = durability = Durability(connector)
         self.loss_reports = durability.reports
         self.requests = Requests(connector)
@@ -68,6 +70,11 @@ class SocketTransport:
         self._streams, self._stream_numbers = weakref.WeakValueDictionary(), itertools.count()
         self._stats = Stats(**connector.link.server["stats"])
         self._reported, self._reporting = self.meter.pack(), threading.Lock()
+
+    @property
+    def compress(self) -> Compress:
+        own, servers = self.options.compress, self.connector.link.server["settings"]["compress"]
+        return own if self.options.has_own_compress else servers
 
     @property
     def largest_block_bytes(self) -> int:
