@@ -38,9 +38,9 @@ def extra_config(done):
 
 def test_it_makes_the_store_and_becomes_vllm_serve(run, tmp_path):
     done = run("kv", "--capacity", "8MiB", "--", "org/model", "--port", "9", "--compress")
-    *given, config, _, timeout_s, details = done.stdout.splitlines()
+    *given, config, _, timeout_s, details, _, loads = done.stdout.splitlines()
     assert given == ["serve", "org/model", "--port", "9", "--compress", "--kv-transfer-config"]
-    assert (timeout_s, details) == ("20", "--enable-prompt-tokens-details")
+    assert (timeout_s, details, loads) == ("20", "--enable-prompt-tokens-details", "32")
     assert json.loads(config)["kv_connector_module_path"] == "kvflash.adapters.vllm"
     assert extra_config(done).items() >= {"path": str(tmp_path / "kv"), "capacity": 8 * MIB}.items()
     with kvflash.open_sync(tmp_path / "kv", shared=True) as store:
@@ -61,9 +61,17 @@ def test_no_store_is_made_beside_those_of_single_replicas(run, tmp_path):
     assert list(folder.parent.iterdir()) == [folder]
 
 
-def test_users_own_flags_win(run):
-    own = ["m", "--shutdown_timeout=5", "--no-enable-prompt-tokens-details"]
+@pytest.mark.parametrize(
+    "loads", ["--max-num-inflight-kv-loads=1", "--cache-aware-admission-window=8"]
+)
+def test_users_own_flags_win(run, loads):
+    own = ["m", "--shutdown_timeout=5", "--no-enable-prompt-tokens-details", loads]
     assert run("kv", "--capacity", "8MiB", "--", *own).stdout.splitlines()[1:-2] == own
+
+
+def test_small_batch_gets_few_early_loads(run):
+    done = run("kv", "--capacity", "8MiB", "--", "m", "--max-num-seqs", "8")
+    assert done.stdout.splitlines()[-2:] == ["--max-num-inflight-kv-loads", "4"]
 
 
 def test_printed_configuration_needs_no_model_and_touches_nothing(run, tmp_path):

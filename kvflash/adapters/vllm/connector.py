@@ -5,6 +5,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole, offloading_connector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
@@ -37,6 +38,22 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         super().on_new_request(request)
         for tier in self._tiers:
             tier.set_adapter(request.request_id, adapter)
+            tier.gpu.note_request(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        """Under `--max-num-inflight-kv-loads`, its load may then begin while the batch is full."""
+        return True
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
+        # vLLM would look up each of its chunks again in every step, and find that it has to wait.
+        if any(tier.is_loading(request.request_id) for tier in self._tiers):
+            return None, False
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
+        for tier in self._tiers:
+            tier.gpu.note_step(scheduler_output.total_num_scheduled_tokens)
+        return super().build_connector_meta(scheduler_output)
 
     def reset_cache(self) -> Any:
         self._tiers[0].identity.recheck_weights()

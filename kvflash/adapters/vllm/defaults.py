@@ -45,6 +45,14 @@ def buffer_bytes(workers: int = 1, engines: int = 1) -> int:
     return min(workers * _BUFFER_BYTES_PER_WORKER, room_bytes // engines)
 
 
+def inflight_loads(max_requests: int) -> int:
+    """For `--max-num-inflight-kv-loads`, without which the drive idles while the batch is full.
+
+    Each of these requests holds its pages on the GPU until it runs, so they are few.
+    """
+    return max(4, max_requests // 8)
+
+
 def blocks_per_chunk(block_tokens: int, block_bytes: int, max_bytes: int) -> int:
     """The largest power of two that keeps a chunk within its limits, and at least one."""
     fitting = min(_MAX_CHUNK_TOKENS // block_tokens, max_bytes // block_bytes)

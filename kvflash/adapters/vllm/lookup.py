@@ -1,6 +1,7 @@
 """Decides, without waiting, which chunks a request is to load."""
 
 import collections
+import itertools
 import logging
 from concurrent.futures import Future
 from typing import TypeAlias
@@ -9,7 +10,10 @@ from vllm.v1.kv_offload.base import LookupResult, get_offload_group_idx
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, result_of
+from kvflash.adapters.vllm.balance import Outlook
+from kvflash.adapters.vllm.gpu import Gpu
 from kvflash.adapters.vllm.request import Request
+from kvflash.adapters.vllm.transfers import Transfers
 from kvflash.client.interface import Lease
 
 logger = logging.getLogger("kvflash")
@@ -24,10 +28,17 @@ class Lookup:
     """Only vLLM's threads may call, one at a time."""
 
     def __init__(
-        self, backend: Backend, config: OffloadingConfig, buffer_chunks: int, min_tokens: int
+        self,
+        backend: Backend,
+        config: OffloadingConfig,
+        transfers: Transfers,
+        gpu: Gpu,
+        min_tokens: int,
     ) -> None:
         self._backend = backend
-        self._buffer_chunks = buffer_chunks
+        self._transfers = transfers
+        self._gpu = gpu
+        self._group_count = len(config.groups)
         self._min_tokens = min_tokens
         self._full_attention_tokens = {
             group.group_id: group.tokens_per_block * config.cache.blocks_per_chunk
@@ -36,6 +47,8 @@ class Lookup:
         }
         self._offered: dict[Request, set[bytes]] = collections.defaultdict(set)
         """This step's hits. vLLM may ask about each again before it commits to loading them."""
+        self._planned: set[Request] = set()
+        """Requests for which this step has chosen between loading and computing."""
         self._pending: dict[Request, Future[Answer]] = {}
         self._leased: set[Request] = set()
         self._answered_at_once: set[Request] = set()
@@ -47,6 +60,8 @@ class Lookup:
 
         An answer that came late outlives its lease, so in later steps a hit may have been evicted.
         """
+        if name in self._offered[request]:
+            return LookupResult.HIT
         if name in request.failed or not self._may_load(name, request):
             return LookupResult.MISS
         if name not in request.sizes:
@@ -65,6 +80,7 @@ class Lookup:
         for request in self._answered_at_once:
             request.sizes.clear()
         self._leased.clear()
+        self._planned.clear()
         self._answered_at_once.clear()
         self._offered.clear()
         for request in list(self._pending):  # vLLM may never ask about an aborted one again.
@@ -105,22 +121,53 @@ class Lookup:
     def _may_load(self, name: bytes, request: Request) -> bool:
         # vLLM makes room for a hit by evicting any idle chunk from its buffer, even one just
         # loaded for this request, and then asks for that again. Only a miss ends that loop.
-        limit = min(self._buffer_chunks, _MAX_LOADS_PER_CHUNK * (request.chunks + 1))
-        offered = self._offered[request]
-        return name in offered or request.loaded_chunks + len(offered) < limit
+        limit = min(self._transfers.buffer_chunks, _MAX_LOADS_PER_CHUNK * (request.chunks + 1))
+        return request.loaded_chunks + len(self._offered[request]) < limit
 
     def _is_worth_loading(self, name: bytes, request: Request) -> bool:
-        """Applies `min_tokens`. A sliding window or a recurrent state is always worth loading."""
-        group = get_offload_group_idx(name)
-        position = request.context.get_offload_key_position
-        chunk_tokens, first = self._full_attention_tokens.get(group), position(name)
-        if request.worth_loading or chunk_tokens is None or first is None:
+        """A sliding window or a recurrent state is always worth loading."""
+        chunk_tokens = self._full_attention_tokens.get(get_offload_group_idx(name))
+        position = request.context.get_offload_key_position(name)
+        if chunk_tokens is None or position is None:
             return True
-        ends = range(first, first + self._min_tokens, chunk_tokens)
-        run = [
-            other
-            for other in request.sizes
-            if position(other) in ends and get_offload_group_idx(other) == group
+        # Until a load has begun, each step chooses anew, since the drive may be free by then.
+        if request not in self._planned and not (
+            request.loaded_chunks and name in request.passed_over
+        ):
+            self._plan_load(name, chunk_tokens, request)
+        return name not in request.passed_over
+
+    def _plan_load(self, first: bytes, chunk_tokens: int, request: Request) -> None:
+        """Decides how much to load of the run of chunks on flash that begins with `first`."""
+        group, position = get_offload_group_idx(first), request.context.get_offload_key_position
+        start = position(first)
+        rest = [
+            name
+            for name in request.sizes
+            if get_offload_group_idx(name) == group and (position(name) or 0) >= start
         ]
-        request.worth_loading = len(run) >= len(ends) and all(map(request.sizes.get, run))
-        return request.worth_loading
+        run = list(itertools.takewhile(request.sizes.get, rest))
+        count = round(len(run) * self._share_to_load(request, len(run), len(rest), chunk_tokens))
+        # Windows and states are stored for the ends of prompts, so part of a hit is of no use.
+        if count < len(run) and len(self._full_attention_tokens) < self._group_count:
+            count = 0
+        if count * chunk_tokens < self._min_tokens:
+            count = 0
+        self._planned.add(request)
+        request.passed_over = set(run[count:])
+
+    def _share_to_load(self, request: Request, hits: int, chunks: int, chunk_tokens: int) -> float:
+        """Of the request's next `chunks` in a group of full attention, the first `hits` hit."""
+        token_s, load_times_s = self._gpu.cost.unit_s, self._transfers.load_times_s()
+        if not (token_s and load_times_s):
+            return 1.0
+        chunk_s, queue_s = load_times_s
+        offers = {each.context.req_id: len(names) for each, names in self._offered.items() if names}
+        waiting = {request.context.req_id, *offers, *self._transfers.loading_requests()}
+        return Outlook(
+            queue_s=queue_s + sum(offers.values()) * chunk_s,
+            load_s=hits * len(self._full_attention_tokens) * chunk_s,
+            recompute_s=hits * chunk_tokens * token_s,
+            rest_s=(chunks - hits) * chunk_tokens * token_s,
+            other_work_s=self._gpu.waiting_tokens(but_for=waiting) * token_s,
+        ).share_to_load()

@@ -1,7 +1,7 @@
 """What the tier knows of one request."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 
 from vllm.v1.kv_offload.base import ReqContext
 
@@ -21,8 +21,11 @@ class Request:
         self.tenant: object = (context.kv_transfer_params or {}).get("tenant")
         """As the client sent it, so it may be any JSON value."""
         self.has_jobs = False
-        self.worth_loading = False
         self.loaded_chunks = 0
+        self.passed_over: set[bytes] = set()
+        """Chunks that are on flash, and that the engine computes because that is sooner."""
+        self.has_lost_head = False
+        """One of its chunks was not written, and without that the later ones could never hit."""
         self.failed: set[bytes] = set()
         self.sizes: dict[bytes, int | None] = {}
         """The store's last answer for each chunk: its size, or None if it was absent."""
@@ -30,15 +33,17 @@ class Request:
         """The leases of this step's lookups. A load takes them over."""
         self._keys: dict[bytes, bytes] = {}
 
-    def chain(self, including: Iterable[bytes] = ()) -> dict[bytes, bytes]:
+    def chain(self, including: Collection[bytes] = ()) -> Mapping[bytes, bytes]:
         """Each chunk's name and key, head first. Cache groups are interleaved.
 
-        Chunks that vLLM has named but does not list, as in a peer's request, come last.
+        Chunks that vLLM has named but does not list, as in a peer's request, come last. With
+        `including`, it may lack the chunks that the request has gained after those.
         """
         known, key = self._keys, self.scope.key
-        names = (*releases.chunk_names(self.context), *known, *including)
-        self._keys = {name: known.get(name) or key(name) for name in names}
-        return self._keys.copy()
+        if not (including and all(map(known.__contains__, including))):
+            names = (*releases.chunk_names(self.context), *known, *including)
+            self._keys = {name: known.get(name) or key(name) for name in dict.fromkeys(names)}
+        return self._keys
 
     @property
     def chunks(self) -> int:

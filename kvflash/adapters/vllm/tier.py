@@ -21,6 +21,7 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 from kvflash.adapters.backend import Scope
 from kvflash.adapters.vllm import opening, releases
 from kvflash.adapters.vllm.events import KvEventPublisher
+from kvflash.adapters.vllm.gpu import Gpu
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lookup import Lookup
 from kvflash.adapters.vllm.lora import LoraVersion
@@ -58,10 +59,11 @@ class KVFlashTier(SecondaryTierManager):
             opening.make_scope, config, self.block_size_bytes, settings.namespace
         )
         self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
-        self._lookup = Lookup(backend, config, len(buffer), min_tokens)
         self._publisher = KvEventPublisher(backend, offloading_spec.kv_events_config, self.locality)
         model = str(engine.model_config.model_weights or config.model.name)
         self._transfers = Transfers(backend, self._publisher, buffer, model, config.model.dtype)
+        self.gpu = Gpu(engine)
+        self._lookup = Lookup(backend, config, self._transfers, self.gpu, min_tokens)
         self._metrics = Metrics(backend)
         self._requests: dict[str, Request] = {}
         self._adapters: dict[str, LoraVersion | None] = {}
@@ -72,6 +74,9 @@ class KVFlashTier(SecondaryTierManager):
     def set_adapter(self, req_id: str, adapter: LoraVersion | None) -> None:
         """The connector tells the tier which version of a LoRA adapter a request has."""
         self._adapters[req_id] = adapter
+
+    def is_loading(self, req_id: str) -> bool:
+        return req_id in self._transfers.loading_requests()
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         if self.identity.facts is None:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from dataclasses import dataclass, field
 
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
@@ -14,10 +14,15 @@ from kvflash.adapters.backend import Backend, Writer, result_of
 from kvflash.adapters.vllm import releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.request import Request
+from kvflash.core.cost import Cost
 from kvflash.core.stats import PutStatus
 
 logger = logging.getLogger("kvflash")
 
+# Each store job pins its rows of the buffer, and a load cannot start without free rows.
+_MAX_SHARE_FOR_STORES = 0.5
+# A drive that seemed slow gets few loads, and so could never prove to be fast again.
+_FORGET_SPEED_S = 30.0
 _FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
@@ -29,10 +34,13 @@ class _Transfer:
     """The request's chunks, up to the job's last."""
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
+    skipped: Collection[bytes] = ()
+    """The chunks of a store job that it does not write."""
     done: set[bytes] = field(default_factory=set)
     """The job's chunks that were loaded, or that are now on flash."""
     transferred_chunks: int = 0
-    elapsed_s: float = 0.0
+    began_at: float = field(default_factory=time.monotonic)
+    ended_at: float = 0.0
     ended: threading.Event = field(default_factory=threading.Event)
     """Once set, the fields above are final and nothing touches the rows."""
 
@@ -48,6 +56,8 @@ class Transfers:
         self._model = model
         self._dtype = _FP8_DTYPES.get(dtype, dtype)
         self._publisher = events
+        self.buffer_chunks = len(buffer)
+        self._load_cost = Cost()
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
         self._deadline_s = options.deadline_s if options else None
@@ -62,8 +72,31 @@ class Transfers:
         self._backend.jobs.start(self._run(transfer, load))
 
     def submit_store(self, job: TransferJob, request: Request) -> None:
+        """Drops at once what would take the stores past their share of the buffer, tail first."""
+        pinned = sum(len(each.rows) for each in self._running() if not each.job.is_promotion)
+        room = int(self.buffer_chunks * _MAX_SHARE_FOR_STORES) - pinned if pinned else len(job.keys)
         transfer = self._begin(job, request)
+        transfer.done = request.passed_over.intersection(transfer.rows)
+        new = [n for n in transfer.chain if n in transfer.rows and n not in transfer.done]
+        if dropped := new[0 if request.has_lost_head else max(0, room) :]:
+            request.has_lost_head = True
+            self._writer.note_dropped(len(dropped), "the drives write more slowly than KV arrives")
+        transfer.skipped = transfer.done.union(dropped)
         self._backend.jobs.start(self._run(transfer, self._store(transfer)))
+
+    def loading_requests(self) -> set[str]:
+        return {each.job.req_context.req_id for each in self._running() if each.job.is_promotion}
+
+    def load_times_s(self) -> tuple[float, float] | None:
+        """How long a chunk takes to load, and the loads that are under way. None if unknown."""
+        loads, now = [each for each in self._running() if each.job.is_promotion], time.monotonic()
+        if not loads and now > self._load_cost.ended_at + _FORGET_SPEED_S:
+            self._load_cost = Cost()
+        if not (chunk_s := self._load_cost.unit_s):
+            return None
+        begun_s = now - max(loads[0].began_at, self._load_cost.ended_at) if loads else 0
+        first, *later = [len(each.rows) * chunk_s for each in loads] or [0]
+        return chunk_s, max(0, first - begun_s) + sum(later)
 
     def refuse(self, job: TransferJob) -> None:
         self._refused.append(JobResult(job_id=job.job_id, success=False))
@@ -94,17 +127,19 @@ class Transfers:
         """vLLM cannot unmap its buffer while there is a view of it. A hung job keeps its own."""
         self._bytes.release()
 
+    def _running(self) -> list[_Transfer]:
+        return [each for each in self._transfers if not each.ended.is_set()]
+
     def _begin(self, job: TransferJob, request: Request) -> _Transfer:
         rows = releases.claim_rows(job)
         request.has_jobs = True
-        chain = request.chain(rows)
+        chain = dict(request.chain(rows))
         while chain and next(reversed(chain)) not in rows:
             chain.popitem()
         self._transfers.append(transfer := _Transfer(job, request, chain, rows))
         return transfer
 
     async def _run(self, transfer: _Transfer, io: Awaitable[None]) -> None:
-        started = time.monotonic()
         try:
             with self._publisher.attributed_to(transfer.rows, transfer.request.context):
                 await io
@@ -113,7 +148,7 @@ class Transfers:
         except Exception:
             logger.exception("kvflash: a job of %d chunks failed", len(transfer.rows))
         finally:
-            transfer.elapsed_s = time.monotonic() - started
+            transfer.ended_at = time.monotonic()
             transfer.ended.set()
 
     async def _load(self, transfer: _Transfer, leases: contextlib.ExitStack) -> None:
@@ -122,21 +157,27 @@ class Transfers:
             hits = await result_of(self._backend.store.submit_get_into(keys, blocks))
         transfer.done = transfer.rows.keys() & itertools.compress(transfer.chain, hits)
         transfer.transferred_chunks = len(transfer.done)
+        if transfer.done:
+            self._load_cost.add(transfer.began_at, time.monotonic(), len(transfer.done))
 
     async def _store(self, transfer: _Transfer) -> None:
         chain, request = transfer.chain, transfer.request
+        if not (written := transfer.rows.keys() - transfer.skipped):
+            request.has_jobs = False  # So its chunks are marked as used when it ends.
+            return
         keys, names = list(chain.values()), request.scope.stored_names(chain)
         blocks = self._blocks(transfer)
         statuses = await self._writer.put(
             keys, blocks, self._model, request.tenant, names=names, dtype=self._dtype
         )
         kept = (status != PutStatus.DROPPED for status in statuses)
-        transfer.done = transfer.rows.keys() & itertools.compress(chain, kept)
+        transfer.done |= written.intersection(itertools.compress(chain, kept))
         transfer.transferred_chunks = statuses.count(PutStatus.STORED)
 
     def _blocks(self, transfer: _Transfer) -> list[memoryview | None]:
-        """The row of the buffer for each chunk of the chain, or None if it is not the job's."""
-        size, rows = self._chunk_bytes, map(transfer.rows.get, transfer.chain)
+        """The row of the buffer for each chunk of the chain, or None if the job leaves it out."""
+        size, skipped = self._chunk_bytes, transfer.skipped
+        rows = (None if name in skipped else transfer.rows.get(name) for name in transfer.chain)
         return [None if n is None else self._bytes[n * size : (n + 1) * size] for n in rows]
 
     def _finish(self, transfer: _Transfer) -> JobResult:
@@ -147,7 +188,7 @@ class Transfers:
             job_id=job.job_id,
             success=not failed,
             successful_keys=transfer.done if job.is_promotion and failed else None,
-            transfer_time=transfer.elapsed_s,
+            transfer_time=transfer.ended_at - transfer.began_at,
             transfer_bytes=transfer.transferred_chunks * self._chunk_bytes,
         )
 

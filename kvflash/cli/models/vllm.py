@@ -72,6 +72,9 @@ def run(args: argparse.Namespace) -> int:
         added += ["--shutdown-timeout", str(_SHUTDOWN_TIMEOUT_S)]
     if engine.enable_prompt_tokens_details is None:
         added += ["--enable-prompt-tokens-details"]
+    # vLLM's window reorders only the requests that this flag would take out of its queue.
+    if engine.max_num_inflight_kv_loads is None and engine.cache_aware_admission_window is None:
+        added += ["--max-num-inflight-kv-loads", str(defaults.inflight_loads(engine.max_num_seqs))]
     return os.execv(program, [program, "serve", *args.after_dashes, *added])
 
 
@@ -97,7 +100,9 @@ def _read_engine_arguments(arguments: list[str]) -> argparse.Namespace:
                 "in --extra-config, or use --print-config and run vllm serve yourself"
             )
     parser = argparse.ArgumentParser("kvflash vllm", add_help=False, allow_abbrev=False)
-    parser.add_argument("--shutdown-timeout")
+    for flag in ("shutdown-timeout", "max-num-inflight-kv-loads", "cache-aware-admission-window"):
+        parser.add_argument(f"--{flag}")
+    parser.add_argument("--max-num-seqs", type=int, default=256)
     for kind in ("tensor", "pipeline", "data"):
         parser.add_argument(f"--{kind}-parallel-size", f"-{kind[0]}p", type=int, default=1)
     parser.add_argument("--data-parallel-size-local", "-dpl", type=int)
