@@ -32,10 +32,10 @@ def raw_device(image: Path, size: int) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def throttled(devices: list[str], unit: str, rate: int, writes: bool = False) -> Iterator[None]:
-    """Moves this process into a cgroup of its own, of version 1 or 2, that limits reads.
+def throttled(devices: list[str], unit: str, limits: dict[str, int]) -> Iterator[None]:
+    """Moves this process and its children into a cgroup of their own, of version 1 or 2.
 
-    The unit is `bps` or `iops`. With `writes`, those get the same limit.
+    The unit is `bps` or `iops`, and `limits` has a rate for `read`, `write` or both.
     """
     version_1 = (CGROUPS / "blkio").is_dir()
     root = CGROUPS / "blkio" if version_1 else CGROUPS
@@ -48,15 +48,18 @@ def throttled(devices: list[str], unit: str, rate: int, writes: bool = False) ->
         for device in devices:
             number = os.stat(device).st_rdev
             name = f"{os.major(number)}:{os.minor(number)}"
-            for way in ("read", "write") if writes else ("read",):
+            for way, rate in limits.items():
                 if version_1:
                     (group / f"blkio.throttle.{way}_{unit}_device").write_text(f"{name} {rate}")
                 else:
                     (group / "io.max").write_text(f"{name} {way[0]}{unit}={rate}")
-        (group / "cgroup.procs").write_text(str(os.getpid()))
+        for pid in [os.getpid(), *Path("/proc/thread-self/children").read_text().split()]:
+            (group / "cgroup.procs").write_text(str(pid))
         yield
     finally:
-        (home / "cgroup.procs").write_text(str(os.getpid()))
+        for pid in (group / "cgroup.procs").read_text().split():
+            with contextlib.suppress(ProcessLookupError):
+                (home / "cgroup.procs").write_text(pid)
         group.rmdir()
 
 
@@ -79,7 +82,7 @@ def measure_reading(args: argparse.Namespace) -> dict[str, float]:
     capacity = 2 * BLOCKS * BLOCK_BYTES
     with contextlib.ExitStack() as stack:
         devices = make_devices(stack, args.directory, [capacity, *[capacity // DRIVES] * DRIVES])
-        stack.enter_context(throttled(devices, "bps", args.mb_per_s * 10**6))
+        stack.enter_context(throttled(devices, "bps", {"read": args.mb_per_s * 10**6}))
         stores = [stack.enter_context(kvflash.open_sync(d)) for d in (devices[:1], devices[1:])]
         for store in stores:
             store.put(keys, [block] * BLOCKS)
@@ -107,7 +110,7 @@ def measure_opening(args: argparse.Namespace) -> dict[str, float]:
         for paths, count in stores:
             with kvflash.open_sync(paths) as store:
                 store.put([os.urandom(32) for _ in range(count)], [block] * count)
-        stack.enter_context(throttled(devices, "iops", OPENED_IOPS))
+        stack.enter_context(throttled(devices, "iops", {"read": OPENED_IOPS}))
         rounds = [[time_open(*store) for store in stores] for _ in range(args.rounds)]
     one, eight = map(statistics.median, zip(*rounds, strict=True))
     return {"open_one_drive_s": one, "open_eight_drives_s": eight, "times_as_long": eight / one}

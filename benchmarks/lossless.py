@@ -126,7 +126,9 @@ def run(row: str, data: bytes, block_bytes: int, directory: Path, args: argparse
         with contextlib.ExitStack() as stack:
             device = stack.enter_context(drives.raw_device(directory / "image", 512 * MIB))
             stack.enter_context(
-                drives.throttled([device], "bps", THROTTLED_BYTES_PER_S, writes=True)
+                drives.throttled(
+                    [device], "bps", dict.fromkeys(["read", "write"], THROTTLED_BYTES_PER_S)
+                )
             )
             parts.append(compare([device], data, block_bytes, 128 * MIB, args))
     return ", ".join(parts)

@@ -4,7 +4,6 @@ import ctypes
 import importlib
 import itertools
 import mmap
-import subprocess
 import tempfile
 import threading
 from pathlib import Path
@@ -18,25 +17,23 @@ from vllm.v1.kv_offload.tiering.base import JobResult, ParentContext
 from vllm.v1.kv_offload.tiering.factory import SecondaryTierFactory
 from vllm.v1.kv_offload.tiering.manager import TieringTransferJob
 
+from benchmarks.cuda_stubs import make_stubs
 from benchmarks.tiers import harness
 from benchmarks.tiers.harness import DEPTH, MEMORY_BYTES, OURS, PROMPT_BYTES, Job, require
 from kvflash.adapters.vllm.opening import from_connector
 from tests.engines.vllm import rig
 
 _CHUNK_TOKENS = 16
-_CUDA_LIBRARIES = ("libnvrtc.so.13", "libc10_cuda.so", "libtorch_cuda.so")
 
 
 def load_c_helper() -> None:
-    """`fs` is slower without it. It links to CUDA's libraries, but calls none of them."""
+    """`fs` is slower without it."""
     try:
         importlib.import_module("vllm.fs_io_C")
     except ImportError:
         with tempfile.TemporaryDirectory() as folder:
-            for name in _CUDA_LIBRARIES:
-                empty = ["cc", "-shared", "-xc", "/dev/null", f"-Wl,-soname,{name}"]
-                subprocess.run([*empty, "-o", f"{folder}/{name}"], check=True)
-                ctypes.CDLL(f"{folder}/{name}")
+            for library in make_stubs(Path(folder)):
+                ctypes.CDLL(library)
     io = importlib.import_module("vllm.v1.kv_offload.tiering.fs.io")
     require(io._HAS_FSIO_C, "vLLM's C helper did not load")
 

@@ -12,6 +12,7 @@ import numpy as np
 
 import kvflash
 from kvflash.bench.job import Job, Result
+from kvflash.bench.noise import fill_with_bfloat16
 from kvflash.core.errors import Error
 from kvflash.core.units import MIB, whole_pages
 
@@ -40,11 +41,10 @@ class Buffers:
         stride = whole_pages(block_bytes)
         memory = kvflash.allocate(count * stride)
         words = np.frombuffer(memory, np.uint64).reshape(count, -1)
-        for row in words:
-            if bfloat16:
-                values = np.random.default_rng().standard_normal(4 * len(row), np.float32)
-                row.view(np.uint16)[:] = values.view(np.uint16)[1::2]
-            else:
+        if bfloat16:
+            fill_with_bfloat16(words)
+        else:
+            for row in words:
                 row[:] = np.random.SFC64().random_raw(len(row))
         self.views = [memory[i * stride :][:block_bytes] for i in range(count)]
         self._heads, self._tails = words[:, 0], words[:, block_bytes // 8 - 1]

@@ -1,8 +1,8 @@
 """Measures kvflash on your drives, in fio's manner and through the public API.
 
 It works in a new directory of its own and removes that afterwards. Data is random, reads are cold
-and checked, and a write counts once it is flushed. `kvflash-bench recovery` measures a real model
-instead; it has a --help of its own.
+and checked, and a write counts once it is flushed. `kvflash-bench serve` measures the tokens that
+vLLM serves, and `kvflash-bench recovery` a real model; each has a --help of its own.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from kvflash.bench.job import PATTERNS, Job
 from kvflash.bench.store import run_store
 from kvflash.cli import arguments
 from kvflash.cli.failures import INTERRUPTED, CommandError, run_guarded
-from kvflash.cli.models import recovery
+from kvflash.cli.models import bench_serve, recovery
 from kvflash.cli.parser import Parser
 from kvflash.cli.plots import check_plot, plot
 from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES, format_size
@@ -33,14 +33,15 @@ from kvflash.volume.raw import IOENGINES
 _PLOT_BLOCK_BYTES = (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 32 * MIB)
 _PLOT_DEPTHS = (1, 2, 4, 8, 16, 32, 64, 128)
 _MAX_BYTES_IN_FLIGHT = 8 * GIB
+_OTHER_BENCHMARKS = {"serve": bench_serve, "recovery": recovery}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "recovery":
-        parser = Parser(prog="kvflash-bench recovery", description=recovery.__doc__)
-        recovery.add_arguments(parser)
-        command = functools.partial(recovery.run, parser.parse_args(argv[1:]))
+    if argv and (other := _OTHER_BENCHMARKS.get(argv[0])):
+        parser = Parser(prog=f"kvflash-bench {argv[0]}", description=other.__doc__)
+        other.add_arguments(parser)
+        command = functools.partial(other.run, parser.parse_args(argv[1:]))
     else:
         parser = Parser(prog="kvflash-bench", description=__doc__)
         _add_arguments(parser)

@@ -25,6 +25,7 @@ _MADE_BY_CALLS = {
 _INTERNAL = {
     *("PagePool.on_device", "PagePool.read", "PagedSequence.check", "PagedSequence.publish"),
     *("Layout.describe", "Layout.is_finite", "Plane.token_bytes", "PagePool.offload_only_while"),
+    *("PagePool.note_used", "PagePool.note_closed"),
 }
 _PROTOCOL = {"__call__", "__len__", "__contains__", "__enter__", "__aenter__"}
 

@@ -67,6 +67,7 @@ def test_flags_stay():
     assert_pinned("command kvflash-fsck", flags(fsck.main))
     assert_pinned("command kvflash-bench", flags(bench.main))
     assert_pinned("command kvflash-bench recovery", flags(bench.main, "recovery"))
+    assert_pinned("command kvflash-bench serve", flags(bench.main, "serve"))
 
 
 @pytest.mark.parametrize(

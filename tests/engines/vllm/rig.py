@@ -5,8 +5,8 @@ of computing it can be checked.
 """
 
 import hashlib
-import itertools
 import json
+import math
 import re
 import time
 import types
@@ -15,28 +15,15 @@ from unittest import mock
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from vllm.config import (
-    CacheConfig,
-    DeviceConfig,
     KVEventsConfig,
-    KVTransferConfig,
     LoRAConfig,
     ModelConfig,
-    SchedulerConfig,
-    VllmConfig,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import (
     MultiKVConnectorWorkerMetadata,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
-from vllm.model_executor.models import ModelRegistry
-from vllm.model_executor.models.interfaces import SupportsLoRA
-from vllm.sampling_params import SamplingParams
-from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core import kv_cache_planning as planning
-from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import (
     FullAttentionManager,
     MambaManager,
@@ -50,11 +37,10 @@ from vllm.v1.kv_cache_interface import (
     MLAAttentionSpec,
 )
 from vllm.v1.kv_offload.base import make_offload_key
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager
 
 from kvflash.adapters.vllm.defaults import transfer_config
+from kvflash.bench.serve import engine
+from kvflash.core.cost import Cost
 from tests.support import KIB, PATIENCE_S, ROOT, block
 
 BLOCK_TOKENS = 16
@@ -79,30 +65,18 @@ def prompt(seed, chunks):
     return np.random.default_rng(seed).integers(1, 1000, chunks * CHUNK_TOKENS + 1).tolist()
 
 
-class Weightless:
-    """What vLLM inspects to accept a model. Importing one of its own takes many seconds."""
-
-    def __init__(self, vllm_config): ...
-    def embed_input_ids(self, input_ids): ...
-    def forward(self, input_ids, positions): ...
-    def compute_logits(self, hidden_states): ...
-
-
 def make_model(folder):
-    folder.mkdir(exist_ok=True)
-    config = {
-        "architectures": ["WeightlessForCausalLM"],
-        "model_type": "llama",
-        "max_position_embeddings": 8192,
-        "num_key_value_heads": KV_HEADS,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file({"weight": torch.zeros(4)}, folder / "model.safetensors")
-    return str(folder)
+    return engine.make_model(folder, KV_HEADS, max_tokens=8192)
 
 
-_MODEL = type("WeightlessForCausalLM", (Weightless, torch.nn.Module, SupportsLoRA), {})
-ModelRegistry.register_model("WeightlessForCausalLM", _MODEL)
+class Fixed(Cost):
+    """A speed that no measurement changes."""
+
+    def __init__(self, unit_s):
+        super().__init__()
+        self._totals, self.ended_at = (unit_s, 1), math.inf
+
+    def add(self, *sample): ...
 
 
 class Attention:
@@ -110,13 +84,12 @@ class Attention:
         self.get_attn_backend = lambda: backend
 
 
-class Worker:
-    """What vLLM's executor calls. Its weights decide the pages that the array is given."""
+class Worker(engine.Worker):
+    """Its weights decide the pages that the array is given."""
 
     def __init__(self, config, backend):
-        self.vllm_config, self.model = config, torch.nn.Module()
+        super().__init__(config)
         config.compilation_config.static_forward_context["layer"] = Attention(backend)
-        self.model.weight = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
         self.reload_weights()
 
     def reload_weights(self, weights_path=None):
@@ -131,11 +104,6 @@ class Worker:
     def add_lora(self, request):
         return Path(request.lora_path, "adapter_config.json").stat()
 
-    def get_model(self):
-        return self.model
-
-    def get_draft_model(self): ...
-    def get_kv_connector_handshake_metadata(self): ...
     def sleep(self, level): ...
     def wake_up(self, tags): ...
 
@@ -159,21 +127,11 @@ def make_transfer(tier, extra, bare):
 
 
 def configure(model, transfer, lora, events, step_tokens, max_model_len, block_tokens, **options):
-    return VllmConfig(
-        model_config=ModelConfig(
-            model, skip_tokenizer_init=True, max_model_len=max_model_len, **options
-        ),
-        device_config=DeviceConfig("cpu"),
-        cache_config=CacheConfig(block_size=block_tokens, enable_prefix_caching=True),
-        scheduler_config=SchedulerConfig(
-            max_model_len=max_model_len,
-            is_encoder_decoder=False,
-            max_num_batched_tokens=step_tokens,
-            max_num_seqs=16,
-            async_scheduling=False,
-        ),
+    return engine.configure(
+        ModelConfig(model, skip_tokenizer_init=True, max_model_len=max_model_len, **options),
+        *(transfer, block_tokens, step_tokens),
+        max_requests=16,
         lora_config=LoRAConfig(max_loras=4) if lora else None,
-        kv_transfer_config=KVTransferConfig(**transfer),
         kv_events_config=KVEventsConfig(enable_kv_cache_events=events, publisher="null"),
     )
 
@@ -200,17 +158,10 @@ def plan_cache(config, window, recurrent, tp, mla):
             block_size=block_tokens, shapes=((spec.page_size_bytes,),), dtypes=(torch.uint8,)
         )
         layers["state"] = MambaManager.layer_config(state, enable_prefix_caching=True)
-    groups = planning.get_global_kv_cache_groups(config, [layers])
-    room = GPU_BLOCKS * spec.page_size_bytes
-    if hasattr(planning, "plan_kv_cache"):
-        plan, _ = planning.plan_kv_cache(config, [layers] * tp, [room] * tp, groups)
-    else:
-        (plan,) = planning.get_kv_cache_configs(config, [layers], [room], groups)
-    config.cache_config.num_gpu_blocks = plan.num_blocks
-    return plan
+    return engine.plan_cache(config, layers, GPU_BLOCKS * spec.page_size_bytes)
 
 
-class Engine:
+class Engine(engine.Engine):
     """`adjust` may change the configuration as start-up would. `options` are the model's.
 
     `chunk` and `extra` go into the connector's configuration, where `None` removes an entry. With
@@ -246,11 +197,9 @@ class Engine:
             make_transfer(tier, extra, bare),
             (step_tokens, max_model_len, block_tokens),
         )
-        self.config = config = configure(model, transfer, lora, events, *sizes, **options)
+        config = configure(model, transfer, lora, events, *sizes, **options)
         self._block_tokens = block_tokens
         self._page_bytes = PAGE_BYTES // BLOCK_TOKENS * block_tokens
-        config.cache_config.kv_cache_layout = "LBHNC"
-        config.scheduler_config.disable_hybrid_kv_cache_manager = False  # As on a GPU.
         plan = plan_cache(config, window, recurrent, tp, mla)
         self._state_groups = {
             number
@@ -258,31 +207,19 @@ class Engine:
             if group.manager_cls is MambaManager
         }
         adjust(config)
-        self.executor = UniProcExecutor.__new__(UniProcExecutor)
-        with mock.patch.object(UniProcExecutor, "_init_executor"):
-            self.executor.__init__(config)
-        self.worker = self.executor.driver_worker = Worker(config, backend)
         with mock.patch.object(Executor, "get_class", return_value=UniProcExecutor):
-            self.scheduler = Scheduler(
-                config, plan, StructuredOutputManager(config), block_tokens, collect_stats=True
-            )
-        self.executor.get_kv_connector_handshake_metadata()  # As vLLM's engine core does next.
+            super().__init__(config, plan, Worker(config, backend))
         config.instance_id += "0"  # Its start-up ends by making a new one.
-        self.events, self.reports, self.cached_tokens = [], [], {}
+        self.events, self.reports = [], []
         self.scheduler.kv_event_publisher = types.SimpleNamespace(
             publish=lambda batch: self.events.append(batch.events), shutdown=lambda: None
         )
-        connector = self.scheduler.connector
-        self._all_connectors = getattr(connector, "_connectors", None)  # Of a MultiConnector.
-        self._connector = self._all_connectors[0] if self._all_connectors else connector
-        self.manager = self._connector.scheduler.manager
+        self.manager = self.connector.scheduler.manager
         self.tier = self.manager.secondary_tiers[0]
+        for tier in filter(lambda tier: hasattr(tier, "gpu"), self.manager.secondary_tiers):
+            tier.gpu.cost = Fixed(3600)  # The array is so fast that hits would be computed again.
         self.store = self.tier._backend.store
         self._gpu = np.zeros((GPU_BLOCKS, self._page_bytes), np.uint8)
-        hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
-        kv_cache_utils.init_none_hash(hash_function)
-        self._hasher = kv_cache_utils.get_request_block_hasher(block_tokens, hash_function)
-        self._ids = map(str, itertools.count())
         self._running = True
 
     def __enter__(self):
@@ -293,12 +230,13 @@ class Engine:
             self._running = False
             self.scheduler.shutdown()
 
-    def request(self, tokens, params=None, **arguments):
-        extra = params and {"kv_transfer_params": params}
-        sampling = SamplingParams(max_tokens=1, extra_args=extra)
-        return Request(
-            next(self._ids), tokens, sampling, None, block_hasher=self._hasher, **arguments
-        )
+    @property
+    def connector(self):
+        return self._all_connectors[0]
+
+    @property
+    def _all_connectors(self):
+        return getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
 
     def add(self, tokens, **arguments):
         self.scheduler.add_request(request := self.request(tokens, **arguments))
@@ -346,43 +284,42 @@ class Engine:
         return self.page(hashlib.sha256(np.array(tokens)).digest())
 
     def step(self):
-        scheduled = self.scheduler.schedule()
-        counts, jobs = scheduled.num_scheduled_tokens, scheduled.kv_connector_metadata
-        jobs = jobs.metadata[0] if self._all_connectors else jobs
-        for new in scheduled.scheduled_new_reqs:
-            self.cached_tokens[new.req_id] = new.num_computed_tokens
-        urgent = jobs.store_jobs.keys() & (jobs.jobs_to_flush or ())  # The step reuses their pages.
-        self._copy_out(jobs.store_jobs[number] for number in urgent)
-        sampled = [self._compute(self.scheduler.requests[i], n) for i, n in counts.items()]
-        self._copy_out(job for number, job in jobs.store_jobs.items() if number not in urgent)
-        for job in jobs.load_jobs.values():
-            for page, slot in self._pairs(job.dst_spec, job.src_spec):
-                page[:] = slot
-        workers = self.config.parallel_config.world_size
-        done = dict.fromkeys([*jobs.store_jobs, *jobs.load_jobs], workers)
-        report = OffloadingWorkerMetadata(done)
-        if self._all_connectors:
-            report = MultiKVConnectorWorkerMetadata(
-                (report, *[None] * len(self._all_connectors[1:]))
-            )
-        output = ModelRunnerOutput(
-            req_ids=list(counts),
-            sampled_token_ids=sampled,
-            kv_connector_output=KVConnectorOutput(
-                finished_recving={job.req_id for job in jobs.load_jobs.values()},
-                kv_connector_worker_meta=report,
-            ),
-        )
-        for outputs in self.scheduler.update_from_output(scheduled, output).values():
+        for outputs in super().step():
             if outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:
                 self.reports.append(outputs.scheduler_stats.kv_connector_stats)
+
+    def _make_executor(self):
+        """The configuration keeps the executor that it names, as that is part of the identity."""
+        executor = UniProcExecutor.__new__(UniProcExecutor)
+        with mock.patch.object(UniProcExecutor, "_init_executor"):
+            executor.__init__(self.config)
+        return executor
+
+    def _jobs_of(self, scheduled):
+        jobs = super()._jobs_of(scheduled)
+        return jobs if self.connector is self.scheduler.connector else jobs.metadata[0]
+
+    def _report_of(self, done):
+        report, others = super()._report_of(done), [None] * len(self._all_connectors[1:])
+        if self.connector is self.scheduler.connector:
+            return report
+        return MultiKVConnectorWorkerMetadata((report, *others))
+
+    def _copy_in(self, jobs):
+        for job in jobs:
+            for page, slot in self._pairs(job.dst_spec, job.src_spec):
+                page[:] = slot
 
     def _copy_out(self, jobs):
         for job in jobs:
             for page, slot in self._pairs(job.src_spec, job.dst_spec):
                 slot[:] = page
 
-    def _compute(self, request, count):
+    def _compute(self, new_tokens):
+        for request, count in new_tokens.items():
+            self._compute_pages(request, count)
+
+    def _compute_pages(self, request, count):
         end = request.num_computed_tokens
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for group, table in enumerate(tables):
@@ -395,7 +332,6 @@ class Engine:
                     self._gpu[block_id] = page
                 elif block_id:  # Block 0 stands for those that a window has left behind.
                     assert np.array_equal(self._gpu[block_id], page), f"block {number} is wrong"
-        return [7] if end >= request.num_tokens else []
 
     def _advance_state(self, request, table, start, end):
         """A step reads the state after `start` tokens, and leaves only the one after `end`."""
@@ -411,8 +347,7 @@ class Engine:
         self._gpu[block_id] = state
 
     def _pairs(self, gpu, cpu):
-        buffer = np.asarray(self.manager.primary_tier.get_kv_memoryview()).view(np.uint8)
-        per_chunk = self._connector.scheduler.config.blocks_per_chunk
+        buffer, per_chunk = self.buffer(), self.connector.scheduler.config.blocks_per_chunk
         block_ids, chunk_ids = iter(gpu.block_ids), iter(cpu.chunk_ids)
         for size, first in zip(gpu.group_sizes, gpu.block_indices, strict=True):
             for number in range(first, first + size):

@@ -1,0 +1,104 @@
+"""`kvflash-bench serve` in the three cases of docs/tiers.md. The slow drives need root."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cuda_stubs import make_stubs
+from drives import throttled
+
+from kvflash.bench.serve.compare import as_text, compare
+from kvflash.bench.serve.scenario import MAX_PROMPT_BLOCKS, TIERS, Scenario
+from kvflash.sizing.traces.trace import read_trace
+
+KIB, MB = 1 << 10, 10**6
+
+
+class Case(NamedTuple):
+    trace: str
+    requests: slice
+    block_bytes: int
+    gpu_bytes_per_s: float
+    drive_bytes_per_s: dict[str, float]
+    """Empty for the machine's own disk."""
+
+
+CASES = {
+    "reads": Case(
+        "agents.jsonl.gz", slice(1500, 2200), 256 * KIB, 850 * MB, {"read": 700e6, "write": 350e6}
+    ),
+    "writes": Case(
+        "conversation.jsonl", slice(2500), 256 * KIB, 520 * MB, {"read": 700e6, "write": 175e6}
+    ),
+    "neither": Case("conversation.jsonl", slice(500), 2048 * KIB, 1300 * MB, {}),
+}
+
+
+@contextlib.contextmanager
+def drive(parent: Path, size: int, bytes_per_s: dict[str, float]) -> Iterator[Path]:
+    """An empty directory. With rates, it is on ext4 on a throttled loop device with direct I/O."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        if bytes_per_s:
+            image, folder = folder / "image", folder / "mount"
+            subprocess.run(["fallocate", "--length", f"{size >> 20}M", image], check=True)
+            attach = ["losetup", "--find", "--show", "--direct-io=on", image]
+            device = subprocess.check_output(attach, text=True).strip()
+            stack.callback(subprocess.run, ["losetup", "--detach", device], check=True)
+            at_once = "nodiscard,lazy_itable_init=0,lazy_journal_init=0"
+            subprocess.run(["mkfs.ext4", "-q", "-m0", "-i65536", "-E", at_once, device], check=True)
+            folder.mkdir()
+            subprocess.run(["mount", device, folder], check=True)
+            stack.callback(subprocess.run, ["umount", folder], check=True)
+            limits = {way: int(rate) for way, rate in bytes_per_s.items()}
+            stack.enter_context(throttled([device], "bps", limits))
+        yield folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("traces", type=Path, help="the folder with both traces")
+    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--tiers", nargs="+", choices=TIERS, default=TIERS)
+    add("--directory", type=Path, default=Path())
+    add("--rounds", type=int, default=1)
+    add("--clients", type=int, default=16)
+    for what in ("drive", "gpu", "buffer"):
+        add(f"--{what}", type=float, default=1, metavar="FACTOR", help="times the case's own")
+    add("--json", type=Path, help="also write the results here")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as stubs:
+        if not Path("/dev/nvidiactl").exists():
+            make_stubs(Path(stubs))
+            os.environ["LD_LIBRARY_PATH"] = stubs
+        run_cases(args)
+
+
+def run_cases(args: argparse.Namespace) -> None:
+    everything = {}
+    for name in args.cases:
+        case = CASES[name]
+        requests = read_trace(args.traces / case.trace)[case.requests]
+        prompts = [request.keys[:MAX_PROMPT_BLOCKS] for request in requests]
+        gpu, buffer = case.gpu_bytes_per_s * args.gpu, int(2048 * args.buffer)
+        scenario = Scenario(prompts, case.block_bytes, gpu, buffer, args.clients)
+        rates = {way: rate * args.drive for way, rate in case.drive_bytes_per_s.items()}
+        directory = functools.partial(drive, args.directory, int(1.1 * scenario.store_bytes), rates)
+        results = compare(scenario, args.tiers, args.rounds, directory)
+        print(name, as_text(results), sep=os.linesep, flush=True)
+        everything[name] = {tier: dataclasses.asdict(run) for tier, run in results.items()}
+    if args.json:
+        args.json.write_text(json.dumps(everything))
+
+
+if __name__ == "__main__":
+    main()
