@@ -71,6 +71,7 @@ def main() -> None:
     add("--tiers", nargs="+", choices=TIERS, default=TIERS)
     add("--directory", type=Path, default=Path())
     add("--rounds", type=int, default=1)
+    add("--requests", type=int, help="replay only so many of the case's")
     add("--clients", type=int, default=16)
     for what in ("drive", "gpu", "buffer"):
         add(f"--{what}", type=float, default=1, metavar="FACTOR", help="times the case's own")
@@ -87,7 +88,7 @@ def run_cases(args: argparse.Namespace) -> None:
     everything = {}
     for name in args.cases:
         case = CASES[name]
-        requests = read_trace(args.traces / case.trace)[case.requests]
+        requests = read_trace(args.traces / case.trace)[case.requests][: args.requests]
         prompts = [request.keys[:MAX_PROMPT_BLOCKS] for request in requests]
         gpu, buffer = case.gpu_bytes_per_s * args.gpu, int(2048 * args.buffer)
         scenario = Scenario(prompts, case.block_bytes, gpu, buffer, args.clients)

@@ -40,8 +40,10 @@ def buffers(count: int, owner: int = 0, size: int = MIB) -> list[memoryview]:
 def two_stores(directory: Path, capacity: int, **options) -> Iterator[list]:
     with (
         tempfile.TemporaryDirectory(dir=directory) as folder,
-        kvflash.open_sync(Path(folder, "local"), capacity, **options) as local,
-        kvflash.open_sync(path := Path(folder, "shared"), capacity, shared=True) as shared,
+        kvflash.open_sync(Path(folder, "local"), capacity, compress=False, **options) as local,
+        kvflash.open_sync(
+            path := Path(folder, "shared"), capacity, shared=True, compress=False
+        ) as shared,
     ):
         yield [local, shared, path]
 

@@ -16,6 +16,14 @@ def test_work_that_overlaps_is_not_charged_twice_and_a_pause_not_at_all():
     assert cost.unit_s == pytest.approx(0.0001)
 
 
+def test_busy_share_is_that_of_the_last_seconds():
+    cost = Cost()
+    for tenth in range(300):
+        cost.add(tenth / 10, tenth / 10 + 0.03, 1)
+    assert cost.busy_share(30) == pytest.approx(0.3, abs=0.02)
+    assert cost.busy_share(45) < 0.001
+
+
 def test_cost_follows_a_change_of_speed_within_seconds():
     cost = Cost()
     for second in range(1000):

@@ -45,7 +45,8 @@ class Writer:
         self._store = store
         self._labels = {**labels, "engine": engine}
         self._next_warning_at = 0.0
-        self._dropped_blocks = 0
+        self.dropped_blocks = 0
+        """Those that never reached the store, which therefore has not counted them."""
         # A job may start on an engine's scheduler, which must not spend its time on the scan.
         self._scanner = ThreadPoolExecutor(1, "kvflash-scan")
 
@@ -87,11 +88,11 @@ class Writer:
         return statuses + refused
 
     def note_dropped(self, count: int, reason: object) -> None:
-        self._dropped_blocks += count
+        self.dropped_blocks += count
         if (now := time.monotonic()) >= self._next_warning_at:
             self._next_warning_at = now + _LOG_INTERVAL_S
             logger.warning(
-                "kvflash: blocks were not stored (%d so far): %s", self._dropped_blocks, reason
+                "kvflash: blocks were not stored (%d so far): %s", self.dropped_blocks, reason
             )
 
     def _drop(self, blocks: Sequence[Block | None], reason: object) -> list[PutStatus]:

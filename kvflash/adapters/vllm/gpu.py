@@ -15,7 +15,7 @@ _MAX_REQUESTS_SEEN = 64
 
 
 class Gpu:
-    """Only the scheduler's thread may change it."""
+    """Only vLLM's threads may call."""
 
     def __init__(self, config: VllmConfig) -> None:
         self.cost = Cost()
@@ -30,6 +30,9 @@ class Gpu:
     def note_request(self, request: Request) -> None:
         self._prefilling[request.request_id] = request
 
+    def forget(self, request_id: str) -> None:
+        self._prefilling.pop(request_id, None)
+
     def note_step(self, tokens: int) -> None:
         """vLLM schedules a step as soon as the oldest that was running has ended."""
         before, self._scheduled_at = self._scheduled_at, time.monotonic()
@@ -38,7 +41,7 @@ class Gpu:
             self.cost.add(before, self._scheduled_at, ended_tokens)
         for request in self._first_requests():
             if request.num_output_tokens or request.is_finished():
-                del self._prefilling[request.request_id]
+                self.forget(request.request_id)
 
     def waiting_tokens(self, but_for: Container[str]) -> int:
         """What is left to compute of the prompts, other than of the requests with those ids."""

@@ -19,6 +19,8 @@ from kvflash.client.interface import Lease
 logger = logging.getLogger("kvflash")
 
 _MAX_LOADS_PER_CHUNK = 2
+# A drive that loads for less of the time than this has a queue only for a moment.
+_BUSY_SHARE = 0.5
 
 Answer: TypeAlias = tuple[list[bytes], Lease]
 """The names that were asked for, and their lease."""
@@ -38,7 +40,6 @@ class Lookup:
         self._backend = backend
         self._transfers = transfers
         self._gpu = gpu
-        self._group_count = len(config.groups)
         self._min_tokens = min_tokens
         self._full_attention_tokens = {
             group.group_id: group.tokens_per_block * config.cache.blocks_per_chunk
@@ -140,16 +141,19 @@ class Lookup:
     def _plan_load(self, first: bytes, chunk_tokens: int, request: Request) -> None:
         """Decides how much to load of the run of chunks on flash that begins with `first`."""
         group, position = get_offload_group_idx(first), request.context.get_offload_key_position
-        start = position(first)
-        rest = [
-            name
-            for name in request.sizes
-            if get_offload_group_idx(name) == group and (position(name) or 0) >= start
-        ]
+        start, rest = position(first), [first]
+        for name in request.sizes:
+            # A recurrent model also has keys for tails that end inside a chunk.
+            distance = (position(name) or 0) - start
+            if (
+                distance > 0
+                and not distance % chunk_tokens
+                and get_offload_group_idx(name) == group
+            ):
+                rest.append(name)
         run = list(itertools.takewhile(request.sizes.get, rest))
         count = round(len(run) * self._share_to_load(request, len(run), len(rest), chunk_tokens))
-        # Windows and states are stored for the ends of prompts, so part of a hit is of no use.
-        if count < len(run) and len(self._full_attention_tokens) < self._group_count:
+        if count < len(run) and not self._transfers.heads_hit:
             count = 0
         if count * chunk_tokens < self._min_tokens:
             count = 0
@@ -170,4 +174,5 @@ class Lookup:
             recompute_s=hits * chunk_tokens * token_s,
             rest_s=(chunks - hits) * chunk_tokens * token_s,
             other_work_s=self._gpu.waiting_tokens(but_for=waiting) * token_s,
+            drive_is_behind=self._transfers.load_cost.busy_share() > _BUSY_SHARE,
         ).share_to_load()

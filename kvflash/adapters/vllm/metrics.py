@@ -1,5 +1,6 @@
 """The store's metrics, sent through vLLM to the process that serves them."""
 
+import dataclasses
 import math
 import operator
 
@@ -13,7 +14,7 @@ from vllm.v1.kv_offload.base import (
     OffloadingMetricMetadata,
 )
 
-from kvflash.adapters.backend import Backend
+from kvflash.adapters.backend import Backend, Writer
 from kvflash.adapters.prometheus import (
     DRIVE_METRICS,
     HISTOGRAM_METRICS,
@@ -44,15 +45,17 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
 class Metrics:
     """Only vLLM's threads may call, one at a time."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, writer: Writer) -> None:
         self._backend = backend
+        self._writer = writer
         self._labels = (backend.settings.store_name,)
         self._sent: Stats | None = None
 
     def take(self) -> OffloadingConnectorStats | None:
         """What has changed. vLLM asks after each step, and logs all that it gets."""
         before, now = self._sent, self._backend.recent_stats()
-        self._sent = now
+        dropped_blocks = now.dropped_blocks + self._writer.dropped_blocks
+        self._sent = now = dataclasses.replace(now, dropped_blocks=dropped_blocks)
         if now == before:
             return None
         report = OffloadingConnectorStats()

@@ -61,10 +61,10 @@ class KVFlashTier(SecondaryTierManager):
         self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
         self._publisher = KvEventPublisher(backend, offloading_spec.kv_events_config, self.locality)
         model = str(engine.model_config.model_weights or config.model.name)
-        self._transfers = Transfers(backend, self._publisher, buffer, model, config.model.dtype)
+        self._transfers = Transfers(backend, self._publisher, buffer, model, config)
         self.gpu = Gpu(engine)
         self._lookup = Lookup(backend, config, self._transfers, self.gpu, min_tokens)
-        self._metrics = Metrics(backend)
+        self._metrics = Metrics(backend, self._transfers.writer)
         self._requests: dict[str, Request] = {}
         self._adapters: dict[str, LoraVersion | None] = {}
         self._scope: Scope
@@ -106,6 +106,7 @@ class KVFlashTier(SecondaryTierManager):
         request = self._request(req_context)
         del self._requests[req_context.req_id]
         self._adapters.pop(req_context.req_id, None)
+        self.gpu.forget(req_context.req_id)
         # No job has marked its chunks as used, and flash must not evict what the GPU serves often.
         if not request.has_jobs:
             self._backend.store.touch(request.chain().values())

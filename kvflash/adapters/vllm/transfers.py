@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Collection
 from dataclasses import dataclass, field
 
+from vllm.v1.kv_offload.config import OffloadingConfig
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
 from kvflash.adapters.backend import Backend, Writer, result_of
@@ -34,8 +35,8 @@ class _Transfer:
     """The request's chunks, up to the job's last."""
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
-    skipped: Collection[bytes] = ()
-    """The chunks of a store job that it does not write."""
+    dropped: Collection[bytes] = ()
+    """The chunks of a store job for which the drives have no time."""
     done: set[bytes] = field(default_factory=set)
     """The job's chunks that were loaded, or that are now on flash."""
     transferred_chunks: int = 0
@@ -49,15 +50,24 @@ class Transfers:
     """Only vLLM's threads may call, one at a time. Only `drain` waits."""
 
     def __init__(
-        self, backend: Backend, events: KvEventPublisher, buffer: memoryview, model: str, dtype: str
+        self,
+        backend: Backend,
+        events: KvEventPublisher,
+        buffer: memoryview,
+        model: str,
+        config: OffloadingConfig,
     ) -> None:
         self._backend, options = backend, backend.settings.options
-        self._writer = Writer(backend.store, "vllm", backend.settings.labels)
+        self.writer = Writer(backend.store, "vllm", backend.settings.labels)
         self._model = model
-        self._dtype = _FP8_DTYPES.get(dtype, dtype)
+        self._dtype = _FP8_DTYPES.get(config.model.dtype, config.model.dtype)
         self._publisher = events
         self.buffer_chunks = len(buffer)
-        self._load_cost = Cost()
+        self.load_cost = Cost()
+        """Of a chunk."""
+        self.heads_hit = all(each.sliding_window_size_in_chunks is None for each in config.groups)
+        """False with windows or recurrent states. vLLM stores those for the end of a prompt, and
+        without them its head is of no use."""
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
         self._deadline_s = options.deadline_s if options else None
@@ -74,14 +84,15 @@ class Transfers:
     def submit_store(self, job: TransferJob, request: Request) -> None:
         """Drops at once what would take the stores past their share of the buffer, tail first."""
         pinned = sum(len(each.rows) for each in self._running() if not each.job.is_promotion)
-        room = int(self.buffer_chunks * _MAX_SHARE_FOR_STORES) - pinned if pinned else len(job.keys)
+        room = max(0, int(self.buffer_chunks * _MAX_SHARE_FOR_STORES) - pinned)
+        if not pinned or (room and not self.heads_hit):
+            room = len(job.keys)
         transfer = self._begin(job, request)
-        transfer.done = request.passed_over.intersection(transfer.rows)
-        new = [n for n in transfer.chain if n in transfer.rows and n not in transfer.done]
-        if dropped := new[0 if request.has_lost_head else max(0, room) :]:
-            request.has_lost_head = True
-            self._writer.note_dropped(len(dropped), "the drives write more slowly than KV arrives")
-        transfer.skipped = transfer.done.union(dropped)
+        # What was passed over is most likely still on flash, and then takes no write.
+        new = [n for n in transfer.chain if n in transfer.rows and n not in request.passed_over]
+        if dropped := new[0 if request.has_lost_head else room :]:
+            request.has_lost_head, transfer.dropped = True, set(dropped)
+            self.writer.note_dropped(len(dropped), "the drives write more slowly than KV arrives")
         self._backend.jobs.start(self._run(transfer, self._store(transfer)))
 
     def loading_requests(self) -> set[str]:
@@ -90,13 +101,14 @@ class Transfers:
     def load_times_s(self) -> tuple[float, float] | None:
         """How long a chunk takes to load, and the loads that are under way. None if unknown."""
         loads, now = [each for each in self._running() if each.job.is_promotion], time.monotonic()
-        if not loads and now > self._load_cost.ended_at + _FORGET_SPEED_S:
-            self._load_cost = Cost()
-        if not (chunk_s := self._load_cost.unit_s):
+        if not loads and now > self.load_cost.ended_at + _FORGET_SPEED_S:
+            self.load_cost = Cost()
+        if not (chunk_s := self.load_cost.unit_s):
             return None
-        begun_s = now - max(loads[0].began_at, self._load_cost.ended_at) if loads else 0
+        begun_s = now - max(loads[0].began_at, self.load_cost.ended_at) if loads else 0
         first, *later = [len(each.rows) * chunk_s for each in loads] or [0]
-        return chunk_s, max(0, first - begun_s) + sum(later)
+        # A load that is overdue may well take as long again, as on a drive that has stalled.
+        return chunk_s, abs(first - begun_s) + sum(later)
 
     def refuse(self, job: TransferJob) -> None:
         self._refused.append(JobResult(job_id=job.job_id, success=False))
@@ -158,26 +170,26 @@ class Transfers:
         transfer.done = transfer.rows.keys() & itertools.compress(transfer.chain, hits)
         transfer.transferred_chunks = len(transfer.done)
         if transfer.done:
-            self._load_cost.add(transfer.began_at, time.monotonic(), len(transfer.done))
+            self.load_cost.add(transfer.began_at, time.monotonic(), len(transfer.done))
 
     async def _store(self, transfer: _Transfer) -> None:
         chain, request = transfer.chain, transfer.request
-        if not (written := transfer.rows.keys() - transfer.skipped):
+        if not (written := transfer.rows.keys() - transfer.dropped):
             request.has_jobs = False  # So its chunks are marked as used when it ends.
             return
         keys, names = list(chain.values()), request.scope.stored_names(chain)
         blocks = self._blocks(transfer)
-        statuses = await self._writer.put(
+        statuses = await self.writer.put(
             keys, blocks, self._model, request.tenant, names=names, dtype=self._dtype
         )
         kept = (status != PutStatus.DROPPED for status in statuses)
-        transfer.done |= written.intersection(itertools.compress(chain, kept))
+        transfer.done = written.intersection(itertools.compress(chain, kept))
         transfer.transferred_chunks = statuses.count(PutStatus.STORED)
 
     def _blocks(self, transfer: _Transfer) -> list[memoryview | None]:
         """The row of the buffer for each chunk of the chain, or None if the job leaves it out."""
-        size, skipped = self._chunk_bytes, transfer.skipped
-        rows = (None if name in skipped else transfer.rows.get(name) for name in transfer.chain)
+        size, dropped = self._chunk_bytes, transfer.dropped
+        rows = (None if name in dropped else transfer.rows.get(name) for name in transfer.chain)
         return [None if n is None else self._bytes[n * size : (n + 1) * size] for n in rows]
 
     def _finish(self, transfer: _Transfer) -> JobResult:

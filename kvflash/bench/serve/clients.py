@@ -14,7 +14,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 from vllm.v1.request import Request
 
-from kvflash.adapters.vllm.defaults import inflight_loads, transfer_config
+from kvflash.adapters.vllm.defaults import SHARED_MEMORY, inflight_loads, transfer_config
 from kvflash.bench.isolation import Tick
 from kvflash.bench.noise import fill_with_bfloat16
 from kvflash.bench.serve import engine
@@ -61,6 +61,11 @@ class TimedEngine(engine.Engine):
         layers = {"attention": KVCacheLayerConfig(FullAttentionManager.config(), spec)}
         plan = engine.plan_cache(config, layers, GPU_BLOCKS * scenario.block_bytes)
         super().__init__(config, plan, engine.Worker(config))
+        # vLLM's workers would do this. Without it, a run that is killed leaves the buffer behind.
+        for file in Path(SHARED_MEMORY).glob(
+            f"vllm_offload_{config.kv_transfer_config.engine_id}*"
+        ):
+            file.unlink()
         fill_with_bfloat16(self.buffer())
         self.busy_s = 0.0
         self._token_s = scenario.block_bytes / BLOCK_TOKENS / scenario.gpu_bytes_per_s

@@ -10,7 +10,7 @@ from tests.engines.vllm.test_tier import Gate, fill
 
 def set_speeds(engine, load_s, compute_s):
     """Of a chunk. Each is so long that the time which the test takes does not count."""
-    engine.tier._transfers._load_cost = Fixed(3600 * load_s)
+    engine.tier._transfers.load_cost = Fixed(3600 * load_s)
     engine.tier.gpu.cost = Fixed(3600 * compute_s / CHUNK_TOKENS)
 
 
@@ -19,8 +19,46 @@ def set_speeds(engine, load_s, compute_s):
     [(0, 9, 0, 1), (5, 5, 0, 1), (0, 20, 0, 0), (0, 20, 5, 0.25), (6, 8, 99, 1), (12, 8, 99, 0)],
 )
 def test_share_of_a_hit_to_load(queue_s, load_s, other_work_s, share):
-    outlook = Outlook(queue_s, load_s, recompute_s=10, rest_s=2, other_work_s=other_work_s)
+    outlook = Outlook(
+        queue_s, load_s, recompute_s=10, rest_s=2, other_work_s=other_work_s, drive_is_behind=True
+    )
     assert outlook.share_to_load() == share
+
+
+def test_queue_of_a_moment_costs_no_hit_while_the_gpu_has_other_work():
+    assert Outlook(12, 8, 10, 2, other_work_s=99, drive_is_behind=False).share_to_load() == 1
+
+
+def test_stalled_load_counts_as_a_long_queue(start, monkeypatch):
+    fill(start, prompt(1, 2), prompt(2, 8))
+    set_speeds(engine := start(), load_s=0.5, compute_s=1)
+    with Gate(monkeypatch, engine.store, "submit_get_into") as gate:
+        engine.add(prompt(1, 2))
+        engine.run_until(gate.reached.is_set)
+        engine.tier._transfers.load_cost.ended_at = engine.tier._transfers._transfers[
+            0
+        ].began_at = -1e6
+        engine.run_until((second := engine.add(prompt(2, 8))).is_finished)
+    assert engine.cached_chunks(second) == 0
+
+
+def test_chunks_that_were_passed_over_and_then_evicted_are_stored_again(start):
+    fill(start, tokens := prompt(1, 6))
+    set_speeds(engine := start(step_tokens=CHUNK_TOKENS), load_s=2, compute_s=1)
+    engine.add(tokens)
+    engine.step()
+    engine.store.delete(engine.keys(tokens)[3:])
+    engine.settle()
+    assert engine.store.match(engine.keys(tokens)) == 6
+
+
+def test_requests_that_end_in_a_burst_are_all_forgotten(start, monkeypatch):
+    monkeypatch.setattr("kvflash.adapters.vllm.gpu._MAX_REQUESTS_SEEN", 1)
+    engine = start()
+    for seed in range(40):
+        engine.add([seed + 1] * 20)
+    engine.settle()
+    assert not engine.tier.gpu._prefilling
 
 
 @pytest.mark.parametrize("load_s, loaded", [(0.9, 6), (1.1, 0)])
@@ -92,6 +130,7 @@ def test_stores_leave_half_the_buffer_to_loads_and_drop_tails_first(start, monke
         engine.settle()
         assert [engine.store.match(engine.keys(prompt(seed, 6))) for seed in (1, 2, 3)] == [5, 3, 0]
         assert engine.store.stats().stored_blocks == 8
+        assert engine.tier._metrics._sent.dropped_blocks == 3 + 4 + 4
     assert "more slowly than KV arrives" in caplog.text
 
 
