@@ -47,6 +47,7 @@ def make_command(tier, folder, serve, arguments):
         extra |= {"spec_name": "CopyingSpec", "spec_module_path": "vllm_cpu_worker"}
     if tier == "kvflash":
         own = [str(folder), "--capacity", arguments.capacity, "--extra-config", json.dumps(extra)]
+        own.append("--no-compress")  # So that the kernel's count of reads must cover every byte.
         return [sys.executable, "-m", "kvflash", "vllm", *own, "--", *serve]
     tiers = {"secondary_tiers": [{"type": "fs", "root_dir": str(folder)}]}
     transfer = {
