@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
-import json
 import os
 import subprocess
 import tempfile
@@ -15,14 +13,17 @@ from typing import NamedTuple
 from cuda_stubs import make_stubs
 from drives import throttled
 
-from kvflash.bench.serve.compare import as_text, compare
+from kvflash.bench.serve.compare import as_text, compare, name_of
 from kvflash.bench.serve.scenario import MAX_PROMPT_BLOCKS, TIERS, Scenario
+from kvflash.cli.plots import plot
 from kvflash.sizing.traces.trace import read_trace
 
 KIB, MB = 1 << 10, 10**6
+COLOURS = dict(zip(TIERS, ("lightgray", "gray", "tab:blue"), strict=True))
 
 
 class Case(NamedTuple):
+    title: str
     trace: str
     requests: slice
     block_bytes: int
@@ -33,12 +34,24 @@ class Case(NamedTuple):
 
 CASES = {
     "reads": Case(
-        "agents.jsonl.gz", slice(1500, 2200), 256 * KIB, 850 * MB, {"read": 700e6, "write": 350e6}
+        "Reads are the limit",
+        "agents.jsonl.gz",
+        slice(1500, 2200),
+        256 * KIB,
+        850 * MB,
+        {"read": 700e6, "write": 350e6},
     ),
     "writes": Case(
-        "conversation.jsonl", slice(2500), 256 * KIB, 520 * MB, {"read": 700e6, "write": 175e6}
+        "Writes are the limit",
+        "conversation.jsonl",
+        slice(2500),
+        256 * KIB,
+        520 * MB,
+        {"read": 700e6, "write": 175e6},
     ),
-    "neither": Case("conversation.jsonl", slice(500), 2048 * KIB, 1300 * MB, {}),
+    "neither": Case(
+        "The GPU is the limit", "conversation.jsonl", slice(500), 2048 * KIB, 1300 * MB, {}
+    ),
 }
 
 
@@ -75,7 +88,7 @@ def main() -> None:
     add("--clients", type=int, default=16)
     for what in ("drive", "gpu", "buffer"):
         add(f"--{what}", type=float, default=1, metavar="FACTOR", help="times the case's own")
-    add("--json", type=Path, help="also write the results here")
+    add("--plot", metavar="FILE", help="also draw the tokens a second")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as stubs:
         if not Path("/dev/nvidiactl").exists():
@@ -96,9 +109,21 @@ def run_cases(args: argparse.Namespace) -> None:
         directory = functools.partial(drive, args.directory, int(1.1 * scenario.store_bytes), rates)
         results = compare(scenario, args.tiers, args.rounds, directory)
         print(name, as_text(results), sep=os.linesep, flush=True)
-        everything[name] = {tier: dataclasses.asdict(run) for tier, run in results.items()}
-    if args.json:
-        args.json.write_text(json.dumps(everything))
+        everything[name] = {tier: run.tokens_per_s for tier, run in results.items()}
+    if args.plot:
+        draw(everything, args.plot)
+
+
+def draw(tokens_per_s: dict[str, dict[str, float]], path: str) -> None:
+    with plot(path, "Prompt tokens a second under vLLM's scheduler") as (axes,):
+        for number, tier in enumerate(next(iter(tokens_per_s.values()))):
+            places = [at + 0.27 * (number - 1) for at in range(len(tokens_per_s))]
+            heights = [case[tier] for case in tokens_per_s.values()]
+            bars = axes.bar(places, heights, 0.25, label=name_of(tier), color=COLOURS[tier])
+            axes.bar_label(bars, [f"{height / 1000:.1f}k" for height in heights])
+        axes.set_xticks(range(len(tokens_per_s)), [CASES[name].title for name in tokens_per_s])
+        axes.set_axisbelow(True)
+        axes.legend()
 
 
 if __name__ == "__main__":
