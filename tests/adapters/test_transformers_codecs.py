@@ -20,7 +20,10 @@ def test_hit_reads_fewer_bytes_and_gets_nearly_the_models_kv(smollm, kv, codec, 
     cached = CachedModel(smollm, kv, codec=codec)
     miss, hit = run(cached, tokens(70), 1), run(cached, tokens(70), 1)
     assert cached.report.cached_tokens == 64
-    assert cached.report.cached_bytes == kv.stats().stored_bytes == 64 * 60 * 3 * 64 * bits / 8
+    kv.flush()
+    stats = kv.stats()  # The store may compress what the codec gives it.
+    as_put_bytes = round(stats.stored_bytes * stats.compression_ratio)
+    assert cached.report.cached_bytes == as_put_bytes == 64 * 60 * 3 * 64 * bits / 8
     for made, restored in zip(miss[CACHE_NAME].layers, hit[CACHE_NAME].layers, strict=True):
         for exact, lossy in ((made.keys, restored.keys), (made.values, restored.values)):
             exact, lossy = exact[:, :, :64].float(), lossy[:, :, :64].float()
