@@ -158,11 +158,13 @@ def hits(args, directory, node_ids):
     chains = [request.keys for request in read_trace(args.trace)]
     node_bytes = args.blocks // NODES * TRACE_BLOCK_BYTES
     # So little staging that it adds no cache.
-    adapter.start(directory / "cluster", node_bytes, staging=node_bytes // 50)
+    adapter.start(directory / "cluster", node_bytes, staging=node_bytes // 50, compress=False)
     replicas, choices = [replica_on(node_id) for node_id in node_ids], random.Random(0)
     together = sum(ray.get(choices.choice(replicas).serve.remote(chain)) for chain in chains)
     all_bytes = NODES * node_bytes
-    with kvflash.open_sync(directory / "one", all_bytes, staging=all_bytes // 50) as store:
+    with kvflash.open_sync(
+        directory / "one", all_bytes, staging=all_bytes // 50, compress=False
+    ) as store:
         alone = sum(serve(store, chain) for chain in chains)
     total = sum(map(len, chains))
     print(

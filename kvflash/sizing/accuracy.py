@@ -84,7 +84,8 @@ def _replay(
         rounds.insert(0, [(time_s, [others[key] for key in chain]) for time_s, chain in served])
     block, now_s, totals = bytes(block_bytes), 0.0, [0.0]
     options = {"policy": "lru", "write_budget": budget_bytes, "clock": lambda: now_s}
-    with scratch_store(directory, capacity_bytes, **options) as store:
+    # The plan that it is compared with assumes no compression, and these blocks are zeros.
+    with scratch_store(directory, capacity_bytes, compress=False, **options) as store:
         for number, requests in enumerate(rounds):
             hits = 0
             for time_s, chain in requests:
