@@ -12,8 +12,8 @@ MAX_LEVELS = 100
 TOO_DEEP = f"it is nested too deeply: the limit is {MAX_LEVELS} levels"
 # The files of a model's folder that transformers parses whole: the tokenizer's, and settings.
 _PARSED_WHOLE = re.compile(
-    r"(tokenizer.*|vocab|added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
-    r"|(merges|vocab)\.txt|chat_template\..*|.*\.model"
+    r"(tokenizer|vocab|merges|chat_template).*|.*\.model"
+    r"|(added_tokens|special_tokens_map|.*_config|.*\.index)\.json"
 )
 _MAX_PARSED_BYTES = 256 * MIB
 
