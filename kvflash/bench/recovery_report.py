@@ -49,6 +49,8 @@ class ReturnVisit:
     ram_hits: int
     flash_hits: int
     drive_read_bytes: int
+    stored_bytes: int
+    """What the blocks that were read take on the drive, by the store's count."""
     evicted_blocks: int
     """From the page pool."""
 
@@ -120,14 +122,11 @@ def _speed(served: Served, sink_s: Sequence[float] = ()) -> dict[str, Any]:
 def _checks(measured: Measured) -> dict[str, bool]:
     returns, blocks = measured.returns, measured.restorable_blocks
     answers = [run.served.answers for runs in returns.values() for run in runs]
-    # The blocks that are read may have shrunk a little more than the average of all.
-    ratio = measured.first.stats.compression_ratio
-    stored_block_bytes = measured.first.block_bytes / (1 if ratio == 1 else 1.1 * ratio)
     return {
         "same_tokens": all(answer == answers[0] for answer in answers),
         "flash_from_drive": all(
             (run.flash_hits, run.ram_hits) == (blocks, 0)
-            and run.drive_read_bytes >= blocks * stored_block_bytes
+            and run.drive_read_bytes >= run.stored_bytes
             for run in returns["flash"]
         ),
         "ram_from_ram": all(

@@ -55,9 +55,10 @@ def return_visit(scenario: Scenario, path: Path | None, ram_bytes: int, tick: Ti
                 store.prefetch(paged.pool.namespace.keys(prompt))
         before = _counters(store)
         served = serve(paged, () if store is None else store, prompts, scenario.new_tokens, tick)
-        ram_hits, flash_hits, read_bytes = map(operator.sub, _counters(store), before)
+        ram_hits, flash_hits, read_bytes, stored_bytes = map(operator.sub, _counters(store), before)
+    evicted_blocks = paged.pool.stats().evicted_blocks
     return ReturnVisit(
-        served, open_s, ram_hits, flash_hits, read_bytes, paged.pool.stats().evicted_blocks
+        served, open_s, ram_hits, flash_hits, read_bytes, stored_bytes, evicted_blocks
     )
 
 
@@ -65,11 +66,11 @@ def _paged(model: Any, store: kvflash.BlockStore | None, pool_bytes: int) -> Pag
     return PagedModel(model, store, capacity=pool_bytes, block_tokens=BLOCK_TOKENS)
 
 
-def _counters(store: kvflash.BlockStore | None) -> tuple[int, int, int]:
+def _counters(store: kvflash.BlockStore | None) -> tuple[int, int, int, int]:
     if store is None:
-        return 0, 0, drive_read_bytes()
+        return 0, 0, drive_read_bytes(), 0
     stats = store.stats()
-    return stats.ram_hits, stats.flash_hits, drive_read_bytes()
+    return stats.ram_hits, stats.flash_hits, drive_read_bytes(), stats.read_bytes
 
 
 def _prepare(scenario: Scenario) -> tuple[Any, list[list[int]], int]:

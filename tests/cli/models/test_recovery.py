@@ -140,16 +140,14 @@ def test_conversations_differ_from_their_first_block(tokenizer):
     assert len({tuple(prompt[:32]) for prompt in prompts}) == 16
 
 
-def measured(sink_s=1.0, answer=2, ratio=1, **flash):
+def measured(sink_s=1.0, answer=2, **flash):
     """Two conversations of five blocks."""
 
     def run(step_s, last_token, *counts):
         served = Served([step_s, 2 * step_s], 4 * step_s, [[0, 1], [1, last_token]], 0, 0.0)
-        return ReturnVisit(served, 0.0, *counts, evicted_blocks=5)
+        return ReturnVisit(served, 0.0, *counts, stored_bytes=counts[-1], evicted_blocks=5)
 
-    stats = SimpleNamespace(
-        ioengine="threads", direct_io=True, written_bytes=1000, compression_ratio=ratio
-    )
+    stats = SimpleNamespace(ioengine="threads", direct_io=True, written_bytes=1000)
     returns = {
         "recompute": [run(10, 2, 0, 0, 0)],
         "flash": [replace(run(2, answer, 0, 10, 1000), **flash)],
@@ -183,8 +181,8 @@ def test_sinking_is_charged_in_the_order_of_serving():
         ({"sink_s": 5.6}, "25% less"),
         ({"answer": 3}, "different tokens"),
         ({"drive_read_bytes": 999}, "from the drive"),
-        ({"drive_read_bytes": 700, "ratio": 1.42}, None),
-        ({"drive_read_bytes": 600, "ratio": 1.42}, "from the drive"),
+        ({"drive_read_bytes": 700, "stored_bytes": 700}, None),
+        ({"drive_read_bytes": 600, "stored_bytes": 700}, "from the drive"),
         ({"flash_hits": 9}, "from the drive"),
     ],
 )
