@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from kvflash.bench.baselines import liburing_runs, run_aiofiles, run_fio, run_liburing
-from kvflash.bench.job import Job, Result
+from kvflash.bench.job import Job, Result, median_run
 from kvflash.bench.store import run_store
 from kvflash.core.errors import Error
 from kvflash.core.units import MIB
@@ -34,7 +34,7 @@ class Measurement:
     @property
     def median(self) -> Result:
         """The run of median bandwidth."""
-        return sorted(self.runs, key=lambda run: run.bytes_per_s)[(len(self.runs) - 1) // 2]
+        return median_run(self.runs, lambda run: run.bytes_per_s)
 
 
 def fio_contenders(job: Job, name: str = "fio", file: Path | None = None) -> Contenders:

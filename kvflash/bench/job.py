@@ -5,11 +5,14 @@ import itertools
 import resource
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 PATTERNS = ("write", "read", "randread", "randrw")
 
@@ -104,6 +107,11 @@ class Result:
         after = resource.getrusage(resource.RUSAGE_SELF)
         self.user_s = after.ru_utime - before.ru_utime
         self.system_s = after.ru_stime - before.ru_stime
+
+
+def median_run(runs: Sequence[T], speed: Callable[[T], float]) -> T:
+    """Of an even number of runs, the slower of the middle two."""
+    return sorted(runs, key=speed)[(len(runs) - 1) // 2]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from kvflash.bench.isolation import Tick, in_new_process, preload
+from kvflash.bench.job import median_run
 from kvflash.bench.serve.scenario import FS, NO_TIER, OURS, Scenario, Served
 
 EmptyDirectory = Callable[[], AbstractContextManager[Path]]
@@ -30,10 +31,7 @@ def compare(
             with directory() as path:
                 work = functools.partial(_serve, scenario, tier, path)
                 runs[tier].append(in_new_process(work, bar.update))
-    return {
-        tier: sorted(served, key=lambda run: run.tokens_per_s)[(rounds - 1) // 2]
-        for tier, served in runs.items()
-    }
+    return {tier: median_run(each, lambda run: run.tokens_per_s) for tier, each in runs.items()}
 
 
 def name_of(tier: str) -> str:
