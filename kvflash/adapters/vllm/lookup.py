@@ -10,7 +10,7 @@ from vllm.v1.kv_offload.base import LookupResult, get_offload_group_idx
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvflash.adapters.backend import Backend, result_of
-from kvflash.adapters.vllm.balance import Outlook
+from kvflash.adapters.backend.balance import Outlook
 from kvflash.adapters.vllm.gpu import Gpu
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
@@ -19,8 +19,6 @@ from kvflash.client.interface import Lease
 logger = logging.getLogger("kvflash")
 
 _MAX_LOADS_PER_CHUNK = 2
-# A drive that loads for less of the time than this has a queue only for a moment.
-_BUSY_SHARE = 0.5
 
 Answer: TypeAlias = tuple[list[bytes], Lease]
 """The names that were asked for, and their lease."""
@@ -162,7 +160,7 @@ class Lookup:
 
     def _share_to_load(self, request: Request, hits: int, chunks: int, chunk_tokens: int) -> float:
         """Of the request's next `chunks` in a group of full attention, the first `hits` hit."""
-        token_s, load_times_s = self._gpu.cost.unit_s, self._transfers.load_times_s()
+        token_s, load_times_s = self._gpu.cost.unit_s, self._transfers.loads.times_s()
         if not (token_s and load_times_s):
             return 1.0
         chunk_s, queue_s = load_times_s
@@ -174,5 +172,5 @@ class Lookup:
             recompute_s=hits * chunk_tokens * token_s,
             rest_s=(chunks - hits) * chunk_tokens * token_s,
             other_work_s=self._gpu.waiting_tokens(but_for=waiting) * token_s,
-            drive_is_behind=self._transfers.load_cost.busy_share() > _BUSY_SHARE,
+            drive_is_behind=self._transfers.loads.are_behind(),
         ).share_to_load()

@@ -12,18 +12,14 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
 from kvflash.adapters.backend import Backend, Writer, result_of
+from kvflash.adapters.backend.balance import TOO_SLOW, Loads, room_to_store
 from kvflash.adapters.vllm import releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.request import Request
-from kvflash.core.cost import Cost
 from kvflash.core.stats import PutStatus
 
 logger = logging.getLogger("kvflash")
 
-# Each store job pins its rows of the buffer, and a load cannot start without free rows.
-_MAX_SHARE_FOR_STORES = 0.5
-# A drive that seemed slow gets few loads, and so could never prove to be fast again.
-_FORGET_SPEED_S = 30.0
 _FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
@@ -63,8 +59,8 @@ class Transfers:
         self._dtype = _FP8_DTYPES.get(config.model.dtype, config.model.dtype)
         self._publisher = events
         self.buffer_chunks = len(buffer)
-        self.load_cost = Cost()
-        """Of a chunk."""
+        self.loads = Loads()
+        """In chunks."""
         self.heads_hit = all(each.sliding_window_size_in_chunks is None for each in config.groups)
         """False with windows or recurrent states. vLLM stores those for the end of a prompt, and
         without them its head is of no use."""
@@ -77,38 +73,27 @@ class Transfers:
 
     def submit_load(self, job: TransferJob, request: Request) -> None:
         transfer = self._begin(job, request)
+        request.has_jobs = True
         request.loaded_chunks += len(transfer.rows)
+        self.loads.begin(job.job_id, len(transfer.rows))
         load = self._load(transfer, request.leases.pop_all())
         self._backend.jobs.start(self._run(transfer, load))
 
     def submit_store(self, job: TransferJob, request: Request) -> None:
         """Drops at once what would take the stores past their share of the buffer, tail first."""
         pinned = sum(len(each.rows) for each in self._running() if not each.job.is_promotion)
-        room = max(0, int(self.buffer_chunks * _MAX_SHARE_FOR_STORES) - pinned)
-        if not pinned or (room and not self.heads_hit):
-            room = len(job.keys)
+        room = room_to_store(len(job.keys), pinned, self.buffer_chunks, self.heads_hit)
         transfer = self._begin(job, request)
         # What was passed over is most likely still on flash, and then takes no write.
         new = [n for n in transfer.chain if n in transfer.rows and n not in request.passed_over]
         if dropped := new[0 if request.has_lost_head else room :]:
             request.has_lost_head, transfer.dropped = True, set(dropped)
-            self.writer.note_dropped(len(dropped), "the drives write more slowly than KV arrives")
+            self.writer.note_dropped(len(dropped), TOO_SLOW)
+        request.has_jobs |= len(dropped) < len(transfer.rows)
         self._backend.jobs.start(self._run(transfer, self._store(transfer)))
 
     def loading_requests(self) -> set[str]:
         return {each.job.req_context.req_id for each in self._running() if each.job.is_promotion}
-
-    def load_times_s(self) -> tuple[float, float] | None:
-        """How long a chunk takes to load, and the loads that are under way. None if unknown."""
-        loads, now = [each for each in self._running() if each.job.is_promotion], time.monotonic()
-        if not loads and now > self.load_cost.ended_at + _FORGET_SPEED_S:
-            self.load_cost = Cost()
-        if not (chunk_s := self.load_cost.unit_s):
-            return None
-        begun_s = now - max(loads[0].began_at, self.load_cost.ended_at) if loads else 0
-        first, *later = [len(each.rows) * chunk_s for each in loads] or [0]
-        # A load that is overdue may well take as long again, as on a drive that has stalled.
-        return chunk_s, abs(first - begun_s) + sum(later)
 
     def refuse(self, job: TransferJob) -> None:
         self._refused.append(JobResult(job_id=job.job_id, success=False))
@@ -144,7 +129,6 @@ class Transfers:
 
     def _begin(self, job: TransferJob, request: Request) -> _Transfer:
         rows = releases.claim_rows(job)
-        request.has_jobs = True
         chain = dict(request.chain(rows))
         while chain and next(reversed(chain)) not in rows:
             chain.popitem()
@@ -160,6 +144,7 @@ class Transfers:
         except Exception:
             logger.exception("kvflash: a job of %d chunks failed", len(transfer.rows))
         finally:
+            self.loads.end(transfer.job.job_id)
             transfer.ended_at = time.monotonic()
             transfer.ended.set()
 
@@ -169,13 +154,11 @@ class Transfers:
             hits = await result_of(self._backend.store.submit_get_into(keys, blocks))
         transfer.done = transfer.rows.keys() & itertools.compress(transfer.chain, hits)
         transfer.transferred_chunks = len(transfer.done)
-        if transfer.done:
-            self.load_cost.add(transfer.began_at, time.monotonic(), len(transfer.done))
+        self.loads.end(transfer.job.job_id, len(transfer.done))
 
     async def _store(self, transfer: _Transfer) -> None:
         chain, request = transfer.chain, transfer.request
         if not (written := transfer.rows.keys() - transfer.dropped):
-            request.has_jobs = False  # So its chunks are marked as used when it ends.
             return
         keys, names = list(chain.values()), request.scope.stored_names(chain)
         blocks = self._blocks(transfer)
@@ -216,5 +199,6 @@ class Transfers:
     def _abandon(self, transfer: _Transfer) -> JobResult:
         """Fails a hung load. vLLM does not reuse its rows until the kernel has ended the read."""
         transfer.request.failed.update(transfer.rows)
+        self.loads.end(transfer.job.job_id)
         self._abandoned = [t for t in self._abandoned if not t.ended.is_set()] + [transfer]
         return JobResult(job_id=transfer.job.job_id, success=False, deferred_release=transfer.ended)

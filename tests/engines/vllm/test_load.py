@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvflash.adapters.vllm.balance import Outlook
+from kvflash.adapters.backend.balance import Outlook
 from kvflash.core.cost import Cost
 from tests.engines.vllm.rig import CHUNK_BYTES, CHUNK_TOKENS, Fixed, prompt
 from tests.engines.vllm.test_tier import Gate, fill
@@ -10,7 +10,7 @@ from tests.engines.vllm.test_tier import Gate, fill
 
 def set_speeds(engine, load_s, compute_s):
     """Of a chunk. Each is so long that the time which the test takes does not count."""
-    engine.tier._transfers.load_cost = Fixed(3600 * load_s)
+    engine.tier._transfers.loads.cost = Fixed(3600 * load_s)
     engine.tier.gpu.cost = Fixed(3600 * compute_s / CHUNK_TOKENS)
 
 
@@ -35,9 +35,8 @@ def test_stalled_load_counts_as_a_long_queue(start, monkeypatch):
     with Gate(monkeypatch, engine.store, "submit_get_into") as gate:
         engine.add(prompt(1, 2))
         engine.run_until(gate.reached.is_set)
-        engine.tier._transfers.load_cost.ended_at = engine.tier._transfers._transfers[
-            0
-        ].began_at = -1e6
+        loads = engine.tier._transfers.loads
+        loads.cost.ended_at, loads._running = -1e6, dict.fromkeys(loads._running, (-1e6, 2))
         engine.run_until((second := engine.add(prompt(2, 8))).is_finished)
     assert engine.cached_chunks(second) == 0
 
@@ -100,9 +99,9 @@ def test_both_speeds_are_learned_from_the_engines_own_work(start):
     fill(start, prompt(1, 2))
     engine = start(step_tokens=CHUNK_TOKENS)
     engine.tier.gpu.cost = Cost()
-    assert engine.tier._transfers.load_times_s() is None
+    assert engine.tier._transfers.loads.times_s() is None
     assert engine.serve(prompt(1, 6)) == 2
-    assert engine.tier.gpu.cost.unit_s > 0 and engine.tier._transfers.load_times_s()[0] > 0
+    assert engine.tier.gpu.cost.unit_s > 0 and engine.tier._transfers.loads.times_s()[0] > 0
 
 
 def test_load_begins_while_the_batch_is_full(start, monkeypatch):
