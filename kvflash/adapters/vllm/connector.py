@@ -1,5 +1,6 @@
 """The connector that vLLM loads: its own, with kvflash's defaults and a view of each request."""
 
+import time
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -42,13 +43,17 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
 
     def may_load_async(self, request: Request) -> bool:
         """Under `--max-num-inflight-kv-loads`, its load may then begin while the batch is full."""
-        return True
+        return any(tier.is_used_by(request.request_id) for tier in self._tiers)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
         # vLLM would look up each of its chunks again in every step, and find that it has to wait.
         if any(tier.is_loading(request.request_id) for tier in self._tiers):
             return None, False
-        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+        began_s = time.thread_time()
+        tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        for tier in self._tiers:
+            tier.gpu.note_lookup(time.thread_time() - began_s, tokens or 0)
+        return tokens, is_async
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         for tier in self._tiers:

@@ -1,6 +1,7 @@
 """The tier that vLLM's tiering manager calls."""
 
 import functools
+import logging
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import (
@@ -16,7 +17,12 @@ from vllm.v1.kv_offload.base import (
     ScheduleEndContext,
 )
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
-from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
+from vllm.v1.kv_offload.tiering.base import (
+    JobResult,
+    SecondaryTierManager,
+    SecondaryTierRequestContext,
+    TransferJob,
+)
 
 from kvflash.adapters.backend import Scope
 from kvflash.adapters.vllm import opening, releases
@@ -28,6 +34,8 @@ from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.adapters.vllm.metrics import Metrics, define_metrics
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
+
+logger = logging.getLogger("kvflash")
 
 
 class KVFlashTier(SecondaryTierManager):
@@ -67,6 +75,9 @@ class KVFlashTier(SecondaryTierManager):
         self._metrics = Metrics(backend, self._transfers.writer)
         self._requests: dict[str, Request] = {}
         self._adapters: dict[str, LoraVersion | None] = {}
+        self._bypassing: set[str] = set()
+        """The ids of the requests that neither load nor store."""
+        self._has_bypassed = False
         self._scope: Scope
         self._on_identity_change()
         self.identity.listeners.append(self._on_identity_change)
@@ -78,8 +89,22 @@ class KVFlashTier(SecondaryTierManager):
     def is_loading(self, req_id: str) -> bool:
         return req_id in self._transfers.loading_requests()
 
+    def is_used_by(self, req_id: str) -> bool:
+        return req_id not in self._bypassing
+
+    def on_new_request(self, req_context: ReqContext) -> SecondaryTierRequestContext:
+        if self.gpu.outruns_scheduler():
+            self._bypassing.add(req_context.req_id)
+            if not self._has_bypassed:
+                self._has_bypassed = True
+                logger.warning(
+                    "kvflash: the GPU computes a chunk sooner than vLLM's scheduler can have one "
+                    "loaded, so flash is not used while that lasts; raise blocks_per_chunk"
+                )
+        return SecondaryTierRequestContext(receives_stores=self.is_used_by(req_context.req_id))
+
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
-        if self.identity.facts is None:
+        if self.identity.facts is None or req_context.req_id in self._bypassing:
             return LookupResult.MISS
         return self._lookup.find(key, self._request(req_context))
 
@@ -108,8 +133,9 @@ class KVFlashTier(SecondaryTierManager):
         self._adapters.pop(req_context.req_id, None)
         self.gpu.forget(req_context.req_id)
         # No job has marked its chunks as used, and flash must not evict what the GPU serves often.
-        if not request.has_jobs:
+        if not request.has_jobs and self.is_used_by(req_context.req_id):
             self._backend.store.touch(request.chain().values())
+        self._bypassing.discard(req_context.req_id)
 
     def has_pending_work(self) -> bool:
         return self._publisher.has_events() or self._lookup.has_leases()

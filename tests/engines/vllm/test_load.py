@@ -4,7 +4,7 @@ import pytest
 
 from kvflash.adapters.backend.balance import Outlook
 from kvflash.core.cost import Cost
-from tests.engines.vllm.rig import CHUNK_BYTES, CHUNK_TOKENS, Fixed, prompt
+from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, Fixed, prompt
 from tests.engines.vllm.test_tier import Gate, fill
 
 
@@ -145,3 +145,23 @@ def test_no_tail_is_written_after_its_head_was_dropped(start, monkeypatch):
     engine.forget()
     engine.serve(prompt(2, 8))
     assert engine.store.match(engine.keys(prompt(2, 8))) == 8
+
+
+def test_flash_is_bypassed_only_while_the_gpu_outruns_the_scheduler(start, caplog):
+    fill(start, prompt(1, 4))
+    engine = start(step_tokens=BLOCK_TOKENS)
+    engine.serve(prompt(2, 4))  # It times 64 steps.
+    engine.tier.gpu.lookup_cost = Fixed(3600)
+    assert (engine.serve(prompt(1, 4)), engine.serve(prompt(3, 2))) == (0, 0)
+    assert engine.store.stats().stored_blocks == 4 and "raise blocks_per_chunk" in caplog.text
+    engine.tier.gpu.lookup_cost = Fixed(1e-12)
+    engine.forget()
+    assert (engine.serve(prompt(1, 4)), engine.serve(prompt(3, 2))) == (4, 0)
+    assert engine.store.stats().stored_blocks == 6
+
+
+def test_cost_of_a_lookup_is_learned_from_long_hits(start):
+    fill(start, prompt(1, 1), prompt(2, 4))
+    engine = start()
+    assert (engine.serve(prompt(1, 1)), engine.tier.gpu.lookup_cost.unit_s) == (1, None)
+    assert engine.serve(prompt(2, 4)) == 4 and engine.tier.gpu.lookup_cost.unit_s > 0
