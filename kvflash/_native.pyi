@@ -81,19 +81,21 @@ class Meter:
 
     looked_up_blocks: int
     found_blocks: int
+    loaded_tokens: int
+    drop_causes: list[int]
     reads: Latencies
     writes: Latencies
     flushes: Latencies
     def counts(self) -> dict[str, int]:
         """Those of `Stats` that count traffic, and `put_bytes`."""
     def count_misses(self, count: int, /) -> None: ...
-    def count_put(self, blocks: Blocks, outcomes: bytes, /) -> None: ...
+    def count_drops(self, cause: int, count: int, /) -> None: ...
+    def count_put(self, blocks: Blocks, outcomes: bytes, drop_cause: int, /) -> None: ...
     def count_lookup(self, asked: int, found: int, /) -> None: ...
     def note_match(self, began_ns: int, chain: Chain, found: int, /) -> int:
-        """Counts and times a lookup, and passes its result on. So does `note_sizes`."""
-    def note_sizes(
-        self, began_ns: int, chain: Chain, sizes: list[int | None], /
-    ) -> list[int | None]: ...
+        """Counts and times a lookup, and passes its result on."""
+    def note_sizes(self, began_ns: int, chain: Chain, sizes: list[int | None], /) -> Chain:
+        """Counts and times a lookup, and gives one key for each block that it has counted."""
     def histograms(self) -> dict[str, Any]:
         """As in `Stats`."""
     def pack(self) -> bytes: ...
@@ -110,6 +112,8 @@ class Calls:
 class Chain:
     """Keys, checked once."""
 
+    labels: bytes
+    """For a lookup: the packed set that it is counted under."""
     def set_blocks(self, blocks: Sequence[int], /) -> None:
         """As in `Candidates`."""
     def __init__(self, keys: Iterable[bytes]) -> None: ...
@@ -278,6 +282,10 @@ class Index:
     def hold(self, copy: Copy, now_ns: int, tags: Tags | None) -> bool: ...
     def touch(self, chain: Chain, now_ns: int, quietly: bool = False) -> None: ...
     def mark_evictable(self, chain: Chain, /) -> list[bytes]: ...
+    def lose(self, chain: Chain, /) -> list[bytes]:
+        """`remove`, for blocks that a fault has taken."""
+    def keep_within(self, chain: Chain, until_ns: int, limit_bytes: int, /) -> None:
+        """Keeps the leading blocks while pins stay within the limit and half of each quota."""
     def evict(self, chain: Chain, /) -> list[bytes]: ...
     def remove(self, chain: Chain, /) -> list[bytes]: ...
     def expire(self, chain: Chain, ttl_ns: int, pins: Index, /) -> None: ...
@@ -470,6 +478,7 @@ class Ticket(Resource):
     blocked: tuple[int, int] | None
     has_quota: bool
     has_claimed_key: bool
+    drop_cause: int
     is_small: bool
     def __init__(
         self,
@@ -481,6 +490,8 @@ class Ticket(Resource):
         upper: Index | None,
     ) -> None: ...
     def admit(self, end: int, /) -> None: ...
+    def cut(self, count: int, cause: int, /) -> None:
+        """Leaves at most so many wanted."""
     def settle(self, positions: Sequence[int], outcomes: Sequence[int], /) -> None:
         """Gives wanted blocks their outcomes. Only those that are dropped stay wanted."""
     def stage(self, now_ns: int, /) -> list[Copy]: ...
@@ -488,6 +499,32 @@ class Ticket(Resource):
     def place(self, now_ns: int, /) -> None: ...
     def skip_drive(self) -> None: ...
     def publish(self) -> None: ...
+
+class Admission:
+    """Ranks new blocks by their expected hits; see `native/history/admission.h`."""
+
+    memory_bytes: int
+    def choose(
+        self, chain: Chain, offered: Sequence[int], share: float, stored_blocks: int, /
+    ) -> int: ...
+
+class History:
+    """See `native/history/history.h`."""
+
+    admission: Admission
+    looked_up_blocks: int
+    miss_causes: list[int]
+    matched_blocks: list[int]
+    chain_blocks: list[int]
+    expired_after_s: list[int]
+    def attach(self, index: Index, /) -> None: ...
+    def set_limits(self, capacity_bytes: int, ttl_ns: int, /) -> None: ...
+    def note_lookup(self, index: Index, chain: Chain, is_prefix: bool, /) -> None: ...
+    def note_refused(self, index: Index, chain: Chain, /) -> None: ...
+    def forget_labels(self, selector: bytes, /) -> None: ...
+    def found_blocks_at(self, multiple: float, /) -> float: ...
+    def by_labels(self) -> list[tuple[bytes, int, int]]:
+        """Each packed set, its looked-up blocks, and those found."""
 
 def locate(index: Index, chain: Chain, positions: Sequence[int], /) -> bytes:
     """The packed extents of the blocks at these positions, which must be in order."""

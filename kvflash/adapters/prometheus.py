@@ -8,12 +8,11 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 from kvflash.core.errors import naming_extra
-from kvflash.core.labels import LabelUsage
-from kvflash.core.stats import HISTOGRAM_BOUNDS_S, Stats, increase, merge
+from kvflash.core.stats import CURVE_MULTIPLES, HISTOGRAM_BOUNDS_S, Stats, increase, merge
 from kvflash.core.stats import Histogram as Buckets
 
 with naming_extra("prometheus", "prometheus_client"):
@@ -57,6 +56,7 @@ METRICS = tuple(
         ("misses_total", "misses", "Blocks that a read did not find"),
         ("looked_up_blocks_total", "looked_up_blocks", "Blocks that were looked up"),
         ("found_blocks_total", "found_blocks", "Blocks that a lookup found"),
+        ("loaded_tokens_total", "loaded_tokens", "Tokens whose KV an engine has read back"),
         ("stored_blocks_total", "stored_blocks", "New blocks that were stored"),
         ("duplicate_blocks_total", "duplicate_blocks", "Blocks that were put but there already"),
         ("dropped_blocks_total", "dropped_blocks", "Blocks that were put but found no place"),
@@ -89,6 +89,21 @@ DRIVE_METRICS = tuple(
         ("errors_total", "errors", "Requests that it has failed"),
     ]
 )
+CAUSE_METRICS = tuple(
+    Metric(f"kvflash_{field}_total", field, text, ("store", "cause"))
+    for field, text in [
+        ("miss_causes", "Blocks that a lookup did not find, by cause"),
+        ("drop_causes", "Blocks that were not stored, by cause"),
+    ]
+)
+CURVE_METRIC = Metric(
+    "kvflash_hit_curve_ratio",
+    "hit_curve",
+    "The hit ratio with this multiple of the capacity",
+    ("store", "multiple"),
+)
+STATS_METRICS = (*METRICS, *DRIVE_METRICS, *CAUSE_METRICS, CURVE_METRIC)
+"""All that `readings` gives."""
 HISTOGRAM_METRICS = (
     Metric("kvflash_lookup_duration_seconds", "lookup", "How long each lookup took"),
     Metric("kvflash_read_duration_seconds", "read", "How long each get took"),
@@ -107,6 +122,13 @@ USAGE_METRICS = tuple(
         ("stored_bytes", "Bytes of the blocks that have it"),
     ]
 )
+LOOKUP_METRICS = tuple(
+    Metric(f"kvflash_label_{field}", field, text, ("store", "label", "value"))
+    for field, text in [
+        ("found_blocks", "Blocks that lookups found under this value of a label"),
+        ("looked_up_blocks", "Blocks that were looked up under it"),
+    ]
+)
 
 
 def readings(stats: Stats | None) -> dict[tuple[Metric, tuple[str, ...]], float]:
@@ -115,6 +137,11 @@ def readings(stats: Stats | None) -> dict[tuple[Metric, tuple[str, ...]], float]
         return {}
     rows: list[tuple[tuple[Metric, ...], tuple[str, ...], Any]] = [(METRICS, (), vars(stats))]
     rows += [(DRIVE_METRICS, (utf8(drive["path"]),), drive) for drive in stats.drive_stats]
+    for metric in CAUSE_METRICS:
+        counts = getattr(stats, metric.field)
+        rows += [((metric,), (cause,), {metric.field: n}) for cause, n in counts.items()]
+    for multiple, point in zip(CURVE_MULTIPLES, stats.hit_curve, strict=False):
+        rows.append(((CURVE_METRIC,), (str(multiple),), {"hit_curve": point["hit_ratio"]}))
     return {
         (metric, labels): math.nan if row[metric.field] is None else float(row[metric.field])
         for metrics, labels, row in rows
@@ -124,8 +151,8 @@ def readings(stats: Stats | None) -> dict[tuple[Metric, tuple[str, ...]], float]
 
 def changes(before: Stats | None, now: Stats) -> Iterator[tuple[Metric, tuple[str, ...], float]]:
     """What to add to each counter, and what to set each gauge to."""
-    counters = [metric.field for metric in METRICS if metric.is_counter] + ["drive_stats"]
-    rise = merge(now, vars(before) if before else {}, counters, increase)
+    counters = [metric.field for metric in METRICS + CAUSE_METRICS if metric.is_counter]
+    rise = merge(now, vars(before) if before else {}, [*counters, "drive_stats"], increase)
     return ((*series, value) for series, value in readings(rise).items())
 
 
@@ -166,8 +193,8 @@ class Exporter:
         self._model = model
         self._counted = {} if model is None else dict.fromkeys(TOKEN_METRICS, 0)
         self._name = utf8(name)
-        self._families, self._usage = _register(registry, self._name)
-        self._drives: set[tuple[str, ...]] = set()
+        self._families, (self._usage, self._lookups) = _register(registry, self._name)
+        self._drives: set[tuple[str]] = set()
         self._usage_due = 0.0
         self._publish(None)
         self._closing = threading.Event()
@@ -202,11 +229,11 @@ class Exporter:
             self._counted[metric] = getattr(totals, metric.field)
             self._families[metric].labels(self._name).inc(self._counted[metric] - counted)
         self.stats: Stats = self._store.stats()
-        drives = set()
+        self._lookups.publish(self.stats.lookups_by_labels)
         for metric, labels, value in changes(before, self.stats):
             series = self._families[metric].labels(self._name, *labels)
             (series.inc if metric.is_counter else series.set)(value)
-            drives.add(labels)
+        drives = {(utf8(drive["path"]),) for drive in self.stats.drive_stats}
         for labels in self._drives - drives:
             self._forget_drive(*labels)
         self._drives = drives
@@ -227,33 +254,34 @@ class Exporter:
 
     def _publish_usage(self) -> None:
         began_s = time.thread_time()
-        self._usage.publish(getattr(self._store, "usage", list)())
+        self._usage.publish(map(vars, getattr(self._store, "usage", list)()))
         self._usage_due = time.monotonic() + (time.thread_time() - began_s) / _USAGE_CPU_SHARE
 
 
-class _UsageSeries:
-    """The blocks and bytes of the label values that take the most space."""
+class _LabelSeries:
+    """Two figures for each value of a label. Only the values with the largest second one show."""
 
-    def __init__(self, families: list[Any], store: str) -> None:
+    def __init__(self, families: dict[str, Any], store: str) -> None:
+        """`families` are by the field of a row that each takes."""
         self._families = families
         self._store = store
         self._published: set[tuple[str, str]] = set()
 
-    def publish(self, usage: list[LabelUsage]) -> None:
-        blocks, nbytes = (collections.Counter[tuple[str, str]]() for _ in range(2))
-        for row in usage:
-            for pair in row.labels.items():
-                blocks[pair] += row.blocks
-                nbytes[pair] += row.stored_bytes
+    def publish(self, rows: Iterable[dict[str, Any]]) -> None:
+        first, second = sums = [collections.Counter[tuple[str, str]]() for _ in range(2)]
+        for row in rows:
+            for counter, field in zip(sums, self._families, strict=True):
+                for pair in row["labels"].items():
+                    counter[pair] += row[field]
         largest = {
-            (utf8(name), utf8(value)): (blocks[name, value], total)
-            for (name, value), total in nbytes.most_common(_MAX_LABEL_VALUES)
+            (utf8(name), utf8(value)): (first[name, value], total)
+            for (name, value), total in second.most_common(_MAX_LABEL_VALUES)
         }
         for pair in self._published - largest.keys():
             self._set(pair, (0, 0))
             if _can_remove_series():
                 self._published.remove(pair)
-                for family in self._families:
+                for family in self._families.values():
                     family.remove(self._store, *pair)
         for pair, values in largest.items():
             if pair in self._published or len(self._published) < _MAX_MULTIPROCESS_LABEL_VALUES:
@@ -261,7 +289,7 @@ class _UsageSeries:
                 self._set(pair, values)
 
     def _set(self, pair: tuple[str, str], values: tuple[int, int]) -> None:
-        for family, value in zip(self._families, values, strict=True):
+        for family, value in zip(self._families.values(), values, strict=True):
             family.labels(self._store, *pair).set(value)
 
 
@@ -277,12 +305,14 @@ def utf8(text: str) -> str:
 
 # For each registry: its metric families, and the usage series of each store's name.
 _registered: weakref.WeakKeyDictionary[
-    CollectorRegistry, tuple[dict[Metric, Any], dict[str, _UsageSeries]]
+    CollectorRegistry, tuple[dict[Metric, Any], dict[str, list[_LabelSeries]]]
 ] = weakref.WeakKeyDictionary()
 _registering = threading.Lock()
 
 
-def _register(registry: CollectorRegistry, store: str) -> tuple[dict[Metric, Any], _UsageSeries]:
+def _register(
+    registry: CollectorRegistry, store: str
+) -> tuple[dict[Metric, Any], list[_LabelSeries]]:
     """A registry accepts each name once, so all stores in it share the metric families.
 
     An exporter takes over the usage series of an earlier one, or nothing would remove them.
@@ -299,8 +329,12 @@ def _register(registry: CollectorRegistry, store: str) -> tuple[dict[Metric, Any
 
     with _registering:
         if registry not in _registered:
-            metrics = METRICS + DRIVE_METRICS + HISTOGRAM_METRICS + TOKEN_METRICS + USAGE_METRICS
+            metrics = STATS_METRICS + HISTOGRAM_METRICS + TOKEN_METRICS
+            metrics += USAGE_METRICS + LOOKUP_METRICS
             _registered[registry] = {metric: family(metric) for metric in metrics}, {}
         families, usage = _registered[registry]
-        new = _UsageSeries([families[metric] for metric in USAGE_METRICS], store)
+        new = [
+            _LabelSeries({metric.field: families[metric] for metric in pair}, store)
+            for pair in (USAGE_METRICS, LOOKUP_METRICS)
+        ]
         return families, usage.setdefault(store, new)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvflash.core.units import parse_duration, parse_size
+from kvflash.volume.options import parse_write_budget
 from kvflash.volume.paths import parse_paths
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ def digits(text: str) -> int:
 
 
 size = _option_type(parse_size)
+write_budget = _option_type(parse_write_budget)
 duration = _option_type(parse_duration)
 positive_int = checked(digits, lambda n: n > 0, "a whole number above zero")
 non_negative_float = checked(float, lambda n: 0 <= n < math.inf, "a number, zero or above")

@@ -13,7 +13,19 @@ from kvflash.cli.failures import BAD_USAGE, run_guarded
 from kvflash.cli.models import generate, transformers_serve, vllm, warm
 from kvflash.cli.parser import Parser
 from kvflash.cli.plan import plan, replay, trace
-from kvflash.cli.store import cluster, doctor, drive, format, purge, quota, resize, serve, stat, top
+from kvflash.cli.store import (
+    cluster,
+    doctor,
+    drive,
+    format,
+    purge,
+    quota,
+    resize,
+    serve,
+    stat,
+    top,
+    why,
+)
 
 _COMMANDS = {
     "vllm": vllm,
@@ -27,6 +39,7 @@ _COMMANDS = {
     "doctor": doctor,
     "stat": stat,
     "top": top,
+    "why": why,
     "purge": purge,
     "quota": quota,
     "resize": resize,

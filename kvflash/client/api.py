@@ -10,7 +10,15 @@ from concurrent.futures import Future
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from kvflash._native import Chain
-from kvflash.client.interface import BlockEvent, Candidates, EventStream, Keys, Lease
+from kvflash.client.interface import (
+    BlockEvent,
+    Candidates,
+    EventStream,
+    Keys,
+    Lease,
+    Note,
+    Offer,
+)
 from kvflash.client.puts import PutArguments
 from kvflash.core.buffers import Block
 from kvflash.core.errors import StoreClosedError
@@ -29,6 +37,7 @@ from kvflash.core.units import parse_duration, parse_size
 from kvflash.io.futures import FutureWaiter
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, LoopWaiter, Waiter, run_blocking
+from kvflash.volume.admission import Terms
 from kvflash.volume.options import parse_flag
 
 T = TypeVar("T")
@@ -45,6 +54,7 @@ class StoreCore(Protocol):
     def stats(self) -> Stats: ...
     def touch(self, chain: Chain) -> None: ...
     def discard(self, chain: Chain) -> None: ...
+    def note(self, note: Note) -> None: ...
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]: ...
     def watch(self) -> EventStream | None: ...
     def begin_close(self) -> None: ...
@@ -99,7 +109,7 @@ class _CommonCalls:
         self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
     ) -> list[PutStatus]:
         """Like `put`, but copies on this thread; what does not fit staging is dropped."""
-        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels))
+        put = _to_put(keys, blocks, start, labels)
         return self._call(self._core.put_nowait, put)
 
     def sizes(self, keys: Keys) -> list[int | None]:
@@ -113,6 +123,10 @@ class _CommonCalls:
     def discard(self, keys: Keys) -> None:
         """Frees blocks that are of no more use, but for pinned ones. It is not durable."""
         self._core.discard(Chain(keys))
+
+    def note(self, note: Note) -> None:
+        """For adapters."""
+        self._core.note(note)
 
     def usage(self) -> list[LabelUsage]:
         """The blocks and bytes of each set of labels. It reads no drive."""
@@ -192,12 +206,12 @@ class Store(_CommonCalls):
         self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
     ) -> list[PutStatus]:
         """Stores the blocks of `keys[start:]`, and returns once their buffers may be reused."""
-        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels))
+        put = _to_put(keys, blocks, start, labels)
         return await self._core.put(put, self._waiter())
 
     async def match(self, keys: Keys) -> int:
         """How many leading keys are present. It reads no drive and does not count as use."""
-        return await self._core.match(Chain(keys), self._waiter())
+        return await self._core.match(_to_look_up(keys), self._waiter())
 
     async def lease(self, keys: Keys) -> Lease:
         """`sizes`, which stay true until the lease is released, but for deletions and faults."""
@@ -304,7 +318,7 @@ class SyncStore(_CommonCalls):
     def put(
         self, keys: Keys, blocks: Iterable[Block], start: int = 0, labels: Labels | None = None
     ) -> list[PutStatus]:
-        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels))
+        put = _to_put(keys, blocks, start, labels)
         return run_blocking(self._core.put(put, BLOCKING))
 
     def submit_put(
@@ -315,11 +329,11 @@ class SyncStore(_CommonCalls):
         labels: Labels | None = None,
         names: Iterable[bytes] | None = None,
     ) -> Future[list[PutStatus]]:
-        put = PutArguments(Chain(keys), blocks, start, pack_labels(labels), names, direct=True)
+        put = _to_put(keys, blocks, start, labels, names, direct=True)
         return self._futures.submit(self._core.put(put, self._futures))
 
     def match(self, keys: Keys) -> int:
-        return run_blocking(self._core.match(Chain(keys), BLOCKING))
+        return run_blocking(self._core.match(_to_look_up(keys), BLOCKING))
 
     def submit_lease(self, keys: Keys) -> Future[Lease]:
         return self._futures.submit(self._core.lease(_to_look_up(keys), self._futures))
@@ -372,8 +386,22 @@ class SyncStore(_CommonCalls):
 def _to_look_up(keys: Keys) -> Chain:
     chain = Chain(keys)
     if type(keys) is Candidates:
-        chain.set_blocks(keys.blocks)
+        chain.labels = pack_labels(keys.labels)
+        if keys.blocks is not None:
+            chain.set_blocks(keys.blocks)
     return chain
+
+
+def _to_put(
+    keys: Keys,
+    blocks: Iterable[Block],
+    start: int,
+    labels: Labels | None,
+    names: Iterable[bytes] | None = None,
+    direct: bool = False,
+) -> PutArguments:
+    put = PutArguments(Chain(keys), blocks, start, pack_labels(labels), names, direct)
+    return put._replace(terms=Terms(keys.backlog, keys.whole)) if type(keys) is Offer else put
 
 
 def _parse_limit(limit: int | str | None) -> int | None:

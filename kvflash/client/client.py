@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import Any, Generic, TypeVar
 
 from kvflash._native import Chain
-from kvflash.client.interface import EventStream, Lease
+from kvflash.client.interface import Dropped, EventStream, Identified, Kept, Lease, Loaded, Note
 from kvflash.client.puts import PutArguments, Writer
 from kvflash.client.reader import Reader
 from kvflash.client.transport import Sizes, Transport
@@ -47,17 +47,19 @@ class Client(Generic[T]):
     async def match(self, chain: Chain, waiter: Waiter) -> int:
         began_ns = monotonic_ns()
         self.lifetime.check()
-        return self._meter.note_match(began_ns, chain, await self.transport.match(chain, waiter))
+        found = self._meter.note_match(began_ns, chain, await self.transport.match(chain, waiter))
+        self.transport.note_lookup(chain, True)
+        return found
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> Sizes:
         began_ns = monotonic_ns()
         self.lifetime.check()
-        return self._meter.note_sizes(began_ns, chain, await self.transport.sizes(chain, waiter))
+        return self._count(began_ns, chain, await self.transport.sizes(chain, waiter))
 
     async def lease(self, chain: Chain, waiter: Waiter) -> Lease:
         began_ns = monotonic_ns()
         sizes, release = await self._open().lease(chain, waiter)
-        return Lease(self._meter.note_sizes(began_ns, chain, sizes), release)
+        return Lease(self._count(began_ns, chain, sizes), release)
 
     async def get(self, chain: Chain, waiter: Waiter) -> list[memoryview | None]:
         with self.lifetime.call(self._reads) as call:
@@ -66,6 +68,7 @@ class Client(Generic[T]):
 
     async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
         with self.lifetime.call(self._reads) as call:
+            self.transport.note_lookup(chain, True)
             located = await self.transport.locate(chain, True, waiter)
             self._meter.count_lookup(len(chain), len(located.chain))
             self._meter.count_misses(len(chain) - len(located.chain))
@@ -99,6 +102,19 @@ class Client(Generic[T]):
         self._open().touch(chain)
         if self._ram:
             self._ram.touch(chain)
+
+    def note(self, note: Note) -> None:
+        transport = self._open()
+        match note:
+            case Loaded(tokens):
+                self._meter.loaded_tokens += tokens
+            case Dropped(keys, cause):
+                self._meter.count_drops(cause, len(chain := Chain(keys)))
+                transport.note(chain, ["dropped", int(cause)])
+            case Identified(labels, digests):
+                transport.note(Chain([]), ["identity", dict(labels), digests])
+            case Kept(keys, for_s, max_share):
+                transport.note(Chain(keys), ["keep", float(for_s), float(max_share)])
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
         return self._open().pin(chain)
@@ -147,6 +163,11 @@ class Client(Generic[T]):
     def begin_close(self) -> None:
         self.transport.loss_reports.note_close()
         self.lifetime.begin_close()
+
+    def _count(self, began_ns: int, chain: Chain, sizes: Sizes) -> Sizes:
+        if counted := self._meter.note_sizes(began_ns, chain, sizes):
+            self.transport.note_lookup(counted, False)
+        return sizes
 
     def _open(self) -> T:
         self.lifetime.check()

@@ -49,7 +49,7 @@ class LiveStore(SyncStore):
         usage, status = self.usage(), self.status()
         stats = status["stats"]
         asked = stats["looked_up_blocks"]
-        del status["open_id"]
+        del status["open_id"], status["evidence"]
         server = {name: status.pop(name) for name in ("pid", "log", "uptime_s")}
         server["options"] = status.pop("settings")
         return status | {

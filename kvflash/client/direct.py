@@ -17,6 +17,7 @@ from kvflash.io.waiting import Waiter
 from kvflash.policy.tier import STEP_KEYS, Tier
 from kvflash.volume.allocator import Allocator
 from kvflash.volume.compression import EncodingMemory
+from kvflash.volume.history import History
 from kvflash.volume.options import Options
 from kvflash.volume.placement import Placement, Put
 from kvflash.volume.volume import DROPPED, DUPLICATE
@@ -26,7 +27,7 @@ class DirectTransport(Allocator):
     """The allocator's own calls serve as they are. This adds those that only a client makes."""
 
     def __init__(self, options: Options, lifetime: Lifetime, undo: contextlib.ExitStack) -> None:
-        super().__init__(options, lifetime, undo)
+        super().__init__(options, lifetime, undo, History())
         self.copier, self.loss_reports = self.volume.copier, self.volume.loss_reports
         self.meter, self.encoding_memory = _native.Meter(), EncodingMemory()
         self.compress, self.pace = options.compress, self.volume.pace

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from kvflash.core.buffers import Block
 from kvflash.core.labels import Labels, LabelUsage, PurgeResult, Quota, Selector
-from kvflash.core.stats import PutStatus, Stats
+from kvflash.core.stats import DropCause, PutStatus, Stats
 
 Keys: TypeAlias = Iterable[bytes]
 """A chain, or a part of one, in order."""
@@ -18,11 +18,58 @@ class Candidates(list[bytes]):
 
     `blocks[i]` numbers the block that key `i` may be. A block counts once, and as found if any of
     its keys is. Keys past the end of `blocks` are the adapter's own business, and count nothing.
+    With None, each key is a block. The lookup is also counted under its `labels`.
     """
 
-    def __init__(self, keys: Keys, blocks: Iterable[int] = ()) -> None:
+    def __init__(
+        self, keys: Keys, blocks: Iterable[int] | None = (), labels: Labels | None = None
+    ) -> None:
         super().__init__(keys)
-        self.blocks = list(blocks)
+        self.blocks = None if blocks is None else list(blocks)
+        self.labels = labels
+
+
+class Offer(list[bytes]):
+    """Keys for a put, with what the store needs to know if it cannot write everything.
+
+    `backlog` is from 0 to 1: how full the caller's queue of puts is, if that has overflowed lately.
+    The fuller it is, the more a block has to be worth. With `whole`, a head alone cannot hit.
+    """
+
+    def __init__(self, keys: Keys, backlog: float = 0, whole: bool = False) -> None:
+        super().__init__(keys)
+        self.backlog, self.whole = backlog, whole
+
+
+class Dropped(NamedTuple):
+    """An adapter has given up these blocks without a put."""
+
+    keys: Keys
+    cause: DropCause
+
+
+class Loaded(NamedTuple):
+    """An adapter has read the KV of so many tokens."""
+
+    tokens: int
+
+
+class Identified(NamedTuple):
+    """All that the keys of the model with these labels depend on, as a digest of each field."""
+
+    labels: Labels
+    digests: dict[str, str]
+
+
+class Kept(NamedTuple):
+    """A request asks to `keep` these blocks, as far as pins stay within a share of the store."""
+
+    keys: Keys
+    for_s: float
+    max_share: float
+
+
+Note: TypeAlias = Dropped | Loaded | Identified | Kept
 
 
 class Lease:
@@ -130,6 +177,9 @@ class BlockStore(Protocol):
 
     def touch(self, keys: Keys) -> None:
         """Marks the blocks as used. It does not wait."""
+
+    def note(self, note: Note) -> None:
+        """Takes an adapter's word on what it has done. It does not wait."""
 
     def pin(self, keys: Keys) -> AbstractContextManager[None]:
         """Keeps the blocks from eviction, also those that are put meanwhile. Pins nest."""

@@ -12,9 +12,10 @@ from kvflash.core.labels import check_names
 from kvflash.core.stats import PutStatus
 from kvflash.core.units import whole_pages
 from kvflash.io.waiting import Waiter
+from kvflash.volume.admission import Terms
 from kvflash.volume.placement import Put
 from kvflash.volume.placement import check_put as check_put
-from kvflash.volume.volume import DUPLICATE, STORED
+from kvflash.volume.volume import DROPPED, DUPLICATE, STORED
 
 STATUSES = (PutStatus.STORED, PutStatus.DUPLICATE, PutStatus.DROPPED)
 
@@ -28,6 +29,7 @@ class PutArguments(NamedTuple):
     names: Iterable[bytes] | None = None
     direct: bool = False
     """Even a small put bypasses staging, and `blocks` may have gaps."""
+    terms: Terms = Terms()
 
 
 class Writer:
@@ -64,7 +66,11 @@ class Writer:
             ram.touch(put.chain)
             if DUPLICATE in outcomes:
                 ram.renew(put, outcomes, self._write_back)
-        transport.meter.count_put(put.blocks, outcomes)
+        transport.meter.count_put(put.blocks, outcomes, cause := ticket.drop_cause)
+        if DROPPED in outcomes:
+            given_keys = zip(put.chain.to_list()[put.start :], outcomes, strict=True)
+            dropped = _native.Chain([key for key, outcome in given_keys if outcome == DROPPED])
+            transport.note(dropped, ["dropped", int(cause)])
         return [STATUSES[outcome] for outcome in outcomes]
 
     def _check(self, given: PutArguments) -> Put:
@@ -72,7 +78,7 @@ class Writer:
         sizes, start = blocks.sizes, operator.index(given.start)
         check_put(len(given.chain), sizes, start, self._transport.largest_block_bytes)
         names = check_names(given.names, len(sizes))
-        return Put(given.chain, blocks, start, given.labels, names, not given.direct)
+        return Put(given.chain, blocks, start, given.labels, names, not given.direct, given.terms)
 
     async def _cache(
         self, call: _native.Call, ram: RamTier, put: Put, ticket: Ticket, waiter: Waiter

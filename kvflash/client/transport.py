@@ -6,7 +6,7 @@ lookups then find nothing, puts are dropped, and the next flush tells of what wa
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvflash import _native
 from kvflash._native import Chain
@@ -45,6 +45,10 @@ class Ticket(Protocol):
     @property
     def outcomes(self) -> bytes:
         """`STORED`, `DUPLICATE` or `DROPPED` for each block, so far."""
+
+    @property
+    def drop_cause(self) -> int:
+        """The `DropCause` of the blocks that are dropped."""
 
     async def deferrable(self, waiter: Waiter, may_wait: bool) -> list[int]:
         """The positions of the new blocks that the store takes, and that may be written later."""
@@ -99,6 +103,10 @@ class Transport(Protocol):
 
     def begin_put(self, call: _native.Call, put: Put) -> Ticket: ...
 
+    def note_lookup(self, chain: Chain, is_prefix: bool) -> None:
+        """Has the store's history count it. Neither this nor `note` waits."""
+
+    def note(self, chain: Chain, note: list[Any]) -> None: ...
     def touch(self, chain: Chain) -> None: ...
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]: ...
     def discard(self, chain: Chain) -> None: ...

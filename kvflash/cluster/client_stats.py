@@ -21,6 +21,10 @@ _EMPTY_STATS: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(St
     "write_budget_left_bytes": None,
     "histograms": {},
     "drive_stats": [],
+    "miss_causes": {},
+    "drop_causes": {},
+    "hit_curve": [],
+    "lookups_by_labels": [],
 }
 
 

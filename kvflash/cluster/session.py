@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from kvflash._native import Chain
-from kvflash.client.interface import Lease
+from kvflash.client.interface import Lease, Note
 from kvflash.client.puts import PutArguments
 from kvflash.cluster.changes import Change
 from kvflash.cluster.client_stats import ClientStats
@@ -67,6 +67,11 @@ class Session:
     def discard(self, chain: Chain) -> None:
         self._own.send_remotes("discard", self._keys(chain))
         self._own.call(lambda core: core.discard(chain))
+
+    def note(self, note: Note) -> None:
+        """Only a joined store hears of it."""
+        self.lifetime.check()
+        self._own.call(lambda core: core.note(note))
 
     def pin(self, chain: Chain) -> contextlib.AbstractContextManager[None]:
         return PinContext(self._pins, self._keys(chain))

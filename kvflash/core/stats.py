@@ -1,6 +1,7 @@
 """What a store reports: the result of a put, and its counters."""
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
@@ -12,15 +13,34 @@ HISTOGRAM_BOUNDS_S: dict[str, list[float]] = {
 }
 CLIENT_COUNTERS = (
     *("flash_hits", "misses", "read_bytes", "looked_up_blocks", "found_blocks"),
-    *("stored_blocks", "duplicate_blocks", "dropped_blocks"),
+    *("stored_blocks", "duplicate_blocks", "dropped_blocks", "drop_causes", "loaded_tokens"),
 )
 """Each process of a shared store counts these for itself."""
 STORE_COUNTERS = (
     *("evicted_blocks", "expired_blocks", "written_bytes", "moved_bytes"),
-    *("corrupt_blocks", "read_errors", "write_errors", "drive_stats"),
+    *("corrupt_blocks", "read_errors", "write_errors", "drive_stats", "miss_causes"),
 )
 """Every process of a shared store sees the same values of these."""
 _DRIVE_COUNTERS = ("read_bytes", "written_bytes", "reads", "read_s", "errors")
+MISS_CAUSES = ("new", "evicted", "expired", "not_written", "removed", "lost")
+"""In the order of `native/history/sample.h`."""
+CURVE_MULTIPLES = (0.25, 0.5, 1, 2, 4, 8, math.inf)
+
+
+class DropCause(enum.IntEnum):
+    """In the order of `native/index/meter.h`. docs/misses.md has their meanings."""
+
+    FAILED = 0
+    NO_ROOM = 1
+    QUOTA = 2
+    POLICY = 3
+    WRITE_BUDGET = 4
+    SLOW_DRIVE = 5
+    INVALID = 6
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
 
 
 class PutStatus(enum.Enum):
@@ -79,6 +99,8 @@ class Stats:
     """Keys given to `match`, `sizes`, `in`, a lease or `get_prefix`."""
     found_blocks: int = 0
     """Those that were found. For `match` and `get_prefix`, that is the leading run."""
+    loaded_tokens: int = 0
+    """The tokens whose KV an engine's adapter has read."""
     stored_blocks: int
     duplicate_blocks: int
     dropped_blocks: int
@@ -110,6 +132,13 @@ class Stats:
     histograms: dict[str, Histogram] = field(default_factory=dict, hash=False, repr=False)
     """The latency of each `lookup`, `read`, `write` and `flush`, and each block's `hit_age`."""
     drive_stats: list[DriveStats] = field(default_factory=list, hash=False, repr=False)
+    miss_causes: dict[str, int] = field(default_factory=dict, hash=False)
+    """The looked-up blocks that were not found, by cause. In a large store they are estimated."""
+    drop_causes: dict[str, int] = field(default_factory=dict, hash=False)
+    hit_curve: list[dict[str, Any]] = field(default_factory=list, hash=False, repr=False)
+    """The `hit_ratio` that these lookups would have had with each `capacity_bytes`."""
+    lookups_by_labels: list[dict[str, Any]] = field(default_factory=list, hash=False, repr=False)
+    """`looked_up_blocks` and `found_blocks` for each set of `labels` that lookups gave lately."""
 
 
 def merge(
@@ -118,6 +147,7 @@ def merge(
     """A copy of `stats` in which each named field is `combine(its value, the value in other)`.
 
     What `other` lacks counts as 0. The name "drive_stats" stands for the counters of each drive.
+    Counts by cause are combined cause by cause.
     """
 
     def merge_drive(drive: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,6 +159,9 @@ def merge(
     for name in names:
         if name == "drive_stats":
             merged[name] = list(map(merge_drive, stats.drive_stats))
+        elif name.endswith("_causes"):
+            own, others = getattr(stats, name), other.get(name, {})
+            merged[name] = {n: combine(own.get(n, 0), others.get(n, 0)) for n in own | others}
         else:
             merged[name] = combine(getattr(stats, name), other.get(name, 0))
     return replace(stats, **merged)

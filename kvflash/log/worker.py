@@ -169,5 +169,5 @@ class DriveWorker:
         )
         for segment in range(self.drive.geometry.segment_count):
             live, evictable = self._allocator.residents(segment)
-            self.drive.index.remove(_native.Chain(live + evictable))
+            self.drive.index.lose(_native.Chain(live + evictable))
             self._evictor.notify()

@@ -15,6 +15,7 @@ from kvflash.server.served import ServedStore
 from kvflash.volume import members
 from kvflash.volume.capacity_plan import plan_shares
 from kvflash.volume.discovery import discover, probe_path
+from kvflash.volume.history import History
 from kvflash.volume.options import Options, parse_capacity
 from kvflash.volume.paths import parse_path, parse_paths, same_path_in
 from kvflash.volume.promises import check_room
@@ -193,7 +194,7 @@ class Change:
 
     def _open(self, paths: tuple[Path, ...], capacity_bytes: int | None) -> tuple[int, int]:
         """Opens and closes the store. Gives its capacity, and the sum of these drives' shares."""
-        store = ServedStore(self._options_for(paths, capacity_bytes))
+        store = ServedStore(self._options_for(paths, capacity_bytes), History())
         # Pinned until the store has closed, or its housekeeping could let these blocks expire.
         with (
             _native.Pin(store.index, _native.Chain(self.options.pinned)),

@@ -15,9 +15,11 @@ from typing import Any
 from kvflash import _native
 from kvflash.core import errors
 
-VERSION = 5
+VERSION = 6
 HEADER = struct.Struct("<IIQ")
-MAX_BODY_BYTES = 16 << 20
+START = struct.Struct("<Qf??")
+"""The field of a put that has its start, and then its `Terms`."""
+MAX_BODY_BYTES, MAX_NOTE_BYTES = 16 << 20, 512 << 10
 MAX_SLOW_REQUESTS = 64
 """Of one client at a time: those that may wait for a drive."""
 MAX_PINS, MAX_PINNED_KEYS = 200_000, 2_000_000
@@ -40,9 +42,10 @@ class Op(enum.IntEnum):
     TOUCH = 8  # keys
     PIN = 9  # pin, keys -> sizes. With a reply, it is a lease.
     UNPIN = 10  # pin
-    PREVIEW = 11  # keys, start, sizes, labels -> outcomes, whether the server has to count them
+    PREVIEW = 11  # keys, start, sizes, labels -> outcomes, whether to count them, drop cause
     # The time is `Removable.checked_ns` for a put from the outbox, and otherwise empty. The payload
-    # is empty unless the put is small. The reply has extents to write to, or else the outcomes.
+    # is empty unless the put is small. The reply has extents to write to, or else the outcomes,
+    # an empty field and the cause of any drops.
     RESERVE = 12  # ticket, keys, start, sizes, labels, time, payload, names... -> extents, outcomes
     PUBLISH = 13  # ticket, results, the sizes of any blocks that it was to compress -> the same
     ABORT = 14  # ticket
@@ -66,6 +69,8 @@ class Op(enum.IntEnum):
     REMOVALS = 31  # time -> each purge and deletion after it
     # The client has pinned its keys again, so the server may release those that it held for it.
     REPINNED = 32  # the ticket of a FAREWELL
+    LOOKED_UP = 33  # keys, whether only the leading run counts, labels
+    NOTE = 34  # keys, JSON for `Allocator.note`
 
 
 class Status(enum.IntEnum):

@@ -73,8 +73,8 @@ class RemotePut:
                 )
                 self._settle(ticket, step, *await self._written)
                 step = await ticket.publish(waiter)
-            reply(self._take_id(), (b"", ticket.outcomes))  # The client need not wait for the rest.
-            ticket.end()
+            reply(self._take_id(), (b"", ticket.outcomes, b"", bytes([ticket.drop_cause])))
+            ticket.end()  # The client need not wait for this.
 
     def note_written(self, request_id: int, results: bytes, stored_sizes: list[int]) -> None:
         if self._written is None or self._written.done():

@@ -22,6 +22,7 @@ from kvflash.policy.tier import to_ns
 from kvflash.server.protocol import MAX_BODY_BYTES, MAX_PINNED_KEYS, MAX_PINS
 from kvflash.server.removals import ServerRemovalLog
 from kvflash.volume.allocator import Allocator
+from kvflash.volume.history import History
 from kvflash.volume.losses import Losses
 from kvflash.volume.options import Options
 from kvflash.volume.placement import MAX_LABEL_SETS, Placement, Put, check_put
@@ -56,7 +57,7 @@ class RoomWaiter:
 class ServedStore:
     """Making one blocks. Then only the event loop's thread may call, but for `stats`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, history: History) -> None:
         self.id = secrets.token_hex(8)
         """Of this open."""
         self.causes_at_close = ["the server could not flush when it ended"]
@@ -73,7 +74,7 @@ class ServedStore:
             os.ftruncate(self.activity_fd, PAGE_BYTES)
             fcntl.fcntl(self.activity_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             options = dataclasses.replace(options, staging_bytes=_STAGING_BYTES)
-            self.allocator = Allocator(options, self.lifetime, undo)
+            self.allocator = Allocator(options, self.lifetime, undo, history)
             self._volume = volume = self.allocator.volume
             self.index, self.drives = volume.index, volume.drives
             for number, drive in enumerate(self.drives):

@@ -34,6 +34,7 @@ from kvflash.server.served import ServedStore
 from kvflash.server.session import Session
 from kvflash.server.settings import options_of, settings_of
 from kvflash.volume.discovery import Probe, discover
+from kvflash.volume.history import History
 from kvflash.volume.mount import check_mount
 from kvflash.volume.options import Options
 from kvflash.volume.survey import describe_drives
@@ -119,6 +120,7 @@ class Server:
         self._listeners = sockets.Listeners(group)
         self._sessions: set[Session] = set()
         self.handover = PinHandover()
+        self._history = History()
         self._tickets: dict[Session, str] = {}  # Until they have been sent with the farewell.
         self._early_keeps: dict[bytes, int] = {}  # While the store is closed for a change.
         self._accept_failure: str | None = None
@@ -177,6 +179,7 @@ class Server:
             "uptime_s": time.time() - self._since,
             "settings": self._settings(),
             "stats": vars(self.monitor.stats()) | self.monitor.meter.counts(),
+            "evidence": self._history.evidence(),
             "clients": [
                 each.client
                 | {"connected_s": time.time() - each.since, "pinned_keys": each.peer.pinned_count}
@@ -282,7 +285,7 @@ class Server:
         said = logging.handlers.BufferingHandler(100)
         logger.addHandler(said)
         try:
-            self.store = await asyncio.to_thread(ServedStore, self._with_pins())
+            self.store = await asyncio.to_thread(ServedStore, self._with_pins(), self._history)
         finally:
             logger.removeHandler(said)
         self.handover.attach(self.store.index)

@@ -21,7 +21,9 @@ from kvflash.server.greeting import Hello
 from kvflash.server.handover import PinHandover
 from kvflash.server.monitor import Monitor
 from kvflash.server.protocol import (
+    MAX_NOTE_BYTES,
     MAX_SLOW_REQUESTS,
+    START,
     Op,
     ProtocolError,
     Status,
@@ -35,6 +37,7 @@ from kvflash.server.protocol import (
 )
 from kvflash.server.puts import ClientFiles, RemotePut
 from kvflash.server.served import RoomWaiter, ServedStore
+from kvflash.volume.admission import Terms
 from kvflash.volume.placement import Put
 
 logger = logging.getLogger("kvflash")
@@ -95,6 +98,8 @@ class Session:
         self._quick: dict[int, Callable[..., Fields]] = {
             Op.REPINNED: self._repinned,
             Op.PREVIEW: self._preview,
+            Op.LOOKED_UP: self._looked_up,
+            Op.NOTE: self._note,
             Op.ABORT: self._abort,
             Op.DELETE: self._delete,
             Op.DISCARD: self._discard,
@@ -229,7 +234,20 @@ class Session:
         with self._store.lifetime.call() as call:
             ticket = self._store.ticket(call, _put_of(keys, start, sizes, labels))
         outcomes, is_counted = ticket.preview()
-        return outcomes, b"1" * is_counted
+        return outcomes, b"1" * is_counted, bytes([ticket.drop_cause])
+
+    def _looked_up(self, keys: bytes, is_prefix: bytes, labels: bytes) -> Fields:
+        chain = Chain.unpack(keys)
+        chain.labels = _checked_set(labels)
+        self._store.responder.trust_labels(labels)  # From now on it counts such lookups itself.
+        self._store.allocator.note_lookup(chain, bool(is_prefix))
+        return ()
+
+    def _note(self, keys: bytes, note: bytes) -> Fields:
+        if len(note) > MAX_NOTE_BYTES:
+            raise ProtocolError(f"a note of {len(note)} bytes")
+        self._store.allocator.note(Chain.unpack(keys), json.loads(note))
+        return ()
 
     def _reserve(self, compress: bool, request_id: int, number: bytes, *fields: bytes) -> None:
         if number in self._puts or not request_id or len(fields) < 6:
@@ -332,11 +350,16 @@ def _put_of(
     payload: bytes = b"",
     names: list[bytes] | None = None,
 ) -> Put:
-    if len(labels) > 2 * MAX_SET_BYTES or not is_label_set(labels):
-        raise ProtocolError("labels that are not valid")
     blocks = _native.Blocks.remote(unpack_ints(sizes), payload)
     names = check_names(names or None, len(blocks.sizes))
-    return Put(Chain.unpack(keys), blocks, unpack_int(start), labels, names)
+    first, *terms = START.unpack_from(start.ljust(START.size, b"\0"))
+    return Put(Chain.unpack(keys), blocks, first, _checked_set(labels), names, terms=Terms(*terms))
+
+
+def _checked_set(labels: bytes) -> bytes:
+    if len(labels) > 2 * MAX_SET_BYTES or not is_label_set(labels):
+        raise ProtocolError("labels that are not valid")
+    return labels
 
 
 def _checked(selector: bytes) -> bytes:

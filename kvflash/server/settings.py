@@ -18,7 +18,7 @@ def settings_of(options: Options) -> Settings:
         "resize": options.resize,
         "policy": options.policy,
         "retention": options.retention_s,
-        "write_budget": options.write_budget_bytes,
+        "write_budget": options.write_budget,
         "compress": options.compress,
         "deadline_s": options.deadline_s,
         "ioengine": options.ioengine,
@@ -49,7 +49,7 @@ def check_conflicts(options: Options, server: dict[str, Any]) -> None:
     for name, own, show in [
         ("policy", options.policy if options.has_own_policy else None, repr),
         ("retention", options.retention_s, "{:.15g} s".format),
-        ("write_budget", options.write_budget_bytes, _size),
+        ("write_budget", options.write_budget, _size),
     ]:
         if own not in (None, theirs[name]):
             other = "none" if theirs[name] is None else show(theirs[name])
@@ -60,4 +60,4 @@ def check_conflicts(options: Options, server: dict[str, Any]) -> None:
 
 
 def _size(nbytes: Any) -> str:
-    return f"{format_size(nbytes)} ({nbytes} bytes)"
+    return nbytes if isinstance(nbytes, str) else f"{format_size(nbytes)} ({nbytes} bytes)"

@@ -1,22 +1,25 @@
 """An LRU cache under a write budget, on a trace.
 
-As in a store, the budget refills evenly and holds one day's worth, and a put whose new blocks do
-not all fit stores none. What is dropped depends on the capacity, so each needs its own passes.
+The store's own code chooses what is written. That depends on the capacity, so each needs its own
+passes.
 """
 
 import dataclasses
-import functools
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 from kvflash.core.keys import count_leading
-from kvflash.core.units import DAY_S
+from kvflash.core.units import DAY_S, MIB
 from kvflash.sizing.curve import Point
+from kvflash.volume.admission import SimulatedAdmission
+
+# A store takes days to find its pace, so a shorter trace is played more slowly.
+_MIN_SPAN_S = 4 * DAY_S
 
 
 def budgeted_point(
-    chains: Sequence[Sequence[Hashable]],
+    chains: Sequence[Sequence[bytes]],
     times_s: Sequence[float],
     span_s: float,
     capacity_blocks: int,
@@ -31,50 +34,44 @@ def budgeted_point(
     max_ratio = blocks_per_s * span_s / sum(map(len, chains))
     if unlimited.write_ratio <= max_ratio and span_s <= DAY_S:
         return unlimited
-    # A new store starts with a day's credit, which would hide the limit from a short trace. So a
-    # first round finds the credit that the traffic leaves over, and the second starts with that.
-    play = functools.partial(_play, chains, times_s, span_s, capacity_blocks, blocks_per_s)
-    _, left_blocks = play(blocks_per_s * DAY_S if unlimited.write_ratio <= max_ratio else 0)
-    point, _ = play(left_blocks)
+    slowdown = max(1, _MIN_SPAN_S / span_s)
+    admission = SimulatedAdmission(int(blocks_per_s / slowdown * DAY_S * MIB), MIB)
+    # A new store has a day's credit and has learned nothing, so a round with other keys goes first.
+    for start_s, step in ((0.0, -1), (span_s, 1)):
+        cache = _Cache(admission, capacity_blocks)
+        for chain, time_s in zip(chains, times_s, strict=True):
+            cache.serve([key[::step] for key in chain], time_s, (start_s + time_s) * slowdown)
+    held = len(cache.last_used_s)
     return dataclasses.replace(
-        point,
-        write_ratio=min(point.write_ratio, max_ratio),
-        write_amplification=unlimited.write_amplification,
+        unlimited,
+        hit_ratio=cache.hits / cache.blocks,
+        write_ratio=min(cache.writes / cache.blocks, max_ratio),
+        retention_s=fmean(cache.ages_s or [capacity_blocks * span_s / max(1, held)]),
+        extrapolated=held < capacity_blocks,
     )
 
 
-def _play(
-    chains: Sequence[Sequence[Hashable]],
-    times_s: Sequence[float],
-    span_s: float,
-    capacity_blocks: int,
-    blocks_per_s: float,
-    credit_blocks: float,
-) -> tuple[Point, float]:
-    """One round of the trace from an empty cache, and the credit that is left at its end."""
-    max_blocks = blocks_per_s * DAY_S
-    last_used_s: OrderedDict[Hashable, float] = OrderedDict()
-    ages_s = []
-    hits = writes = total = 0
-    before_s = 0.0
-    for chain, time_s in zip(chains, times_s, strict=True):
-        credit_blocks = min(max_blocks, credit_blocks + (time_s - before_s) * blocks_per_s)
-        before_s = time_s
-        total += len(chain)
-        hits += count_leading(map(last_used_s.__contains__, chain))
-        present = list(filter(last_used_s.__contains__, chain))
-        new = len(chain) - len(present)
-        admitted = new <= credit_blocks
-        if admitted:
-            credit_blocks -= new
-            writes += new
-        for key in reversed(chain if admitted else present):
+class _Cache:
+    def __init__(self, admission: SimulatedAdmission, capacity_blocks: int) -> None:
+        self._admission = admission
+        self._capacity_blocks = capacity_blocks
+        self.last_used_s: OrderedDict[bytes, float] = OrderedDict()
+        self.ages_s: list[float] = []
+        """Of the oldest block, after each request that left the cache full."""
+        self.blocks = self.hits = self.writes = 0
+
+    def serve(self, chain: list[bytes], time_s: float, budget_time_s: float) -> None:
+        last_used_s = self.last_used_s
+        self.blocks += len(chain)
+        self.hits += count_leading(map(last_used_s.__contains__, chain))
+        new = [key for key in dict.fromkeys(chain) if key not in last_used_s]
+        written = self._admission.admit(chain, new, len(last_used_s), budget_time_s)
+        self.writes += len(written)
+        last_used_s.update(dict.fromkeys(written, time_s))
+        for key in filter(last_used_s.__contains__, reversed(chain)):
             last_used_s[key] = time_s
             last_used_s.move_to_end(key)
-        while len(last_used_s) > capacity_blocks:
+        while len(last_used_s) > self._capacity_blocks:
             last_used_s.popitem(last=False)
-        if 0 < capacity_blocks == len(last_used_s):
-            ages_s.append(time_s - next(iter(last_used_s.values())))
-    retention_s = fmean(ages_s) if ages_s else capacity_blocks * span_s / max(1, len(last_used_s))
-    point = Point(hits / total, writes / total, retention_s, len(last_used_s) < capacity_blocks)
-    return point, min(max_blocks, credit_blocks + max(0, span_s - before_s) * blocks_per_s)
+        if 0 < self._capacity_blocks == len(last_used_s):
+            self.ages_s.append(time_s - next(iter(last_used_s.values())))

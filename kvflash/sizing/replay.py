@@ -20,6 +20,7 @@ from kvflash.policy import EvictionDestination, EvictionPolicy
 from kvflash.policy.names import POLICIES
 from kvflash.sizing.optimal import OptimalPolicy
 from kvflash.sizing.traces.trace import Request
+from kvflash.volume.admission import SimulatedAdmission
 from kvflash.volume.folders import MIN_CAPACITY_BYTES, holds_store
 from kvflash.volume.paths import parse_path
 
@@ -52,9 +53,10 @@ def simulate(
     policy_name: str,
     capacity_blocks: int,
     progress: Callable[[], object] = lambda: None,
+    write_budget_bytes: int | None = None,
 ) -> Outcome:
     """A cache that holds exactly `capacity_blocks`. `progress` is called after each request."""
-    tier = SimulatedTier(_make_policy(policy_name, requests), capacity_blocks)
+    tier = SimulatedTier(_make_policy(policy_name, requests), capacity_blocks, write_budget_bytes)
     hits = 0
     for request in requests:
         hits += tier.serve(request)
@@ -65,7 +67,9 @@ def simulate(
 class SimulatedTier:
     """Makes the calls that a store makes on its policy, and is the `TierView` that it gets."""
 
-    def __init__(self, policy: EvictionPolicy, capacity_blocks: int) -> None:
+    def __init__(
+        self, policy: EvictionPolicy, capacity_blocks: int, write_budget_bytes: int | None = None
+    ) -> None:
         if capacity_blocks < 0:
             raise ValueError(f"capacity_blocks cannot be negative, as {capacity_blocks} is")
         self.capacity_bytes = capacity_blocks * BLOCK_BYTES
@@ -74,6 +78,9 @@ class SimulatedTier:
         self._capacity_blocks = capacity_blocks
         self._policy = policy
         self._now_s = 0.0
+        self._admission = None
+        if write_budget_bytes is not None:
+            self._admission = SimulatedAdmission(write_budget_bytes, BLOCK_BYTES)
         policy.attach(self)
         policy.register_eviction_destination(EvictionDestination.DISCARD)
 
@@ -92,7 +99,10 @@ class SimulatedTier:
         if hit := list(itertools.takewhile(present.__contains__, chain)):
             policy.on_keys_touched(hit)
         admitted = chain[len(hit) : policy.admit(chain)]
-        if new := [key for key in dict.fromkeys(admitted) if key not in present]:
+        new = [key for key in dict.fromkeys(admitted) if key not in present]
+        if self._admission:
+            new = self._admission.admit(chain, new, len(present), request.time_s)
+        if new:
             present.update(new)
             self.written_blocks += len(new)
             policy.on_keys_created(new)
@@ -119,6 +129,7 @@ def replay_through_store(
     directory: str | os.PathLike[str],
     progress: Callable[[], object] = lambda: None,
     kv: bytes | None = None,
+    write_budget_bytes: int | None = None,
 ) -> Outcome:
     """A new store whose `capacity` is that many blocks. Every hit is read back and compared.
 
@@ -134,6 +145,7 @@ def replay_through_store(
         policy=policy_name if policy_name in POLICIES else policy,
         clock=lambda: now_s,
         compress=kv is not None,
+        write_budget=write_budget_bytes,
     ) as store:
         for request in requests:
             now_s, chain = request.time_s, request.keys

@@ -8,16 +8,18 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kvflash import _native
 from kvflash._native import Chain
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota, usage_of
+from kvflash.core.stats import DropCause
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking, run_on_thread
 from kvflash.policy.tier import to_ns
 from kvflash.volume.deletions import DeletionLog
 from kvflash.volume.expiry import Expiry
+from kvflash.volume.history import History
 from kvflash.volume.learning import SavedLearning
 from kvflash.volume.metadata import Metadata
 from kvflash.volume.options import Options, largest_block_bytes
@@ -44,7 +46,9 @@ class UpperTier(Protocol):
 class Allocator:
     """Making one blocks. Any thread may call it, until `close`."""
 
-    def __init__(self, options: Options, lifetime: Lifetime, undo: contextlib.ExitStack) -> None:
+    def __init__(
+        self, options: Options, lifetime: Lifetime, undo: contextlib.ExitStack, history: History
+    ) -> None:
         """`undo` gets what releases the drives if the open fails."""
         flash_policy, ram_policy = options.make_policies()
         self.ram_tier = ram_tier = options.make_ram_tier(ram_policy)
@@ -65,8 +69,15 @@ class Allocator:
         self._purger.resume()
         self._quotas = Quotas(volume, metadata, indexes, self._note_removed)
         self._quotas.resume()
-        self._learning = SavedLearning(volume, metadata, self._administering, self._tiers)
-        self.collector = StatsCollector(volume, self.upper_index)
+        self.history, self._admission = history, history.native.admission
+        history.attach(
+            *(volume.index, volume.tier.capacity_bytes, to_ns(options.retention_s or 0)),
+            capacity_bytes=volume.capacity_bytes,
+            retention_s=options.retention_s,
+            write_budget_bytes=volume.budget.bytes_per_day,
+        )
+        self._learning = SavedLearning(volume, metadata, self._administering, self._tiers, history)
+        self.collector = StatsCollector(volume, self.upper_index, history)
 
     @property
     def largest_block_bytes(self) -> int:
@@ -75,7 +86,28 @@ class Allocator:
     def ticket(self, call: _native.Call, put: Put) -> Placement:
         """Finds which of the blocks are new. The end of the call aborts what is not published."""
         self.expiry.step(put.chain)
-        return Placement(call, put, self.volume, self._quotas, self.upper_index)
+        return Placement(call, put, self.volume, self._quotas, self.upper_index, self._admission)
+
+    def note_lookup(self, chain: Chain, is_prefix: bool) -> None:
+        """Call it before the chain is touched."""
+        self.expiry.step(chain)
+        self.history.native.note_lookup(self.index, chain, is_prefix)
+
+    def note(self, chain: Chain, note: list[Any]) -> None:
+        """One of `client.interface.Note`, as JSON."""
+        match note:
+            case ["dropped", int(cause)]:
+                self.history.note_dropped(chain, DropCause(cause))
+            case ["identity", dict(labels), dict(digests)]:
+                self.history.note_identity(labels, digests)
+            case ["keep", float(for_s), float(share)]:
+                if self.index.keep_count + len(chain) <= MAX_KEPT_KEYS:
+                    self.expiry.step(chain)
+                    tier = self.volume.tier
+                    limit_bytes = int(share * tier.capacity_bytes)
+                    self.index.keep_within(chain, to_ns(tier.now() + for_s), limit_bytes)
+            case _:
+                raise ValueError("a note of an unknown kind")
 
     def touch(self, chain: Chain) -> None:
         self.expiry.step(chain)
@@ -108,6 +140,7 @@ class Allocator:
         return self._quotas.current()
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
+        self.history.forget(selector)
         work = functools.partial(self._purger.purge, selector, erase, self._lifetime.check)
         return await self._administer(work, waiter)
 
@@ -141,6 +174,7 @@ class Allocator:
     def close(self) -> None:
         """Flushes, and releases the drives even if that fails."""
         with self._administering, contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.history.detach)
             cleanup.callback(self.collector.tick)
             cleanup.callback(self.volume.close)
             cleanup.callback(self._learning.close)

@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from kvflash.volume.paths import PathArgument as PathArgument
 from kvflash.volume.paths import parse_paths
 
 _LONGEST_DEADLINE_S = 1e6
+_RATING = re.compile(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*dwpd\s*", re.ASCII | re.IGNORECASE)
 
 
 class OpenOptions(TypedDict, total=False):
@@ -61,7 +63,8 @@ class Options:
     ioengine: str
     deadline_s: float
     staging_bytes: int
-    write_budget_bytes: int | None
+    write_budget: int | str | None
+    """Bytes a day, or a rating such as "1dwpd"."""
     compress: Compress
     clock: Callable[[], float]
     add: tuple[Path, ...] = field(default=(), kw_only=True)
@@ -112,7 +115,7 @@ class Options:
             policy=policy,
             write_back=write_back,
             retention_s=None if retention is None else parse_duration(retention, "retention"),
-            write_budget_bytes=None if budget is None else parse_size(budget, "write_budget"),
+            write_budget=None if budget is None else parse_write_budget(budget),
             compress=_parse_compress(values["compress"]),
             clock=values["clock"],
             shared=shared,
@@ -169,6 +172,16 @@ def parse_capacity(capacity: int | str) -> int:
             f"capacity must be at least {format_size(MIN_CAPACITY_BYTES)}, not {capacity!r}"
         )
     return nbytes
+
+
+def parse_write_budget(budget: int | str, name: str = "write_budget") -> int | str:
+    if isinstance(budget, str) and (rating := _RATING.fullmatch(budget)):
+        return f"{float(rating[1]):f}".rstrip("0").rstrip(".") + "dwpd"
+    try:
+        return parse_size(budget, name)
+    except ValueError as error:
+        hint = '"2TB", or a drive\'s rating such as "1dwpd"'
+        raise ValueError(str(error).replace('"500GiB"', hint)) from None
 
 
 def largest_block_bytes(capacity_bytes: int) -> int:

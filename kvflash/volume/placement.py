@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kvflash import _native
+from kvflash.core.stats import DropCause
 from kvflash.core.units import format_size, whole_pages
 from kvflash.io.waiting import Waiter, succeeded
+from kvflash.volume.admission import Terms, choose
 from kvflash.volume.compression import steps_of
 from kvflash.volume.quotas import Quotas
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED, Volume
@@ -28,6 +30,7 @@ class Put(NamedTuple):
     names: list[bytes]
     may_stage: bool = True
     """If it is small, it may be copied, to merge with others into a large write."""
+    terms: Terms = Terms()
 
 
 class Step(NamedTuple):
@@ -62,7 +65,9 @@ class Placement:
         volume: Volume,
         quotas: Quotas,
         upper: _native.Index | None,
+        admission: _native.Admission,
     ) -> None:
+        self._admission = admission
         self._call = call
         self._put = put
         self._volume = volume
@@ -79,15 +84,20 @@ class Placement:
     def outcomes(self) -> bytes:
         return self.native.outcomes
 
+    @property
+    def drop_cause(self) -> int:
+        return self.native.drop_cause
+
     def admit(self) -> None:
-        """Leaves as wanted the leading new blocks that fit, and that the policy wants."""
+        """Leaves as wanted the leading new blocks that fit, and that are worth their write."""
         put, ticket, volume = self._put, self.native, self._volume
         ticket.admit(volume.tier.admit(put.chain) - put.start)
+        self._ration()
         if not (nbytes := ticket.wanted_bytes):
             return
         if volume.budget.limited:
             if not volume.budget.spend(nbytes):
-                ticket.wanted = []
+                ticket.cut(0, DropCause.WRITE_BUDGET)
                 return
             self._call.hold(_native.Deferred(functools.partial(self._refund, ticket.wanted)))
         if ticket.has_quota:
@@ -101,16 +111,16 @@ class Placement:
             ticket.streams = volume.tier.put_streams(put.chain, put.start)
 
     def preview(self) -> tuple[bytes, bool]:
-        """In place of `admit`, and without changing anything: the outcomes if the policy agreed.
+        """In place of `admit`, and without taking any room: the outcomes if the policy agreed.
 
         It also says whether a quota, a pin or the write budget covers the blocks, which then have
         to be counted here.
         """
         put, ticket, keys = self._put, self.native, self._put.chain.to_list()
         ticket.admit(len(put.chain))
+        self._ration()
         wanted = ticket.wanted
-        if self._volume.budget.allows(ticket.wanted_bytes):
-            ticket.settle(wanted, [STORED] * len(wanted))
+        ticket.settle(wanted, [STORED] * len(wanted))
         is_pinned = any(self._volume.index.is_pinned(keys[put.start + i]) for i in wanted)
         return ticket.outcomes, ticket.has_quota or is_pinned or self._volume.budget.limited
 
@@ -122,13 +132,14 @@ class Placement:
 
     def stage(self) -> None:
         self.staged_copies = self.native.stage(self._volume.tier.now_ns())
+        self.native.cut(0, DropCause.SLOW_DRIVE)
 
     def compressible(self) -> list[int]:
         return [] if self._is_small() else self.native.wanted
 
     async def reserve(self, compress: bool, waiter: Waiter) -> Step | None:
         if self._is_small() and not compress:
-            self.stage()
+            self.staged_copies = self.native.stage(self._volume.tier.now_ns())
         if not (wanted := self.native.wanted):
             return None
         self._enforce_quotas_at_end()  # One may be set while the drives are at work.
@@ -143,6 +154,16 @@ class Placement:
 
     def end(self) -> None:
         self._volume.tier.touch(self._put.chain)
+
+    def _ration(self) -> None:
+        put, volume = self._put, self._volume
+        if volume.budget.limited or put.terms.backlog:
+            all_sizes = put.blocks.sizes
+            sizes = {put.start + i: whole_pages(all_sizes[i]) for i in self.native.wanted}
+            stored = len(volume.index)
+            self.native.cut(
+                *choose(self._admission, volume.budget, put.chain, sizes, stored, put.terms)
+            )
 
     def _is_small(self) -> bool:
         return self._put.may_stage and self.native.is_small

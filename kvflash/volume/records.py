@@ -24,7 +24,7 @@ class Kind(enum.IntEnum):
     PURGED = 3
     """The drive that has this has applied the purge with the same fields."""
     POLICY = 4
-    """What a policy has learned is the payload, and the value is the version of its layout."""
+    """What the store has learned is the payload, and the value is the version of its layout."""
     DELETED = 5
     """The payload is keys that were deleted while a drive was away, and the value is its size."""
     APPLIED = 6

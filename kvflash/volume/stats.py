@@ -7,17 +7,21 @@ import operator
 from typing import Any
 
 from kvflash import _native
-from kvflash.core.stats import DriveStats, Stats
+from kvflash.core.stats import DriveStats, DropCause, Stats
 from kvflash.log.drive import Drive
+from kvflash.volume.history import History
 from kvflash.volume.volume import Volume
 
 logger = logging.getLogger("kvflash")
+
+_DROP_CAUSES = [cause.label for cause in DropCause]
 
 
 class StatsCollector:
     """Any thread may ask for stats."""
 
-    def __init__(self, volume: Volume, ram: _native.Index | None) -> None:
+    def __init__(self, volume: Volume, ram: _native.Index | None, history: History) -> None:
+        self._history = history
         self._volume = volume
         self._ram = _native.Index() if ram is None else ram
         self._errors = (0, 0, 0)
@@ -68,6 +72,7 @@ class StatsCollector:
             ioengine=drives[0].device.ioengine,
             direct_io=all(drive.device.direct for drive in drives),
             drive_stats=self._drive_stats(),
+            **self._history.stats(),
             **_traffic_of(_native.Meter()),
         )
 
@@ -93,7 +98,8 @@ def with_traffic(stats: Stats, meter: _native.Meter) -> Stats:
 
 
 def _traffic_of(meter: _native.Meter) -> dict[str, Any]:
-    return {name: count for name, count in meter.counts().items() if name in Stats.__annotations__}
+    counts = {name: n for name, n in meter.counts().items() if name in Stats.__annotations__}
+    return counts | {"drop_causes": dict(zip(_DROP_CAUSES, meter.drop_causes, strict=True))}
 
 
 def _stats_of(drive: Drive) -> DriveStats:

@@ -1,5 +1,6 @@
 """Reads a store without mounting it, for `kvflash-fsck` and `kvflash stat`."""
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,18 +11,20 @@ from typing import Any
 from kvflash import _native
 from kvflash.core.errors import Error, NotAStoreError
 from kvflash.core.labels import LabelUsage, usage_of
-from kvflash.io.device import Opener
+from kvflash.io.device import Opener, start_copier
 from kvflash.io.locks import owner_of
 from kvflash.io.parallel import results_on_each_drive
 from kvflash.log import files
 from kvflash.log.check import Finding as Finding
 from kvflash.log.check import check_payload, check_structure, repair
-from kvflash.log.drive import Drive
+from kvflash.log.drive import Drive, read_blocks
 from kvflash.log.layout import Superblock
 from kvflash.log.superblock import read_copies
 from kvflash.volume import members
 from kvflash.volume.discovery import discover
-from kvflash.volume.records import Kind, read_records
+from kvflash.volume.history import History
+from kvflash.volume.learning import HISTORY, states_in
+from kvflash.volume.records import Kind, MetadataRecord, read_records
 
 
 @dataclass
@@ -119,6 +122,24 @@ def describe_store(paths: Sequence[Path]) -> dict[str, Any]:
             "stats": None,
             "clients": [],
         }
+
+
+def saved_evidence(paths: Sequence[Path]) -> dict[str, Any]:
+    """`History.evidence` as the store last saved it, or nothing. It takes no lock."""
+    with contextlib.ExitStack() as cleanup:
+        index = cleanup.enter_context(survey(paths, Opener(writable=False, locking=False))).index
+        copier = start_copier(Opener.deadline_s, cleanup)
+        keys = collections.defaultdict(list)
+        for _, key, record in read_records(index):
+            if record and (record.kind, record.selector) == (Kind.POLICY, HISTORY):
+                keys[record].append(key)
+
+        def payloads(record: MetadataRecord) -> list[bytes]:
+            views = read_blocks(index, copier, _native.Chain(keys[record])).views()
+            return [bytes(view) for view in views if view is not None]
+
+        history = History()
+        return history.evidence() if any(map(history.load, states_in(keys, payloads))) else {}
 
 
 def describe_drives(drives: Sequence[Drive], paths: Sequence[Path]) -> dict[str, Any]:

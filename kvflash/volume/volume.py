@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import logging
+import shutil
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
@@ -49,7 +50,7 @@ class Volume:
         self.copier = start_copier(options.deadline_s, undo)
         saved = max((drive.superblock for drive in drives), key=lambda each: each.debt_ns)
         self.budget = WriteBudget(
-            *(options.write_budget_bytes, options.clock, self._unadmitted_bytes),
+            *(_bytes_per_day(options.write_budget, drives), options.clock, self._unadmitted_bytes),
             *(saved.debt_bytes, saved.debt_ns / 1e9),
         )
         self.pace = Pace()
@@ -208,6 +209,19 @@ class Volume:
             drive.update(clean=not drive.allocator.writing_count, **self._debt())
         except OSError as error:  # Only recency is lost: the flush came first.
             logger.warning("kvflash: cannot mark %s as closed: %s", drive.name, error.strerror)
+
+
+def _bytes_per_day(budget: int | str | None, drives: list[Drive]) -> int | None:
+    """A rating counts for the whole of each raw device or file system that the store is on."""
+    if not isinstance(budget, str):
+        return budget
+    sizes: dict[object, int] = {}
+    for device in (drive.device for drive in drives):
+        if device.raw:
+            sizes[device.path] = device.size()
+        else:
+            sizes[device.path.stat().st_dev] = shutil.disk_usage(device.path).total
+    return int(float(budget.removesuffix("dwpd")) * sum(sizes.values()))
 
 
 def _out_of_service(drive: Drive) -> str:

@@ -109,15 +109,20 @@ void Ticket::admit(int64_t end) {
   int64_t room = allocator_.capacity_bytes - taken_pages * int64_t(kPage);
   if (upper_ && room < int64_t(upper_->memory_pages * kPage + wanted_bytes()))
     room -= index_.pinned_above_pages * kPage;
+  auto count_within = [&](int64_t bytes) {
+    auto is_over = [&](uint32_t i) { return (bytes -= pages_of(blocks_->sizes[i]) * kPage) < 0; };
+    return std::find_if(wanted.begin(), wanted.end(), is_over) - wanted.begin();
+  };
+  cut(count_within(room), DropCause::kNoRoom);
   if (has_quota())
-    room = std::min(room, index_.quota_room_pages(tags->set(), chain) * int64_t(kPage));
-  size_t count = 0;
-  for (uint32_t position : wanted) {
-    room -= pages_of(blocks_->sizes[position]) * kPage;
-    if (room < 0 || position >= end) break;
-    ++count;
-  }
+    cut(count_within(index_.quota_room_pages(tags->set(), chain) * kPage), DropCause::kQuota);
+  cut(std::lower_bound(wanted.begin(), wanted.end(), end) - wanted.begin(), DropCause::kPolicy);
+}
+
+void Ticket::cut(size_t count, DropCause cause) {
+  if (count >= wanted.size()) return;
   wanted.resize(count);
+  drop_cause = cause;
 }
 
 size_t Ticket::wanted_bytes() const {
@@ -203,6 +208,7 @@ void Ticket::place(uint64_t now_ns) {
 
 void Ticket::skip_drive() {
   skipped_drives_.insert(blocked.value().first);
+  if (!index_.allocator(blocked->first).queue->failure()) drop_cause = DropCause::kNoRoom;
   Positions rest;
   for (const Allocator::Run& run : runs_)
     rest.insert(rest.end(), run.positions.begin(), run.positions.end());

@@ -74,6 +74,8 @@ class Ticket : public Resource {
   // Leaves as wanted the leading blocks, before position `end`, that fit beside the pins and the
   // rest of the chain, in the store and under their quotas.
   void admit(int64_t end);
+  // Leaves at most so many wanted.
+  void cut(size_t count, DropCause cause);
   size_t wanted_bytes() const;  // In whole pages.
   bool has_quota() const;
   // Whether another client is writing any of the wanted blocks.
@@ -103,6 +105,7 @@ class Ticket : public Resource {
   const std::shared_ptr<const PutTags> tags;
   Positions wanted;
   std::vector<Outcome> outcomes;
+  DropCause drop_cause = DropCause::kFailed;  // The last limit that the put has met.
   Streams streams;  // For each position. Empty if all blocks go to the first stream.
   std::vector<std::shared_ptr<Write>> writes;
   // The drive that has to make room before `place` can go on, and the size of the next block.

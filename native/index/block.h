@@ -19,17 +19,22 @@ using Key = std::array<char, 32>;
 using Keys = std::vector<Key>;
 using Positions = std::vector<uint32_t>;
 
-// Mixes all of the key, with a secret seed: callers may use counters as keys.
+// Mixes all of the key, since callers may use counters as keys.
+inline uint64_t hash_key(const Key& key, uint64_t seed) {
+  uint64_t words[4], hash = seed;
+  memcpy(words, key.data(), sizeof words);
+  for (uint64_t word : words) {
+    __uint128_t product = __uint128_t(hash ^ word) * 0x9E3779B97F4A7C15;
+    hash = uint64_t(product) ^ uint64_t(product >> 64);
+  }
+  return hash;
+}
+
+// Its seed is secret, so that nobody can choose keys that collide.
 struct KeyHash {
   size_t operator()(const Key& key) const {
     static const uint64_t seed = uint64_t(std::random_device{}()) << 32 | std::random_device{}();
-    uint64_t words[4], hash = seed;
-    memcpy(words, key.data(), sizeof words);
-    for (uint64_t word : words) {
-      __uint128_t product = __uint128_t(hash ^ word) * 0x9E3779B97F4A7C15;
-      hash = uint64_t(product) ^ uint64_t(product >> 64);
-    }
-    return hash;
+    return hash_key(key, seed);
   }
 };
 

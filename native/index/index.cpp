@@ -124,19 +124,20 @@ void Index::enter(Id id, uint64_t used_ns) {
   if (Id twin = other_tier_ ? other_tier_->records_.find(record.key) : kNone;
       twin != kNone && (other_tier_->label_ids_.get(twin) != label_ids_.get(id) ||
                         other_tier_->raw_size(twin) != raw_size(id)))
-    other_tier_->leave(twin);
+    other_tier_->leave(twin, Fate::kRemoved);
   record.used_ns = used_ns;
   record.pinned = is_pinned(record.key);
   records_.insert(id);
   account(id, +1);
   if (record.internal) return void(internal_.insert(id));
   note(Change::kAdded, record.key);
+  if (history) history->note(record.key, Fate::kStored, raw_size(id), used_ns);
   account_across_tiers(id, +1);
   for (auto& quota : labels->sets[label_ids_.get(id)].quotas) offer(*quota, id);
   for (Watcher* watcher : watchers_) watcher->note(*this, id, true);
 }
 
-void Index::leave(Id id) {
+void Index::leave(Id id, Fate fate) {
   Record& record = records_[id];
   account(id, -1);
   records_.erase(id);
@@ -144,6 +145,7 @@ void Index::leave(Id id) {
     internal_.erase(id);
   } else {
     note(record.evictable ? Change::kRemovedEvictable : Change::kRemoved, record.key);
+    if (history) history->note(record.key, fate, raw_size(id), record.used_ns);
     account_across_tiers(id, -1);
     for (Watcher* watcher : watchers_) watcher->note(*this, id, false);
   }
@@ -217,6 +219,7 @@ void Index::account_pinned_above(TextId set, int64_t pages) {
 void Index::touch(const Keys& chain, uint64_t now_ns, bool quietly) {
   size_t noted = journal ? journal->size() : 0;
   for (auto key = chain.rbegin(); key != chain.rend(); ++key) {
+    if (history) history->touch(*key, now_ns);
     Id id = records_.find(*key);
     if (id == kNone || records_[id].internal) continue;
     Record& record = records_[id];
@@ -245,8 +248,15 @@ uint32_t Index::take_age_s(const Key& key) {
 
 bool Index::remove(const Key& key) {
   Id id = records_.find(key);
-  if (id != kNone) leave(id);
+  if (id != kNone) leave(id, Fate::kRemoved);
   if (!keeps_.empty()) keep(key, 0);
+  return id != kNone;
+}
+
+bool Index::lose(const Key& key) {
+  Id id = records_.find(key);
+  if (id != kNone) leave(id);
+  remove(key);
   return id != kNone;
 }
 
@@ -255,7 +265,7 @@ bool Index::evict(const Key& key) {
   if (id == kNone || records_[id].pinned) return false;
   ++counters.evicted_blocks;
   counters.evicted_age_s += (last_ns_ - std::min(last_ns_, records_[id].used_ns)) * 1e-9;
-  leave(id);
+  leave(id, Fate::kEvicted);
   return true;
 }
 
@@ -275,7 +285,7 @@ bool Index::expire(const Key& key, uint64_t ttl_ns, const Index& pins) {
     touch({key}, last_ns_, true);
   } else {
     ++counters.expired_blocks;
-    leave(id);
+    leave(id, Fate::kExpired);
   }
   return true;
 }

@@ -9,6 +9,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "history/history.h"
 #include "index/labels.h"
 #include "index/meter.h"
 #include "io/resource.h"
@@ -50,7 +51,11 @@ class Index {
   // Tells the time, as do all calls that take `now_ns`.
   void advance(uint64_t now_ns);
 
+  uint64_t now_ns() const { return last_ns_; }
+
   const Record* find(const Key& key) const;
+  // In either tier.
+  bool has(const Key& key) const { return find(key) || (other_tier_ && other_tier_->find(key)); }
   // These three lookups also see the blocks of `upper`. How many leading keys are present:
   size_t match(const Keys& keys, const Index* upper = nullptr) const;
   // The bytes of each block as it was put, or 0 if it is absent.
@@ -81,6 +86,8 @@ class Index {
   // For a hit, after its `touch`: the age of the block, which then starts anew.
   uint32_t take_age_s(const Key& key);
   bool remove(const Key& key);
+  // Like `remove`, for a block that a fault has taken.
+  bool lose(const Key& key);
   // Like `remove`, but counted as an eviction, and refused for a pinned block.
   bool evict(const Key& key);
   // Removes up to `most` blocks that were unused for `ttl_ns`, and says whether more may be due.
@@ -96,6 +103,12 @@ class Index {
   void visit_unmarked(Visit visit) {
     for (Id id = records_.oldest_unmarked(); id != kNone; id = records_[id].newer)
       if (!records_[id].evictable && !visit(records_[id])) return;
+  }
+  // In no order, and so much faster.
+  template <typename Visit>
+  void visit_all(Visit visit) const {
+    for (Id id = 0; id < records_.allocated_count(); ++id)
+      if (records_[id].live && !records_[id].internal) visit(records_[id]);
   }
   // The live records with bytes in a segment, in the order in which they lie there.
   std::vector<Record> residents(uint8_t drive, uint32_t segment);
@@ -126,6 +139,9 @@ class Index {
   std::vector<std::pair<Record, std::string>> internal_records() const;
   // Pins the key until that time, also on flash. 0 ends that.
   void keep(const Key& key, uint64_t until_ns);
+  // Keeps the leading blocks of a chain until then, or longer if they are kept already. It stops
+  // where pins would pass `limit_pages`, or half of a quota.
+  void keep_within(const Keys& chain, uint64_t until_ns, uint64_t limit_pages);
   // True if more may be due.
   bool end_keeps(uint64_t now_ns, size_t most);
   bool is_kept(const Key& key) const { return keeps_.count(key); }
@@ -142,6 +158,7 @@ class Index {
   std::deque<SegmentAllocator> drives;
   std::shared_ptr<Labels> labels = std::make_shared<Labels>();
   Counters counters;
+  History* history = nullptr;  // Only a store's flash tier has one.
   uint64_t stored_bytes = 0, kept_pages = 0, pinned_pages = 0, unmarked_count = 0;
   uint64_t raw_bytes = 0;  // What `stored_bytes` would be without compression.
   uint64_t shared_count = 0;  // Keys that the other tier has too.
@@ -159,7 +176,7 @@ class Index {
 
   uint64_t stamp(uint64_t now_ns) { return advance(now_ns), ++last_ns_; }
   void enter(Id id, uint64_t used_ns);
-  void leave(Id id);
+  void leave(Id id, Fate fate = Fate::kLost);
   // Frees a record that is neither live nor busy, with its place and its copy.
   void discard(Id id);
   void drop_copy(Id id);

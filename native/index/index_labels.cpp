@@ -32,6 +32,23 @@ void Index::keep(const Key& key, uint64_t until_ns) {
     drives[record->drive].mark_entry_changed(*record);
 }
 
+void Index::keep_within(const Keys& chain, uint64_t until_ns, uint64_t limit_pages) {
+  for (const Key& key : chain) {
+    Id id = records_.find(key);
+    if (id == kNone) continue;
+    if (auto kept = keeps_.find(key); kept != keeps_.end()) {
+      keep(key, std::max(kept->second, until_ns));
+      continue;
+    }
+    int64_t pages = is_pinned(key) ? 0 : pages_of(records_[id].size);
+    if (pinned_pages + pages > limit_pages) return;
+    for (auto& quota : labels->sets[label_ids_.get(id)].quotas)
+      if (quota->limit_pages >= 0 && 2 * (quota->usage.pinned_pages + pages) > quota->limit_pages)
+        return;
+    keep(key, until_ns);
+  }
+}
+
 bool Index::end_keeps(uint64_t now_ns, size_t most) {
   for (; most; --most) {
     if (keep_ends_.empty() || keep_ends_.begin()->first > now_ns) return false;

@@ -35,11 +35,18 @@ inline constexpr uint64_t kAgeBoundsS[] = {
 
 using Latencies = Histogram<kLatencyBoundsNs>;
 
+// Why a block was not stored. `kvflash/core/stats.py` has their names and meanings.
+enum class DropCause : uint8_t {
+  kFailed, kNoRoom, kQuota, kPolicy, kWriteBudget, kSlowDrive, kInvalid, kCount
+};
+
 // Only 64-bit counts, so that meters are added and subtracted as arrays.
 struct Meter {
   uint64_t looked_up_blocks = 0, found_blocks = 0;
   uint64_t ram_hits = 0, flash_hits = 0, misses = 0, read_bytes = 0;
   uint64_t stored_blocks = 0, duplicate_blocks = 0, dropped_blocks = 0, put_bytes = 0;
+  uint64_t loaded_tokens = 0;
+  std::array<uint64_t, size_t(DropCause::kCount)> drop_causes{};
   Latencies lookups, reads, writes, flushes;
   Histogram<kAgeBoundsS> hit_ages;
 };

@@ -257,7 +257,7 @@ void Write::add_staged(size_t max_bytes, bool give_up) {
     if (record.live && give_up) {
       ++(allocator_.queue->failure() ? index_.counters.write_errors
                                      : index_.counters.evicted_blocks);
-      index_.leave(id);
+      index_.leave(id, allocator_.queue->failure() ? Fate::kLost : Fate::kEvicted);
     }
     if (record.live) {
       const Copy& copy = index_.copies_.at(id);

@@ -117,6 +117,11 @@ Peer::Reply Peer::reply_to(const Frame& frame) {
     case kLocate:
     case kTouch:
       return look_up(code, *fields);
+    case kLookedUp:
+      if (!responder_.checked_labels.count(std::string(fields->at(2)))) break;
+      index_.history->note_lookup(index_, keys_of(fields->at(0)), !fields->at(1).empty(),
+                                  fields->at(2));
+      return "";
     case kPin:
       return pin(*fields, id != 0);
     case kUnpin:
@@ -178,6 +183,9 @@ Peer::Reply Peer::reserve(const Fields& fields) {
       !responder_.checked_labels.count(std::string(fields[kLabels])) ||
       index_.labels->sets.count() >= limits.label_sets)
     return std::nullopt;
+  // A backlog follows the start. With one, Python chooses which blocks to write.
+  if (auto terms = array_of<float>(fields[kStart]); terms.size() > 2 && terms[2] != 0)
+    return std::nullopt;
 
   auto sizes = array_of<uint32_t>(fields[kBlockSizes]);
   Fields names(fields.begin() + kNames, fields.end());
@@ -232,7 +240,8 @@ Peer::Reply Peer::finish(Ticket& ticket) {
   Keys evicted;
   for (auto& quota : index_.labels->sets[ticket.tags->set()].quotas)
     index_.enforce(*quota, 0, SIZE_MAX, evicted);
-  return body_of({"", bytes_in(ticket.final_outcomes())});
+  std::string drop_cause(1, char(ticket.drop_cause));
+  return body_of({"", bytes_in(ticket.final_outcomes()), "", drop_cause});
 }
 
 std::string Peer::lend(const Ticket& ticket) {

@@ -58,6 +58,8 @@ void bind_allocator(nb::module_& module) {
              wanted.erase(std::remove_if(wanted.begin(), wanted.end(), is_settled), wanted.end());
            })
       .def("admit", &Ticket::admit)
+      .def("cut", [](Ticket& self, size_t count, uint8_t why) { self.cut(count, DropCause(why)); })
+      .def_prop_ro("drop_cause", [](const Ticket& self) { return int(self.drop_cause); })
       .def("stage", [](Ticket& self, uint64_t now_ns) { return self.stage(now_ns, run_copies); })
       .def("plan", &Ticket::plan)
       .def("place", &Ticket::place)

@@ -172,6 +172,9 @@ void bind_arguments(nb::module_& module) {
 
   nb::class_<Chain>(module, "Chain")
       .def("set_blocks", [](Chain& self, std::vector<uint32_t> blocks) { self.blocks = blocks; })
+      .def_prop_rw(
+          "labels", [](const Chain& self) { return bytes_of(self.labels); },
+          [](Chain& self, nb::bytes packed) { self.labels = view_of(packed); })
       .def(nb::init<nb::handle>(), "keys"_a.none())
       .def_static(
           "of",

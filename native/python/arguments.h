@@ -48,6 +48,7 @@ struct Chain {
   Keys keys;
   // For a lookup whose keys are not one for each block: the block that each is a candidate for.
   std::optional<std::vector<uint32_t>> blocks;
+  std::string labels;  // For a lookup: the packed set that it is counted under.
 };
 
 // A contiguous buffer, held for as long as this lives.
@@ -105,6 +106,7 @@ void bind_arguments(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_finite(nb::module_& module);
+void bind_history(nb::module_& module);
 void bind_index(nb::module_& module);
 void bind_meter(nb::module_& module);
 void bind_sharing(nb::module_& module);

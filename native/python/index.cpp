@@ -125,6 +125,11 @@ void bind_lookups(nb::class_<Index>& type) {
 void bind_changes(nb::class_<Index>& type) {
   type.def("track", for_each_key(&Index::track))
       .def("remove", for_each_key(&Index::remove))
+      .def("lose", for_each_key(&Index::lose))
+      .def("keep_within",
+           [](Index& index, const Chain& chain, uint64_t until_ns, uint64_t limit_bytes) {
+             index.keep_within(chain.keys, until_ns, limit_bytes / kPage);
+           })
       .def("evict", for_each_key(&Index::evict))
       .def("mark_evictable", for_each_key(&Index::mark_evictable))
       .def("hold", &Index::hold, "copy"_a, "now_ns"_a, "tags"_a.none())

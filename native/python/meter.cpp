@@ -1,7 +1,9 @@
 // Bindings of the meter. `kvflash/_native.pyi` documents them.
 #include "index/meter.h"
 
-#include <unordered_set>
+#include <nanobind/stl/array.h>
+
+#include <map>
 
 #include "arguments.h"
 #include "io/transfers.h"
@@ -45,16 +47,22 @@ nb::dict counts(const Meter& meter) {
   all["duplicate_blocks"] = meter.duplicate_blocks;
   all["dropped_blocks"] = meter.dropped_blocks;
   all["put_bytes"] = meter.put_bytes;
+  all["loaded_tokens"] = meter.loaded_tokens;
   return all;
 }
 
-void count_put(Meter& meter, const BorrowedBlocks& blocks, nb::bytes outcomes) {
+void count_drops(Meter& meter, uint8_t cause, size_t count) {
+  meter.drop_causes.at(cause) += count;
+  meter.dropped_blocks += count;
+}
+
+void count_put(Meter& meter, const BorrowedBlocks& blocks, nb::bytes outcomes, uint8_t cause) {
   for (size_t i = 0; i < blocks.sizes.size(); ++i) {
     if (!blocks.sizes[i]) continue;  // A gap counts as nothing.
     auto outcome = Outcome(view_of(outcomes).at(i));
     meter.stored_blocks += outcome == Outcome::kStored;
     meter.duplicate_blocks += outcome == Outcome::kDuplicate;
-    meter.dropped_blocks += outcome == Outcome::kDropped;
+    if (outcome == Outcome::kDropped) count_drops(meter, cause, 1);
     if (outcome == Outcome::kStored) meter.put_bytes += blocks.sizes[i];
   }
 }
@@ -73,15 +81,24 @@ void count_lookup(Meter& meter, size_t asked, size_t found) {
   meter.found_blocks += found;
 }
 
-void count_sizes(Meter& meter, const Chain& chain, nb::list sizes) {
+// Gives a chain with one key for each block that was counted.
+Chain count_sizes(Meter& meter, uint64_t began_ns, Chain chain, nb::list sizes) {
+  meter.lookups.add(monotonic_ns() - began_ns);
   if (!chain.blocks) {
     for (nb::handle size : sizes) count_lookup(meter, 1, !size.is_none());
-    return;
+    return chain;
   }
-  std::unordered_set<uint32_t> asked(chain.blocks->begin(), chain.blocks->end()), found;
-  for (size_t i = 0; i < std::min(chain.blocks->size(), sizes.size()); ++i)
-    if (!sizes[i].is_none()) found.insert((*chain.blocks)[i]);
-  count_lookup(meter, asked.size(), found.size());
+  std::map<uint32_t, size_t> chosen;  // Of each block: a key that was found, or else its first.
+  for (size_t i = 0; i < std::min(chain.blocks->size(), sizes.size()); ++i) {
+    size_t& at = chosen.emplace((*chain.blocks)[i], i).first->second;
+    if (!sizes[i].is_none()) at = i;
+  }
+  Keys candidates = std::exchange(chain.keys, {});
+  for (auto [block, at] : chosen) {
+    count_lookup(meter, 1, !sizes[at].is_none());
+    chain.keys.push_back(candidates.at(at));
+  }
+  return chain;
 }
 
 }  // namespace
@@ -98,6 +115,9 @@ void bind_meter(nb::module_& module) {
       .def("counts", &counts)
       .def("count_lookup", &count_lookup)
       .def("count_misses", [](Meter& self, size_t count) { self.misses += count; })
+      .def("count_drops", &count_drops)
+      .def_rw("loaded_tokens", &Meter::loaded_tokens)
+      .def_ro("drop_causes", &Meter::drop_causes)
       .def("count_put", &count_put)
       .def("note_match",
            [](Meter& self, uint64_t began_ns, const Chain& chain, size_t found) {
@@ -105,12 +125,7 @@ void bind_meter(nb::module_& module) {
              count_lookup(self, chain.keys.size(), found);
              return found;
            })
-      .def("note_sizes",
-           [](Meter& self, uint64_t began_ns, const Chain& chain, nb::list sizes) {
-             self.lookups.add(monotonic_ns() - began_ns);
-             count_sizes(self, chain, sizes);
-             return sizes;
-           })
+      .def("note_sizes", &count_sizes)
       .def("histograms", &histograms)
       .def("pack", [](const Meter& self) { return nb::bytes(&self, sizeof self); })
       .def("add", &add);

@@ -188,6 +188,7 @@ NB_MODULE(_native, module) {
   bind_io(module);
   bind_index(module);
   bind_adaptive(module);
+  bind_history(module);
   bind_allocator(module);
   bind_sharing(module);
 }

@@ -29,6 +29,11 @@ def room_to_store(wanted: int, pinned: int, buffer: int, heads_hit: bool = True)
     return wanted if not pinned or (room and not heads_hit) else min(wanted, room)
 
 
+def fullness_of(pinned: int, buffer: int) -> float:
+    """How much of their room in the `buffer` the store jobs take."""
+    return pinned / max(1, buffer * _MAX_SHARE_FOR_STORES)
+
+
 class Loads:
     """The loads that are under way, and the drive's speed. Any thread may call."""
 

@@ -23,6 +23,7 @@ class Scope:
         """`facts` are all that changes a block's bytes and is not in its name, as JSON values."""
         text = json.dumps([engine, namespace, facts], sort_keys=True, separators=(",", ":"))
         self.root = hashlib.sha256(b"kvflash/engine/1" + text.encode()).digest()
+        self.facts = {"namespace": namespace, **facts}
         self.name_prefix = self.root[:16]
 
     def key(self, name: bytes) -> bytes:

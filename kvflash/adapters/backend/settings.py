@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from kvflash.adapters.backend.writer import parse_labels
+from kvflash.adapters.wishes import KeepLimits
 from kvflash.core.errors import Error, respell
 from kvflash.volume.options import OpenOptions, Options, refuse_unknown
 
@@ -43,6 +44,7 @@ class Settings:
     cluster: str | None
     namespace: str
     labels: dict[str, str]
+    keep_limits: KeepLimits
 
     @property
     def store_name(self) -> str:
@@ -58,7 +60,9 @@ class Settings:
     @engine_errors()
     def parse(cls, config: Mapping[str, Any], others: Collection[str] = ()) -> "Settings":
         """Raises `TypeError` or `ValueError`. `others` are options that the caller reads itself."""
-        refuse_unknown(config, ["path", "cluster", "namespace", "labels", *_STORE_OPTIONS, *others])
+        own = ("path", "cluster", "namespace", "labels", *KeepLimits.OPTIONS)
+        refuse_unknown(config, [*own, *_STORE_OPTIONS, *others])
+        keep_limits = KeepLimits.parse(config)
         namespace, labels = parse_namespace(config), parse_labels(config.get("labels"))
         given = {name: config[name] for name in ("path", *_STORE_OPTIONS) if name in config}
         if (cluster := config.get("cluster")) is not None:
@@ -69,9 +73,9 @@ class Settings:
                     f"{', '.join(given)} cannot go with cluster; "
                     "a cluster's stores get their options when it is started"
                 )
-            return cls(None, cluster, namespace, labels)
+            return cls(None, cluster, namespace, labels, keep_limits)
         if "path" not in given:
             raise ValueError('path is required, such as "path": "/mnt/nvme/kv"')
         path, capacity = given.pop("path"), given.pop("capacity", None)
         options = Options.parse(path, capacity, cast(OpenOptions, {"shared": True} | given))
-        return cls(options, None, namespace, labels)
+        return cls(options, None, namespace, labels, keep_limits)

@@ -14,7 +14,7 @@ from kvflash.adapters.backend.balance import Outlook
 from kvflash.adapters.vllm.gpu import Gpu
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
-from kvflash.client.interface import Lease
+from kvflash.client.interface import Candidates, Lease
 
 logger = logging.getLogger("kvflash")
 
@@ -103,16 +103,23 @@ class Lookup:
             return False
         names, lease = self._pending.pop(request).result()
         request.sizes.update(zip(names, lease.sizes, strict=True))
+        request.found = set(itertools.compress(names, lease.sizes))
         request.leases.callback(lease.release)
         self._leased.add(request)
         return True
 
     async def _lease(self, request: Request, name: bytes) -> Answer:
-        chain = request.chain([name])
+        chain, counted = request.chain([name]), dict[bytes, bytes]()
+        if not request.is_counted:
+            request.is_counted = True
+            counted = {each: chain[each] for each in self._transfers.counted(chain)}
+            chain = counted | dict(chain)
+        labels = self._transfers.lookup_labels(request) if counted else None
+        keys = Candidates(chain.values(), range(len(counted)), labels)
         lease = Lease([None] * len(chain), lambda: None)  # All miss, unless the store answers.
         try:
             if request.has_current_lora():
-                lease = await result_of(self._backend.store.submit_lease(chain.values()))
+                lease = await result_of(self._backend.store.submit_lease(keys))
         except Exception:
             logger.exception("kvflash: cannot look chunks up; they are recomputed")
         return list(chain), lease

@@ -1,6 +1,5 @@
 """The store's metrics, sent through vLLM to the process that serves them."""
 
-import dataclasses
 import math
 import operator
 
@@ -14,11 +13,10 @@ from vllm.v1.kv_offload.base import (
     OffloadingMetricMetadata,
 )
 
-from kvflash.adapters.backend import Backend, Writer
+from kvflash.adapters.backend import Backend
 from kvflash.adapters.prometheus import (
-    DRIVE_METRICS,
     HISTOGRAM_METRICS,
-    METRICS,
+    STATS_METRICS,
     changes,
     observations,
     readings,
@@ -33,7 +31,7 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
     kinds = {True: OffloadingCounterMetadata, False: OffloadingGaugeMetadata}
     return {
         _PREFIX + metric.name: kinds[metric.is_counter](metric.help, labelnames=metric.labels)
-        for metric in METRICS + DRIVE_METRICS
+        for metric in STATS_METRICS
     } | {
         _PREFIX + metric.name: OffloadingHistogramMetadata(
             metric.help, labelnames=metric.labels, buckets=tuple(HISTOGRAM_BOUNDS_S[metric.field])
@@ -45,17 +43,15 @@ def define_metrics() -> dict[str, OffloadingMetricMetadata]:
 class Metrics:
     """Only vLLM's threads may call, one at a time."""
 
-    def __init__(self, backend: Backend, writer: Writer) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._writer = writer
         self._labels = (backend.settings.store_name,)
         self._sent: Stats | None = None
 
     def take(self) -> OffloadingConnectorStats | None:
         """What has changed. vLLM asks after each step, and logs all that it gets."""
         before, now = self._sent, self._backend.recent_stats()
-        dropped_blocks = now.dropped_blocks + self._writer.dropped_blocks
-        self._sent = now = dataclasses.replace(now, dropped_blocks=dropped_blocks)
+        self._sent = now
         if now == before:
             return None
         report = OffloadingConnectorStats()

@@ -8,6 +8,7 @@ from vllm.v1.kv_offload.base import ReqContext
 from kvflash.adapters.backend import Scope
 from kvflash.adapters.vllm import releases
 from kvflash.adapters.vllm.lora import LoraVersion
+from kvflash.adapters.wishes import Wishes
 
 
 class Request:
@@ -20,7 +21,12 @@ class Request:
         self.adapter = adapter
         self.tenant: object = (context.kv_transfer_params or {}).get("tenant")
         """As the client sent it, so it may be any JSON value."""
-        self.has_jobs = False
+        self.wishes = Wishes.of(context.kv_transfer_params)
+        self.has_jobs = self.has_ended = False
+        self.is_counted = False
+        """The store has counted its lookup, which vLLM may repeat in every step."""
+        self.found: set[bytes] = set()
+        """The chunks that its last lookup found on flash."""
         self.loaded_chunks = 0
         self.passed_over: set[bytes] = set()
         """Chunks that are on flash, and that the engine computes because that is sooner."""

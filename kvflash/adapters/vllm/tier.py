@@ -13,6 +13,7 @@ from vllm.v1.kv_offload.base import (
     OffloadingEvent,
     OffloadingMetricMetadata,
     OffloadingSpec,
+    OffloadPolicy,
     ReqContext,
     ScheduleEndContext,
 )
@@ -34,6 +35,7 @@ from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.adapters.vllm.metrics import Metrics, define_metrics
 from kvflash.adapters.vllm.request import Request
 from kvflash.adapters.vllm.transfers import Transfers
+from kvflash.adapters.wishes import Wishes
 
 logger = logging.getLogger("kvflash")
 
@@ -68,17 +70,18 @@ class KVFlashTier(SecondaryTierManager):
         )
         self._backend = backend = opening.open_backend(settings, self.block_size_bytes)
         self._publisher = KvEventPublisher(backend, offloading_spec.kv_events_config, self.locality)
-        model = str(engine.model_config.model_weights or config.model.name)
+        self._model = model = str(engine.model_config.model_weights or config.model.name)
         self._transfers = Transfers(backend, self._publisher, buffer, model, config)
         self.gpu = Gpu(engine)
         self._lookup = Lookup(backend, config, self._transfers, self.gpu, min_tokens)
-        self._metrics = Metrics(backend, self._transfers.writer)
+        self._metrics = Metrics(backend)
         self._requests: dict[str, Request] = {}
         self._adapters: dict[str, LoraVersion | None] = {}
         self._bypassing: set[str] = set()
         """The ids of the requests that neither load nor store."""
         self._has_bypassed = False
         self._scope: Scope
+        self._identified: Scope | None = None
         self._on_identity_change()
         self.identity.listeners.append(self._on_identity_change)
 
@@ -101,7 +104,13 @@ class KVFlashTier(SecondaryTierManager):
                     "kvflash: the GPU computes a chunk sooner than vLLM's scheduler can have one "
                     "loaded, so flash is not used while that lasts; raise blocks_per_chunk"
                 )
-        return SecondaryTierRequestContext(receives_stores=self.is_used_by(req_context.req_id))
+        wishes = Wishes.of(req_context.kv_transfer_params)
+        stores = wishes.store and self.is_used_by(req_context.req_id)
+        # vLLM then offers all of a request's chunks, and not only the new ones. So one that was
+        # passed over is written once it has proved its worth.
+        retries = stores and self._transfers.writer.has_dropped_lately()
+        policy = OffloadPolicy.REQUEST_LEVEL if retries else OffloadPolicy.CHUNK_LEVEL
+        return SecondaryTierRequestContext(policy, receives_stores=stores)
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         if self.identity.facts is None or req_context.req_id in self._bypassing:
@@ -113,7 +122,7 @@ class KVFlashTier(SecondaryTierManager):
 
     def submit_store(self, job_metadata: TransferJob) -> None:
         request = self._request(job_metadata.req_context)
-        if self.identity.facts is None or not request.has_current_lora():
+        if self.identity.facts is None or not (request.wishes.store and request.has_current_lora()):
             self._transfers.refuse(job_metadata)
         else:
             self._transfers.submit_store(job_metadata, request)
@@ -124,8 +133,13 @@ class KVFlashTier(SecondaryTierManager):
     def on_schedule_end(self, context: ScheduleEndContext) -> None:
         self.identity.check_observed()
         self._lookup.end_step()
+        # Only now, since the identity gains its last facts while the engine starts.
+        if self._requests and self._identified is not self._scope:
+            self._identified = self._scope
+            self._transfers.writer.identify(self._model, self._scope.facts)
         for req_id in context.preempted_req_ids:  # It has to load its prefix again.
-            self._requests.pop(req_id, None)
+            if earlier := self._requests.pop(req_id, None):
+                self._request(earlier.context).is_counted = earlier.is_counted
 
     def on_request_finished(self, req_context: ReqContext) -> None:
         request = self._request(req_context)
@@ -135,6 +149,8 @@ class KVFlashTier(SecondaryTierManager):
         # No job has marked its chunks as used, and flash must not evict what the GPU serves often.
         if not request.has_jobs and self.is_used_by(req_context.req_id):
             self._backend.store.touch(request.chain().values())
+        request.has_ended = True
+        self._transfers.keep(request)
         self._bypassing.discard(req_context.req_id)
 
     def has_pending_work(self) -> bool:

@@ -5,17 +5,20 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Collection, Iterable
 from dataclasses import dataclass, field
 
+from vllm.v1.kv_offload.base import get_offload_group_idx
 from vllm.v1.kv_offload.config import OffloadingConfig
 from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
 
 from kvflash.adapters.backend import Backend, Writer, result_of
-from kvflash.adapters.backend.balance import TOO_SLOW, Loads, room_to_store
+from kvflash.adapters.backend.balance import Loads, fullness_of, room_to_store
 from kvflash.adapters.vllm import releases
 from kvflash.adapters.vllm.events import KvEventPublisher
 from kvflash.adapters.vllm.request import Request
+from kvflash.client.interface import Loaded
+from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
 
 logger = logging.getLogger("kvflash")
@@ -28,11 +31,11 @@ class _Transfer:
     job: TransferJob
     request: Request
     chain: dict[bytes, bytes]
-    """The request's chunks, up to the job's last."""
+    """The request's chunks. For a load, only up to the job's last."""
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
-    dropped: Collection[bytes] = ()
-    """The chunks of a store job for which the drives have no time."""
+    skipped: Collection[bytes] = ()
+    """The chunks of a store job that flash has already, or for which the drives have no time."""
     done: set[bytes] = field(default_factory=set)
     """The job's chunks that were loaded, or that are now on flash."""
     transferred_chunks: int = 0
@@ -64,6 +67,9 @@ class Transfers:
         self.heads_hit = all(each.sliding_window_size_in_chunks is None for each in config.groups)
         """False with windows or recurrent states. vLLM stores those for the end of a prompt, and
         without them its head is of no use."""
+        full = [each for each in config.groups if each.sliding_window_size_in_chunks is None]
+        self._main_group = (full or config.groups)[0]
+        self._chunk_tokens = self._main_group.tokens_per_block * config.cache.blocks_per_chunk
         self._chunk_bytes = buffer.nbytes // len(buffer)
         self._bytes = buffer.cast("B")
         self._deadline_s = options.deadline_s if options else None
@@ -85,12 +91,28 @@ class Transfers:
         room = room_to_store(len(job.keys), pinned, self.buffer_chunks, self.heads_hit)
         transfer = self._begin(job, request)
         # What was passed over is most likely still on flash, and then takes no write.
-        new = [n for n in transfer.chain if n in transfer.rows and n not in request.passed_over]
+        new = [n for n in transfer.chain if n in transfer.rows and n not in request.found]
         if dropped := new[0 if request.has_lost_head else room :]:
-            request.has_lost_head, transfer.dropped = True, set(dropped)
-            self.writer.note_dropped(len(dropped), TOO_SLOW)
-        request.has_jobs |= len(dropped) < len(transfer.rows)
-        self._backend.jobs.start(self._run(transfer, self._store(transfer)))
+            request.has_lost_head = True
+            self.writer.note_overflow([transfer.chain[name] for name in dropped])
+        transfer.done = (transfer.rows.keys() & request.found) - request.passed_over
+        transfer.skipped = transfer.done.union(dropped)
+        request.has_jobs |= len(transfer.skipped) < len(transfer.rows)
+        backlog = self.writer.backlog(fullness_of(pinned, self.buffer_chunks))
+        self._backend.jobs.start(self._run(transfer, self._store(transfer, backlog)))
+
+    def counted(self, names: Iterable[bytes]) -> list[bytes]:
+        """One chunk for each stretch of tokens. Most of a window's chunks are never stored."""
+        return [name for name in names if get_offload_group_idx(name) == self._main_group.group_id]
+
+    def lookup_labels(self, request: Request) -> Labels:
+        return self.writer.lookup_labels(self._model, request.tenant)
+
+    def keep(self, request: Request) -> None:
+        """Keeps what a request that has ended has on flash by now, if it asked for that."""
+        if request.has_ended and request.wishes.keep_s:
+            limits = self._backend.settings.keep_limits
+            limits.keep(self._backend.store, request.chain().values(), request.wishes)
 
     def loading_requests(self) -> set[str]:
         return {each.job.req_context.req_id for each in self._running() if each.job.is_promotion}
@@ -130,7 +152,8 @@ class Transfers:
     def _begin(self, job: TransferJob, request: Request) -> _Transfer:
         rows = releases.claim_rows(job)
         chain = dict(request.chain(rows))
-        while chain and next(reversed(chain)) not in rows:
+        # A store job has the whole chain, since that is what tells the worth of its chunks.
+        while job.is_promotion and chain and next(reversed(chain)) not in rows:
             chain.popitem()
         self._transfers.append(transfer := _Transfer(job, request, chain, rows))
         return transfer
@@ -156,29 +179,37 @@ class Transfers:
         transfer.transferred_chunks = len(transfer.done)
         self.loads.end(transfer.job.job_id, len(transfer.done))
 
-    async def _store(self, transfer: _Transfer) -> None:
+    async def _store(self, transfer: _Transfer, backlog: float) -> None:
         chain, request = transfer.chain, transfer.request
-        if not (written := transfer.rows.keys() - transfer.dropped):
+        if not (written := transfer.rows.keys() - transfer.skipped):
             return
         keys, names = list(chain.values()), request.scope.stored_names(chain)
         blocks = self._blocks(transfer)
         statuses = await self.writer.put(
-            keys, blocks, self._model, request.tenant, names=names, dtype=self._dtype
+            *(keys, blocks, self._model, request.tenant),
+            names=names,
+            dtype=self._dtype,
+            backlog=backlog,
+            whole=not self.heads_hit,
         )
         kept = (status != PutStatus.DROPPED for status in statuses)
-        transfer.done = written.intersection(itertools.compress(chain, kept))
+        transfer.done |= written.intersection(itertools.compress(chain, kept))
         transfer.transferred_chunks = statuses.count(PutStatus.STORED)
 
     def _blocks(self, transfer: _Transfer) -> list[memoryview | None]:
         """The row of the buffer for each chunk of the chain, or None if the job leaves it out."""
-        size, dropped = self._chunk_bytes, transfer.dropped
-        rows = (None if name in dropped else transfer.rows.get(name) for name in transfer.chain)
+        size, skipped = self._chunk_bytes, transfer.skipped
+        rows = (None if name in skipped else transfer.rows.get(name) for name in transfer.chain)
         return [None if n is None else self._bytes[n * size : (n + 1) * size] for n in rows]
 
     def _finish(self, transfer: _Transfer) -> JobResult:
         job, failed = transfer.job, transfer.rows.keys() - transfer.done
         if job.is_promotion:
             transfer.request.failed |= failed
+            transfer.request.found -= failed
+            self._backend.store.note(Loaded(len(self.counted(transfer.done)) * self._chunk_tokens))
+        else:
+            self.keep(transfer.request)
         return JobResult(
             job_id=job.job_id,
             success=not failed,
@@ -199,6 +230,7 @@ class Transfers:
     def _abandon(self, transfer: _Transfer) -> JobResult:
         """Fails a hung load. vLLM does not reuse its rows until the kernel has ended the read."""
         transfer.request.failed.update(transfer.rows)
+        transfer.request.found.difference_update(transfer.rows)
         self.loads.end(transfer.job.job_id)
         self._abandoned = [t for t in self._abandoned if not t.ended.is_set()] + [transfer]
         return JobResult(job_id=transfer.job.job_id, success=False, deferred_release=transfer.ended)

@@ -46,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="go through a real store of N blocks of 64 KiB, made under DIR and removed afterwards",
     )
+    add(
+        "--write-budget",
+        type=arguments.size,
+        metavar="SIZE",
+        help="the most to write in a day of the trace's clock, with blocks of 64 KiB",
+    )
     add("--json", action="store_true", help="print one JSON object for each result")
     add("--plot", metavar="FILE", help="draw hit ratio against capacity (.png, .svg or .pdf)")
 
@@ -67,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     rows: list[Row] = []
     for policy in policies:
         for capacity in capacities:
-            rows.append(row := _measure(requests, policy, capacity, args.store))
+            rows.append(row := _measure(requests, policy, capacity, args))
             print(json.dumps(row) if args.json else _table(row, len(rows) == 1), flush=True)
     if args.plot is not None:
         _draw(rows, args.plot, Path(args.trace).name)
@@ -84,13 +90,17 @@ def _capacities(text: str) -> list[int]:
     return [arguments.positive_int(each.strip()) for each in text.split(",")]
 
 
-def _measure(requests: Sequence[Request], policy: str, capacity: int, store: str | None) -> Row:
-    label = f"{policy}, {capacity} blocks"
+def _measure(
+    requests: Sequence[Request], policy: str, capacity: int, args: argparse.Namespace
+) -> Row:
+    label, store, budget = f"{policy}, {capacity} blocks", args.store, args.write_budget
     with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as bar:
         if store:
-            outcome = replay.replay_through_store(requests, policy, capacity, store, bar.update)
+            outcome = replay.replay_through_store(
+                requests, policy, capacity, store, bar.update, write_budget_bytes=budget
+            )
         else:
-            outcome = replay.simulate(requests, policy, capacity, bar.update)
+            outcome = replay.simulate(requests, policy, capacity, bar.update, budget)
     row: Row = {"policy": policy, "capacity_blocks": capacity, "hit_ratio": outcome.hit_ratio}
     if store:
         row["write_amplification"] = outcome.write_amplification

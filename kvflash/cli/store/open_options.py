@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from kvflash.cli.arguments import duration, size
+from kvflash.cli.arguments import duration, size, write_budget
 from kvflash.policy.names import POLICIES
 from kvflash.volume.raw import IOENGINES
 
@@ -22,7 +22,7 @@ def add_store_flags(parser: argparse.ArgumentParser, has_ram: bool) -> None:
     add("--resize", **_SWITCH, help="let --capacity differ from the store's")
     add("--policy", choices=POLICIES, help="what a full store gives up (lru)")
     add("--retention", type=duration, metavar="TIME", help="drop blocks unused for this long")
-    add("--write-budget", type=size, metavar="SIZE", help="the most bytes to write in a day")
+    add("--write-budget", type=write_budget, metavar="SIZE", help="for a day, or a rating: 1dwpd")
     add_compress_flag(parser)
     ram_help = "a RAM tier above flash (none)" if has_ram else argparse.SUPPRESS
     back_help = "write to flash only what RAM evicts" if has_ram else argparse.SUPPRESS

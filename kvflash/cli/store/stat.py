@@ -76,7 +76,8 @@ def _print_server(store: dict[str, Any]) -> None:
     log = f"log {server['log']}" if server["log"] else "logs to its stderr"
     print(f"server    process {server['pid']}, up {_span(server['uptime_s'])}, {log}")
     retention = _span(options["retention"]) if options["retention"] else "none"
-    budget = "none" if options["write_budget"] is None else format_size(options["write_budget"])
+    daily_bytes = stats["write_budget_bytes"]
+    budget = "none" if daily_bytes is None else format_size(daily_bytes)
     compress = {True: ", compress", False: "", "auto": ", compress auto"}[options["compress"]]
     print(
         f"options   policy {options['policy']}, retention {retention}, write budget {budget}, "

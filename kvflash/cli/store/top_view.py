@@ -14,7 +14,7 @@ from kvflash.cli.store.labels import format_labels, quoted
 from kvflash.core.units import format_size
 
 Fields = Mapping[str, Any]
-_FIXED_LINES = 15  # All but the rows of the three lists.
+_FIXED_LINES = 17  # All but the rows of the three lists.
 _DRIVE_FIGURES_WIDTH = 53
 _NONE = "-"
 
@@ -86,10 +86,12 @@ def _summary(now: Fields, before: Fields | None, seconds: float) -> Table:
         f", {stats['blocks']:,} blocks, compressed {stats['compression_ratio']:.2f} times",
         "hit ratio": f"{change.hit_ratio()} now, "
         f"{_share(stats['found_blocks'], stats['looked_up_blocks'])} since the start",
-        "reads": f"{change.bandwidth('read_bytes')}, hits {change.rate('flash_hits')}, "
-        f"misses {change.rate('misses')}",
+        "missed": _causes(stats["miss_causes"]),
+        "reads": f"{change.bandwidth('read_bytes')}, tokens {change.rate('loaded_tokens')}, "
+        f"hits {change.rate('flash_hits')}, misses {change.rate('misses')}",
         "puts": f"{change.bandwidth('put_bytes')}, stored {change.rate('stored_blocks')}, "
         f"dropped {change.rate('dropped_blocks')}, evicted {change.rate('evicted_blocks')}",
+        "dropped": _causes(stats["drop_causes"]),
         "p99": ", ".join(p99),
         "budget": budget,
         "faults": "{} failed drives, {} corrupt blocks, {} I/O errors".format(*faults),
@@ -100,6 +102,13 @@ def _summary(now: Fields, before: Fields | None, seconds: float) -> Table:
     for name, line in lines.items():
         grid.add_row(name, Text(line, "bold red" if name == "faults" and any(faults) else ""))
     return grid
+
+
+def _causes(counts: Mapping[str, int]) -> str:
+    """Since the start, the largest first."""
+    causes, total = sorted(counts, key=lambda cause: -counts[cause]), sum(counts.values())
+    shares = [f"{_share(counts[c], total)} {c.replace('_', ' ')}" for c in causes if counts[c]]
+    return ", ".join(shares) or "none"
 
 
 def _drives(now: Fields, before: Fields | None, seconds: float, width: int) -> list[list[str]]:
@@ -145,11 +154,16 @@ def _clients(now: Fields) -> list[list[str]]:
 
 
 def _labels(now: Fields) -> list[list[str]]:
+    ratios = {
+        format_labels(row["labels"]): _share(row["found_blocks"], row["looked_up_blocks"])
+        for row in now["stats"]["lookups_by_labels"]
+    }
+    named = ((format_labels(row.labels), row) for row in now["usage"])
     rows = (
-        [format_labels(row.labels), f"{row.blocks:,}", format_size(row.stored_bytes)]
-        for row in now["usage"]
+        [name, f"{row.blocks:,}", format_size(row.stored_bytes), ratios.get(name, _NONE)]
+        for name, row in named
     )
-    return [["labels", "blocks", "stored"], *rows]
+    return [["labels", "blocks", "stored", "hit ratio"], *rows]
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

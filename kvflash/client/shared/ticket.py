@@ -13,9 +13,10 @@ from kvflash.client.shared.durability import Durability
 from kvflash.client.shared.link import UnavailableError, body_of
 from kvflash.client.shared.outbox import Outbox
 from kvflash.client.shared.requests import Requests
+from kvflash.core.stats import DropCause
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.pace import Compress
-from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_ints
+from kvflash.server.protocol import START, Op, pack_int, pack_ints, unpack_ints
 from kvflash.volume.options import Options
 from kvflash.volume.placement import Put, Step
 from kvflash.volume.volume import DROPPED, DUPLICATE, STORED
@@ -49,6 +50,7 @@ class SocketTicket:
         self.staged_copies: list[_native.Copy] = []
         self.has_failed = False
         """A drive or the server has failed it, as against having no room."""
+        self.drop_cause: int = DropCause.FAILED
         self._call = call
         self._put = put
         self._route = route
@@ -82,6 +84,8 @@ class SocketTicket:
             run_blocking(self._preview(BLOCKING, _PREVIEW_TIMEOUT_S))
         wanted = self._unsettled()
         room = self._call.hold(outbox.reserve([self._sizes[i] for i in wanted]))
+        if room.count < len(wanted):
+            self.drop_cause = DropCause.SLOW_DRIVE
         copier, positions = self._route.copier, wanted[: room.count]
         copying = _native.Copying(copier, put.chain, put.blocks, put.start, positions)
         copying.run()
@@ -133,13 +137,13 @@ class SocketTicket:
 
         False if the server is late. Then each block counts as new.
         """
-        put, route, self._is_previewed, is_answered = self._put, self._route, True, False
+        put, route, is_answered = self._put, self._route, False
         guess = STORED if self._connector.expects_link() else DROPPED
         foreseen, own = bytes([guess]) * len(self._sizes), route.outbox.nothing
+        body, self._is_previewed = body_of(*self._fields()), True
         with contextlib.suppress(UnavailableError):
-            body = body_of(*self._fields())
-            _, (foreseen, counted) = await route.requests.ask(Op.PREVIEW, body, waiter, timeout_s)
-            self._is_counted = bool(counted)
+            _, reply = await route.requests.ask(Op.PREVIEW, body, waiter, timeout_s)
+            foreseen, self._is_counted, self.drop_cause = reply[0], bool(reply[1]), reply[2][0]
             own = await route.outbox.snapshot(put.chain, waiter, timeout_s)
             is_answered = True
         absent, repeats = own.absent(put.chain, put.start, None)
@@ -165,20 +169,24 @@ class SocketTicket:
         self.has_failed = True
         return None
 
-    def _step_of(self, extents: bytes, outcomes: bytes, to_encode: bytes = b"") -> Step | None:
+    def _step_of(
+        self, extents: bytes, outcomes: bytes, to_encode: bytes = b"", cause: bytes = b""
+    ) -> Step | None:
         if extents or to_encode:
             put, self._to_encode = self._put, unpack_ints(to_encode)
             self._write = self._link.channel.write(put.chain, put.start, put.blocks, extents)
             return Step([self._write], self._to_encode)
         self._abort.dismiss()
+        self.drop_cause = cause[0] or self.drop_cause
         self._route.durability.note_change(self._link)
         for position in self._unsettled():
             self._outcomes[position] = outcomes[position]
         return None
 
     def _fields(self) -> tuple[bytes, ...]:
-        put = self._put
-        return put.chain.pack(), pack_int(put.start), pack_ints(self._sizes), put.labels
+        put, is_chosen = self._put, self._is_previewed or self._checked_ns is not None
+        start = START.pack(put.start, put.terms.backlog, put.terms.whole, is_chosen)
+        return put.chain.pack(), start, pack_ints(self._sizes), put.labels
 
     def _unsettled(self) -> list[int]:
         return list(itertools.compress(itertools.count(), self._sizes))

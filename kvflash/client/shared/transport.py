@@ -8,6 +8,7 @@ import json
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from kvflash import _native
 from kvflash._native import Chain
@@ -31,7 +32,7 @@ from kvflash.io.device import start_copier
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.pace import Compress, Pace
-from kvflash.server.protocol import Op, pack_int, pack_ints, unpack_int
+from kvflash.server.protocol import Op, pack_int, pack_ints, pack_json, unpack_int
 from kvflash.volume.compression import EncodingMemory
 from kvflash.volume.options import Options, largest_block_bytes
 from kvflash.volume.placement import Put
@@ -136,6 +137,12 @@ class SocketTransport:
 
     def begin_put(self, call: _native.Call, put: Put) -> SocketTicket:
         return SocketTicket(call, put, self)
+
+    def note_lookup(self, chain: Chain, is_prefix: bool) -> None:
+        self.connector.link.post(Op.LOOKED_UP, chain.pack(), b"1" * is_prefix, chain.labels)
+
+    def note(self, chain: Chain, note: list[Any]) -> None:
+        self.connector.link.post(Op.NOTE, chain.pack(), pack_json(note))
 
     def touch(self, chain: Chain) -> None:
         if self.ram:
