@@ -39,7 +39,7 @@ class Drive:
         self.geometry = geometry = superblock.geometry
         self.index = index
         self.allocator = _native.SegmentAllocator(
-            index, device.queue, PAGE_BYTES, geometry.segment_pages, geometry.segment_count
+            index, device.queue, geometry.first_byte, geometry.segment_pages, geometry.segment_count
         )
         self.name = str(device.path if device.raw else device.path.parent)
         self.overhead_bytes = 0
@@ -96,12 +96,13 @@ class Drive:
         on. Any thread may call.
         """
         size, count = self.geometry.segment_bytes, self.geometry.segment_count
+        first = self.geometry.first_byte
         with self._quarantining:
             locked = {
                 segment
                 for start, end in self.device.locked_ranges()
                 for segment in range(
-                    max(0, start - PAGE_BYTES) // size, min(count, -((PAGE_BYTES - end) // size))
+                    max(0, start - first) // size, min(count, -((first - end) // size))
                 )
             }
             for segment in locked ^ self.quarantined:

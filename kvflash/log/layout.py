@@ -21,13 +21,14 @@ from numpy.typing import NDArray
 
 from kvflash import _native
 from kvflash.core.errors import UnsupportedFormatError
-from kvflash.core.units import KIB, MIB, PAGE_BYTES
+from kvflash.core.units import GIB, KIB, MIB, PAGE_BYTES
 
 FORMAT_VERSION = 3
 TAGS_FEATURE = 1  # Labels, names, kept blocks and metadata. Only a drive of version 1 lacks it.
 COMPRESSION_FEATURE = 2
 MEMBERS_FEATURE = 4  # Members' paths and revisions, and the log of deletions. It makes version 3.
-KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE | MEMBERS_FEATURE
+ALIGNED_FEATURE = 8  # Also of version 3. In memory it is `Geometry.aligned`, and not in `features`.
+KNOWN_FEATURES = TAGS_FEATURE | COMPRESSION_FEATURE | MEMBERS_FEATURE | ALIGNED_FEATURE
 MAGIC = b"KVFLASH\0"
 MIN_CAPACITY_BYTES = MIB
 MAX_MEMBERS = 192
@@ -36,6 +37,7 @@ NO_SEGMENT = 0xFFFFFFFF
 
 _MAX_SEGMENT_BYTES = 64 * MIB
 _MIN_SEGMENT_PAGES = 3
+_MIN_ALIGNED_BYTES = GIB  # From here on, alignment costs less than 0.5% of the capacity.
 _MAP_BYTES_PER_SEGMENT = 192
 _MAX_DETAIL_BYTES = MIB
 
@@ -76,26 +78,40 @@ _DETAIL = struct.Struct("<QH")  # A member's revision, and the length of the pat
 class Geometry:
     segment_pages: int
     segment_count: int
+    aligned: bool = False
+    """Each segment starts at a multiple of 1 MiB, so no two share one of a flash drive's units."""
 
     @classmethod
-    def plan(cls, capacity_bytes: int, segment_pages: int | None = None) -> "Geometry":
-        """The most that fits `capacity_bytes`, with room for a file system's extent tree."""
-        usable = capacity_bytes - capacity_bytes // 16384 - 16 * KIB - 2 * PAGE_BYTES
-        if segment_pages is None:
+    def plan(cls, capacity_bytes: int, like: "Geometry | None" = None) -> "Geometry":
+        """The most that fits `capacity_bytes`, with room for a file system's extent tree.
+
+        Given `like`, the segments have its size and alignment.
+        """
+        file_bytes = capacity_bytes - capacity_bytes // 16384 - 16 * KIB
+        usable = file_bytes - 2 * PAGE_BYTES
+        if like is None:
             # Each segment spends two pages on its directory, and compaction keeps some segments
             # empty. Below 85 MiB, fewer than 256 segments make the sum of both costs smallest.
             balanced = max(usable // 256, math.isqrt(usable * 1365))
-            segment_pages = min(balanced, _MAX_SEGMENT_BYTES) // PAGE_BYTES
+            unit = MIB if capacity_bytes >= _MIN_ALIGNED_BYTES else PAGE_BYTES
+            like = cls(
+                min(balanced, _MAX_SEGMENT_BYTES) // unit * unit // PAGE_BYTES, 0, unit == MIB
+            )
         else:
             # A drive that grows keeps its small segments, and so gets many. Each is partly written,
             # which costs it several extents in the tree.
-            usable -= max(0, usable // (segment_pages * PAGE_BYTES) - 256) * _MAP_BYTES_PER_SEGMENT
-        return cls(segment_pages, usable // (segment_pages * PAGE_BYTES))
+            file_bytes -= max(0, usable // like.segment_bytes - 256) * _MAP_BYTES_PER_SEGMENT
+        return replace(like, segment_count=usable // like.segment_bytes).within(file_bytes)
 
     def within(self, file_bytes: int) -> "Geometry":
         """Without the segments that would make the file larger than `file_bytes`."""
-        count = (file_bytes - 2 * PAGE_BYTES) // self.segment_bytes
-        return Geometry(self.segment_pages, min(self.segment_count, count))
+        count = (file_bytes - self.first_byte - PAGE_BYTES) // self.segment_bytes
+        return replace(self, segment_count=min(self.segment_count, count))
+
+    @property
+    def first_byte(self) -> int:
+        """Where segment 0 starts."""
+        return MIB if self.aligned else PAGE_BYTES
 
     @property
     def segment_bytes(self) -> int:
@@ -112,11 +128,11 @@ class Geometry:
 
     @property
     def file_bytes(self) -> int:
-        return self.segment_count * self.segment_bytes + 2 * PAGE_BYTES
+        return self.first_byte + self.segment_count * self.segment_bytes + PAGE_BYTES
 
     def pair_offsets(self, addresses: Array) -> Array:
         """Where copy A of each directory page lies. Copy B is the page after it."""
-        end = PAGE_BYTES + (addresses["segment"].astype(np.int64) + 1) * self.segment_bytes
+        end = self.first_byte + (addresses["segment"].astype(np.int64) + 1) * self.segment_bytes
         offsets: Array = end - (addresses["page"].astype(np.int64) + 1) * 2 * PAGE_BYTES
         return offsets
 
@@ -158,11 +174,15 @@ class Superblock:
 
     @property
     def version(self) -> int:
-        return _version_of(self.features)
+        return _version_of(self._feature_bits)
+
+    @property
+    def _feature_bits(self) -> int:
+        return self.features | ALIGNED_FEATURE * self.geometry.aligned
 
     def pack(self) -> bytes:
         body = _SUPERBLOCK.pack(
-            *(self.version, MAGIC, self.features, self.store_id, self.drive_id, self.sequence),
+            *(self.version, MAGIC, self._feature_bits, self.store_id, self.drive_id, self.sequence),
             *(self.capacity_bytes, self.geometry.segment_pages, self.geometry.segment_count),
             *(self.clean, len(self.members), self.store_capacity_bytes, self.epoch),
             *(self.debt_bytes, self.debt_ns),
@@ -192,7 +212,7 @@ class Superblock:
         if version != _version_of(features):
             raise UnsupportedFormatError(f"format version {version} with the features {features}")
         segment_pages, segment_count, clean, member_count, *later = rest
-        geometry = Geometry(segment_pages, segment_count)
+        geometry = Geometry(segment_pages, segment_count, bool(features & ALIGNED_FEATURE))
         if not (
             _MIN_SEGMENT_PAGES <= segment_pages <= _MAX_SEGMENT_BYTES // PAGE_BYTES
             and segment_count > 0
@@ -204,7 +224,7 @@ class Superblock:
         table = page[4 + _SUPERBLOCK.size :][: member_count * _MEMBER.size]
         members = tuple(Member(i, size, bool(b)) for i, size, b in _MEMBER.iter_unpack(table))
         fields = (store_id, drive_id, capacity, geometry, members, bool(clean), sequence)
-        superblock = cls(*fields, *later, features)  # type: ignore[call-arg]
+        superblock = cls(*fields, *later, features & ~ALIGNED_FEATURE)  # type: ignore[call-arg]
         if not features & MEMBERS_FEATURE:
             return superblock
         try:
@@ -214,7 +234,7 @@ class Superblock:
 
 
 def _version_of(features: int) -> int:
-    return 3 if features & MEMBERS_FEATURE else 2 if features else 1
+    return 3 if features & (MEMBERS_FEATURE | ALIGNED_FEATURE) else 2 if features else 1
 
 
 def _pack_details(members: tuple[Member, ...]) -> bytes:

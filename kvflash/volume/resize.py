@@ -37,7 +37,7 @@ def resize(
     if old_bytes >= 2 * capacity_bytes:
         superblock = _resize_in_place(device, superblock, old_bytes - capacity_bytes, options)
     first_bytes = capacity_bytes - old_bytes if capacity_bytes >= 2 * old_bytes else capacity_bytes
-    geometry = Geometry.plan(first_bytes, Geometry.plan(capacity_bytes).segment_pages)
+    geometry = Geometry.plan(first_bytes, Geometry.plan(capacity_bytes))
     target = dataclasses.replace(superblock, capacity_bytes=first_bytes, geometry=geometry)
     with contextlib.ExitStack() as undo:
         draft = opener.open(device.path.with_name(files.DRAFT_NAME), create=True)
@@ -53,7 +53,7 @@ def resize(
 
 def geometry_after(superblock: Superblock, capacity_bytes: int) -> Geometry:
     same = _keeps_segment_size(superblock, capacity_bytes)
-    return Geometry.plan(capacity_bytes, superblock.geometry.segment_pages if same else None)
+    return Geometry.plan(capacity_bytes, superblock.geometry if same else None)
 
 
 def pin_promised(index: _native.Index, options: Options) -> _native.Pin:
@@ -106,7 +106,7 @@ def _resize_in_place(
     device: Device, superblock: Superblock, capacity_bytes: int, options: Options
 ) -> Superblock:
     old_count = superblock.geometry.segment_count
-    planned = Geometry.plan(capacity_bytes, superblock.geometry.segment_pages)
+    planned = Geometry.plan(capacity_bytes, superblock.geometry)
     geometry = files.reserve_within(device, planned, capacity_bytes)
     resized = dataclasses.replace(superblock, capacity_bytes=capacity_bytes, geometry=geometry)
     if geometry.segment_count < old_count:

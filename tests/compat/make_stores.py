@@ -10,11 +10,12 @@ import shutil
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import kvflash
-from kvflash.log.layout import FORMAT_VERSION
+from kvflash.log.layout import FORMAT_VERSION, Geometry
 from tests.support import KIB, MIB, key, unplugged
 
 QUOTA = {"tenant": "acme", "model": None}, 8 * MIB
@@ -109,6 +110,16 @@ def leave_deletions_pending(paths):
         store.delete(map(key, range(0, 60, 2)))
 
 
+def make_aligned(path):
+    """Laid out as a drive of 1 GiB or more is, but with few segments."""
+    plan, like = Geometry.plan, Geometry(256, 0, aligned=True)
+    with (
+        mock.patch.object(Geometry, "plan", lambda capacity: plan(capacity, like)),
+        kvflash.open_sync(path, "10MiB", compress=False) as store,
+    ):
+        store.put(map(key, range(5)), [payload(number, 600 * KIB) for number in range(5)])
+
+
 def main():
     target = Path(__file__).parent / f"stores-v{FORMAT_VERSION}.tar.xz"
     with tempfile.TemporaryDirectory(prefix="kvflash-compat-") as scratch:
@@ -127,6 +138,7 @@ def main():
                 store.put([key(number)], [coded_payload(number)], labels=labels_of(number))
                 store.flush()
                 assert store.stats().stored_bytes - before < COMPRESSED_SIZES[number], number
+        make_aligned(root / "aligned")
         (root / "contents.json").write_text(json.dumps(stores))
         with tarfile.open(target, "x:xz") as archive:
             for path in sorted(root.iterdir()):

@@ -111,6 +111,13 @@ def test_moved_drive_leads_to_the_other_which_applies_the_deletions(released):
         assert [number for number in range(60) if key(number) in store] == list(range(1, 60, 2))
 
 
+@pytest.mark.parametrize("released", range(3, FORMAT_VERSION + 1), indirect=True)
+def test_blocks_of_an_aligned_drive_read_back(released):
+    assert log_file(released / "aligned").read_bytes()[1 << 20 :][:4096] == payload(0, 4096)
+    with kvflash.open_sync(released / "aligned") as store:
+        assert store.get(map(key, range(5))) == [payload(number, 600 << 10) for number in range(5)]
+
+
 def test_one_path_leads_to_the_whole_store_after_its_first_open(released):
     paths, present, _ = described(released, "two drives")
     kvflash.open_sync(paths).close()

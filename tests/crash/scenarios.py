@@ -60,9 +60,9 @@ def _is_compressed(sim):
 
 def long_directories(sim):
     """Segments as in a large store, where a directory has several pages."""
-    plan = Geometry.plan
+    plan, large = Geometry.plan, Geometry(100, 0)
     sim.capacity, sim.fill_share = 3 * MIB, None
-    with mock.patch.object(Geometry, "plan", lambda capacity, pages=None: plan(capacity, 100)):
+    with mock.patch.object(Geometry, "plan", lambda capacity, like=None: plan(capacity, large)):
         compacting(sim, steps=200, sizes=(8,) * 30 + (4096, 9000))
 
 

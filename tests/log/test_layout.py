@@ -5,9 +5,10 @@ import google_crc32c
 import numpy as np
 import pytest
 
+from kvflash.cli import fsck
 from kvflash.log import layout
 from kvflash.log.layout import Geometry, Member, Superblock
-from tests.support import MIB, block, key, log_file
+from tests.support import MIB, block, disk_bytes, key, keys, log_file
 
 
 @pytest.mark.parametrize("capacity", [MIB, 10**7, 100 * MIB, 10 << 30, 8 * 10**12])
@@ -15,6 +16,43 @@ def test_geometry_uses_nearly_all_of_the_capacity_and_no_more(capacity):
     geometry = Geometry.plan(capacity)
     assert capacity - geometry.segment_bytes - capacity // 30 < geometry.file_bytes < capacity
     assert geometry.segment_count >= (256 if capacity >= 100 * MIB else 16)
+
+
+@pytest.mark.parametrize("capacity", [1 << 30, 1_300_000_000, 10 << 30, 8 * 10**12])
+def test_segments_of_a_large_drive_are_aligned_for_half_a_percent_at_most(capacity):
+    geometry = Geometry.plan(capacity)
+    assert geometry.first_byte == MIB and geometry.segment_bytes % MIB == 0
+    assert geometry.segment_count * geometry.segment_bytes > 0.995 * capacity
+
+
+def test_small_drive_spends_nothing_on_alignment():
+    assert Geometry.plan(100 * MIB).first_byte == 4096
+
+
+def test_aligned_drive_has_the_documented_layout(path, open_sync):
+    with open_sync("1GiB") as store:
+        store.put([key(0)], [payload := block(key(0), 5000)])
+    with log_file(path).open("rb") as file:
+        data = file.read(8 * MIB)
+    assert struct.unpack_from("<I8xQ", data, 4) == (3, 0b1101)
+    (segment_pages,) = struct.unpack_from("<I", data, 64)
+    assert data[MIB:][:5000] == payload
+    assert data[MIB + (segment_pages - 2) * 4096 + 64 :][:32] == key(0)
+
+
+def test_drive_keeps_its_blocks_as_resizing_keeps_or_changes_its_alignment(
+    path, open_sync, monkeypatch
+):
+    monkeypatch.setattr(layout, "_MIN_ALIGNED_BYTES", 260 * MIB)
+    blocks = [block(key(n), 700_000) for n in range(8)]
+    with open_sync("16MiB") as store:
+        store.put(keys(8), blocks)
+    for mib, aligned in [(270, True), (200, True), (16, False), (200, False), (270, False)]:
+        with open_sync(mib * MIB, resize=True) as store:
+            assert store.get(keys(8)) == blocks
+        with log_file(path).open("rb") as file:
+            assert Superblock.unpack(file.read(4096)).geometry.aligned == aligned
+        assert disk_bytes(path) <= mib * MIB and fsck.main([str(path)]) == 0
 
 
 def test_superblock_round_trips_and_any_flipped_byte_is_noticed():
@@ -44,7 +82,7 @@ def test_paths_of_64_drives_are_recorded_if_they_fit(name_bytes, fits):
 
 
 def test_drive_that_has_grown_leaves_room_for_the_extents_of_its_many_segments():
-    geometry = Geometry.plan(128 * MIB, Geometry.plan(24 * MIB).segment_pages)
+    geometry = Geometry.plan(128 * MIB, Geometry.plan(24 * MIB))
     assert 128 * MIB - geometry.file_bytes > 16384 + 128 * geometry.segment_count
 
 

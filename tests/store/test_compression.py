@@ -107,7 +107,7 @@ def test_compression_feature_is_set_by_the_first_compressed_block(opener, path):
     )
     with opener(compress=True) as store:
         fill(store, [9])
-    assert superblock(path).features == layout.KNOWN_FEATURES
+    assert superblock(path).features == layout.KNOWN_FEATURES & ~layout.ALIGNED_FEATURE
 
 
 def test_full_store_holds_more_blocks_and_compaction_keeps_them_intact(opener, tmp_path):
