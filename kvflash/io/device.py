@@ -6,6 +6,7 @@ import fcntl
 import logging
 import os
 import stat
+import struct
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 
 from kvflash import _native
 from kvflash.core.errors import Error, StoreInUseError
-from kvflash.core.units import PAGE_BYTES
+from kvflash.core.units import GIB, PAGE_BYTES
 from kvflash.io.descriptors import reserve_standard_streams
 from kvflash.io.locks import locked_ranges, owner_of
 from kvflash.io.waiting import wait_for
@@ -23,6 +24,8 @@ logger = logging.getLogger("kvflash")
 
 IOENGINES = ("auto", "io_uring", "threads")
 _IO_THREADS = 32
+_BLKDISCARD = 0x1277
+_DISCARD_STEP_BYTES = 16 * GIB  # Ctrl-C waits for one step.
 # The kernel may hold a dead process's rings, and with them its lock, for a moment.
 _LOCK_TIMEOUT_S = 1.5
 _RING_ADVICE = {
@@ -61,6 +64,9 @@ class Device(Protocol):
 
     def resize(self, size: int) -> None:
         """Reserves or gives back space, durably. Not for a raw device."""
+
+    def discard(self, start: int, stop: int) -> None:
+        """Tells a raw device that it may forget these bytes. It has no deadline and never fails."""
 
     def locked_ranges(self) -> list[tuple[int, int]]:
         """The bytes that a server's clients may still write to."""
@@ -217,6 +223,12 @@ class FileDevice:
             finally:
                 fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
         os.fsync(self._fd)
+
+    def discard(self, start: int, stop: int) -> None:
+        with contextlib.suppress(OSError):  # Not every device can.
+            for offset in range(start, stop, _DISCARD_STEP_BYTES):
+                size = min(_DISCARD_STEP_BYTES, stop - offset)
+                fcntl.ioctl(self._fd, _BLKDISCARD, struct.pack("QQ", offset, size))
 
     def locked_ranges(self) -> list[tuple[int, int]]:
         return list(locked_ranges(self._fd))

@@ -35,11 +35,14 @@ def plan_raw(device: Device, capacity_bytes: int | None, force: bool) -> Superbl
     )
 
 
-def format_raw(device: Device, superblock: Superblock) -> None:
+def format_raw(device: Device, superblock: Superblock, *, discard: bool = False) -> None:
     """Destroys what the device holds. If it is interrupted, the device can be formatted again."""
-    for offset, size in _ends(device.size()):  # So that other tools see no file system.
-        device.write([offset], bytes(size))
+    (_, size), (last, _) = _ends(device.size())
+    device.write([0], bytes(size))  # So that other tools see no file system.
+    device.write([last], bytes(size))
     device.sync()
+    if discard:  # Or flash goes on copying the old data around, also beyond a smaller capacity.
+        device.discard(size, last)
     format_segments(device, superblock)
     write_copies(device, superblock)
 

@@ -24,7 +24,7 @@ def format_devices(
             cleanup.callback(device.close)
             plans.append((device, plan_raw(device, capacity_bytes, force)))
         for device, superblock in plans:
-            format_raw(device, superblock)
+            format_raw(device, superblock, discard=True)
     return {device.path: superblock.capacity_bytes for device, superblock in plans}
 
 

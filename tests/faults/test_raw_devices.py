@@ -93,6 +93,23 @@ def test_format_destroys_data_only_with_force(rig, command, content):
         assert len(store) == 0
 
 
+def test_format_discards_the_whole_device_unless_it_is_refused(rig, command, tmp_path):
+    (image := tmp_path / "image").write_bytes(b"old!" * (16 * MIB))
+    device = rig.loop(image=image)
+    assert command("format", device, "--capacity", "8MiB")[0] == 1
+    assert image.stat().st_blocks * 512 >= 64 * MIB
+    assert command("format", device, "--capacity", "8MiB", "--force")[0] == 0
+    assert image.stat().st_blocks * 512 < 17 * MIB  # A loop device punches holes for a discard.
+    assert command("fsck", device)[0] == 0
+
+
+def test_format_works_on_a_device_that_cannot_discard(rig, formatted):
+    truncate(image := rig.mount("-t", "ramfs", "none") / "image", 24 * MIB)
+    with kvflash.open_sync(formatted(24 * MIB, image=image)) as store:
+        fill(store, ALL)
+        assert readable(store, ALL) == ALL
+
+
 def test_format_refuses_what_is_no_device_or_too_small(rig, tmp_path, command):
     assert "not a block device" in command("format", tmp_path)[1]
     assert "does not exist" in command("format", tmp_path / "none")[1]

@@ -1,7 +1,7 @@
 """Prepare raw block devices for a store.
 
-It refuses a device that is mounted or in use, and one that is not blank. A directory needs no
-formatting.
+It refuses a device that is mounted or in use, and one that is not blank. It discards all that the
+device holds. A directory needs no formatting.
 """
 
 import argparse
