@@ -148,6 +148,16 @@ def enable_direct_io(fd: int) -> str | None:
     return None
 
 
+def queue_setting(status: os.stat_result, name: str) -> str | None:
+    """A setting of the block device that is this file or holds it, if the kernel shows one."""
+    number = status.st_rdev if stat.S_ISBLK(status.st_mode) else status.st_dev
+    for queue in ("queue", "../queue"):  # A partition has that of its drive.
+        with contextlib.suppress(OSError):
+            path = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}", queue, name)
+            return path.read_text().strip()
+    return None
+
+
 def start_copier(deadline_s: float, undo: contextlib.ExitStack) -> _native.Queue:
     """The threads that copy and compress blocks. `undo` gets what ends them."""
     copier = _native.Queue(-1, deadline_s)

@@ -13,12 +13,19 @@ from pathlib import Path
 from typing import Literal
 
 from kvflash.core.units import format_size
-from kvflash.io.device import enable_direct_io, explain_ring_refusal, ring_refusal, rings_per_drive
+from kvflash.io.device import (
+    enable_direct_io,
+    explain_ring_refusal,
+    queue_setting,
+    ring_refusal,
+    rings_per_drive,
+)
 from kvflash.log.files import DRAFT_NAME, find_log, nearest_existing
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 # What the kernel charges for a ring: a page for each of its two queues.
 _RING_BYTES = 2 * resource.getpagesize()
+_SHARED_MEMORY = Path("/dev/shm")
 _PROCESSES = 17  # A server, and eight engines twice over during a restart.
 _FS_IOC_GETFLAGS, _FS_NOCOW_FL = 0x80086601, 0x00800000
 
@@ -50,13 +57,13 @@ class Check:
 
 def diagnose(paths: Sequence[Path]) -> list[Check]:
     """Raises as `open` would for a path that cannot hold a store."""
-    checks = [_io_uring(), _memlock(len(paths)), _huge_pages()]
+    checks = [_io_uring(), _memlock(len(paths)), _huge_pages(), _shared_memory()]
     for path in paths:
         try:
             log = find_log(path)
         except PermissionError:  # An engine's user may only pass through a served store's folder.
             log = None
-        for check in (_file_system(path, log), _direct_io(path, log)):
+        for check in (_file_system(path, log), _write_cache(path), _direct_io(path, log)):
             checks.append(replace(check, path=str(path)))
     return checks
 
@@ -111,6 +118,19 @@ def _huge_pages() -> Check:
     return Check("huge_pages", "ok", f"are on ({mode})")
 
 
+def _shared_memory() -> Check:
+    """Never a warning: few hosts have them there, and the store's own memory is not shared."""
+    options = _mount_of(_SHARED_MEMORY)[-1] if _SHARED_MEMORY.exists() else ""
+    mode = _selected_mode(_HUGE_PAGES / "shmem_enabled")
+    if mode == "force" or (mode != "deny" and re.search("huge=(always|within_size)", options)):
+        return Check("shared_memory", "ok", f"{_SHARED_MEMORY} has huge pages")
+    message = f"{_SHARED_MEMORY} has no huge pages, which can slow I/O on vLLM's buffer there"
+    cure = f"as root: mount -o remount,huge=within_size {_SHARED_MEMORY}"
+    if mode == "deny":
+        cure += f", and on the host: echo never > {_HUGE_PAGES}/shmem_enabled"
+    return Check("shared_memory", "ok", message, cure)
+
+
 def _selected_mode(setting: Path) -> str | None:
     try:
         return setting.read_text().partition("[")[2].partition("]")[0] or None
@@ -122,7 +142,7 @@ def _file_system(path: Path, log: Path | None) -> Check:
     if path.is_block_device():
         return Check("file_system", "ok", "none: a raw device")
     place = log or nearest_existing(path)
-    if (kind := _file_system_type(place)) is None:
+    if not (kind := _mount_of(place)[0]):
         return Check("file_system", "unknown", "its mount is not listed in /proc")
     if kind == "btrfs" and _is_nocow(place):
         return Check("file_system", "ok", "btrfs, without copy-on-write here")
@@ -133,8 +153,8 @@ def _file_system(path: Path, log: Path | None) -> Check:
     return Check("file_system", "ok", kind)
 
 
-def _file_system_type(place: Path) -> str | None:
-    """By the mount's id, since a path may lie under several mounts."""
+def _mount_of(place: Path) -> list[str]:
+    """Its type, source and options, or empty texts. By id, since mounts may cover each other."""
     fd = os.open(place, os.O_PATH)
     try:
         mount = re.search(rb"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{fd}").read_bytes())
@@ -142,8 +162,20 @@ def _file_system_type(place: Path) -> str | None:
         os.close(fd)
     for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n"):
         if mount and line.startswith(mount[1] + b" "):
-            return os.fsdecode(line.partition(b" - ")[2].split()[0])
-    return None
+            return os.fsdecode(line.partition(b" - ")[2]).split(" ")
+    return ["", "", ""]
+
+
+def _write_cache(path: Path) -> Check:
+    """Never a warning, since the store suits its syncs to either kind."""
+    status = nearest_existing(path).stat()
+    kind, steps = queue_setting(status, "write_cache"), "the store syncs in steps if syncs are slow"
+    if kind == "write through":
+        return Check("write_cache", "ok", f"{kind}, so a sync has no cache to empty")
+    if kind is None:
+        return Check("write_cache", "ok", f"the kernel names no drive for it; {steps}")
+    fua = "with" if queue_setting(status, "fua") == "1" else "without"
+    return Check("write_cache", "ok", f"{kind}, {fua} FUA; {steps}")
 
 
 def _is_nocow(place: Path) -> bool:

@@ -98,6 +98,11 @@ class Rig:
         self._undo.callback(tool, "losetup", "--detach", device)
         return Path(device)
 
+    def set_write_cache(self, device, kind):
+        setting = Path("/sys/block", device.name, "queue/write_cache")
+        self._undo.callback(setting.write_text, setting.read_text())  # It outlasts the image.
+        setting.write_text(kind)
+
     def mount(self, *arguments):
         return self._undo.enter_context(mounted(self._name("mount"), *arguments))
 

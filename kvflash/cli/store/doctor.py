@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         for check in checks:
             where = f"{quoted(check.path)}: " if check.path else ""
             message = check.message if check.message.isprintable() else quoted(check.message)
-            print(f"{check.status:<8} {check.name:<12} {where}{message}")
+            print(f"{check.status:<8} {check.name:<13} {where}{message}")
             if check.cure:
-                print(f"{'':<8} {'cure':<12} {check.cure}")
+                print(f"{'':<8} {'cure':<13} {check.cure}")
     return 0 if all(check.status == "ok" for check in checks) else FAILED

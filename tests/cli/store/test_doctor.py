@@ -110,6 +110,27 @@ def test_raw_device_is_not_written_even_if_it_is_not_a_store(doctor, rig):
         assert diagnosis.diagnose([device])[-1].status == "ok"
 
 
+@pytest.mark.parametrize("kind", ["write back", "write through"])
+def test_write_cache_is_that_of_the_drive_under_a_folder_or_a_device(doctor, rig, kind):
+    disk = rig.disk()
+    rig.set_write_cache(disk.device, kind)
+    for path in (disk.path, disk.device):
+        assert (check := doctor(path)["write_cache"]).startswith(f"ok: {kind}")
+        assert ("FUA" in check) == (kind == "write back")
+    assert "names no drive" in doctor(rig.mount("-t", "tmpfs", "none"))["write_cache"]
+
+
+@needs_huge_pages
+def test_shared_memory_has_huge_pages_once_the_cure_is_applied(doctor, rig, path, monkeypatch):
+    if diagnosis._selected_mode(HUGE_PAGES / "shmem_enabled") in ("force", "deny"):
+        pytest.skip("this host overrules the mount")
+    monkeypatch.setattr(diagnosis, "_SHARED_MEMORY", rig.mount("-t", "tmpfs", "none"))
+    message, _, cure = doctor(path)["shared_memory"].partition("; as root: ")
+    assert "has no huge pages" in message
+    tool(*cure.split())
+    assert "has huge pages" in doctor(path)["shared_memory"]
+
+
 def test_ramfs_is_memory_and_has_no_o_direct(doctor, rig):
     checks = doctor(rig.mount("-t", "ramfs", "none") / "kv")
     assert checks["direct_io"].startswith("warning: O_DIRECT is refused")
@@ -139,7 +160,7 @@ def test_fuse_is_named_also_through_a_link_and_no_file_is_left(doctor, rig, tmp_
 
 
 def test_network_file_system_is_named(doctor, path, monkeypatch):
-    monkeypatch.setattr(diagnosis, "_file_system_type", lambda _: "nfs4")
+    monkeypatch.setattr(diagnosis, "_mount_of", lambda _: ["nfs4", "host:/kv", "rw"])
     assert doctor(path)["file_system"].startswith("warning: nfs4 is a network file system")
 
 
