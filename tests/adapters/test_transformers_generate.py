@@ -88,6 +88,18 @@ def test_blocks_written_while_decoding_hold_the_models_own_kv(kv, device):
         assert torch.equal(made.values, restored.values[:, :, :68])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_restore_reads_further_ahead_for_a_faster_device(kv, device, monkeypatch):
+    started, at_decode, decode = [], [], Layout.decode
+    store = Faulty(kv, submit_get_into=lambda *a: started.append(1) or kv.submit_get_into(*a))
+    cached, prompt = CachedModel(tiny().to(device), store, codec="int8"), tokens(200).to(device)
+    monkeypatch.setattr(stager, "BATCH_BYTES", 1)
+    run(cached, prompt)
+    monkeypatch.setattr(Layout, "decode", lambda *a: at_decode.append(len(started)) or decode(*a))
+    run(cached, prompt)
+    assert (at_decode[0], len(started)) == ({"cpu": 2, "cuda": 6}[device], 6)
+
+
 @NO_GPU
 def test_writing_follows_the_callers_cuda_stream(kv):
     model, prompt = tiny().cuda(), tokens(200).cuda()

@@ -22,6 +22,8 @@ _ATTEMPTS = 6
 # batch costs a pass over the chain's keys, though, so those of a long prompt are larger.
 _MIN_BATCH_BYTES = 4 * MIB
 _BATCHES = 32
+# A GPU takes batches faster than drives give them, and only 128 MiB in flight keeps those busy.
+_GPU_DEPTH = 8
 
 
 @dataclass
@@ -177,7 +179,8 @@ class PrefixReader:
                 read = stager.read(keys, wanted, copier(layout, planes, reused))
         else:
             stream = current_stream(layout.device)
-            stager = HostStager(self._store, layout, len(wanted), depth=2, model_stream=stream)
+            depth = 2 if stream is None else _GPU_DEPTH
+            stager = HostStager(self._store, layout, len(wanted), depth=depth, model_stream=stream)
             read = stager.read(keys, wanted, decode)
         self._read_non_finite |= stager.read_non_finite
         found.read_bytes += read * layout.block_bytes
