@@ -102,7 +102,10 @@ class Opener:
         queue = _native.Queue(fd, self.deadline_s)
         closed_at_fork.add(queue)
         try:
-            return FileDevice(path, fd, queue, self._go_direct(fd, path), self._start(queue))
+            direct = self._go_direct(fd, path)
+            if direct and queue_setting(os.fstat(fd), "write_cache") == "write through":
+                queue.skip_step_syncs()
+            return FileDevice(path, fd, queue, direct, self._start(queue))
         except BaseException:
             _close(queue)
             raise

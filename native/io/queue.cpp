@@ -18,18 +18,9 @@ constexpr size_t kUrgentBytes = 32 << 20;
 
 constexpr std::chrono::milliseconds kJustNow{20}, kLately{1000};
 
-// A reader tends to come back, and it should not find the drive's queue full of writes.
-size_t max_bulk_bytes(std::chrono::steady_clock::duration since_read) {
-  return (since_read < kJustNow ? 0 : since_read < kLately ? 8 : 16) << 20;
-}
-
-// Some drives serve no read while they empty their write cache, so a read may wait for all the
-// writes since the last sync. That holds for a reader who has not come yet too.
-constexpr size_t kSyncStepBytes = 32 << 20, kSyncStepBytesBesideReads = 2 << 20;
-// On a fast drive, syncs would otherwise follow each other without a break.
-constexpr std::chrono::milliseconds kSyncPause{3};
-
 constexpr int kTicksPerDeadline = 20;
+
+double to_s(std::chrono::duration<double> time) { return time.count(); }
 
 bool is_urgent(const Job& job) { return job.batch->priority == Batch::Priority::kUrgent; }
 
@@ -157,7 +148,9 @@ void Queue::share_activity(int page_fd, size_t slot) {
   void* page = mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_SHARED, page_fd, 0);
   if (page == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
   std::lock_guard lock(mutex_);
+  float floor_s = activity_->sync_floor_s;
   activity_.reset(static_cast<Activity*>(page) + slot, [page](void*) { munmap(page, kPage); });
+  if (floor_s) activity_->sync_floor_s = floor_s;
 }
 
 bool Queue::read_lately() {
@@ -167,7 +160,7 @@ bool Queue::read_lately() {
 
 size_t Queue::unsynced_bytes() {
   std::lock_guard lock(mutex_);
-  return activity_->unsynced_bytes;
+  return activity_->unsynced_pages * kPage;
 }
 
 std::tuple<uint64_t, uint64_t, uint64_t, uint64_t, uint32_t> Queue::totals() const {
@@ -185,12 +178,15 @@ void Queue::fail_waiting(int error) {
 
 std::deque<Job>* Queue::ready() {
   // A drive's cache takes writes faster than a sync empties it, so each sync would be the longer.
-  bool bulk_waits = bulk_.empty() || (own_sync_ && activity_->unsynced_bytes >= kSyncStepBytes);
+  bool bulk_waits = bulk_.empty() || (own_sync_ && has_full_step(false));
   // Otherwise bulk work always has its window, so reads cannot starve it.
   if (!bulk_waits && bulk_bytes_ < bulk_share_.window_bytes()) return &bulk_;
   if (!urgent_.empty()) return urgent_bytes_ < kUrgentBytes ? &urgent_ : nullptr;
   if (bulk_waits) return nullptr;
-  return bulk_bytes_ < max_bulk_bytes(Clock::now() - activity_->last_read.load()) ? &bulk_ : nullptr;
+  // A reader tends to come back, and it should not find the drive's queue full of writes.
+  Clock::duration since_read = Clock::now() - activity_->last_read.load();
+  size_t window = write_window_.bytes() / (since_read < kLately ? 2 : 1);
+  return since_read >= kJustNow && bulk_bytes_ < window ? &bulk_ : nullptr;
 }
 
 void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
@@ -202,7 +198,7 @@ void Queue::dequeue(IoRequest& request, std::deque<Job>& from) {
   const Operation& operation = *request.job.operation;
   (is_urgent(request.job) ? urgent_bytes_ : bulk_bytes_) += operation.size;
   if (operation.action == Action::kSync) {
-    activity_->unsynced_bytes = 0;
+    request.synced_bytes = activity_->unsynced_pages.exchange(0) * kPage;
     activity_->last_sync = request.began;
   }
   if (is_hit(request.job)) activity_->last_read = request.began;
@@ -228,14 +224,22 @@ Job Queue::retire(IoRequest& request) {
   Clock::time_point now = Clock::now();
   count(request, now);
   if (is_hit(request.job)) activity_->last_read = now;
-  if (operation.action == Action::kSync) activity_->last_sync = now;
+  double took_s = to_s(now - request.began);
+  if (operation.action == Action::kSync) {
+    activity_->last_sync = now;
+    activity_->sync_floor_s =
+        sync_steps_.note_sync(request.synced_bytes, took_s, activity_->sync_floor_s);
+  }
   if (request.job.batch.get() == own_sync_) {
     // The others learn the kernel's answer, however late. The deadline may be this process's fault.
     if (request.error()) activity_->sync_error = request.error();
     if (int error = std::exchange(own_sync_, nullptr)->error()) fail_waiting(error);
     for (Job& job : std::exchange(held_syncs_, {})) urgent_.push_back(std::move(job));
   } else if (operation.action == Action::kWrite) {
-    activity_->unsynced_bytes += operation.size;
+    activity_->unsynced_pages += operation.size / kPage;
+    // A write that met a sync may have waited for it.
+    if (!own_sync_ && activity_->last_sync.load() < request.began)
+      write_window_.note_write(operation.size, took_s);
     if (const Activity& all = *activity_; now - all.last_read.load() < kJustNow)
       bulk_share_.note_write(now, {all.read_bytes, all.reads, all.read_ns}, !bulk_.empty());
     sync_if_due();
@@ -245,14 +249,18 @@ Job Queue::retire(IoRequest& request) {
   return std::move(request.job);
 }
 
+bool Queue::has_full_step(bool beside_reads) const {
+  return activity_->unsynced_pages * kPage >=
+         sync_steps_.step_bytes(beside_reads, activity_->sync_floor_s);
+}
+
 // The kernel reports a lost write to only one sync. So this one runs beside no other, which might
 // succeed and be believed before the failure of this one is known.
 void Queue::sync_if_due() {
-  if (own_sync_ || failure_) return;
+  if (!syncs_in_steps_ || own_sync_ || failure_) return;
   Clock::time_point now = Clock::now();
-  bool beside_reads = now - activity_->last_read.load() < kLately;
-  if (activity_->unsynced_bytes < (beside_reads ? kSyncStepBytesBesideReads : kSyncStepBytes) ||
-      now - activity_->last_sync.load() < kSyncPause)
+  if (!has_full_step(now - activity_->last_read.load() < kLately) ||
+      to_s(now - activity_->last_sync.load()) < SyncSteps::pause_s(activity_->sync_floor_s))
     return;
   if (std::any_of(urgent_.begin(), urgent_.end(), is_sync) ||
       std::any_of(requests_.begin(), requests_.end(), [](auto* each) { return is_sync(each->job); }))

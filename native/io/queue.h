@@ -1,9 +1,9 @@
 // The I/O queue of one drive, with its own workers, so that a hung drive holds up no other.
 //
 // Urgent operations go first, and beside them, bulk ones get the window that `BulkShare` allows. The
-// queue also syncs by itself, in steps, so that no sync is long. An operation that stays with the
-// kernel past the deadline takes the queue down for good, as does a failure of one of those syncs:
-// from then on everything fails at once. Any thread may call.
+// queue also syncs by itself, in `SyncSteps`, so that no sync is long. An operation that stays with
+// the kernel past the deadline takes the queue down for good, as does a failure of one of those
+// syncs: from then on everything fails at once. Any thread may call.
 #pragma once
 
 #include <chrono>
@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include "io/bulk_share.h"
+#include "io/drive_times.h"
 #include "io/request.h"
 
 namespace kvflash {
@@ -29,6 +30,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // io_uring is refused, ENOSYS in a build without liburing.
   int start_rings(int count);
   void start_threads(int most);
+  // Before the start, for a drive that has no write cache to empty.
+  void skip_step_syncs() { syncs_in_steps_ = false; }
   // Fails what is waiting and ends the workers. The file closes when the last of them has ended.
   void close();
   // Closes the descriptors, which ends the file's lock. No worker may run, as in a forked child.
@@ -62,7 +65,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   struct alignas(64) Activity {
     std::atomic<Clock::time_point> last_read{};
-    std::atomic<size_t> unsynced_bytes{0};
+    std::atomic<uint32_t> unsynced_pages{0};
+    std::atomic<float> sync_floor_s{0};          // Clients learn it from their server's commits.
     std::atomic<Clock::time_point> last_sync{};  // When it began, and then when it ended.
     std::atomic<int> sync_error{0};              // Of a queue's own sync, in any process.
     std::atomic<uint32_t> errors{0};
@@ -82,6 +86,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void dequeue(IoRequest& request, std::deque<Job>& from);
   Job retire(IoRequest& request);
   void count(const IoRequest& request, Clock::time_point now);
+  bool has_full_step(bool beside_reads) const;
   void sync_if_due();
   void wake();
   void fail_waiting(int error);
@@ -101,6 +106,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::vector<IoRequest*> requests_;
   size_t urgent_bytes_ = 0, bulk_bytes_ = 0;  // In flight.
   BulkShare bulk_share_;
+  WriteWindow write_window_;
+  SyncSteps sync_steps_;
+  bool syncs_in_steps_ = true;
   std::shared_ptr<Activity> activity_ = std::make_shared<Activity>();
   const Batch* own_sync_ = nullptr;  // Waiting or in flight.
   std::deque<Job> held_syncs_;       // Those of callers, until it has ended.

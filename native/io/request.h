@@ -39,6 +39,7 @@ class IoRequest {
 
   Job job;
   std::chrono::steady_clock::time_point began;
+  size_t synced_bytes = 0;  // Of a sync: what had been written since the last one.
   int ticks = 0;  // Watchdog ticks spent with the kernel.
 
  private:

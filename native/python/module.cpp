@@ -125,6 +125,7 @@ void bind_io(nb::module_& module) {
       .def("start_threads", &Queue::start_threads)
       .def("close", &Queue::close, WithoutGil())
       .def("close_descriptors", &Queue::close_descriptors)
+      .def("skip_step_syncs", &Queue::skip_step_syncs)
       .def("share_activity", &Queue::share_activity)
       .def("take_down", &Queue::take_down)
       .def_prop_ro("failure", &Queue::failure)
