@@ -32,6 +32,32 @@ def raw_device(image: Path, size: int) -> Iterator[str]:
 
 
 @contextlib.contextmanager
+def loop_file_system(
+    parent: Path, size: int, kind: str, write_through: bool = False
+) -> Iterator[tuple[str, Path]]:
+    """A loop device with direct I/O, and where its new ext4 or XFS, with a journal, is mounted."""
+    with contextlib.ExitStack() as undo:
+        folder = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        with (image := folder / "image").open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+        attach = ["losetup", "--find", "--show", "--direct-io=on", image]
+        device = subprocess.check_output(attach, text=True).strip()
+        undo.callback(subprocess.run, ["losetup", "--detach", device], check=True)
+        if write_through:
+            setting = Path("/sys/block", Path(device).name, "queue/write_cache")
+            undo.callback(setting.write_text, setting.read_text())  # It outlasts the image.
+            setting.write_text("write through")
+        # A discard would undo the image's reservation, and lazy initialization would write later.
+        eager = "-Enodiscard,lazy_itable_init=0,lazy_journal_init=0"
+        options = ["-K"] if kind == "xfs" else [eager, "-Tlargefile"]
+        subprocess.run([f"mkfs.{kind}", "-q", *options, device], check=True)
+        (point := folder / "mount").mkdir()
+        subprocess.run(["mount", device, point], check=True)
+        undo.callback(subprocess.run, ["umount", "--lazy", point], check=True)
+        yield device, point
+
+
+@contextlib.contextmanager
 def throttled(devices: list[str], unit: str, limits: dict[str, int]) -> Iterator[None]:
     """Moves this process and its children into a cgroup of their own, of version 1 or 2.
 

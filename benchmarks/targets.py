@@ -1,6 +1,7 @@
 """Measures the store against each speed and memory target of docs/performance.md.
 
-Contenders take turns, and each figure is a median over the rounds. It needs fio and 20 GB of disk.
+Contenders take turns, and each figure is a median over the rounds. It needs fio and 20 GB of disk,
+and root for a loop device.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import io
 import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from drives import loop_file_system, throttled
 
 import kvflash
 from kvflash import _native
@@ -31,26 +34,38 @@ from kvflash.bench.job import Job, Result, scratch
 from kvflash.bench.store import StoreTarget, keys_of, run_store, store_for
 from kvflash.cli import fsck
 from kvflash.cli.arguments import positive_int
-from kvflash.core.units import GIB, KIB, MIB
+from kvflash.core.units import GIB, KIB, MIB, parse_size
+
+# A block's size, and the blocks in flight.
+_SHAPES = {"64 KiB": (64 * KIB, 2048), "1 MiB": (MIB, 128), "32 MiB": (32 * MIB, 8)}
 
 
 class Targets:
     """Each public method prints the rows of one group."""
 
-    def __init__(self, directory: Path, rounds: int) -> None:
+    def __init__(self, directory: Path, rounds: int, size_bytes: int) -> None:
         self._directory = directory
         self._rounds = rounds
+        self._size = size_bytes
 
-    def large(self) -> None:
-        for size, depth in [(MIB, 128), (32 * MIB, 8)]:
-            job = self._job("write", size, depth)
-            self._against_fio(f"write, {size // MIB} MiB", functools.partial(run_store, job), job)
-            self._reads(self._job("read", size, depth), f"{size // MIB} MiB")
+    def writes(self) -> None:
+        """The log merges or cuts all blocks to requests of 1 MiB, so fio writes those."""
+        jobs = {name: self._job("write", *shape) for name, shape in _SHAPES.items()}
+        ours = {(name, ""): functools.partial(run_store, job) for name, job in jobs.items()}
+        speed = self._speeds(ours | fio_contenders(jobs["1 MiB"]))
+        for name in jobs:
+            self._print_ratio(f"write, {name}", speed, name)
 
-    def small(self) -> None:
-        self._reads(self._job("read", 64 * KIB, 2048), "64 KiB")
-        ours = functools.partial(run_store, self._job("write", 64 * KIB, 2048))
-        self._against_fio("write, 64 KiB against 1 MiB", ours, self._job("write", MIB, 128))
+    def reads(self) -> None:
+        """In order and at random, on one store and one file."""
+        for name, shape in _SHAPES.items():
+            job = self._job("read", *shape)
+            with _filled(job) as (runner, target), fio_file(job) as file:
+                for rw in ("read", "randread"):
+                    job = dataclasses.replace(job, rw=rw)
+                    self._against_fio(
+                        f"{rw}, {name}", lambda job=job: runner.run(drive(job, target)), job, file
+                    )
 
     def serial(self) -> None:
         job = dataclasses.replace(self._job("read", 64 * KIB, 2048), size_bytes=GIB)
@@ -226,34 +241,25 @@ class Targets:
             runner.run(target.store.close())
             self._against_fio("kvflash-fsck", lambda: run(target), job, file)
 
-    def _reads(self, job: Job, size: str) -> None:
-        """In order and at random, on one store and one file."""
-        with _filled(job) as (runner, target), fio_file(job) as file:
-            for rw in ("read", "randread"):
-                job = dataclasses.replace(job, rw=rw)
-                self._against_fio(
-                    f"{rw}, {size}", lambda job=job: runner.run(drive(job, target)), job, file
-                )
-
     def _job(self, rw: str, block_bytes: int, depth: int, **more: object) -> Job:
-        return Job(rw, block_bytes, 2 * GIB, depth, directories=(self._directory,), **more)
+        return Job(rw, block_bytes, self._size, depth, directories=(self._directory,), **more)
 
     def _speeds(self, contenders: dict) -> dict[str, float]:
-        standings, failed = race(contenders, self._rounds)
-        self._ours = standings[OURS]
+        self._standings, failed = race(contenders, self._rounds)
         if failed:
             raise SystemExit(f"a run failed: {failed}")
-        _require_no_errors(*self._ours.runs)
-        return {name: each.median.bytes_per_s / 1e9 for name, each in standings.items()}
+        _require_no_errors(*(run for each in self._standings.values() for run in each.runs))
+        return {name: each.median.bytes_per_s / 1e9 for name, each in self._standings.items()}
 
-    def _against_fio(
-        self, name: str, ours: Callable[[], Result], job: Job, file: Path | None = None
-    ) -> None:
+    def _against_fio(self, row: str, ours: Callable[[], Result], job: Job, file: Path) -> None:
         speed = self._speeds({(OURS, ""): ours, **fio_contenders(job, file=file)})
-        cpu = statistics.median(run.cpu_s_per_gb for run in self._ours.runs)
+        self._print_ratio(row, speed, OURS)
+
+    def _print_ratio(self, row: str, speed: dict[str, float], name: str) -> None:
+        cpu = statistics.median(run.cpu_s_per_gb for run in self._standings[name].runs)
         print(
-            f"{name}: {speed[OURS] / speed['fio']:.2f} of fio "
-            f"({speed[OURS]:.2f} / {speed['fio']:.2f} GB/s), {cpu:.3f} CPU s/GB"
+            f"{row}: {speed[name] / speed['fio']:.2f} of fio "
+            f"({speed[name]:.2f} / {speed['fio']:.2f} GB/s), {cpu:.3f} CPU s/GB"
         )
 
 
@@ -357,13 +363,30 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)} (all)")
     parser.add_argument("--directory", type=Path, default=Path())
     parser.add_argument("--rounds", type=positive_int, default=5)
+    parser.add_argument("--size", default="2GiB", help="of most runs (%(default)s)")
+    parser.add_argument("--loop", choices=["ext4", "xfs"], help="use a loop device with this on it")
+    parser.add_argument("--write-through", action="store_true", help="the loop device reports that")
+    parser.add_argument(
+        "--mb-per-s", type=positive_int, nargs=2, metavar=("READ", "WRITE"), help="throttles it"
+    )
     args = parser.parse_args()
+    if not args.loop and (args.write_through or args.mb_per_s):
+        parser.error("--write-through and --mb-per-s need --loop")
     if unknown := set(args.groups) - set(groups):
         parser.error(f"no such group: {', '.join(unknown)}")
     sys.stdout.reconfigure(line_buffering=True)
-    targets = Targets(args.directory.absolute(), args.rounds)
-    for name in args.groups or groups:
-        getattr(targets, name)()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
+    with contextlib.ExitStack() as stack:
+        directory = args.directory.absolute()
+        if args.loop:
+            made = loop_file_system(directory, 20 * GIB, args.loop, args.write_through)
+            device, directory = stack.enter_context(made)
+        if args.mb_per_s:
+            read, write = (rate * 10**6 for rate in args.mb_per_s)
+            stack.enter_context(throttled([device], "bps", {"read": read, "write": write}))
+        targets = Targets(directory, args.rounds, parse_size(args.size, "--size"))
+        for name in args.groups or groups:
+            getattr(targets, name)()
 
 
 if __name__ == "__main__":
