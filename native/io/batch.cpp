@@ -17,6 +17,13 @@ namespace kvflash {
 // Neighbouring blocks merge up to this size and larger ones are cut to it.
 constexpr size_t kOperationBytes = 1 << 20;
 
+// A write also ends at each multiple of that size, so that a long run covers the drive's own units
+// whole, wherever it starts.
+static size_t room_in(const Operation& operation) {
+  size_t lead = operation.action == Action::kWrite ? operation.offset % kOperationBytes : 0;
+  return kOperationBytes - std::min(kOperationBytes, lead + operation.size);
+}
+
 static double monotonic_s() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -98,7 +105,7 @@ void Batch::route(const std::shared_ptr<Queue>& queue, Action action, uint64_t o
   while (size) {
     while (piece_at_ == piece_->size) ++piece_, piece_at_ = 0;
     Operation& operation = operation_at(queue, action, offset);
-    size_t step = std::min({size, piece_->size - piece_at_, kOperationBytes - operation.size});
+    size_t step = std::min({size, piece_->size - piece_at_, room_in(operation)});
     append(operation, piece_->data ? piece_->data + piece_at_ : nullptr, step);
     piece_at_ += step, transfer_at_ += step, offset += step, size -= step;
   }
@@ -115,8 +122,7 @@ Operation& Batch::operation_at(const std::shared_ptr<Queue>& queue, Action actio
   if (!operations.empty()) {
     Operation& last = operations.back();
     bool follows = action == Action::kCopy || last.offset + last.size == offset;
-    if (last.queue == queue.get() && last.action == action && follows &&
-        last.size < kOperationBytes)
+    if (last.queue == queue.get() && last.action == action && follows && room_in(last))
       return last;
   }
   if (std::find(queues_.begin(), queues_.end(), queue) == queues_.end()) queues_.push_back(queue);
