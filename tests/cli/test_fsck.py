@@ -121,7 +121,7 @@ def test_several_drives_are_checked_together(tmp_path, check):
 
 
 @pytest.mark.parametrize(
-    ("at", "value", "name"), [(4, 4, "format version 4"), (16, 8, "feature bit 3")]
+    ("at", "value", "name"), [(4, 4, "format version 4"), (16, 16, "feature bit 4")]
 )
 def test_unknown_format_is_refused_by_name_and_left_untouched(filled, capsys, at, value, name):
     with open(log_file(filled), "r+b") as file:  # Only the first copy, as in a broken-off upgrade.
