@@ -1,7 +1,7 @@
 """Measures the store against each speed and memory target of docs/performance.md.
 
 Contenders take turns, and each figure is a median over the rounds. It needs fio and 20 GB of disk,
-and root for a loop device.
+and for a loop device, root and 33 GB.
 """
 
 import argparse
@@ -379,7 +379,8 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         directory = args.directory.absolute()
         if args.loop:
-            made = loop_file_system(directory, 20 * GIB, args.loop, args.write_through)
+            # It has room for two stores, since XFS frees a removed file in the background.
+            made = loop_file_system(directory, 30 * GIB, args.loop, args.write_through)
             device, directory = stack.enter_context(made)
         if args.mb_per_s:
             read, write = (rate * 10**6 for rate in args.mb_per_s)
