@@ -1,10 +1,12 @@
-"""`kvflash-bench serve` in the three cases of docs/tiers.md. The slow drives need root."""
+"""`kvflash-bench serve` in the cases of docs/tiers.md, for any engine. Slow drives need root."""
 
 import argparse
 import contextlib
 import functools
 import os
+import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +16,18 @@ from cuda_stubs import make_stubs
 from drives import throttled
 
 from kvflash.bench.serve.compare import as_text, compare, name_of
-from kvflash.bench.serve.scenario import MAX_PROMPT_BLOCKS, TIERS, Scenario
+from kvflash.bench.serve.scenario import FS, MAX_PROMPT_BLOCKS, NO_TIER, OURS, Scenario
 from kvflash.cli.plots import plot
 from kvflash.sizing.traces.trace import read_trace
 
 KIB, MB = 1 << 10, 10**6
-COLOURS = dict(zip(TIERS, ("lightgray", "gray", "tab:blue"), strict=True))
+COLOURS = {NO_TIER: "lightgray", OURS: "tab:blue"}
+ENGINES = {
+    "vllm": ("kvflash.bench.serve.clients", FS),
+    "lmcache": ("benchmarks.served.lmcache", "fs_native"),
+    "sglang": ("benchmarks.served.sglang", "fast_file"),
+}
+"""The driver of each, and its own best tier."""
 
 
 class Case(NamedTuple):
@@ -81,7 +89,8 @@ def main() -> None:
     add = parser.add_argument
     add("traces", type=Path, help="the folder with both traces")
     add("--cases", nargs="+", choices=CASES, default=list(CASES))
-    add("--tiers", nargs="+", choices=TIERS, default=TIERS)
+    add("--engine", choices=ENGINES, default="vllm")
+    add("--tiers", nargs="+", help=f"by default {NO_TIER}, the engine's own and {OURS}")
     add("--directory", type=Path, default=Path())
     add("--rounds", type=int, default=1)
     add("--requests", type=int, help="replay only so many of the case's")
@@ -90,6 +99,11 @@ def main() -> None:
         add(f"--{what}", type=float, default=1, metavar="FACTOR", help="times the case's own")
     add("--plot", metavar="FILE", help="also draw the tokens a second")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the drive is taken down.
+    paths = [str(Path(__file__).resolve().parents[1]), os.getenv("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ.update(DO_NOT_TRACK="1", LMCACHE_TRACK_USAGE="false", LMCACHE_LOG_LEVEL="ERROR")
+    sys.path.append(paths[0])
     with tempfile.TemporaryDirectory() as stubs:
         if not Path("/dev/nvidiactl").exists():
             make_stubs(Path(stubs))
@@ -98,7 +112,8 @@ def main() -> None:
 
 
 def run_cases(args: argparse.Namespace) -> None:
-    everything = {}
+    everything, (driver, peer) = {}, ENGINES[args.engine]
+    tiers = args.tiers or [NO_TIER, peer, OURS]
     for name in args.cases:
         case = CASES[name]
         requests = read_trace(args.traces / case.trace)[case.requests][: args.requests]
@@ -107,7 +122,7 @@ def run_cases(args: argparse.Namespace) -> None:
         scenario = Scenario(prompts, case.block_bytes, gpu, buffer, args.clients)
         rates = {way: rate * args.drive for way, rate in case.drive_bytes_per_s.items()}
         directory = functools.partial(drive, args.directory, int(1.1 * scenario.store_bytes), rates)
-        results = compare(scenario, args.tiers, args.rounds, directory)
+        results = compare(scenario, tiers, args.rounds, directory, driver)
         print(name, as_text(results), sep=os.linesep, flush=True)
         everything[name] = {tier: run.tokens_per_s for tier, run in results.items()}
     if args.plot:
@@ -115,11 +130,12 @@ def run_cases(args: argparse.Namespace) -> None:
 
 
 def draw(tokens_per_s: dict[str, dict[str, float]], path: str) -> None:
-    with plot(path, "Prompt tokens a second under vLLM's scheduler") as (axes,):
+    with plot(path, "Prompt tokens a second under the engine's scheduler") as (axes,):
         for number, tier in enumerate(next(iter(tokens_per_s.values()))):
             places = [at + 0.27 * (number - 1) for at in range(len(tokens_per_s))]
             heights = [case[tier] for case in tokens_per_s.values()]
-            bars = axes.bar(places, heights, 0.25, label=name_of(tier), color=COLOURS[tier])
+            colour = COLOURS.get(tier, "gray")
+            bars = axes.bar(places, heights, 0.25, label=name_of(tier), color=colour)
             axes.bar_label(bars, [f"{height / 1000:.1f}k" for height in heights])
         axes.set_xticks(range(len(tokens_per_s)), [CASES[name].title for name in tokens_per_s])
         axes.set_axisbelow(True)

@@ -1,6 +1,7 @@
 """Runs each tier in a process of its own, in turns, and tabulates the results."""
 
 import functools
+import importlib
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -18,24 +19,31 @@ _NAMES = {NO_TIER: "no tier", FS: "vLLM's fs", OURS: "kvflash"}
 
 
 def compare(
-    scenario: Scenario, tiers: Sequence[str], rounds: int, directory: EmptyDirectory
+    scenario: Scenario,
+    tiers: Sequence[str],
+    rounds: int,
+    directory: EmptyDirectory,
+    driver: str = "kvflash.bench.serve.clients",
 ) -> dict[str, Served]:
-    """For each tier, the run with the median of tokens a second. Each run gets a `directory`."""
+    """For each tier, the run with the median of tokens a second. Each run gets a `directory`.
+
+    `driver` is the module whose `serve` runs the engine. Only the new processes import it.
+    """
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    preload(["kvflash.bench.serve.clients"])
+    preload([driver])
     runs: dict[str, list[Served]] = {tier: [] for tier in tiers}
     total = len(scenario.prompts) * len(tiers) * rounds
     with tqdm(total=total, unit="request", disable=None, leave=False) as bar:
         for tier in [*tiers] * rounds:
-            bar.set_description(_NAMES[tier])
+            bar.set_description(name_of(tier))
             with directory() as path:
-                work = functools.partial(_serve, scenario, tier, path)
+                work = functools.partial(_serve, driver, scenario, tier, path)
                 runs[tier].append(in_new_process(work, bar.update))
     return {tier: median_run(each, lambda run: run.tokens_per_s) for tier, each in runs.items()}
 
 
 def name_of(tier: str) -> str:
-    return _NAMES[tier]
+    return _NAMES.get(tier, tier)
 
 
 def as_text(results: dict[str, Served]) -> str:
@@ -43,22 +51,21 @@ def as_text(results: dict[str, Served]) -> str:
     for tier, run in results.items():
         waits = f"{run.first_token_p50_s:.2f} s, {run.first_token_p99_s:.2f} s"
         lines.append(
-            f"{_NAMES[tier]:10}{run.tokens_per_s:10,.0f}{run.cached_share:8.1%}"
+            f"{name_of(tier):10}{run.tokens_per_s:10,.0f}{run.cached_share:8.1%}"
             f"{run.gpu_busy_share:10.0%}{waits:>24}"
         )
     if ours := results.get(OURS):
         lines += [
             f"kvflash serves {ours.tokens_per_s / run.tokens_per_s:.2f} times the tokens of "
-            f"{_NAMES[tier]}."
+            f"{name_of(tier)}."
             for tier, run in results.items()
             if tier != OURS
         ]
     return "\n".join(lines)
 
 
-def _serve(scenario: Scenario, tier: str, path: Path, tick: Tick) -> Served:
-    from kvflash.bench.serve.clients import serve  # Only the new process imports vLLM.
-
+def _serve(driver: str, scenario: Scenario, tier: str, path: Path, tick: Tick) -> Served:
+    serve: Callable[..., Served] = importlib.import_module(driver).serve
     for name in ("vllm", "kvflash"):  # Each warns of every drop, and the result shows those.
         logging.getLogger(name).setLevel(logging.ERROR)
     return serve(scenario, tier, path, tick)

@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -32,11 +33,19 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.engines.lmcache.server import adapter_json, documented_arguments
+from tests.engines.pacing import Fixed
 from tests.support import PATIENCE_S, ROOT, eventually
 
-BLOCK_TOKENS, CHUNK_TOKENS, GPU_BLOCKS = 16, 256, 200
+BLOCK_TOKENS, CHUNK_TOKENS = 16, 256
 PAGE_SHAPE = (2, BLOCK_TOKENS, 32)  # Heads, tokens, and the key and value of each.
 LAYER = "model.layers.0.attn"
+
+
+class Shape(NamedTuple):
+    heads: int = 2
+    head_size: int = 16
+    gpu_blocks: int = 200
+    max_tokens: int = 2048
 
 
 class Untrained(torch.nn.Module):
@@ -59,6 +68,7 @@ ModelRegistry.register_model("UntrainedForCausalLM", type("UntrainedForCausalLM"
 def write_model(folder, weight):
     folder.mkdir(exist_ok=True)
     described = {"architectures": ["UntrainedForCausalLM"], "model_type": "llama"}
+    described["max_position_embeddings"] = 1 << 14
     (folder / "config.json").write_text(json.dumps(described))
     save_file({"weight": torch.tensor([weight])}, folder / "model.safetensors")
 
@@ -136,19 +146,22 @@ class Worker:
 class Engine:
     """`adjust` may change the configuration as start-up would. `options` are the model's."""
 
-    def __init__(self, model, transfer, step_tokens=2048, adjust=lambda config: None, **options):
+    def __init__(
+        self, model, transfer, step_tokens=2048, adjust=lambda config: None, shape=None, **options
+    ):
+        heads, head_size, gpu_blocks, max_tokens = shape or Shape()
         config = configs.VllmConfig(
             model_config=configs.ModelConfig(
                 str(model),
                 skip_tokenizer_init=True,
-                max_model_len=2048,
+                max_model_len=max_tokens,
                 dtype="bfloat16",
                 **options,
             ),
             device_config=configs.DeviceConfig("cpu"),
             cache_config=configs.CacheConfig(block_size=BLOCK_TOKENS, enable_prefix_caching=True),
             scheduler_config=configs.SchedulerConfig(
-                max_model_len=2048,
+                max_model_len=max_tokens,
                 is_encoder_decoder=False,
                 max_num_batched_tokens=step_tokens,
                 async_scheduling=False,
@@ -158,9 +171,9 @@ class Engine:
         )
         config.cache_config.kv_cache_layout = "LBHNC"
         spec = FullAttentionSpec(
-            block_size=BLOCK_TOKENS, num_kv_heads=2, head_size=16, dtype=torch.bfloat16
+            block_size=BLOCK_TOKENS, num_kv_heads=heads, head_size=head_size, dtype=torch.bfloat16
         )
-        layers, room = [{LAYER: spec}], [GPU_BLOCKS * spec.page_size_bytes]
+        layers, room = [{LAYER: spec}], [gpu_blocks * spec.page_size_bytes]
         groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
         (plan,) = kv_cache_planning.get_kv_cache_configs(config, layers, room, groups)
         config.cache_config.num_gpu_blocks = plan.num_blocks
@@ -171,7 +184,10 @@ class Engine:
         with mock.patch.object(Executor, "get_class", return_value=UniProcExecutor):
             self.scheduler = Scheduler(config, plan, StructuredOutputManager(config), BLOCK_TOKENS)
         self.executor.get_kv_connector_handshake_metadata()
-        self._gpu = torch.zeros((plan.num_blocks, *PAGE_SHAPE), dtype=torch.bfloat16)
+        if gpu := getattr(self.scheduler.connector, "_gpu", None):
+            gpu.cost = self._gpu_cost()
+        page_shape = heads, BLOCK_TOKENS, 2 * head_size
+        self._gpu = torch.zeros((plan.num_blocks, *page_shape), dtype=torch.bfloat16)
         self._connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
         self._connector.register_kv_caches({LAYER: self._gpu})
         kv_cache_utils.init_none_hash(sha256)
@@ -179,6 +195,10 @@ class Engine:
         self._cached_tokens = {}
 
     _ids = map(str, itertools.count())
+
+    def _gpu_cost(self):
+        """A GPU so slow that every hit is worth loading."""
+        return Fixed(3600)
 
     def close(self):
         self._connector.shutdown()
@@ -224,6 +244,7 @@ class Engine:
         transfers = KVConnectorOutput(
             finished_sending=sent,
             finished_recving=received,
+            invalid_block_ids=connector.get_block_ids_with_load_errors(),
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         positions = {name: i for i, name in enumerate(counts)}

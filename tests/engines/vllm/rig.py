@@ -6,7 +6,6 @@ of computing it can be checked.
 
 import hashlib
 import json
-import math
 import re
 import time
 import types
@@ -40,7 +39,7 @@ from vllm.v1.kv_offload.base import make_offload_key
 
 from kvflash.adapters.vllm.defaults import transfer_config
 from kvflash.bench.serve import engine
-from kvflash.core.cost import Cost
+from tests.engines.pacing import Fixed
 from tests.support import KIB, PATIENCE_S, ROOT, block
 
 BLOCK_TOKENS = 16
@@ -67,16 +66,6 @@ def prompt(seed, chunks):
 
 def make_model(folder):
     return engine.make_model(folder, KV_HEADS, max_tokens=8192)
-
-
-class Fixed(Cost):
-    """A speed that no measurement changes."""
-
-    def __init__(self, unit_s):
-        super().__init__()
-        self._totals, self.ended_at = (unit_s, 1), math.inf
-
-    def add(self, *sample): ...
 
 
 class Attention:

@@ -5,9 +5,10 @@ import uuid
 import pytest
 
 from kvflash.adapters import ray as cluster
+from tests.engines.pacing import Gate
 from tests.engines.vllm.rig import CHUNK_TOKENS, prompt
 from tests.engines.vllm.test_reports import flash_events
-from tests.engines.vllm.test_tier import Gate, fill
+from tests.engines.vllm.test_tier import fill
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,9 @@ import pytest
 
 from kvflash.adapters.backend.balance import Outlook
 from kvflash.core.cost import Cost
-from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, Fixed, prompt
-from tests.engines.vllm.test_tier import Gate, fill
+from tests.engines.pacing import Fixed, Gate
+from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BYTES, CHUNK_TOKENS, prompt
+from tests.engines.vllm.test_tier import fill
 
 
 def set_speeds(engine, load_s, compute_s):

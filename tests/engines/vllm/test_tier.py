@@ -1,13 +1,13 @@
 """Serving prompts through the tier."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 from vllm.v1.request import RequestStatus
 
-from kvflash.adapters.backend import Jobs, result_of
+from tests.engines.pacing import Gate
 from tests.engines.vllm.rig import BLOCK_TOKENS, CHUNK_BLOCKS, CHUNK_BYTES, CHUNK_TOKENS, prompt
 from tests.faults.conftest import rig  # noqa: F401
 from tests.faults.rig import deadline_for
@@ -30,27 +30,6 @@ def damage(engine, path, tokens, chunk):
 def flood(engine, seeds):
     for seed in seeds:
         engine.serve(prompt(1000 + seed, 2))
-
-
-class Gate:
-    """Holds back a store's `submit_` call until the end of `with`."""
-
-    def __init__(self, monkeypatch, store, name):
-        self.reached, self._open = threading.Event(), Future()
-        submit, jobs = getattr(store, name), Jobs()
-
-        async def held(*arguments):
-            self.reached.set()
-            await result_of(self._open)
-            return await result_of(submit(*arguments))
-
-        monkeypatch.setattr(store, name, lambda *arguments: jobs.start(held(*arguments)))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self._open.set_result(None)
 
 
 @pytest.mark.parametrize("bare", [False, True])

@@ -1,0 +1,1 @@
+"""The drivers with which `benchmarks/serve.py` runs LMCache and SGLang."""
