@@ -22,6 +22,7 @@ from kvflash.adapters.lmcache.keys import Key, KeyReader, for_lmcache
 from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of, make_scope
 from kvflash.adapters.lmcache.objects import Objects
+from kvflash.adapters.lmcache.pace import GPU_HINT
 from kvflash.adapters.lmcache.tasks import Tasks
 from kvflash.client.interface import Candidates
 
@@ -64,7 +65,8 @@ class KVFlashAdapter(L2AdapterInterface):
         except BaseException:
             backend.close()
             raise
-        self._objects = Objects(backend, scope, self._layouts, self._feed)
+        l1_bytes = l1_memory_desc.size if l1_memory_desc else None
+        self._objects = Objects(backend, scope, self._layouts, self._feed, l1_bytes)
         self._stores: Tasks[L2StoreResult] = Tasks("store", backend.jobs)
         self._loads: Tasks[Bitmap] = Tasks("load", backend.jobs)
         self._lookups: Tasks[Bitmap] = Tasks("lookup", backend.jobs)
@@ -82,7 +84,7 @@ class KVFlashAdapter(L2AdapterInterface):
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         async def store() -> L2StoreResult:
             nbytes = await self._objects.save(
-                self._read(keys), objects, list(map(_tenant_of, keys))
+                self._read(keys), objects, [_setting(key, "lmcache.tenant") for key in keys]
             )
             return _FAILED if nbytes is None else L2StoreResult(True, nbytes)
 
@@ -113,7 +115,8 @@ class KVFlashAdapter(L2AdapterInterface):
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         async def load() -> Bitmap:
-            loaded = await self._objects.load(own := self._read(keys), objects)
+            hint = _setting(keys[0], GPU_HINT) if keys else None
+            loaded = await self._objects.load(own := self._read(keys), objects, hint)
             if loaded and self._feed:
                 self._notify_keys_accessed(for_lmcache(own[i] for i in loaded))
             return _bitmap(len(keys), loaded)
@@ -266,9 +269,9 @@ def _tell_listener(
         listener.on_l2_keys_deleted(keys)
 
 
-def _tenant_of(key: ObjectKey) -> object:
+def _setting(key: ObjectKey, name: str) -> object:
     """From the `lmcache.` entries of a request's `kv_transfer_params`, where a key has them."""
-    return getattr(key, "extra_attributes", {}).get("lmcache.tenant")
+    return getattr(key, "extra_attributes", {}).get(name)
 
 
 def _bitmap(length: int, positions: Collection[int]) -> Bitmap:

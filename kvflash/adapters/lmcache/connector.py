@@ -19,6 +19,8 @@ from kvflash.adapters.backend import Harmless, Identity
 from kvflash.adapters.backend.attributes import missing_attributes
 from kvflash.adapters.backend.settings import engine_errors, parse_namespace
 from kvflash.adapters.lmcache import salts
+from kvflash.adapters.lmcache.pace import GPU_HINT
+from kvflash.adapters.vllm.gpu import Gpu
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lora import LoraVersion
 from kvflash.core.versions import require
@@ -41,7 +43,7 @@ _VARIABLES = Harmless(
 )
 # Without any of these, LMCache would ignore the identity.
 _NEEDED: dict[type, str] = {
-    LMCacheMPRequestTracker: "cache_salt max_offload_tokens",
+    LMCacheMPRequestTracker: "cache_salt max_offload_tokens request_configs lookup_started_at",
     upstream.LMCacheMPConnector: (
         "on_new_request _get_or_create_request_tracker _cleanup_request_tracker"
     ),
@@ -84,6 +86,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
             vllm_config, kv_cache_config, namespace, self._is_multi_server
         )
         self._origins: dict[str, _Origin] = {}
+        self._gpu = Gpu(vllm_config)
         self._identity = EngineIdentity.of(vllm_config, namespace)
         self._identity.listeners.append(self._on_identity_change)
         self._on_identity_change()
@@ -93,6 +96,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         adapter = self._identity.adapters.admit(request)
         has_embeddings = request.prompt_embeds is not None
         self._origins[request.request_id] = _Origin(client_salt, adapter, has_embeddings)
+        self._gpu.note_request(request)
         if self._identity.facts is not None:  # Else the lookup starts after the weights' check.
             super().on_new_request(request)
 
@@ -105,6 +109,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         return tokens, is_async
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
+        self._gpu.note_step(scheduler_output.total_num_scheduled_tokens)
         check_once = functools.cache(LoraVersion.is_current)  # It looks at the adapter's files.
         for request_id in scheduler_output.num_scheduled_tokens:
             if not self._is_current(request_id, check_once):
@@ -129,11 +134,21 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
             version = origin.adapter.salt if origin.adapter else None
             tracker.cache_salt = salts.make(self._engine_part, version, origin.client_salt)
             origin.tracker = tracker
+            hint = self._describe_gpu(request.request_id)
+            tracker.request_configs = (tracker.request_configs or {}) | {GPU_HINT: hint}
         return tracker
+
+    def _describe_gpu(self, request_id: str) -> list[float] | None:
+        if not (token_s := self._gpu.cost.unit_s):
+            return None
+        loading = {name for name, each in self.request_trackers.items() if each.lookup_started_at}
+        waiting_tokens = self._gpu.waiting_tokens(but_for={request_id, *loading})
+        return [self.scheduler_adapter.lmcache_tokens_per_chunk * token_s, waiting_tokens * token_s]
 
     def _cleanup_request_tracker(self, request_id: str) -> None:
         super()._cleanup_request_tracker(request_id)
         self._origins.pop(request_id, None)
+        self._gpu.forget(request_id)
 
     def _on_identity_change(self) -> None:
         facts = [self._identity.facts, self._layout]

@@ -7,11 +7,13 @@ from lmcache.v1.distributed.api import MemoryLayoutDesc
 from lmcache.v1.memory_management import MemoryObj
 
 from kvflash.adapters.backend import Backend, EventFeed, Scope, Writer, result_of
+from kvflash.adapters.backend.balance import TOO_SLOW
 from kvflash.adapters.lmcache.chains import RecentChains, depths
 from kvflash.adapters.lmcache.keys import Key
 from kvflash.adapters.lmcache.locks import Locks
 from kvflash.adapters.lmcache.memory import bytes_of
 from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of, record_of
+from kvflash.adapters.lmcache.pace import Pace
 from kvflash.client.interface import Candidates
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus
@@ -21,7 +23,12 @@ class Objects:
     """Any thread may call. A position is an index into the call's `keys`."""
 
     def __init__(
-        self, backend: Backend, scope: Scope, layouts: Layouts, feed: EventFeed | None
+        self,
+        backend: Backend,
+        scope: Scope,
+        layouts: Layouts,
+        feed: EventFeed | None,
+        l1_bytes: int | None,
     ) -> None:
         self.locks = Locks(backend.store)
         self._store = backend.store
@@ -31,6 +38,7 @@ class Objects:
         self._writer = Writer(backend.store, "lmcache", backend.settings.labels)
         self._feed = feed
         self._chains = RecentChains()
+        self._pace = Pace(self._chains, l1_bytes)
 
     async def look_up(self, keys: Sequence[Key], hints: Mapping[int, MemoryLayoutDesc]) -> set[int]:
         """Locks the objects that are present, and gives their positions."""
@@ -64,18 +72,28 @@ class Objects:
         written = [put.result() for put in puts]
         return None if None in written else sum(filter(None, written))
 
-    async def load(self, keys: Sequence[Key], memory: Sequence[MemoryObj]) -> list[int]:
-        """Gives the positions of the objects that were read whole."""
+    async def load(
+        self, keys: Sequence[Key], memory: Sequence[MemoryObj], hint: object
+    ) -> list[int]:
+        """Gives the positions of the objects that were read whole. `hint` is the `GPU_HINT`."""
         names, store_keys = self._names_and_keys(keys, memory)
         if any(map(is_flat, names)):  # A serde may have used only a part of its buffer.
             with await result_of(self._store.submit_lease(Candidates(store_keys))) as lease:
                 for each, size in zip(memory, lease.sizes, strict=True):
                     if size and size < each.get_size():
                         each.set_used_size(size)
-        chain, buffers, indices = self._chain_with_gaps(store_keys, memory)
-        hits = await result_of(self._store.submit_get_into(chain, buffers))
-        loaded = [position for position, index in enumerate(indices) if hits[index]]
-        if len(loaded) < len(keys):
+        sizes = [each.get_size() for each in memory]
+        if not (wanted := self._pace.to_load(keys, store_keys, sum(sizes), hint)):
+            return []
+        chain, buffers, indices = self._chain_with_gaps(store_keys, memory, wanted)
+        loaded, load = [], object()
+        self._pace.loads.begin(load, sum(sizes[i] for i in wanted))
+        try:
+            hits = await result_of(self._store.submit_get_into(chain, buffers))
+            loaded = [i for i, index in zip(wanted, indices, strict=True) if hits[index]]
+        finally:
+            self._pace.loads.end(load, sum(sizes[i] for i in loaded))
+        if len(loaded) < len(wanted):
             await self._catch_up()
         return loaded
 
@@ -91,19 +109,26 @@ class Objects:
     ) -> int | None:
         """`save` for objects of one model and tenant."""
         names, store_keys = self._names_and_keys(keys, memory)
-        records = list(map(record_of, names))
-        self._layouts.learn(keys, records)
-        chain, blocks, indices = self._chain_with_gaps(store_keys, memory)
-        by_index = dict(zip(indices, self._scope.stored_names(records), strict=True))
-        records = [by_index.get(index, b"") for index in range(len(chain))]
-        results = await self._writer.put(
-            chain, blocks, keys[0].model, tenant, names=records, dtype=_dtype_of(memory)
-        )
+        sizes = [each.get_size() for each in memory]
+        with self._pace.storing(keys, store_keys, sizes) as kept:
+            if len(kept) < len(keys):
+                self._writer.note_dropped(len(keys) - len(kept), TOO_SLOW)
+            if not kept:
+                return None
+            records = [record_of(names[i]) for i in kept]
+            self._layouts.learn([keys[i] for i in kept], records)
+            chain, blocks, indices = self._chain_with_gaps(store_keys, memory, kept)
+            by_index = dict(zip(indices, self._scope.stored_names(records), strict=True))
+            records = [by_index.get(index, b"") for index in range(len(chain))]
+            results = await self._writer.put(
+                chain, blocks, keys[0].model, tenant, names=records, dtype=_dtype_of(memory)
+            )
         statuses = [results[index] for index in indices]
-        if PutStatus.DROPPED in statuses:
+        if len(kept) < len(keys) or PutStatus.DROPPED in statuses:
             return None
-        pairs = zip(memory, statuses, strict=True)
-        return sum(each.get_size() for each, status in pairs if status is PutStatus.STORED)
+        return sum(
+            n for n, status in zip(sizes, statuses, strict=True) if status is PutStatus.STORED
+        )
 
     async def _catch_up(self) -> None:
         """So that LMCache's usage and listeners are up to date when a task ends."""
@@ -120,11 +145,11 @@ class Objects:
         return [positions[i] for i in order], self._scope.keys(names[i] for i in order)
 
     def _chain_with_gaps(
-        self, store_keys: list[bytes], memory: Sequence[MemoryObj]
+        self, store_keys: list[bytes], memory: Sequence[MemoryObj], positions: list[int]
     ) -> tuple[list[bytes], list[Block | None], list[int]]:
-        """The whole chain, its blocks with None for other objects, and each object's index."""
-        chain, indices = self._chains.complete(store_keys)
-        blocks = dict(zip(indices, map(bytes_of, memory), strict=True))
+        """The chain of the objects at `positions`, its blocks or None, and each object's index."""
+        chain, indices = self._chains.complete([store_keys[i] for i in positions])
+        blocks = {index: bytes_of(memory[i]) for index, i in zip(indices, positions, strict=True)}
         return chain, [blocks.get(index) for index in range(len(chain))], indices
 
     def _names_and_keys(

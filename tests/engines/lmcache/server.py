@@ -97,11 +97,16 @@ class Server:
             self.manager.close()
         self.manager = None
 
-    def store(self, keys, layout=LAYOUT, content=payload):
-        """Writes to L1, waits until the store controller has passed it on, and empties L1."""
+    def write(self, keys, layout=LAYOUT, content=payload):
+        """Writes to L1, from where the store controller passes the objects on."""
         reserved = self.manager.reserve_write(keys, layout)
         for key, memory in reserved.items():
             memory.byte_array.cast("B")[:] = content(key, memory.get_size())
+        owners = {} if OLDEST else {"l1_owners": storage_manager.l1_owners_of(reserved)}
+        self.manager.finish_write(keys, **owners)
+
+    def store(self, keys, layout=LAYOUT, content=payload):
+        """Writes to L1, waits until the store controller has passed it on, and empties L1."""
         controller = self.store_controller
         done, finalize = [], controller._finalize_store
 
@@ -110,8 +115,7 @@ class Server:
             done.extend([task.l2_store_result] * len(task.keys))
 
         controller._finalize_store = note
-        owners = {} if OLDEST else {"l1_owners": storage_manager.l1_owners_of(reserved)}
-        self.manager.finish_write(keys, **owners)
+        self.write(keys, layout, content)
         eventually(lambda: len(done) == len(keys))
         del controller._finalize_store
         self.manager.clear()
