@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
-from kvflash.core.finite import has_nan_vector
-from kvflash.core.keys import count_leading
+from kvflash.core.finite import count_without_nan_vector
 
 Page = list[Any]
 """The pieces of memory that a page is in."""
@@ -47,7 +46,12 @@ class Pages:
 
     def count_finite(self, pages: Sequence[Page]) -> int:
         """How many of the `sources` come before the first that is known to hold a vector of NaN."""
-        return count_leading(not any(map(has_nan_vector, page, self._dtypes)) for page in pages)
+        count = len(pages)
+        for dtype in set(self._dtypes):  # One scan for each, since a scan gives up the GIL.
+            places = [place for place, each in enumerate(self._dtypes) if each == dtype]
+            pieces = [page[place] for page in pages[:count] for place in places]
+            count = count_without_nan_vector(pieces, dtype) // len(places)
+        return count
 
     def sources(self, indices: torch.Tensor) -> list[Page]:
         addresses, sizes = map(_flatten, self._pool.get_page_buffer_meta(indices) or ((), ()))

@@ -20,13 +20,16 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvflash.adapters.backend import Backend, Settings, Writer
 from kvflash.adapters.backend.backend import check_block_size
+from kvflash.adapters.backend.balance import TOO_SLOW
 from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
 from kvflash.adapters.sglang.identity import ServerIdentity
 from kvflash.adapters.sglang.keys import Keys
+from kvflash.adapters.sglang.pace import Pace
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.updates import Updates, watch
 from kvflash.client.interface import Candidates
+from kvflash.core.keys import count_leading
 from kvflash.core.stats import PutStatus
 from kvflash.core.versions import warn_if_untested
 
@@ -49,7 +52,7 @@ _SGLANG_KEYS = (
 _NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-config'
 _KV: str = PoolName.KV.value
 _DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
-_MAX_NON_FINITE = 4096
+_MAX_NON_FINITE = _MAX_LOST_HEADS = 4096
 
 
 class KVFlashStorage(HiCacheStorage):
@@ -81,6 +84,9 @@ class KVFlashStorage(HiCacheStorage):
         self._pools: dict[str, Pages] = {}
         self._non_finite: dict[str, None] = {}
         """The hashes of the latest pages that were not finite, oldest first."""
+        self._lost_heads: set[str] = set()
+        """The first page of each write that the drives had no time for, until its next lookup."""
+        self.kvflash_pace = Pace()
         self._warned_of_order = False
         self._backend = Backend(settings)
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
@@ -104,14 +110,12 @@ class KVFlashStorage(HiCacheStorage):
         self._register(host_pool, str(host_pool_name))
 
     def exists(self, key: str) -> bool:
-        return self.batch_exists([key]) == 1
+        return self._match([key], None) == 1
 
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
-        if self._clearing and self._clearing.is_under_way():
-            return 0
-        return self._backend.store.match(self._keys.of(_KV, keys))
+        return self.kvflash_pace.pages_to_load(self._match(keys, extra_info), len(keys))
 
     def batch_exists_v2(
         self,
@@ -119,7 +123,7 @@ class KVFlashStorage(HiCacheStorage):
         pool_transfers: list[PoolTransfer] | None = None,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> PoolTransferResult:
-        count = self.batch_exists(keys)
+        count = self._match(keys, extra_info)
         longest, lengths = {_KV: count}, set(range(1, count + 1))
         for transfer in pool_transfers or ():
             chain = self._keys.of(transfer.name, keys[:count])
@@ -127,7 +131,9 @@ class KVFlashStorage(HiCacheStorage):
             own = restorable_lengths(transfer, [size is not None for size in sizes])
             longest[transfer.name] = max(own, default=0)
             lengths.intersection_update(own)
-        return PoolTransferResult(max(lengths, default=0), longest, sorted(lengths))
+        limit = self.kvflash_pace.pages_to_load(max(lengths, default=0), len(keys))
+        offered = sorted(length for length in lengths if length <= limit)
+        return PoolTransferResult(max(offered, default=0), longest, offered)
 
     def batch_get_v1(
         self,
@@ -135,7 +141,13 @@ class KVFlashStorage(HiCacheStorage):
         host_indices: torch.Tensor,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> list[bool]:
-        return self._read(_KV, keys, host_indices, _prefix(extra_info))
+        loads, hits = self.kvflash_pace.loads, []
+        loads.begin(self, len(keys))
+        try:
+            hits = self._read(_KV, keys, host_indices, _prefix(extra_info))
+            return hits
+        finally:
+            loads.end(self, sum(hits))
 
     def batch_set_v1(
         self,
@@ -211,6 +223,13 @@ class KVFlashStorage(HiCacheStorage):
         self._keys.add_pool(name, facts)
         self._pools[name] = pages
 
+    def _match(self, hashes: Sequence[str], extra_info: HiCacheStorageExtraInfo | None) -> int:
+        if self._lost_heads:  # A new request writes these again, or has them in host memory.
+            self._lost_heads.difference_update(_prefix(extra_info), hashes)
+        if self._clearing and self._clearing.is_under_way():
+            return 0
+        return self._backend.store.match(self._keys.of(_KV, hashes))
+
     def _chain(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor | None, prefix: Sequence[str]
     ) -> list[bytes]:
@@ -246,22 +265,43 @@ class KVFlashStorage(HiCacheStorage):
         pages, chain = self._pools[name], self._chain(name, hashes, indices, prefix)
         if not chain or (self._non_finite and any(each in self._non_finite for each in prefix)):
             return [False] * len(hashes)
-        blocks = pages.sources(indices)
+        start, room = len(prefix), self._room(name, hashes, chain, prefix)
+        if not room:
+            return [False] * len(hashes)
+        blocks = pages.sources(indices)[:room]
         count = pages.count_finite(blocks)
         if with_kv:  # SGLang writes such a pool first, and most of them cannot be scanned.
             main = self._pools[_KV]
             count = min(count, main.count_finite(main.sources(indices)))
         if name == _KV:
             self._mark_finite(hashes[:count])
-            if count < len(hashes):
+            if count < room:
                 self._mark_non_finite(hashes[count])
-        start, labels = len(prefix), {SCOPE_LABEL: self._keys.label(name)}
+        labels = {SCOPE_LABEL: self._keys.label(name)}
         put = self._writer.put(
             chain[: start + count], blocks[:count], self._model, start=start, more_labels=labels
         )
         statuses = self._backend.jobs.start(put).result()
         kept = [status is not PutStatus.DROPPED for status in statuses]
         return kept + [False] * (len(hashes) - count)
+
+    def _room(
+        self, name: str, hashes: Sequence[str], chain: Sequence[bytes], prefix: Sequence[str]
+    ) -> int:
+        """How many of the pages to write. The others are counted as dropped."""
+        room, lost = 0, self._lost_heads
+        if not lost or lost.isdisjoint(prefix):
+            room = self.kvflash_pace.pages_to_store(len(hashes), heads_hit=len(self._pools) == 1)
+        if room < len(hashes):  # A hit that was computed is still on flash, and takes no write.
+            sizes = self._backend.store.sizes(Candidates(chain[len(prefix) :]))
+            room = min(len(hashes), room + count_leading(size is not None for size in sizes))
+        if room < len(hashes):
+            self._writer.note_dropped(len(hashes) - room, TOO_SLOW)
+            if len(lost) >= _MAX_LOST_HEADS:
+                lost.clear()
+            if name == _KV:
+                lost.add(hashes[room])
+        return room
 
     def _mark_non_finite(self, page_hash: str) -> None:
         """Keeps the pages that follow this one out of the store, also those of later writes."""

@@ -1,6 +1,6 @@
-"""Notices live updates of the weights, and flushes of SGLang's caches.
+"""Notices live updates of the weights, flushes of SGLang's caches, and the scheduler's steps.
 
-SGLang tells a storage back end of neither, so this wraps the functions that carry them out, as
+SGLang tells a storage back end of none, so this wraps the functions that carry them out, as
 SGLang's plugin hooks would. Those hooks will not do: one that cannot be applied is only logged.
 """
 
@@ -8,6 +8,7 @@ import functools
 import inspect
 import logging
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ logger = logging.getLogger("kvflash")
 
 _SCHEDULER = "managers.scheduler_components.weight_updater"
 _RUNNER = "model_executor.model_runner_components.weight_updater"
+_HYBRID_CONTROLLER = "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController"
 # Every public method of these counts as an update, unless it is in `_NOT_UPDATES`.
 _UPDATERS = (f"{_SCHEDULER}:SchedulerWeightUpdaterManager", f"{_RUNNER}:WeightUpdater")
 _NOT_UPDATES = Harmless("""
@@ -94,11 +96,35 @@ def _reset(original: Callable[..., Any], controller: Any) -> None:
         tell()
 
 
+def _start_threads(original: Callable[..., Any], controller: Any) -> None:
+    original(controller)
+    if pace := getattr(controller.storage_backend, "kvflash_pace", None):
+        pace.controller = controller
+
+
+def _look_up(original: Callable[..., Any], controller: Any, operation: Any) -> Any:
+    if pace := getattr(controller.storage_backend, "kvflash_pace", None):
+        pace.request = getattr(operation, "handle", None)
+    return original(controller, operation)
+
+
+def _step(
+    original: Callable[..., Any], scheduler: Any, batch: Any, *given: Any, **keywords: Any
+) -> Any:
+    result = original(scheduler, batch, *given, **keywords)
+    controller = getattr(scheduler.tree_cache, "cache_controller", None)
+    if pace := getattr(getattr(controller, "storage_backend", None), "kvflash_pace", None):
+        pace.note_step(scheduler, batch)
+    return result
+
+
 _HOOKS: dict[tuple[str, str], Callable[..., Any]] = {
     (_SCHEDULER, "_export_static_state"): _release_weights,  # Called just before they are freed.
     ("model_executor.weight_checker:WeightChecker", "handle"): _check_weights,
     ("runtime_context:RuntimeContext", "override"): _override,
     ("managers.cache_controller:HiCacheController", "reset"): _reset,
+    ("managers.cache_controller:HiCacheController", "_start_storage_threads"): _start_threads,
+    (_HYBRID_CONTROLLER, "_storage_hit_query"): _look_up,
 }
 
 
@@ -106,6 +132,8 @@ _HOOKS: dict[tuple[str, str], Callable[..., Any]] = {
 def watch() -> None:
     """Wraps SGLang's functions, once in a process."""
     hooks = dict(_HOOKS)
+    if "sglang.srt.managers.scheduler" in sys.modules:  # A process without it runs no steps.
+        hooks["managers.scheduler:Scheduler", "process_batch_result"] = _step
     for updater in _UPDATERS:
         methods = inspect.getmembers(_find(updater), inspect.isfunction)
         for name in {*_KNOWN_UPDATES, *dict(methods)}:

@@ -124,6 +124,12 @@ class Scheduler:
 
     def write(self, prompt, start=0):
         """Backs up the pages from `start` on as one node, and gives how many were acknowledged."""
+        self.begin_write(prompt, start)
+        done = self.controller.ack_backup_queue.get(timeout=PATIENCE_S)
+        self.group.clear()
+        return done.completed_tokens // self.page
+
+    def begin_write(self, prompt, start=0):
         chain = self.hashes(prompt)
         hashes = chain[start:]
         indices = self._allocate("kv", len(hashes))
@@ -141,9 +147,6 @@ class Scheduler:
             chain[:start] if self.pass_prefix else None,
             **({"extra_pools": transfers} if transfers else {}),
         )
-        done = self.controller.ack_backup_queue.get(timeout=PATIENCE_S)
-        self.group.clear()
-        return done.completed_tokens // self.page
 
     def look_up(self, prompt, start=0):
         chain = self.hashes(prompt)
