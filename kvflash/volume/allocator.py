@@ -90,7 +90,7 @@ class Allocator:
 
     def note_lookup(self, chain: Chain, is_prefix: bool) -> None:
         """Call it before the chain is touched."""
-        self.expiry.step(chain)
+        self.expiry.expire(chain)
         self.history.native.note_lookup(self.index, chain, is_prefix)
 
     def note(self, chain: Chain, note: list[Any]) -> None:

@@ -36,6 +36,12 @@ class Expiry:
                 tier.index.expire(chain, self._ttl_ns, pins)
         return more
 
+    def expire(self, chain: _native.Chain) -> None:
+        """Only those of the chain that are due."""
+        for tier in self._tiers if self._ttl_ns else ():
+            tier.index.advance(tier.now_ns())
+            tier.index.expire(chain, self._ttl_ns or 0, self._pins)
+
     def finish(self) -> None:
         """Expires all that are due, and lets other threads run in between."""
         while self.step():

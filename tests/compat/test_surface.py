@@ -9,7 +9,12 @@ import json
 import pytest
 
 import kvflash
-from kvflash.adapters.prometheus import DRIVE_METRICS, HISTOGRAM_METRICS, METRICS, USAGE_METRICS
+from kvflash.adapters.prometheus import (
+    HISTOGRAM_METRICS,
+    LOOKUP_METRICS,
+    STATS_METRICS,
+    USAGE_METRICS,
+)
 from kvflash.adapters.transformers import CachedModel, PagedModel
 from kvflash.cli import bench, fsck
 from kvflash.cli.main import main
@@ -58,7 +63,7 @@ def test_documented_attributes_stay():
 def test_options_policies_and_metrics_stay():
     assert_pinned("option", OpenOptions.__annotations__)
     assert_pinned("policy", POLICIES)
-    metrics = METRICS + DRIVE_METRICS + HISTOGRAM_METRICS + USAGE_METRICS
+    metrics = STATS_METRICS + HISTOGRAM_METRICS + USAGE_METRICS + LOOKUP_METRICS
     assert_pinned("metric", [metric.name for metric in metrics])
 
 

@@ -10,9 +10,9 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 import kvflash
 from kvflash.adapters.prometheus import (
-    DRIVE_METRICS,
     HISTOGRAM_METRICS,
-    METRICS,
+    LOOKUP_METRICS,
+    STATS_METRICS,
     USAGE_METRICS,
     Exporter,
 )
@@ -160,5 +160,5 @@ def test_processes_with_one_folder_add_up_their_calls_and_count_a_drive_once(pat
 
 def test_the_docs_list_every_metric():
     text = (ROOT / "docs/metrics.md").read_text()
-    names = [m.name for m in METRICS + DRIVE_METRICS + HISTOGRAM_METRICS + USAGE_METRICS]
+    names = [m.name for m in STATS_METRICS + HISTOGRAM_METRICS + USAGE_METRICS + LOOKUP_METRICS]
     assert [name for name in names if f"`{name.removeprefix('kvflash_')}`" not in text] == []

@@ -13,6 +13,7 @@ import urllib.parse
 import pytest
 
 import kvflash
+from kvflash.client.interface import Candidates
 from tests.metrics.rig import fetch, free_port, serving_metrics
 from tests.server.rig import running, shared
 from tests.support import KIB, ROOT, eventually, keys, kv_block, log_file
@@ -94,7 +95,7 @@ def test_every_query_has_data_and_a_failed_drive_fires_its_alert(tmp_path):
 
     def load():
         chain = keys(first := next(numbers), first + 32)
-        store.match(chain)
+        store.match(Candidates(chain, None, {"tenant": "acme"}))
         store.put(chain, [kv_block(each, 128 * KIB) for each in chain], labels={"tenant": "acme"})
         store.get(chain)
         store.flush()

@@ -106,7 +106,7 @@ def test_it_survives_a_kill(path):
         learning.SAVE_INTERVAL_S = 0
         store = kvflash.open_sync(sys.argv[1], "16MiB", policy="adaptive")
         teach(store)
-        eventually(lambda: store._core.transport._learning._saved_fit_count)
+        eventually(lambda: store._core.transport._learning._saved.get(learning._SELECTOR))
         os.kill(os.getpid(), 9)
     """
     run_python(script, path, returncode=-9)
@@ -117,7 +117,7 @@ def test_it_is_saved_again_only_once_there_is_more(path, monkeypatch):
     monkeypatch.setattr(learning, "SAVE_INTERVAL_S", 0)
     with kvflash.open_sync(path, "16MiB", policy="adaptive") as store:
         teach(store)
-        eventually(lambda: store._core.transport._learning._saved_fit_count == 2)
+        eventually(lambda: store._core.transport._learning._saved.get(learning._SELECTOR) == 2)
         records = store._core.transport.index.internal_records()
     with survey_locked([path], writable=False) as found:
         assert found.index.internal_records() == records

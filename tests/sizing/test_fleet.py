@@ -66,7 +66,9 @@ def test_assumed_traffic_equals_a_trace_drawn_from_it(stores, budget):
         uses.append((use_s, key))
         while rng.random() < 0.6:
             uses.append((use_s := use_s + rng.expovariate(1 / 100), key))
-    requests = [Request(use_s, [key]) for use_s, key in sorted(uses) if use_s <= time_s]
+    requests = [
+        Request(use_s, [key.to_bytes(32)]) for use_s, key in sorted(uses) if use_s <= time_s
+    ]
     fleet = Fleet(4, 2)
     ((traced, _),) = TracedWorkload(fleet, requests, 1).points([120], stores, budget)
     ((assumed, _),) = AssumedWorkload(fleet, 1, 1, 0.6, 100).points([120], stores, budget)
@@ -76,19 +78,20 @@ def test_assumed_traffic_equals_a_trace_drawn_from_it(stores, budget):
 
 
 def budgeted(chains, times_s, span_s, blocks_per_s):
+    chains = [[letter.encode() * 32 for letter in chain] for chain in chains]
     (unlimited,) = traced_points(chains, times_s, [100])
     return budgeted_point(
         chains, times_s, span_s, 100, blocks_per_s, replace(unlimited, write_amplification=1)
     )
 
 
-def test_budget_drops_a_whole_put_and_admits_a_later_small_one():
-    # The credit is at most 6 when the eight blocks come, and pays for z alone.
-    point = budgeted(["abcdefgh", "z", "abcdefgh", "z"], [0, 1, 2, 3], 4, 0.75)
-    assert (point.hit_ratio, point.write_ratio) == (1 / 18, 1 / 18)
+def test_budget_writes_a_head_as_far_as_it_fits():
+    # Three blocks a day, of which the head gets all. Its second request comes a day later.
+    point = budgeted(["abcdefgh"] * 2, [0, 86400], 4 * 86400, 3 / 86400)
+    assert (point.hit_ratio, point.write_ratio) == (3 / 16, 6 / 16)
 
 
 def test_budget_saves_up_for_a_burst_but_only_for_a_day():
     chains, times_s = ["abcd", "abcd"], [0, 1]
     assert budgeted(chains, times_s, 86400, 4 / 86400).hit_ratio == 0.5
-    assert budgeted(chains, times_s, 10 * 86400, 3 / 86400).hit_ratio == 0
+    assert budgeted(chains, times_s, 10 * 86400, 3 / 86400).hit_ratio == 3 / 8

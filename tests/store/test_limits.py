@@ -102,16 +102,15 @@ def test_nothing_expires_by_default(open_sync):
 
 
 @pytest.mark.parametrize("call", ["put", "put_nowait"])
-def test_write_budget_admits_or_drops_whole_chains_and_refills(open_sync, call):
+def test_write_budget_admits_a_head_as_far_as_it_fits_and_refills(open_sync, call):
     clock = Clock()
     with open_sync("64MiB", write_budget="10MiB", clock=clock) as store:
         put = getattr(store, call)
         assert put(keys(6), blocks(keys(6), MIB)) == [STORED] * 6
-        assert put(keys(12), blocks(keys(12), MIB)) == [DUPLICATE] * 6 + [DROPPED] * 6
-        assert put(keys(8), blocks(keys(8), MIB)) == [DUPLICATE] * 6 + [STORED] * 2
+        assert put(keys(12), blocks(keys(12), 3 * MIB // 2))[6:] == [STORED] * 2 + [DROPPED] * 4
         clock.now += DAY / 2
-        assert put(keys(20, 26), blocks(keys(20, 26), MIB)) == [STORED] * 6
-        assert put(keys(30, 32), blocks(keys(30, 32), MIB)) == [DROPPED] * 2
+        assert put(keys(20, 25), blocks(keys(20, 25), MIB)) == [STORED] * 5
+        assert put(keys(30, 32), blocks(keys(30, 32), 2 * MIB)) == [DROPPED] * 2
 
 
 def test_restart_does_not_refill_the_write_budget(open_sync):

@@ -23,8 +23,9 @@ from kvflash.adapters.lmcache.memory import ask_for_huge_pages
 from kvflash.adapters.lmcache.names import Layouts, key_of, make_scope
 from kvflash.adapters.lmcache.objects import Objects
 from kvflash.adapters.lmcache.pace import GPU_HINT
+from kvflash.adapters.lmcache.request import Request, request_of, setting_of
 from kvflash.adapters.lmcache.tasks import Tasks
-from kvflash.client.interface import Candidates
+from kvflash.client.interface import Candidates, Loaded
 
 _SUBSCRIBER_POLL_S = 0.2
 _KEYS_PER_EVENT = 4096
@@ -84,7 +85,7 @@ class KVFlashAdapter(L2AdapterInterface):
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         async def store() -> L2StoreResult:
             nbytes = await self._objects.save(
-                self._read(keys), objects, [_setting(key, "lmcache.tenant") for key in keys]
+                self._read(keys), objects, list(map(request_of, keys))
             )
             return _FAILED if nbytes is None else L2StoreResult(True, nbytes)
 
@@ -97,7 +98,8 @@ class KVFlashAdapter(L2AdapterInterface):
         self, keys: list[ObjectKey], group_layout_descs: dict[int, MemoryLayoutDesc]
     ) -> int:
         async def look_up() -> Bitmap:
-            found = await self._objects.look_up(self._read(keys), group_layout_descs)
+            request = request_of(keys[0]) if keys else Request()
+            found = await self._objects.look_up(self._read(keys), group_layout_descs, request)
             return _bitmap(len(keys), found)
 
         return self._lookups.submit(look_up(), Bitmap(len(keys)))
@@ -115,8 +117,11 @@ class KVFlashAdapter(L2AdapterInterface):
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         async def load() -> Bitmap:
-            hint = _setting(keys[0], GPU_HINT) if keys else None
+            hint = setting_of(keys[0], GPU_HINT) if keys else None
             loaded = await self._objects.load(own := self._read(keys), objects, hint)
+            if loaded:  # A chunk has an object for each rank and group.
+                chunks = len({own[i].digest for i in loaded})
+                self._backend.store.note(Loaded(chunks * request_of(keys[0]).chunk_tokens))
             if loaded and self._feed:
                 self._notify_keys_accessed(for_lmcache(own[i] for i in loaded))
             return _bitmap(len(keys), loaded)
@@ -267,11 +272,6 @@ def _tell_listener(
         listener.on_l2_keys_stored(keys, sizes)
     else:
         listener.on_l2_keys_deleted(keys)
-
-
-def _setting(key: ObjectKey, name: str) -> object:
-    """From the `lmcache.` entries of a request's `kv_transfer_params`, where a key has them."""
-    return getattr(key, "extra_attributes", {}).get(name)
 
 
 def _bitmap(length: int, positions: Collection[int]) -> Bitmap:

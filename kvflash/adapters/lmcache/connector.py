@@ -18,11 +18,14 @@ from vllm.v1.request import Request
 from kvflash.adapters.backend import Harmless, Identity
 from kvflash.adapters.backend.attributes import missing_attributes
 from kvflash.adapters.backend.settings import engine_errors, parse_namespace
+from kvflash.adapters.digests import digests_of
 from kvflash.adapters.lmcache import salts
 from kvflash.adapters.lmcache.pace import GPU_HINT
+from kvflash.adapters.lmcache.request import REQUEST_HINT
 from kvflash.adapters.vllm.gpu import Gpu
 from kvflash.adapters.vllm.identity import EngineIdentity
 from kvflash.adapters.vllm.lora import LoraVersion
+from kvflash.adapters.wishes import Wishes
 from kvflash.core.versions import require
 from kvflash.volume.options import refuse_unknown
 
@@ -135,7 +138,14 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
             tracker.cache_salt = salts.make(self._engine_part, version, origin.client_salt)
             origin.tracker = tracker
             hint = self._describe_gpu(request.request_id)
-            tracker.request_configs = (tracker.request_configs or {}) | {GPU_HINT: hint}
+            wishes, digests = Wishes.of(request.kv_transfer_params), None
+            if not wishes.store:  # LMCache writes whatever reaches its L1 on to flash.
+                tracker.max_offload_tokens = 0
+            chunk_tokens = self.scheduler_adapter.lmcache_tokens_per_chunk
+            if request.num_prompt_tokens > chunk_tokens:  # Or it would have no lookup.
+                digests, self._unsent_digests = self._unsent_digests, None
+            hints = {GPU_HINT: hint, REQUEST_HINT: [chunk_tokens, wishes.keep_s, digests]}
+            tracker.request_configs = (tracker.request_configs or {}) | hints
         return tracker
 
     def _describe_gpu(self, request_id: str) -> list[float] | None:
@@ -153,6 +163,9 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
     def _on_identity_change(self) -> None:
         facts = [self._identity.facts, self._layout]
         self._engine_part = salts.engine_part(facts, self._is_multi_server)
+        self._unsent_digests: dict[str, str] | None = digests_of(
+            {"vllm": self._identity.facts, "lmcache": self._layout}
+        )
 
     def _matches_weights(self, salt: str) -> bool:
         return self._identity.facts is not None and salt.startswith(self._engine_part)

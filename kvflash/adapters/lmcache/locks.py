@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kvflash.adapters.backend import result_of
 from kvflash.adapters.lmcache.keys import Key
 from kvflash.client.interface import BlockStore, Candidates, Lease
+from kvflash.core.labels import Labels
 
 
 @dataclass
@@ -30,7 +31,11 @@ class Locks:
         self._mutex = threading.Lock()
 
     async def lock(
-        self, keys: Sequence[Key], chain: Sequence[bytes], positions: Sequence[int]
+        self,
+        keys: Sequence[Key],
+        chain: Sequence[bytes],
+        positions: Sequence[int],
+        labels: Labels | None,
     ) -> set[int]:
         """Locks those of the keys that are present, and gives their positions.
 
@@ -42,7 +47,7 @@ class Locks:
                 self._lookups.setdefault(key, []).append(lookup)
             deleted = {i for each in self._deletions for i, key in enumerate(keys) if key in each}
         try:
-            leased = self._store.submit_lease(Candidates(chain, positions))
+            leased = self._store.submit_lease(Candidates(chain, positions, labels))
             lookup.lease = lease = await result_of(leased)
             found = {i for i, size in zip(positions, lease.sizes, strict=True) if size} - deleted
         finally:

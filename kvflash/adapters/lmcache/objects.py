@@ -7,13 +7,13 @@ from lmcache.v1.distributed.api import MemoryLayoutDesc
 from lmcache.v1.memory_management import MemoryObj
 
 from kvflash.adapters.backend import Backend, EventFeed, Scope, Writer, result_of
-from kvflash.adapters.backend.balance import TOO_SLOW
 from kvflash.adapters.lmcache.chains import RecentChains, depths
 from kvflash.adapters.lmcache.keys import Key
 from kvflash.adapters.lmcache.locks import Locks
 from kvflash.adapters.lmcache.memory import bytes_of
 from kvflash.adapters.lmcache.names import Layouts, is_flat, layout_of, name_of, record_of
 from kvflash.adapters.lmcache.pace import Pace
+from kvflash.adapters.lmcache.request import Request
 from kvflash.client.interface import Candidates
 from kvflash.core.buffers import Block
 from kvflash.core.stats import PutStatus
@@ -36,32 +36,42 @@ class Objects:
         self._scope = scope
         self._layouts = layouts
         self._writer = Writer(backend.store, "lmcache", backend.settings.labels)
+        self._keep_limits = backend.settings.keep_limits
         self._feed = feed
         self._chains = RecentChains()
         self._pace = Pace(self._chains, l1_bytes)
 
-    async def look_up(self, keys: Sequence[Key], hints: Mapping[int, MemoryLayoutDesc]) -> set[int]:
+    async def look_up(
+        self, keys: Sequence[Key], hints: Mapping[int, MemoryLayoutDesc], request: Request
+    ) -> set[int]:
         """Locks the objects that are present, and gives their positions."""
         positions, chain = self._candidate_chain(keys, hints)
         self._chains.remember(chain)
+        labels = self._writer.lookup_labels(keys[0].model, request.tenant) if keys else None
+        if keys and request.digests:
+            self._writer.identify(keys[0].model, request.digests)
+        found = await self.locks.lock(keys, chain, positions, labels)
         self._store.touch(chain)  # An object that L1 has too is in use, but will not be loaded.
-        return await self.locks.lock(keys, chain, positions)
+        self._keep_limits.keep(self._store, chain, request.wishes)
+        return found
 
     def touch(self, keys: Sequence[Key]) -> None:
         """Marks the objects as used, in any layout."""
         self._store.touch(self._candidate_chain(keys, {})[1])
 
     async def save(
-        self, keys: Sequence[Key], memory: Sequence[MemoryObj], tenants: Sequence[object]
+        self, keys: Sequence[Key], memory: Sequence[MemoryObj], requests: Sequence[Request]
     ) -> int | None:
         """Gives the bytes written, or None if an object was dropped."""
         # LMCache puts the objects of several requests in one task, and a put has one set of labels.
-        owners: dict[tuple[str, str], list[int]] = {}
+        owners: dict[object, list[int]] = {}
         for i, key in enumerate(keys):
-            owners.setdefault((key.model, repr(tenants[i])), []).append(i)
+            owners.setdefault((key.model, repr(requests[i].tenant), requests[i].wishes), []).append(
+                i
+            )
         puts = [
             self._jobs.start(
-                self._put([keys[i] for i in part], [memory[i] for i in part], tenants[part[0]])
+                self._put([keys[i] for i in part], [memory[i] for i in part], requests[part[0]])
             )
             for part in owners.values()
         ]
@@ -105,14 +115,14 @@ class Objects:
             self._feed.poll()
 
     async def _put(
-        self, keys: Sequence[Key], memory: Sequence[MemoryObj], tenant: object
+        self, keys: Sequence[Key], memory: Sequence[MemoryObj], request: Request
     ) -> int | None:
-        """`save` for objects of one model and tenant."""
+        """`save` for objects of one model, tenant and wish."""
         names, store_keys = self._names_and_keys(keys, memory)
         sizes = [each.get_size() for each in memory]
-        with self._pace.storing(keys, store_keys, sizes) as kept:
+        with self._pace.storing(keys, store_keys, sizes) as (kept, fullness):
             if len(kept) < len(keys):
-                self._writer.note_dropped(len(keys) - len(kept), TOO_SLOW)
+                self._writer.note_overflow(list({*store_keys} - {store_keys[i] for i in kept}))
             if not kept:
                 return None
             records = [record_of(names[i]) for i in kept]
@@ -121,8 +131,13 @@ class Objects:
             by_index = dict(zip(indices, self._scope.stored_names(records), strict=True))
             records = [by_index.get(index, b"") for index in range(len(chain))]
             results = await self._writer.put(
-                chain, blocks, keys[0].model, tenant, names=records, dtype=_dtype_of(memory)
+                *(chain, blocks, keys[0].model, request.tenant),
+                names=records,
+                dtype=_dtype_of(memory),
+                backlog=self._writer.backlog(fullness),
+                whole=any(key.group for key in keys),
             )
+        self._keep_limits.keep(self._store, chain, request.wishes)
         statuses = [results[index] for index in indices]
         if len(kept) < len(keys) or PutStatus.DROPPED in statuses:
             return None

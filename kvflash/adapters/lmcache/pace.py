@@ -8,7 +8,7 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 
-from kvflash.adapters.backend.balance import Loads, Outlook, room_to_store
+from kvflash.adapters.backend.balance import Loads, Outlook, fullness_of, room_to_store
 from kvflash.adapters.lmcache.chains import RecentChains
 from kvflash.adapters.lmcache.keys import Key
 
@@ -56,8 +56,11 @@ class Pace:
     @contextlib.contextmanager
     def storing(
         self, keys: Sequence[Key], store_keys: Sequence[bytes], sizes: Sequence[int]
-    ) -> Iterator[list[int]]:
-        """Gives the positions to write. LMCache pins the whole task until it ends."""
+    ) -> Iterator[tuple[list[int], float]]:
+        """Gives the positions to write, and `fullness_of` the other tasks.
+
+        LMCache pins the whole task until it ends.
+        """
         kept, chains = [], self._chains.of(store_keys)
         heads_hit = not any(key.group for key in keys)
         with self._lock:
@@ -72,9 +75,10 @@ class Pace:
                     room -= sizes[i]
                 elif chain:
                     chain.lost_from = min(chain.lost_from, chain.places[key])
+            fullness = fullness_of(self._pinned_bytes, self._l1_bytes) if self._l1_bytes else 0
             self._pinned_bytes += nbytes
         try:
-            yield kept
+            yield kept, fullness
         finally:
             with self._lock:
                 self._pinned_bytes -= nbytes

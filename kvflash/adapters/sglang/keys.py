@@ -51,6 +51,9 @@ class Keys:
         """Names the pool's pages for a purge. Private pages have it too."""
         return self._scope(pool, "").name_prefix.hex()
 
+    def facts(self, pool: str) -> Mapping[str, object]:
+        return self._scope(pool, self._state[1]).facts
+
     def cache_was_flushed(self) -> None:
         if self._state[0] != self._updates.count:
             self._state = (self._updates.count, uuid.uuid4().hex)

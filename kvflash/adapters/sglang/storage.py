@@ -20,7 +20,6 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvflash.adapters.backend import Backend, Settings, Writer
 from kvflash.adapters.backend.backend import check_block_size
-from kvflash.adapters.backend.balance import TOO_SLOW
 from kvflash.adapters.sglang.clearing import SCOPE_LABEL, Clearing
 from kvflash.adapters.sglang.identity import ServerIdentity
 from kvflash.adapters.sglang.keys import Keys
@@ -28,7 +27,7 @@ from kvflash.adapters.sglang.pace import Pace
 from kvflash.adapters.sglang.pages import Pages, pages_of
 from kvflash.adapters.sglang.prefixes import restorable_lengths
 from kvflash.adapters.sglang.updates import Updates, watch
-from kvflash.client.interface import Candidates
+from kvflash.client.interface import Candidates, Loaded
 from kvflash.core.keys import count_leading
 from kvflash.core.stats import PutStatus
 from kvflash.core.versions import warn_if_untested
@@ -90,6 +89,7 @@ class KVFlashStorage(HiCacheStorage):
         self._warned_of_order = False
         self._backend = Backend(settings)
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
+        self._labels = self._writer.lookup_labels(self._model)
         self._clearing = None if settings.is_local else Clearing(self._backend.store)
 
     @property
@@ -222,13 +222,15 @@ class KVFlashStorage(HiCacheStorage):
         }
         self._keys.add_pool(name, facts)
         self._pools[name] = pages
+        if name == _KV and not (config.tp_rank or config.pp_rank or config.attn_cp_rank):
+            self._writer.identify(self._model, self._keys.facts(name))
 
     def _match(self, hashes: Sequence[str], extra_info: HiCacheStorageExtraInfo | None) -> int:
         if self._lost_heads:  # A new request writes these again, or has them in host memory.
             self._lost_heads.difference_update(_prefix(extra_info), hashes)
         if self._clearing and self._clearing.is_under_way():
             return 0
-        return self._backend.store.match(self._keys.of(_KV, hashes))
+        return self._backend.store.match(Candidates(self._keys.of(_KV, hashes), None, self._labels))
 
     def _chain(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor | None, prefix: Sequence[str]
@@ -251,6 +253,8 @@ class KVFlashStorage(HiCacheStorage):
         pages.finish_read(indices, targets, hits)
         if name == _KV:
             self._mark_finite(itertools.compress(hashes, hits))
+            if not (self._config.tp_rank or self._config.pp_rank):  # All ranks read these tokens.
+                self._backend.store.note(Loaded(sum(hits) * pages.slots))
         return hits
 
     def _write(
@@ -279,7 +283,10 @@ class KVFlashStorage(HiCacheStorage):
                 self._mark_non_finite(hashes[count])
         labels = {SCOPE_LABEL: self._keys.label(name)}
         put = self._writer.put(
-            chain[: start + count], blocks[:count], self._model, start=start, more_labels=labels
+            *(chain[: start + count], blocks[:count], self._model),
+            start=start,
+            more_labels=labels,
+            whole=len(self._pools) > 1,
         )
         statuses = self._backend.jobs.start(put).result()
         kept = [status is not PutStatus.DROPPED for status in statuses]
@@ -296,7 +303,7 @@ class KVFlashStorage(HiCacheStorage):
             sizes = self._backend.store.sizes(Candidates(chain[len(prefix) :]))
             room = min(len(hashes), room + count_leading(size is not None for size in sizes))
         if room < len(hashes):
-            self._writer.note_dropped(len(hashes) - room, TOO_SLOW)
+            self._writer.note_overflow(chain[len(prefix) + room :])
             if len(lost) >= _MAX_LOST_HEADS:
                 lost.clear()
             if name == _KV:

@@ -87,8 +87,8 @@ def _summary(now: Fields, before: Fields | None, seconds: float) -> Table:
         "hit ratio": f"{change.hit_ratio()} now, "
         f"{_share(stats['found_blocks'], stats['looked_up_blocks'])} since the start",
         "missed": _causes(stats["miss_causes"]),
-        "reads": f"{change.bandwidth('read_bytes')}, tokens {change.rate('loaded_tokens')}, "
-        f"hits {change.rate('flash_hits')}, misses {change.rate('misses')}",
+        "reads": f"{change.bandwidth('read_bytes')}, hits {change.rate('flash_hits')}, "
+        f"misses {change.rate('misses')}, tokens {change.rate('loaded_tokens')}",
         "puts": f"{change.bandwidth('put_bytes')}, stored {change.rate('stored_blocks')}, "
         f"dropped {change.rate('dropped_blocks')}, evicted {change.rate('evicted_blocks')}",
         "dropped": _causes(stats["drop_causes"]),

@@ -17,12 +17,12 @@ def test_stores_leave_half_of_l1_to_loads_and_drop_tails_first(start, monkeypatc
         server.write(first)
         eventually(gate.reached.is_set)
         server.write(second[:6])
-        eventually(lambda: writer.dropped_blocks == 3)
+        eventually(lambda: writer._dropped_blocks == 3)
         assert not server.store(third)
         assert server.fetch(old) == list(map(payload, old))
     eventually(lambda: not server.store_controller.report_status()["in_flight_task_count"])
     assert not server.store(second[6:])  # The drive is idle now, but their head is missing.
-    assert writer.dropped_blocks == 3 + 4 + 2 and "more slowly than KV arrives" in caplog.text
+    assert writer._dropped_blocks == 3 + 4 + 2 and "more slowly than KV arrives" in caplog.text
     assert len(server.listener.sizes) == len(old) + half
     assert server.fetch(second) == list(map(payload, second[:3]))
     assert server.store(second[3:])  # That lookup began another request.

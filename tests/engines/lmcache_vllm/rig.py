@@ -204,10 +204,12 @@ class Engine:
         self._connector.shutdown()
         self.scheduler.shutdown()
 
-    def add(self, chunks=2, seed=1, **arguments):
+    def add(self, chunks=2, seed=1, params=None, **arguments):
         """A prompt of one token past whole chunks."""
         tokens = None if "prompt_embeds" in arguments else [seed] * (chunks * CHUNK_TOKENS + 1)
-        sampling = SamplingParams(max_tokens=1)
+        sampling = SamplingParams(
+            max_tokens=1, extra_args=params and {"kv_transfer_params": params}
+        )
         request = Request(
             next(self._ids), tokens, sampling, None, block_hasher=self._hasher, **arguments
         )

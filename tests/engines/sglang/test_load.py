@@ -62,7 +62,7 @@ def test_writes_leave_half_of_host_memory_to_loads_and_drop_tails(start, monkeyp
     acks = [rank.controller.ack_backup_queue.get(timeout=PATIENCE_S) for _ in range(5)]
     rank.group.clear()
     assert [ack.completed_tokens // rank.page for ack in acks] == [1, 4, 0, half - 5, 0]
-    assert rank.storage._writer.dropped_blocks == 3 + 2
+    assert rank.storage._writer._dropped_blocks == 3 + 2
     assert rank.storage._backend.store.stats().stored_blocks == 4 + 1 + 3 + half - 5
     assert "more slowly than KV arrives" in caplog.text
     assert rank.read(cut) == 3
