@@ -90,6 +90,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         )
         self._origins: dict[str, _Origin] = {}
         self._gpu = Gpu(vllm_config)
+        self._unsent_digests: dict[str, str] | None = None
         self._identity = EngineIdentity.of(vllm_config, namespace)
         self._identity.listeners.append(self._on_identity_change)
         self._on_identity_change()
@@ -163,9 +164,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
     def _on_identity_change(self) -> None:
         facts = [self._identity.facts, self._layout]
         self._engine_part = salts.engine_part(facts, self._is_multi_server)
-        self._unsent_digests: dict[str, str] | None = digests_of(
-            {"vllm": self._identity.facts, "lmcache": self._layout}
-        )
+        self._unsent_digests = digests_of({"vllm": self._identity.facts, "lmcache": self._layout})
 
     def _matches_weights(self, salt: str) -> bool:
         return self._identity.facts is not None and salt.startswith(self._engine_part)

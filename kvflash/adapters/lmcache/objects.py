@@ -121,6 +121,7 @@ class Objects:
         names, store_keys = self._names_and_keys(keys, memory)
         sizes = [each.get_size() for each in memory]
         with self._pace.storing(keys, store_keys, sizes) as (kept, fullness):
+            backlog = self._writer.backlog(fullness)
             if len(kept) < len(keys):
                 self._writer.note_overflow(list({*store_keys} - {store_keys[i] for i in kept}))
             if not kept:
@@ -134,7 +135,7 @@ class Objects:
                 *(chain, blocks, keys[0].model, request.tenant),
                 names=records,
                 dtype=_dtype_of(memory),
-                backlog=self._writer.backlog(fullness),
+                backlog=backlog,
                 whole=any(key.group for key in keys),
             )
         self._keep_limits.keep(self._store, chain, request.wishes)

@@ -133,10 +133,6 @@ class KVFlashTier(SecondaryTierManager):
     def on_schedule_end(self, context: ScheduleEndContext) -> None:
         self.identity.check_observed()
         self._lookup.end_step()
-        # Only now, since the identity gains its last facts while the engine starts.
-        if self._requests and self._identified is not self._scope:
-            self._identified = self._scope
-            self._transfers.writer.identify(self._model, self._scope.facts)
         for req_id in context.preempted_req_ids:  # It has to load its prefix again.
             if earlier := self._requests.pop(req_id, None):
                 self._request(earlier.context).is_counted = earlier.is_counted
@@ -184,6 +180,10 @@ class KVFlashTier(SecondaryTierManager):
 
     def _request(self, context: ReqContext) -> Request:
         if (request := self._requests.get(context.req_id)) is None:
+            # Only now, since the identity gains its last facts while the engine starts.
+            if self._identified is not self._scope:
+                self._identified = self._scope
+                self._transfers.writer.identify(self._model, self._scope.facts)
             request = Request(context, self._scope, self._adapters.get(context.req_id))
             self._requests[context.req_id] = request
         request.context = context

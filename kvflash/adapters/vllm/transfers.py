@@ -89,6 +89,7 @@ class Transfers:
         """Drops at once what would take the stores past their share of the buffer, tail first."""
         pinned = sum(len(each.rows) for each in self._running() if not each.job.is_promotion)
         room = room_to_store(len(job.keys), pinned, self.buffer_chunks, self.heads_hit)
+        backlog = self.writer.backlog(fullness_of(pinned, self.buffer_chunks))
         transfer = self._begin(job, request)
         # What was passed over is most likely still on flash, and then takes no write.
         new = [n for n in transfer.chain if n in transfer.rows and n not in request.found]
@@ -98,7 +99,6 @@ class Transfers:
         transfer.done = (transfer.rows.keys() & request.found) - request.passed_over
         transfer.skipped = transfer.done.union(dropped)
         request.has_jobs |= len(transfer.skipped) < len(transfer.rows)
-        backlog = self.writer.backlog(fullness_of(pinned, self.buffer_chunks))
         self._backend.jobs.start(self._run(transfer, self._store(transfer, backlog)))
 
     def counted(self, names: Iterable[bytes]) -> list[bytes]:
