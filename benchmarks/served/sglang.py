@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers import scheduler as scheduler_module
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -110,6 +111,7 @@ def start(scenario: Scenario, tier: str, directory: Path) -> TimedScheduler:
     logging.getLogger("sglang").setLevel(logging.ERROR)
     ModelRegistry.models["Weightless"] = Weightless
     common._cuda_host_register = lambda *_: None
+    scheduler_module.create_load_snapshot_writer = lambda *_, **__: None  # It leaves a file behind.
     # Through the page cache, `fast_file` would use all of the machine's memory, and not the drive.
     direct = {"open": lambda path, flags, *mode: os.open(path, flags | os.O_DIRECT, *mode)}
     fast_file_store.os = SimpleNamespace(**vars(os) | direct)
