@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kvflash.client.interface import BlockStore, Candidates
+from kvflash.client.interface import BlockStore, Candidates, Offer
 from kvflash.core.errors import Error
 from kvflash.core.keys import KEY_BYTES
 from kvflash.core.labels import Labels
@@ -151,7 +151,7 @@ class ExtentStore:
     def _put(self, extent: Extent, layer: int, rows: torch.Tensor) -> bool:
         if self._store is None or not extent.keys:
             return False
-        key = [extent.keys[layer]]
+        key = Offer([extent.keys[layer]], whole=True)  # An open sequence needs every layer.
         try:
             # A put would not replace a damaged block. Reading it makes the store drop it.
             if extent.is_lost and self._store.get(key)[0] is not None:

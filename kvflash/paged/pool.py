@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kvflash.client.interface import BlockStore
+from kvflash.client.interface import BlockStore, Candidates, Loaded
 from kvflash.core.keys import Namespace, count_leading, token_array
 from kvflash.core.labels import Labels, PurgeResult, Selector, pack_selector, selects
 from kvflash.core.units import MIB, format_size, parse_size
@@ -121,16 +121,18 @@ class PagePool:
         namespace, labels = with_salt(self.namespace, salt), with_labels(self._labels, labels)
         tokens = as_tokens(token_ids)
         chain = namespace.keys(tokens[:-1])
-        offloader = self._offloader
+        offloader, lookup = self._offloader, Candidates(chain, None, labels)
+        earlier_hits = self._store_hits
         sequence = PagedSequence(self, namespace, labels)
         try:
             # The evictions that make room here must not push the prefix out of the store.
             with offloader.store.pin(chain) if offloader else contextlib.nullcontext():
-                stored = offloader.has(chain) if offloader else [False] * len(chain)
+                stored = offloader.has(lookup) if offloader else [False] * len(chain)
                 found = (key in self or has for key, has in zip(chain, stored, strict=True))
                 self._load(sequence, tokens, chain[: count_leading(found)])
             if offloader:
                 offloader.drop_non_finite(chain)
+                offloader.store.note(Loaded((self._store_hits - earlier_hits) * self.block_tokens))
         except BaseException:
             sequence.close()
             raise

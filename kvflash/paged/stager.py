@@ -1,5 +1,6 @@
 """Moves blocks between a device and a store, in batches, through host memory of a fixed size."""
 
+import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,15 +8,16 @@ from itertools import takewhile
 
 import torch
 
-from kvflash.client.interface import BlockStore, Candidates
+from kvflash.client.interface import BlockStore, Candidates, Offer
 from kvflash.core.keys import count_leading
 from kvflash.core.labels import Labels
 from kvflash.core.stats import PutStatus
-from kvflash.core.units import MIB, whole_pages
+from kvflash.core.units import KIB, MIB, whole_pages
 from kvflash.paged.host_buffers import BufferRing, Read
 from kvflash.paged.layout import Layout
 
 BATCH_BYTES = 16 * MIB
+_UNSTAGED_BYTES = 512 * KIB  # A store writes a put of this size without staging it.
 
 
 def check_store(store: object) -> None:
@@ -95,11 +97,12 @@ class HostStager:
         labels: Labels,
         *,
         wait: bool = True,
+        whole: bool = False,
     ) -> list[PutStatus]:
         """Puts one batch of a chain's blocks, from `planes` as `Layout.encode` takes them.
 
         It stops before a block that is not finite, and then gives fewer statuses than blocks.
-        Without `wait`, the store drops what does not fit its staging.
+        Without `wait`, the store drops what does not fit its staging. `whole` is as in `Offer`.
         """
         self._ring.drain()
         host, device = self._ring.buffers[0][: len(batch)], self._layout.device
@@ -109,9 +112,18 @@ class HostStager:
             host.copy_(rows, non_blocking=self._side is not None)
         if not (blocks := list(takewhile(self._layout.is_finite, self._buffers(host)))):
             return []
-        # Not `submit_put`, which bypasses staging: small puts would no longer be merged.
-        put = self._store.put if wait else self._store.put_nowait
-        return put(chain[: batch.start + len(blocks)], blocks, batch.start, labels or None)
+        start, stop = batch.start, batch.start + len(blocks)
+        if not wait or stop == len(chain) or sum(map(len, blocks)) < _UNSTAGED_BYTES:
+            # Not `submit_put`, which bypasses staging: small puts would no longer be merged.
+            put = self._store.put if wait else self._store.put_nowait
+            return put(Offer(chain[:stop], whole=whole), blocks, start, labels or None)
+        # The store judges blocks by their whole chain, and only this call takes one with gaps.
+        padded = [*blocks, *[None] * (len(chain) - stop)]
+        future = self._store.submit_put(Offer(chain, whole=whole), padded, start, labels or None)
+        try:
+            return future.result()[: len(blocks)]
+        finally:
+            concurrent.futures.wait([future])  # After an interrupt, the buffer is still in use.
 
     def read(
         self,

@@ -16,8 +16,8 @@ from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.report import Report, summed
 from kvflash.adapters.transformers.restore import PrefixReader, StoredPrefix
 from kvflash.adapters.transformers.schema import Schema
-from kvflash.adapters.transformers.writer import BackgroundWriter, RowState
-from kvflash.client.interface import BlockStore
+from kvflash.adapters.transformers.writer import BackgroundWriter, DropWatch, RowState
+from kvflash.client.interface import BlockStore, Loaded
 from kvflash.core.keys import Namespace, common_prefix_length
 from kvflash.core.labels import Labels
 from kvflash.core.units import MIB
@@ -27,12 +27,16 @@ _SCAN_BYTES = 256 * MIB
 
 
 class Call:
-    """Use it once, in a `with` block. Without a store, it computes just as on a miss."""
+    """Use it once, in a `with` block. Without a store, it computes just as on a miss.
+
+    Without `drops`, it only reads from the store.
+    """
 
     def __init__(
         self,
         model: Any,
         store: BlockStore | None,
+        drops: DropWatch | None,
         schema: Schema,
         namespaces: list[Namespace],
         prompts: list[Prompt],
@@ -40,7 +44,7 @@ class Call:
         is_unchanged: Callable[[Namespace], bool],
     ) -> None:
         self._is_model_unchanged = partial(is_unchanged, namespaces[0])
-        self._model = model
+        self._model, self._store = model, store
         self._schema = schema
         self._prompts = prompts
         part_bytes = PART_BYTES
@@ -50,9 +54,11 @@ class Call:
             Chains(schema, namespaces, part_bytes, prompt.token_ids[0].numpy(), prompt.images)
             for prompt in prompts
         ]
-        self._reader = None if store is None else PrefixReader(store, schema)
+        self._reader = None if store is None else PrefixReader(store, schema, labels)
         self._rows: list[RowState] = []
-        self._writer = None if store is None else BackgroundWriter(store, labels, self._rows)
+        self._writer = None
+        if store is not None and drops is not None:
+            self._writer = BackgroundWriter(store, drops, labels, self._rows)
         self._computed: dict[bytes, StoredPrefix] = {}
         """Prefixes that one row computed and later rows share, by their last key."""
         self._restore_s = 0.0
@@ -73,6 +79,10 @@ class Call:
     def report(self) -> Report:
         return summed((row.report() for row in self._rows), self._restore_s)
 
+    def needed_keys(self) -> list[bytes]:
+        """After `generate`, the keys that a repeat or a next turn of any row would read."""
+        return [key for row in self._rows for key in row.needed_keys()]
+
     def warm_keys(self) -> list[bytes]:
         """The keys of all that `warm` stores."""
         chains = self._chains[0]
@@ -84,6 +94,7 @@ class Call:
     def warm(self) -> None:
         """Stores the one prompt, so that it and any longer one hit."""
         assert self._writer is not None
+        self._writer.is_all_wanted = True
         stops, chunk = self._warm_stops(), self._model.generation_config.prefill_chunk_size
         contents = self._prefill(0, stops[-1], stops[-1], 0, chunk, dict.fromkeys(stops, True))
         self._rows[0].attach(RecordingCache(self._schema, self._model, contents))
@@ -194,6 +205,8 @@ class Call:
             min_tokens = max(min_tokens, computed.tokens + 1 if computed else 0)
             found = self._reader.restore(self._prompts[index], chains, min_tokens, max_tokens)
             self._restore_s += time.perf_counter() - started
+        if self._store is not None and found.tokens:
+            self._store.note(Loaded(found.tokens))
         if found.contents is None and computed:
             return replace(found, contents=computed.contents, cached_tokens=computed.cached_tokens)
         return found

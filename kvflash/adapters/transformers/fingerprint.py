@@ -30,7 +30,10 @@ class Snapshot:
     def __init__(self, model: Any) -> None:
         self.modules: list[tuple[str, torch.nn.Module]] = list(model.named_modules())
         self.tensors: dict[str, torch.Tensor] = {}
-        settings = [transformers.__version__, _config_text(model.config)]
+        config = {k: v for k, v in model.config.to_dict().items() if k not in _PROVENANCE}
+        attention = model.config._attn_implementation
+        config_text = json.dumps([config, attention], sort_keys=True, default=str)
+        settings = [transformers.__version__, config_text]
         for name, module in self.modules:
             settings.append(f"{name}:{type(module).__qualname__}")
             for key, value in (*module._parameters.items(), *module._buffers.items()):
@@ -48,6 +51,13 @@ class Snapshot:
                     settings.append(f"{key}={[value] if isinstance(value, str) else value!r}")
         self.settings = hashlib.sha256("\n".join(settings).encode()).hexdigest()
         """A digest of the config, the modules' classes and their plain attributes."""
+        self.facts = {
+            "transformers": transformers.__version__,
+            "attention": attention,
+            "modules": settings[2:],
+            "config": config,
+        }
+        """The parts of `settings`, by name."""
 
     def change_marker(self) -> object:
         """Differs after the tensors were replaced, moved or edited. Far faster than `weights`.
@@ -93,11 +103,6 @@ def _checksum(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return as_bytes(tensor.detach().contiguous()).view(-1)
-
-
-def _config_text(config: Any) -> str:
-    fields = {key: value for key, value in config.to_dict().items() if key not in _PROVENANCE}
-    return json.dumps([fields, config._attn_implementation], sort_keys=True, default=str)
 
 
 def _is_plain(value: object) -> bool:

@@ -1,11 +1,13 @@
 """A model's namespaces and cache schema, kept up to date as the model changes."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from kvflash.adapters.digests import digests_of
 from kvflash.adapters.transformers.fingerprint import Snapshot
 from kvflash.adapters.transformers.probe import check_padding, check_resuming
 from kvflash.adapters.transformers.schema import Schema
@@ -15,11 +17,15 @@ from kvflash.adapters.transformers.support import (
     plain_layout,
     probe_schema,
 )
+from kvflash.client.interface import BlockStore, Identified
 from kvflash.core.keys import Namespace
+from kvflash.core.labels import Labels
 from kvflash.core.versions import warn_if_untested
 from kvflash.paged.codecs import Codec, as_codec
 from kvflash.paged.layout import Layout
 from kvflash.paged.tenants import with_salt
+
+_REMEMBERED_IDENTITIES = 64
 
 
 class Identity:
@@ -39,6 +45,9 @@ class Identity:
         self._probed: tuple[object, Schema] | None = None
         self._verdicts: dict[object, Schema | str] = {}
         self._hashed: tuple[object, str] | None = None
+        # A model that switches between adapters returns to identities that the store knows.
+        self._seen = deque[str](maxlen=_REMEMBERED_IDENTITIES)
+        self._unannounced: dict[str, str] | None = None
 
     def current(self, salt: str | None = None) -> tuple[Namespace, Layout]:
         """Raises `Unsupported` unless the model has full attention only, and can be restored."""
@@ -69,6 +78,13 @@ class Identity:
         except Unsupported:
             return False
 
+    def announce(self, store: BlockStore | None, labels: Labels) -> None:
+        """Tells the store, once for each identity, what the keys depend on apart from the salt."""
+        with self._lock:
+            digests, self._unannounced = self._unannounced, None
+        if digests and store is not None:
+            store.note(Identified({name: labels[name] for name in ("engine", "model")}, digests))
+
     def _refresh(self) -> tuple[str, Schema]:
         snapshot = Snapshot(self._model)
         check_model(self._model, snapshot)
@@ -80,7 +96,17 @@ class Identity:
             self._probed, self._verdicts = (state, exact.with_codec(self._codec)), {}
         if self._hashed is None or self._hashed[0] != change_marker:
             self._hashed = change_marker, snapshot.weights()
-        return f"weights:{self._hashed[1]} settings:{snapshot.settings}", self._probed[1]
+        if (name := f"weights:{self._hashed[1]} settings:{snapshot.settings}") not in self._seen:
+            self._seen.append(name)
+            facts = {
+                "dtype": str(self._model.dtype),
+                "weights": self._hashed[1],
+                "device": self._probed[1].device.type,
+                "block_tokens": self._template.block_tokens,
+                "codec": self._codec and [self._codec.name, self._codec.layers],
+            }
+            self._unannounced = digests_of(facts | snapshot.facts)
+        return name, self._probed[1]
 
     def _check_once(self, check: Callable[[Any, Schema], Schema], schema: Schema) -> Schema:
         if check not in self._verdicts:

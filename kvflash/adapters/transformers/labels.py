@@ -1,12 +1,33 @@
-"""The labels that every block of a transformers model gets."""
+"""The labels that the blocks of a transformers model get, and what a request asks of the store."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from kvflash.adapters.model_label import model_label
+from kvflash.adapters.wishes import Wishes
 from kvflash.core.labels import Labels
+from kvflash.core.units import parse_duration
 from kvflash.paged.tenants import with_labels
 
 
 def model_labels(model: Any, labels: Labels | None) -> Labels:
     name = getattr(model.config, "name_or_path", "") or type(model).__name__
     return with_labels({"engine": "transformers", "model": model_label(str(name))}, labels)
+
+
+def parse_request(params: object, labels: Labels) -> tuple[Wishes, Labels]:
+    """A request's wishes, and `labels` with its tenant. Bad `params` raise `ValueError`."""
+    if params is None:
+        return Wishes(), labels
+    try:
+        if not isinstance(params, Mapping):
+            raise TypeError(f"it must be an object, not {type(params).__name__}")
+        if unknown := params.keys() - {"store", "keep", "tenant"}:
+            raise ValueError(f"it takes store, keep and tenant, not {unknown.pop()!r}")
+        if params.get("keep") not in (None, 0, "0", "0s"):
+            parse_duration(params["keep"], "keep")
+        if params.get("tenant") is not None:
+            labels = with_labels(labels, {"tenant": params["tenant"]})
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"bad kv_transfer_params: {error}") from None
+    return Wishes.of(params), labels

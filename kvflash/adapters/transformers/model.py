@@ -5,6 +5,7 @@ import functools
 import inspect
 import threading
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,14 @@ from transformers import GenerationMixin
 
 from kvflash.adapters.transformers.call import Call
 from kvflash.adapters.transformers.identity import Identity
-from kvflash.adapters.transformers.labels import model_labels
+from kvflash.adapters.transformers.labels import model_labels, parse_request
 from kvflash.adapters.transformers.prefill import settle_allocator
 from kvflash.adapters.transformers.prompt import Prompt
 from kvflash.adapters.transformers.report import Report, RowReport, Totals, summed
 from kvflash.adapters.transformers.schema import Schema
 from kvflash.adapters.transformers.support import Unsupported, as_prompt, check_autocast, check_call
+from kvflash.adapters.transformers.writer import OVER_BUDGET, DropWatch
+from kvflash.adapters.wishes import KeepLimits
 from kvflash.client.interface import BlockStore
 from kvflash.core.keys import Namespace
 from kvflash.core.labels import Labels
@@ -46,7 +49,8 @@ class CachedModel:
     `generate` computes just as on a miss and keeps nothing. A stored prefix shorter than
     `min_tokens` is recomputed. A `codec` makes stored blocks smaller and lossy. Wrappers that
     differ in `salt` or `codec` share no blocks. Each block is labelled with its `model`, its
-    `engine` and `labels`.
+    `engine` and `labels`. A call may have its blocks kept for at most `max_keep`, and only while
+    kept and pinned blocks take at most `keep_share` of the store.
     """
 
     def __init__(
@@ -59,6 +63,8 @@ class CachedModel:
         salt: str = "",
         codec: Codec | str | None = None,
         labels: Labels | None = None,
+        max_keep: float | str = KeepLimits.max_keep_s,
+        keep_share: float = KeepLimits.share,
     ) -> None:
         check_store(store)
         if isinstance(min_tokens, bool) or not isinstance(min_tokens, int):
@@ -67,6 +73,8 @@ class CachedModel:
             raise ValueError(f"min_tokens cannot be negative, got {min_tokens}")
         self._model = model
         self._store = store
+        self._drops = None if store is None else DropWatch(store)
+        self._keep_limits = KeepLimits.parse({"max_keep": max_keep, "keep_share": keep_share})
         self._min_tokens = min_tokens
         self._identity = Identity(model, block_tokens, salt, codec)
         self._labels = model_labels(model, labels)
@@ -122,6 +130,7 @@ class CachedModel:
         *args: Any,
         salt: str | None = None,
         labels: Labels | torch.Tensor | None = None,
+        kv_transfer_params: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Takes and returns what the model's `generate` does. Any thread may call it.
@@ -129,11 +138,12 @@ class CachedModel:
         Decoding never waits for the store, but the call returns only once the store has been
         offered every full block. A call that cannot be cached exactly is passed on as it is,
         with an `UncachedWarning`. `salt` replaces the wrapper's for this call, and `labels` add to
-        the wrapper's.
+        the wrapper's. `kv_transfer_params` are a client's `store`, `keep` and `tenant`.
         """
         if isinstance(labels, torch.Tensor):  # The targets in a training batch are the model's.
             kwargs["labels"], labels = labels, None
-        labels = with_labels(self._labels, labels)
+        wishes, own_labels = parse_request(kv_transfer_params, self._labels)
+        labels = with_labels(own_labels, labels)
         token_ids: Any = kwargs.get("input_ids") if inputs is None else inputs
         kwargs.update({} if inputs is None else {"inputs": inputs})
         if args:
@@ -149,10 +159,13 @@ class CachedModel:
             rows = _uncached_rows(token_ids, kwargs.get("attention_mask"))
             report = summed(rows, reason=str(unsupported))
         else:
-            with self._call(schema, namespaces, prompts, labels) as call:
+            self._identity.announce(self._store, self._labels)
+            with self._call(schema, namespaces, prompts, labels, wishes.store) as call:
                 output = call.generate(config, rest, token_ids.shape[1], self._min_tokens)
             self._record(call.report())
-            if call.failure:
+            if wishes.keep_s and self._store is not None:
+                self._keep_limits.keep(self._store, call.needed_keys(), wishes)
+            if call.failure not in (None, OVER_BUDGET):  # A budget is meant to pass blocks over.
                 self._warn(f"some KV was not stored: {call.failure}")
             return output
         self._warn(f"generating without the KV store: {report.uncached_reason}")
@@ -200,15 +213,23 @@ class CachedModel:
         return self._call(*self._identity.schema(salt), [prompt], labels)
 
     def _call(
-        self, schema: Schema, namespaces: list[Namespace], prompts: list[Prompt], labels: Labels
+        self,
+        schema: Schema,
+        namespaces: list[Namespace],
+        prompts: list[Prompt],
+        labels: Labels,
+        may_write: bool = True,
     ) -> Call:
-        is_unchanged = self._identity.is_unchanged
-        return Call(self._model, self._store, schema, namespaces, prompts, labels, is_unchanged)
+        is_unchanged, drops = self._identity.is_unchanged, self._drops if may_write else None
+        return Call(
+            self._model, self._store, drops, schema, namespaces, prompts, labels, is_unchanged
+        )
 
     def _warm(self, call: Call, keep_s: float | None) -> Report:
         store, keys = self._store, call.warm_keys()
         if store is None or not keys:
             return Report()
+        self._identity.announce(store, self._labels)
         # Until they are kept, other threads' puts must not evict them.
         with store.pin(keys):
             with call:

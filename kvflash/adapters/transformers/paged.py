@@ -60,9 +60,9 @@ class PagedModel:
     ) -> None:
         if not isinstance(spill, bool):
             raise TypeError(f"spill must be True or False, not {spill!r}")
-        self._model = model
+        self._model, self._store = model, store
         self._identity = Identity(model, block_tokens, salt, codec)
-        labels = model_labels(model, labels)
+        self._labels = labels = model_labels(model, labels)
         settle_allocator()
         with _unsupported_as_value_error():
             namespace, layout = self._identity.current()
@@ -84,6 +84,7 @@ class PagedModel:
         with _unsupported_as_value_error():
             if self._identity.current()[0] != self.pool.namespace:
                 raise Unsupported("its weights or settings have changed; make a new PagedModel")
+        self._identity.announce(self._store, self._labels)
         return self.pool.open(token_ids, salt=salt, labels=labels)
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from kvflash.adapters.transformers.schema import Schema
 from kvflash.client.interface import BlockStore, Candidates
 from kvflash.core.buffers import allocate
 from kvflash.core.keys import common_prefix_length, count_leading
+from kvflash.core.labels import Labels
 from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager, current_stream, drop, drop_non_finite
 
@@ -47,8 +48,9 @@ class StoredPrefix:
 class PrefixReader:
     """Serves the rows of one call, and reads what they share only once."""
 
-    def __init__(self, store: BlockStore, schema: Schema) -> None:
+    def __init__(self, store: BlockStore, schema: Schema, labels: Labels) -> None:
         self._store = store
+        self._labels = labels
         self._schema = schema
         self._earlier_reads: list[list[tuple[int, list[bytes], list[torch.Tensor]]]]
         """For each group, what earlier rows read: the first block's number, keys and planes."""
@@ -105,9 +107,9 @@ class PrefixReader:
             (chains.checkpoint_part(tokens, 0), chains.shared_marker(tokens))
             for tokens in positions
         ]
-        # Few positions have a checkpoint even in a full hit, so only the blocks count as looked up.
-        numbers = [number for some in keys for number in range(len(some))]
-        answers = iter(self._store.sizes(Candidates(chain(*keys, *pairs), numbers)))
+        # Even a full hit needs few checkpoints and window blocks, so only the main chain counts.
+        candidates = Candidates(chain(*keys, *pairs), range(len(keys[0])), self._labels)
+        answers = iter(self._store.sizes(candidates))
         stored = [list(islice(answers, blocks)) for _ in keys]
         for tokens, part, shared in zip(positions, answers, answers, strict=True):
             if part is not None:

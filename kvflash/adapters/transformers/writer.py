@@ -1,7 +1,8 @@
 """Puts each block in the store as it fills, on a thread beside the decode loop."""
 
 import ctypes
-from collections import deque
+import threading
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -14,10 +15,10 @@ from kvflash.adapters.transformers.cache import RecordingCache
 from kvflash.adapters.transformers.chains import MARKER, Chains
 from kvflash.adapters.transformers.report import RowReport
 from kvflash.adapters.transformers.restore import StoredPrefix
-from kvflash.client.interface import BlockStore
+from kvflash.client.interface import BlockStore, Dropped, Offer
 from kvflash.core.errors import Error
 from kvflash.core.labels import Labels
-from kvflash.core.stats import PutStatus
+from kvflash.core.stats import DropCause, PutStatus
 from kvflash.core.units import MIB
 from kvflash.paged.stager import HostStager, current_stream, on_stream
 
@@ -29,13 +30,35 @@ _DROPPED = (
     "the store dropped it; it may be too small, at a quota, full of pinned or kept blocks, "
     "or unable to write"
 )
+OVER_BUDGET = "the store's write budget did not allow it"
 _TOO_SLOW = "the store took the blocks of a sliding window more slowly than they were generated"
 _NOT_FINITE = "the model computed NaN or infinity"
 _CHANGED = "the model's weights or settings changed during the call"
 
 
-class _Stopped(Exception):
-    """Ends a job. No block after a gap could be restored."""
+class DropWatch:
+    """Finds why a store has dropped a put, which its statuses do not say. Any thread may call."""
+
+    def __init__(self, store: BlockStore) -> None:
+        self._store = store
+        self._counts = Counter[str]()
+        self._cause = DropCause.FAILED
+        self._lock = threading.Lock()
+
+    def last_cause(self) -> DropCause:
+        """The cause whose count has grown most since the last call."""
+        with self._lock:
+            before, self._counts = self._counts, Counter(self._store.stats().drop_causes)
+            # None has grown if another thread has asked in the meantime.
+            for label, _ in (self._counts - before).most_common(1):
+                self._cause = DropCause[label.upper()]
+            return self._cause
+
+    def skip(self, keys: list[bytes], cause: DropCause) -> None:
+        """Counts blocks that follow a dropped one, or their misses would pass for new traffic."""
+        with self._lock:
+            self._store.note(Dropped(keys, cause))
+            self._counts[cause.label] += len(keys)
 
 
 def _use_one_openmp_thread() -> None:
@@ -71,6 +94,8 @@ class RowState:
         self.batch_index = self.padding = 0
         self.is_finite = True
         """False once any of its KV held NaN or infinity. No more of it is stored then."""
+        self.gap: tuple[int, DropCause] | None = None
+        """The first block that the store dropped, and why. No later one could be restored."""
 
     def attach(self, cache: RecordingCache | None, batch_index: int = 0, padding: int = 0) -> None:
         self.cache, self.batch_index, self.padding = cache, batch_index, padding
@@ -114,6 +139,20 @@ class RowState:
             self.unwritten_checkpoints.append((tokens, checkpoint))
         self.checkpoints[tokens] = shared or self.checkpoints.get(tokens, False)
 
+    def needed_keys(self) -> list[bytes]:
+        """What a later call needs to repeat the prompt, or to go on from the answer.
+
+        What the others depend on comes first.
+        """
+        chains, size = self.chains, self.chains.schema.block_tokens
+        recent = sorted(tokens for tokens in self.checkpoints if tokens >= self.start)
+        ends = {(self.prompt_tokens - 1) // size, self.full_blocks, *(t // size for t in recent)}
+        keys = chains.markers[: self.full_blocks]
+        for group, some in zip(chains.schema.groups, chains.groups, strict=True):
+            keys += [some[n] for n in sorted({n for end in ends for n in group.needed(end)})]
+        keys += [chains.shared_marker(tokens) for tokens in recent if self.checkpoints[tokens]]
+        return keys + [key for tokens in recent for key in chains.checkpoint(tokens)]
+
     def superseded(self) -> list[int]:
         """Earlier checkpoints to delete, so that all take at most half the bytes of the blocks.
 
@@ -133,9 +172,12 @@ class RowState:
 class BackgroundWriter:
     """Serves the rows of one call. Its methods are for the thread that runs the model."""
 
-    def __init__(self, store: BlockStore, labels: Labels, rows: list[RowState]) -> None:
+    def __init__(
+        self, store: BlockStore, drops: DropWatch, labels: Labels, rows: list[RowState]
+    ) -> None:
         """The caller adds each row to `rows` when its prefill begins."""
         self._store = store
+        self._drops = drops
         self._labels = labels
         self._thread = ThreadPoolExecutor(1, "kvflash-writer", _use_one_openmp_thread)
         self._job: Future[None] | None = None
@@ -145,7 +187,9 @@ class BackgroundWriter:
         self._model_stream: torch.cuda.Stream | None = None
         self.rows = rows
         self.failure: str | None = None
-        """Why writing ended early, if it did."""
+        """Why some of the KV was not stored, if so."""
+        self.is_all_wanted = False
+        """Whether the store is to write the blocks whatever it expects of them, if it can."""
 
     def note_prefill(self, row: RowState, tokens: int, *, may_wait: bool) -> None:
         if not self._stopped:
@@ -157,7 +201,8 @@ class BackgroundWriter:
     def note_decoding(self, row: RowState, tokens: int) -> None:
         """Never waits: past the backlog, the rest of the answer is not stored."""
         if self._backlog_bytes > BACKLOG_BYTES and self._busy:
-            self.failure, self._stopped = self.failure or _TOO_SLOW, True
+            self._note_failure(_TOO_SLOW)
+            self._stopped = True
         if not self._stopped:
             self._backlog_bytes += row.note_blocks(tokens)
             row.note_checkpoint(tokens, final=False)
@@ -214,12 +259,13 @@ class BackgroundWriter:
         chains, schema = row.chains, row.chains.schema
         blocks = range(row.offered_blocks, row.full_blocks)
         row.offered_blocks = blocks.stop
-        while row.unwritten_windows:
-            yield partial(self._put_blocks, row, chains, *row.unwritten_windows.popleft())
+        # The main chain is first, so that the rest is written only as far as the store takes that.
         if blocks and not schema.groups:
             yield partial(self._put_markers, row, chains, blocks)
         elif blocks and schema.groups[0].window is None:
             yield partial(self._put_blocks, row, chains, 0, blocks, None)
+        while row.unwritten_windows:
+            yield partial(self._put_blocks, row, chains, *row.unwritten_windows.popleft())
         while row.unwritten_checkpoints:
             yield partial(self._put_checkpoint, row, chains, *row.unwritten_checkpoints.popleft())
 
@@ -229,7 +275,7 @@ class BackgroundWriter:
         try:
             while tasks and not self._stopped:
                 tasks.popleft()()  # Which frees the KV that the task held.
-        except (_Stopped, Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+        except (Error, ValueError, MemoryError, torch.OutOfMemoryError) as error:
             self.failure, self._stopped = str(error) or type(error).__name__, True
 
     def _put_blocks(
@@ -244,30 +290,44 @@ class BackgroundWriter:
         group, chain = chains.schema.groups[number], chains.groups[number]
         layout, index = group.layout, slice(row.batch_index, row.batch_index + 1)
         stager = HostStager(self._store, layout, len(blocks), model_stream=self._model_stream)
-        for batch in stager.batches(blocks):
+        whole = self.is_all_wanted or bool(group.window or chains.schema.states)
+        for all_of_batch in stager.batches(blocks):
             if self._stopped or not row.is_finite:
                 return
+            if not (batch := self._before_gap(row, chain, all_of_batch)):
+                continue
             if window_planes is None:
                 assert row.cache is not None
                 unpadded = (plane[index, :, row.padding :] for plane in row.cache.planes(group))
                 planes = (layout.in_plane(plane, batch) for plane in unpadded)
-                statuses = stager.write(chain, batch, planes, self._labels)
+                statuses = stager.write(chain, batch, planes, self._labels, whole=whole)
             else:
                 in_window = range(batch.start - blocks.start, batch.stop - blocks.start)
                 planes = (layout.in_plane(plane, in_window) for plane in window_planes)
                 # Not the whole chain: a window's block is of use without those long before it.
                 keys = chain[batch.start : batch.stop]
-                statuses = stager.write(keys, range(len(batch)), planes, self._labels)
+                statuses = stager.write(keys, range(len(batch)), planes, self._labels, whole=whole)
             self._note_statuses(row, batch, chain, statuses)
 
     def _put_markers(self, row: RowState, chains: Chains, blocks: range) -> None:
-        keys, markers = chains.markers[: blocks.stop], [MARKER] * len(blocks)
-        statuses = self._store.put(keys, markers, blocks.start, self._labels)
-        self._note_statuses(row, blocks, keys, statuses)
+        if blocks := self._before_gap(row, chains.markers, blocks):
+            keys = Offer(chains.markers[: blocks.stop], whole=True)
+            statuses = self._store.put(keys, [MARKER] * len(blocks), blocks.start, self._labels)
+            self._note_statuses(row, blocks, keys, statuses)
+
+    def _before_gap(self, row: RowState, chain: list[bytes], blocks: range) -> range:
+        """Those of the blocks that could be restored. It counts the others as dropped."""
+        if row.gap is None or blocks.stop <= row.gap[0]:
+            return blocks
+        self._drops.skip(chain[max(blocks.start, row.gap[0]) : blocks.stop], row.gap[1])
+        return range(blocks.start, row.gap[0])
 
     def _put_checkpoint(
         self, row: RowState, chains: Chains, tokens: int, data: torch.Tensor
     ) -> None:
+        blocks = tokens // chains.schema.block_tokens
+        if row.gap and row.gap[0] < blocks:
+            return
         with on_stream(self._model_stream):
             host, step = data.cpu().numpy().data, chains.part_bytes
         if not (row.is_finite and chains.schema.is_finite(tokens, host)):
@@ -276,27 +336,23 @@ class BackgroundWriter:
         keys = chains.checkpoint(tokens)
         parts = [host[start : start + step] for start in range(0, len(host), step)]
         self._stored_keys += keys
-        _stop_if_dropped(self._store.put(keys, parts, 0, self._labels))
+        if PutStatus.DROPPED in self._store.put(Offer(keys, whole=True), parts, 0, self._labels):
+            self._note_gap(row, blocks)
 
     def _settle_checkpoints(self, row: RowState) -> None:
         """Marks and discards checkpoints, and leaves what a later call needs as the last used."""
         chains, schema = row.chains, row.chains.schema
-        if not row.is_finite or (schema.is_plain and not row.checkpoints):
+        if row.gap or not row.is_finite or (schema.is_plain and not row.checkpoints):
             return
         recent = {t: shared for t, shared in row.checkpoints.items() if t >= row.start}
         if marks := [chains.shared_marker(tokens) for tokens, shared in recent.items() if shared]:
-            _stop_if_dropped(self._store.put(marks, [MARKER] * len(marks), 0, self._labels))
+            offer = Offer(marks, whole=True)
+            if PutStatus.DROPPED in self._store.put(offer, [MARKER] * len(marks), 0, self._labels):
+                self._note_gap(row, row.full_blocks)
+                return
         if older := row.superseded():
             self._store.discard([key for tokens in older for key in chains.checkpoint(tokens)])
-        size = schema.block_tokens
-        ends = {(row.prompt_tokens - 1) // size, row.full_blocks}
-        ends |= {tokens // size for tokens in recent}
-        # `touch` leaves the first key as the newest, so what the others depend on comes first.
-        keys = chains.markers[: row.full_blocks]
-        for group, some in zip(schema.groups, chains.groups, strict=True):
-            keys += [some[n] for n in sorted({n for end in ends for n in group.needed(end)})]
-        parts = [key for tokens in sorted(recent) for key in chains.checkpoint(tokens)]
-        self._store.touch(keys + marks + parts)
+        self._store.touch(row.needed_keys())  # It leaves the first key as the newest.
 
     def _note_statuses(
         self, row: RowState, blocks: range, chain: list[bytes], statuses: list[PutStatus]
@@ -305,15 +361,21 @@ class BackgroundWriter:
         stored = [number for number, status in pairs if status is PutStatus.STORED]
         row.stored_blocks.update(stored)
         self._stored_keys += [chain[number] for number in stored]
-        _stop_if_dropped(statuses)
+        if PutStatus.DROPPED in statuses:
+            self._note_gap(row, blocks[statuses.index(PutStatus.DROPPED)])
         if len(statuses) < len(blocks):
             self._note_non_finite(row)
 
     def _note_non_finite(self, row: RowState) -> None:
         """Stores no more of this row. The other rows of the batch go on."""
-        row.is_finite, self.failure = False, self.failure or _NOT_FINITE
+        row.is_finite = False
+        self._note_failure(_NOT_FINITE)
 
+    def _note_gap(self, row: RowState, block: int) -> None:
+        """Stores nothing of this row from that block on. The other rows of the batch go on."""
+        row.gap = block, (cause := self._drops.last_cause())
+        self._note_failure(OVER_BUDGET if cause is DropCause.WRITE_BUDGET else _DROPPED)
 
-def _stop_if_dropped(statuses: list[PutStatus]) -> None:
-    if PutStatus.DROPPED in statuses:
-        raise _Stopped(_DROPPED)
+    def _note_failure(self, reason: str) -> None:
+        if self.failure in (None, OVER_BUDGET):  # That one is routine, and must hide no other.
+            self.failure = reason
