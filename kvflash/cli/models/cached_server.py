@@ -18,6 +18,7 @@ import kvflash
 
 # Before transformers: if that is missing, the adapter says how to install it.
 from kvflash.adapters.transformers import CachedModel, UncachedWarning
+from kvflash.adapters.transformers.labels import parse_request
 from kvflash.cli.failures import CommandError
 from kvflash.cli.models.model_options import open_store
 
@@ -35,6 +36,7 @@ _UNCACHED_MODES = {
     "compile": "--compile needs a static cache, so models",
 }
 _EXIT_TIMEOUT_S = 10
+_PARAMS = "kv_transfer_params"
 
 
 def serve(args: argparse.Namespace, server_arguments: list[str]) -> None:
@@ -72,6 +74,7 @@ class _CachedServer(Serve):
     def run(self, socket: Any = None, engine_connection: Any = None) -> None:
         is_child = engine_connection is not None  # One of several API processes loads no model.
         with contextlib.nullcontext() if is_child else self._caching():
+            _pass_params_on()
             super().run(socket, engine_connection)
 
     def run_api_servers(self, count: int) -> None:
@@ -100,6 +103,28 @@ class _CachedServer(Serve):
                     process.join(_EXIT_TIMEOUT_S)
 
 
+def _pass_params_on() -> None:
+    """Has this API process accept a request's `kv_transfer_params`, and send them to `generate`.
+
+    `Serve` makes its handlers itself, so they can only be changed through their base class.
+    """
+    from transformers.cli.serving.utils import BaseHandler
+
+    handlers: Any = BaseHandler
+    validate, build = handlers._validate_request, handlers._build_generation_kwargs
+
+    def validate_others(handler: Any, body: dict[str, Any]) -> None:
+        parse_request(body.get(_PARAMS), {})  # Here, a stream too still gets the status 400.
+        validate(handler, {name: value for name, value in body.items() if name != _PARAMS})
+
+    def build_with_params(handler: Any, body: dict[str, Any], config: Any) -> Any:
+        params = {} if body.get(_PARAMS) is None else {_PARAMS: body[_PARAMS]}
+        return build(handler, body, config) | params
+
+    handlers._validate_request = validate_others
+    handlers._build_generation_kwargs = build_with_params
+
+
 class _CachingLoader:
     """Wraps transformers' `ModelLoader`."""
 
@@ -117,8 +142,9 @@ class _CachingLoader:
             logger.warning("kvflash: %s is no causal model, and runs without the store", model_id)
             return model, processor
         args, store = self._args, open_store(self._args)
+        limits = {"max_keep": args.max_keep, "keep_share": args.keep_share}
         model = _LoggedModel(
-            model, store, codec=args.codec, salt=args.salt or "", labels=args.labels
+            model, store, codec=args.codec, salt=args.salt or "", labels=args.labels, **limits
         )
         signal.signal(signal.SIGTERM, lambda *_: _close_and_exit(store))
         return model, processor

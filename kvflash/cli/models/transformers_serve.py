@@ -6,6 +6,8 @@ name theirs, and the store is shared, since each model runs in a process of its 
 
 import argparse
 
+from kvflash.adapters.wishes import KeepLimits
+from kvflash.cli import arguments
 from kvflash.cli.failures import CommandError
 from kvflash.cli.models.model_options import add_store_options, check_model_options
 
@@ -15,6 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", metavar="NAME_OR_DIR", help="the only model to serve (default: any, on demand)"
     )
     add_store_options(parser)
+    parser.add_argument(
+        "--max-keep",
+        type=arguments.duration,
+        default=KeepLimits.max_keep_s,
+        metavar="DURATION",
+        help="the longest that a request may have its prompt kept (default: 1h)",
+    )
+    parser.add_argument(
+        "--keep-share",
+        type=arguments.checked(float, lambda share: 0 <= share <= 1, "a number from 0 to 1"),
+        default=KeepLimits.share,
+        metavar="SHARE",
+        help="how much of the store requests may have kept; 0 for none (default: %(default)s)",
+    )
     parser.set_defaults(passed_on=[])
 
 

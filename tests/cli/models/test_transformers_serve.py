@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 
 import pytest
@@ -17,9 +18,15 @@ import transformers
 import kvflash
 from kvflash.cli.main import main
 from tests.adapters.models import tiny
+from tests.support import eventually
 
 PROMPT = " ".join(f"On day {day} the keeper lit the lamp." for day in range(8))
 CHAT = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 4, "temperature": 0}
+ENDPOINTS = {
+    "chat/completions": CHAT,
+    "completions": {"prompt": PROMPT, "max_tokens": 4},
+    "responses": {"input": PROMPT, "max_output_tokens": 4},
+}
 
 
 @pytest.fixture(scope="module")
@@ -68,17 +75,30 @@ class Server:
     def restored(self):
         return list(map(int, re.findall(r"kvflash: restored (\d+) of", self.log)))
 
+    @property
+    def stored(self):
+        return list(map(int, re.findall(r"stored (\d+) tokens", self.log)))
+
     def wait_for(self, text):
         while text not in self.log:
             assert self.process.poll() is None, self.log
             time.sleep(0.05)
 
-    def chat(self, **fields):
+    def post(self, endpoint, **fields):
         self.wait_for("Uvicorn running")
-        body, headers = json.dumps(CHAT | fields).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self._url}/v1/chat/completions", body, headers)
+        body = json.dumps(ENDPOINTS[endpoint] | fields).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self._url}/v1/{endpoint}", body, headers)
         with self._opener.open(request) as response:
-            text = response.read().decode()
+            return response.read().decode()
+
+    def post_everywhere(self, **params):
+        for endpoint in ENDPOINTS:
+            for stream in (False, True):
+                self.post(endpoint, stream=stream, kv_transfer_params=params)
+
+    def chat(self, **fields):
+        text = self.post("chat/completions", **fields)
         if not fields.get("stream"):
             return json.loads(text)["choices"][0]["message"]["content"]
         events = map(json.loads, re.findall(r"^data: (\{.*)", text, re.MULTILINE))
@@ -92,21 +112,34 @@ class Server:
 
 def test_second_request_hits_and_so_does_one_after_sigterm(model, tmp_path):
     with Server(tmp_path, "--model", model, "--label=tenant=acme") as server:
+        server.post_everywhere(store=False)
+        assert server.stored == [0] * 6
+        for endpoint in ENDPOINTS:
+            with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+                server.post(endpoint, stream=True, kv_transfer_params={"keep": "soon"})
+            with refusal.value as response:
+                assert "keep must be a time" in response.read().decode()
         answer = server.chat()
         assert server.chat(stream=True) == answer != ""
-        assert server.restored == [0, 96]
+        assert server.restored[6:] == [0, 96]
         server.chat(messages=[{"role": "user", "content": PROMPT[::-1]}])
         server.stop()  # At once, before the store would commit by itself.
-    stored = sum(map(int, re.findall(r"stored (\d+) tokens", server.log)))
+    stored = sum(server.stored)
     with kvflash.open_sync(tmp_path / "kv") as store:
         (usage,) = store.usage()
         assert (usage.blocks * 32, usage.labels["tenant"]) == (stored, "acme")
 
     # Here requests name the model, and its process is started for them.
-    with Server(tmp_path) as server:
-        assert server.chat(model=model) == answer
+    with Server(tmp_path, "--max-keep=10m") as server:
+        assert server.chat(model=model, kv_transfer_params={"store": False}) == answer
         assert server.restored == [96]
+        server.post("completions", model=model, kv_transfer_params={"keep": "1d", "tenant": "b"})
         server.stop()
+    with kvflash.open_sync(tmp_path / "kv") as store:
+        (usage,) = (each for each in store.usage() if each.labels["tenant"] == "b")
+        assert store.stats().pinned_bytes == usage.bytes > 0
+    with kvflash.open_sync(tmp_path / "kv", clock=lambda: time.time() + 660) as store:
+        eventually(lambda: store.stats().pinned_bytes == 0)
 
 
 @pytest.mark.usefixtures("long_only")
@@ -124,8 +157,9 @@ def test_models_share_the_store_and_hit_after_they_were_unloaded(model, tmp_path
 def test_several_api_processes_hit_and_flush(model, tmp_path):
     with Server(tmp_path, model, "--api-server-count=2") as server:
         server.wait_for("Application startup complete")
+        server.post_everywhere(store=False)
         assert server.chat() == server.chat()
-        assert server.restored == [0, 96]
+        assert server.restored == [0] * 7 + [96]
         server.stop()
     with kvflash.open_sync(tmp_path / "kv") as store:
         assert store.stats().blocks == 3
@@ -155,6 +189,10 @@ def test_bad_input_ends_the_start_and_leaves_no_store(model, tmp_path, capsys):
     assert str(tmp_path) in capsys.readouterr().err
     assert main(["transformers-serve", model]) == 1
     assert "needs --store" in capsys.readouterr().err
+    for flag in ("--keep-share=2", "--max-keep=soon"):
+        with pytest.raises(SystemExit, match="2"):
+            main([*command, model, flag])
+        assert "it must be a" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
 
     with kvflash.open_sync(tmp_path / "kv", "64MiB"):
