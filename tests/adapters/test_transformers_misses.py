@@ -95,7 +95,7 @@ def requests_that_miss(cause, count):
         case "identity_changed":
             return [(1, prompt_of(user)) for user in range(count)]
         case "too_small":
-            return [(1, prompt_of(100 + turn % 10)) for turn in range(10 + count)]
+            return [(1, prompt_of(100 + turn % 12)) for turn in range(12 + count)]
         case "retention":
             return [(40, prompt_of(200))] * (1 + count)
         case "write_budget":  # The last user comes when the others have spent the day's.
@@ -126,7 +126,9 @@ def test_why_names_the_planted_causes_with_the_largest_first(tmp_path, capsys, c
             for days, prompt in requests_that_miss(cause, counts[cause]):
                 clock.now += days * DAY_S
                 cached.generate(prompt, max_new_tokens=1)
+                store.flush()  # An evicted block still hits while it waits in staging.
     report, text = why(path, capsys)
+    assert report["hit_ratio"] == cached.totals.cached_tokens / 32 / report["looked_up_blocks"]
     missed = {each["cause"]: each["missed_blocks"] for each in report["causes"]}
     assert next(iter(missed)) == causes[0]
     # Every prompt has a first time, which counts as traffic that does not repeat.

@@ -137,7 +137,7 @@ def test_second_request_hits_and_so_does_one_after_sigterm(model, tmp_path):
         server.stop()
     with kvflash.open_sync(tmp_path / "kv") as store:
         (usage,) = (each for each in store.usage() if each.labels["tenant"] == "b")
-        assert store.stats().pinned_bytes == usage.bytes > 0
+        assert (usage.blocks, store.stats().pinned_bytes > 0) == (2, True)
     with kvflash.open_sync(tmp_path / "kv", clock=lambda: time.time() + 660) as store:
         eventually(lambda: store.stats().pinned_bytes == 0)
 
