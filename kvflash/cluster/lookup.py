@@ -1,7 +1,6 @@
 """Which node has each block of a chain."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from kvflash._native import Chain
 from kvflash.cluster.links import Link, Request
@@ -32,8 +31,3 @@ class Lookup:
                     self.sizes[position], self.holders[position] = size, request.link
             if all(self.sizes[position] for position in positions):
                 return
-
-
-def leading(flags: Iterable[object]) -> int:
-    """How many are true before the first that is not."""
-    return sum(1 for _ in itertools.takewhile(bool, flags))

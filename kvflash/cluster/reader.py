@@ -11,10 +11,11 @@ from kvflash._native import Chain
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
 from kvflash.cluster.links import Link, Request
-from kvflash.cluster.lookup import Lookup, leading
+from kvflash.cluster.lookup import Lookup
 from kvflash.cluster.own_store import OwnStore
 from kvflash.cluster.payload import SentBlock, batches, checksum, fill, flat, run_copy
 from kvflash.core.buffers import Block
+from kvflash.core.keys import count_leading
 from kvflash.core.units import MIB
 from kvflash.io.waiting import Waiter
 
@@ -55,7 +56,7 @@ class Reader:
         asked = {node: link.send("sizes", keys) for node, link in links.items() if node not in held}
         for node, request in asked.items():
             held[node] = await request.answer(waiter) or [None] * len(keys)
-        prefix = leading(map(any, zip(*held.values(), strict=True)))
+        prefix = count_leading(map(any, zip(*held.values(), strict=True)))
         counts = Counter(node for node, sizes in held.items() for size in sizes[:prefix] if size)
         return dict(counts.most_common())
 

@@ -14,13 +14,14 @@ from kvflash.client.puts import PutArguments
 from kvflash.cluster.changes import Change
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
-from kvflash.cluster.lookup import Lookup, leading
+from kvflash.cluster.lookup import Lookup
 from kvflash.cluster.own_store import OwnStore
 from kvflash.cluster.pins import PinContext, Pins
 from kvflash.cluster.reader import Reader
 from kvflash.cluster.writer import Writer
 from kvflash.core.buffers import Block, borrow_buffers
 from kvflash.core.errors import DriveError, Error, StoreClosedError
+from kvflash.core.keys import count_leading
 from kvflash.core.labels import LabelUsage, PurgeResult, Quota
 from kvflash.core.stats import PutStatus, Stats
 from kvflash.io.lifetime import Lifetime
@@ -96,7 +97,7 @@ class Session:
             return await self._writer.put(put, waiter)
 
     async def match(self, chain: Chain, waiter: Waiter) -> int:
-        return leading((await self._find(chain, waiter)).sizes)
+        return count_leading((await self._find(chain, waiter)).sizes)
 
     async def sizes(self, chain: Chain, waiter: Waiter) -> list[int | None]:
         return (await self._find(chain, waiter)).sizes_or_none()
@@ -122,8 +123,8 @@ class Session:
 
     async def get_prefix(self, chain: Chain, waiter: Waiter) -> list[memoryview]:
         found = await self._find(chain, waiter)
-        views = await self._reader.get(found, leading(found.sizes), waiter)
-        return [view for view in views[: leading(views)] if view is not None]
+        views = await self._reader.get(found, count_leading(found.sizes), waiter)
+        return [view for view in views[: count_leading(views)] if view is not None]
 
     async def get_into(self, chain: Chain, buffers: Iterable[Block], waiter: Waiter) -> list[bool]:
         with self.lifetime.call():

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from pickle import PickleBuffer
 
+from kvflash.client.interface import Offer
 from kvflash.client.puts import PutArguments, check_put
 from kvflash.cluster.client_stats import ClientStats
 from kvflash.cluster.cluster_view import ClusterView
@@ -105,7 +106,8 @@ class Writer:
         answer, sent = None, list[Request]()
         if link := self._cluster.usable_own():
             blocks = [list(map(PickleBuffer, pieces_of(block))) for block in put.blocks]  # type: ignore[arg-type]
-            arguments = put.chain.to_list(), blocks, put.start, put.labels, put.names, nowait
+            keys = Offer(put.chain.to_list(), put.terms.backlog, put.terms.whole)
+            arguments = keys, blocks, put.start, put.labels, put.names, nowait
 
             def send() -> None:
                 sent.append(link.send("put", *arguments, host_time_ns(), no_deadline=not nowait))

@@ -32,17 +32,13 @@ def is_finite(buffer: Block, dtype: str) -> bool:
     return bits is None or not _native.has_bit_pattern(buffer, *bits, to_buffer)
 
 
-def has_nan_vector(buffer: Block, dtype: str) -> bool:
-    """Whether a whole key or value vector is NaN or infinite, as it is once a NaN has reached it.
+def count_without_nan_vector(blocks: Sequence[Block | None], dtype: str) -> int:
+    """How many leading blocks have no whole key or value vector that is NaN or infinite, as one is
+    once a NaN has reached it.
 
     Unlike `is_finite`, it suits an engine's pages, which may also hold padding, scales or states of
-    another type. It reads one value in each vector's length.
+    another type. It reads one value in each vector's length, and gives up the GIL once for all.
     """
-    return not count_without_nan_vector([buffer], dtype)
-
-
-def count_without_nan_vector(blocks: Sequence[Block | None], dtype: str) -> int:
-    """How many leading blocks `has_nan_vector` passes. It gives up the GIL once for them all."""
     if (bits := _NOT_FINITE.get(dtype.removeprefix("torch."))) is None:
         return len(blocks)
     # The pieces of a block need not end where values do.

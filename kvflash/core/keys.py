@@ -76,9 +76,9 @@ class Namespace:
         return digest.digest()
 
 
-def count_leading(flags: Iterable[bool]) -> int:
+def count_leading(flags: Iterable[object]) -> int:
     """How many are true before the first that is false."""
-    return sum(takewhile(bool, flags))
+    return len(list(takewhile(bool, flags)))
 
 
 def common_prefix_length(first: Iterable[object], second: Iterable[object]) -> int:

@@ -81,16 +81,20 @@ def _new(evidence: Evidence) -> Iterator[Finding]:
 def _evicted(evidence: Evidence) -> Iterator[Finding]:
     missed, asked = evidence["miss_causes"]["evicted"], evidence["looked_up_blocks"]
     found = asked - sum(evidence["miss_causes"].values())
-    larger = [
-        (point["capacity_bytes"], multiple, min(missed, round(point["hit_ratio"] * asked) - found))
+    sizes = [
+        (point["capacity_bytes"], multiple, round(point["hit_ratio"] * asked) - found)
         for multiple, point in zip(CURVE_MULTIPLES, evidence["hit_curve"], strict=True)
-        if point["capacity_bytes"] and multiple > 1
+        if point["capacity_bytes"] and multiple >= 1
     ]
-    size, multiple, gain = next(each for each in larger if each[2] >= _ENOUGH * larger[-1][2])
-    cure = f"Raise the capacity to {format_size(size)}, which is {multiple} times as much"
-    if gain < (1 - _ENOUGH) * missed:
-        cure, gain = f"Even {format_size(larger[-1][0])} would hardly help; check quotas", missed
-    yield Finding("too_small", missed, "the store is too small and had evicted them", cure, gain)
+    largest, _, most = sizes[-1]
+    cure, gain = f"Even {format_size(largest)} would hardly help; check quotas", missed
+    if most > (1 - _ENOUGH) * missed:
+        size, multiple, gain = next(each for each in sizes if each[2] >= _ENOUGH * most)
+        cure = f"Raise the capacity to {format_size(size)}, which is {multiple} times as much"
+        if multiple == 1:
+            cure = "The capacity has been raised since, and is large enough now"
+    reason = "the store was too small and had evicted them"
+    yield Finding("too_small", missed, reason, cure, min(gain, missed))
 
 
 def _expired(evidence: Evidence) -> Iterator[Finding]:

@@ -4,7 +4,6 @@ A local store's client calls it directly, and a server calls it for its clients.
 """
 
 import contextlib
-import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -58,7 +57,7 @@ class Allocator:
         """The client sets it, if there is a `ram_tier`."""
         if ram_tier:
             ram_tier.index.stack_on(volume.index)
-        self._lifetime = lifetime
+        self._lifetime, self._retention_s = lifetime, options.retention_s
         self._tiers = [volume.tier, ram_tier] if ram_tier else [volume.tier]
         self.expiry = Expiry(options.retention_s, self._tiers, volume.index)
         self._deletions = DeletionLog(volume)
@@ -103,7 +102,7 @@ class Allocator:
             case ["keep", float(for_s), float(share)]:
                 if self.index.keep_count + len(chain) <= MAX_KEPT_KEYS:
                     self.expiry.step(chain)
-                    tier = self.volume.tier
+                    tier, for_s = self.volume.tier, min(for_s, self._retention_s or for_s)
                     limit_bytes = int(share * tier.capacity_bytes)
                     self.index.keep_within(chain, to_ns(tier.now() + for_s), limit_bytes)
             case _:
@@ -140,8 +139,11 @@ class Allocator:
         return self._quotas.current()
 
     async def purge(self, selector: bytes, erase: bool, waiter: Waiter) -> PurgeResult:
-        self.history.forget(selector)
-        work = functools.partial(self._purger.purge, selector, erase, self._lifetime.check)
+        def work() -> PurgeResult:
+            if self.history.forget(selector):
+                self._learning.save()  # First, so that an erasure covers the old summary too.
+            return self._purger.purge(selector, erase, self._lifetime.check)
+
         return await self._administer(work, waiter)
 
     async def set_quota(self, selector: bytes, limit_bytes: int | None, waiter: Waiter) -> None:

@@ -50,24 +50,32 @@ class History:
         self._index = _native.Index()
 
     def note_dropped(self, chain: _native.Chain, cause: DropCause) -> None:
-        self._refusals[cause.label] += len(chain)
+        self._refusals += collections.Counter({cause.label: len(chain)})  # It keeps no zero.
         self.native.note_refused(self._index, chain)
 
     def note_identity(self, labels: dict[str, str], digests: dict[str, str]) -> None:
+        if not all(isinstance(each, str) for each in (*labels.values(), *digests.values())):
+            raise ValueError("an identity's labels and digests must be text")
         name = json.dumps(labels, sort_keys=True)
-        model = self._models.pop(name, None) or {"digests": digests, "lost_blocks": 0}
+        known = self._models.pop(name, None)
+        model = known or {"digests": digests, "lost_blocks": 0}
         if differing := {field for field, _ in model["digests"].items() ^ digests.items()}:
             usage = [row.blocks for row in usage_of(self._index) if selects(labels, row.labels)]
             model = {"digests": digests, "fields": sorted(differing), "lost_blocks": sum(usage)}
             model["new_before"] = self._new_blocks()
         self._models[name] = model
-        self._changes += 1
+        self._changes += model is not known
         if len(self._models) > _MAX_MODELS:
             del self._models[next(iter(self._models))]
 
-    def forget(self, selector: bytes) -> None:
-        """A purge leaves no trace of a tenant's name."""
+    def forget(self, selector: bytes) -> bool:
+        """Drops the labels that a purge selects. True if the saved summary has any of them."""
         self.native.forget_labels(selector)
+        purged = [n for n in self._models.copy() if selects(unpack_labels(selector), json.loads(n))]
+        for name in purged:
+            del self._models[name]
+            self._earlier, self._changes = None, self._changes + 1
+        return bool(purged)
 
     def stats(self) -> Fields:
         """Those fields of `Stats`."""

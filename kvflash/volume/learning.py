@@ -65,12 +65,12 @@ class SavedLearning:
     def close(self) -> None:
         """Saves for the last time. The caller holds the lock."""
         self._closed = True
-        self._save()
+        self.save()
 
     def _run(self) -> None:
         with self._lock:
             if not self._closed:
-                self._save()
+                self.save()
 
     def _records(self, selector: bytes) -> list[MetadataRecord]:
         return [each for each in self._metadata.of_kind(Kind.POLICY) if each.selector == selector]
@@ -81,7 +81,8 @@ class SavedLearning:
             what = "policy's" if selector == _SELECTOR else "history's"
             logger.warning("kvflash: the %s saved state cannot be used, so it learns again", what)
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """The caller holds the lock."""
         if policy := self._volume.tier.adaptive:
             self._replace(_SELECTOR, policy.fit_count, policy.save)
         self._replace(HISTORY, self._history.revision(), self._history.save)

@@ -77,10 +77,8 @@ void Admission::note_lookup(const Keys& chain) {
   }
 }
 
-void Admission::note_refused(const Keys& keys) {
-  if (buckets_.empty()) return;
-  for (const Key& key : keys)
-    if (Uses* uses = find(history_hash(key))) uses->was_refused = true;
+void Admission::set_refused(uint64_t hash, bool was_refused) {
+  if (Uses* uses = buckets_.empty() ? nullptr : find(hash)) uses->was_refused = was_refused;
 }
 
 size_t Admission::choose(const Keys& chain, const Positions& offered, double share,
@@ -147,8 +145,7 @@ size_t Admission::choose(const Keys& chain, const Positions& offered, double sha
   uint64_t draw = (hashes_.back() + counts.back()) * 0x9E3779B97F4A7C15;
   size_t lowest = lowest_rank(share, std::ldexp(double(draw), -64));
   size_t count = std::count_if(ranks.begin(), ranks.end(), [&](auto r) { return r >= lowest; });
-  for (size_t i = 0; i < offered.size(); ++i)
-    if (Uses* uses = find(hashes_[offered[i]])) uses->was_refused = i >= count;
+  for (size_t i = 0; i < offered.size(); ++i) set_refused(hashes_[offered[i]], i >= count);
   return count;
 }
 

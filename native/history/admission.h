@@ -15,7 +15,7 @@ class Admission {
 
   // It takes no time or memory before the first `choose`.
   void note_lookup(const Keys& chain);
-  void note_refused(const Keys& keys);
+  void set_refused(uint64_t hash, bool was_refused);
   // `offered` has the positions of a put's new blocks in its chain. Gives how many of the leading
   // ones are among the best `share` of all the blocks that were offered lately.
   size_t choose(const Keys& chain, const Positions& offered, double share, size_t stored_blocks);

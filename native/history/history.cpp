@@ -38,8 +38,9 @@ void History::set_limits(uint64_t capacity_bytes, uint64_t ttl_ns) {
 
 void History::note(const Key& key, Fate fate, uint32_t size, uint64_t now_ns) {
   usual_size_ = size;
-  if (uint64_t hash = history_hash(key); sample_.covers(hash))
-    sample_.set(hash, fate, pages_of(size), seconds(now_ns));
+  uint64_t hash = history_hash(key);
+  admission.set_refused(hash, fate == Fate::kNotWritten);
+  if (sample_.covers(hash)) sample_.set(hash, fate, pages_of(size), seconds(now_ns));
 }
 
 void History::note_lookup(const Index& index, const Keys& chain, bool is_prefix,
@@ -90,12 +91,8 @@ void History::note_lookup(const Index& index, const Keys& chain, bool is_prefix,
 }
 
 void History::note_refused(const Index& index, const Keys& keys) {
-  Keys absent;
-  std::copy_if(keys.begin(), keys.end(), std::back_inserter(absent),
-               [&](const Key& key) { return !index.has(key); });
-  admission.note_refused(absent);
-  for (const Key& key : absent)
-    note(key, Fate::kNotWritten, std::max(usual_size_, 1u), index.now_ns());
+  for (const Key& key : keys)
+    if (!index.has(key)) note(key, Fate::kNotWritten, std::max(usual_size_, 1u), index.now_ns());
 }
 
 void History::forget_labels(std::string_view selector) {

@@ -25,7 +25,7 @@ void bind_history(nb::module_& module) {
       .def_ro("chain_blocks", &History::chain_blocks)
       .def_ro("expired_after_s", &History::expired_after_s)
       .def_prop_ro("looked_up_blocks", [](History& self) { return self.total.blocks; })
-      .def("attach", &History::attach, nb::keep_alive<2, 1>(), nb::call_guard<ReleasedGil>())
+      .def("attach", &History::attach, nb::keep_alive<2, 1>())
       .def("set_limits", &History::set_limits)
       .def("found_blocks_at", &History::found_blocks_at)
       .def("note_lookup",

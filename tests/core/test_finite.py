@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvflash.core.finite import has_nan_vector, is_finite
+from kvflash.core.finite import count_without_nan_vector, is_finite
 
 NARROW = ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn"]
 NARROW += ["float8_e4m3fnuz", "float8_e5m2fnuz"]
@@ -51,9 +51,9 @@ def test_part_of_a_value_and_strided_memory_are_refused():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2"])
 def test_vector_of_nan_is_found_at_any_place_and_random_bytes_have_none(dtype):
     noise = torch.from_numpy(np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8))
-    assert not has_nan_vector(noise.numpy(), dtype) and not is_finite(noise, dtype)
+    assert count_without_nan_vector([noise.numpy()], dtype) and not is_finite(noise, dtype)
     for start in range(129):
         values = torch.zeros(192)
         values[start : start + 64] = float("nan")
         raw = values.to(getattr(torch, dtype)).view(torch.uint8).numpy()
-        assert has_nan_vector([b"", raw], dtype), start
+        assert not count_without_nan_vector([[b"", raw]], dtype), start

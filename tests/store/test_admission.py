@@ -141,3 +141,20 @@ def test_request_keeps_half_of_its_quota_at_most_and_shortens_no_keep(path):
         assert store.stats().pinned_bytes == MIB // 2
         clock.now += 61
         assert store.stats().pinned_bytes == 2 * len(BLOCK)
+
+
+def test_head_that_was_dropped_and_then_stored_holds_no_tail_back(path):
+    with kvflash.open_sync(path, "64MiB") as store:
+        assert store.put(Offer(keys(4), 1), [b"x"] * 4) == [DROPPED] * 4
+        assert store.put(keys(4), [b"x"] * 4) == [STORED] * 4
+        assert store.put(Offer(keys(8), 0.001), [b"x"] * 4, 4)[0] == STORED
+
+
+def test_request_keeps_nothing_for_longer_than_the_retention(path):
+    clock = Clock()
+    with kvflash.open_sync(path, "8MiB", clock=clock, retention="10m") as store:
+        fill(store, range(2))
+        store.note(Kept(keys(2), 3600, 1))
+        assert store.stats().pinned_bytes
+        clock.now += 601
+        assert not store.stats().pinned_bytes

@@ -191,3 +191,25 @@ def test_why_says_how_deep_prompts_match(path, capsys):
             serve(store, keys(5) + keys(100 * number, 100 * number + 35))
         _, text = why(path, capsys)
     assert "has 32 to 63 blocks, and differs from all others after 4 to 7 blocks" in text
+
+
+def test_why_does_not_ask_again_for_a_size_that_it_has_got(path, capsys):
+    with kvflash.open_sync(path, "4MiB", shared=True, compress=False) as store:
+        for number in [*range(10)] * 4:
+            serve(store, keys(8 * number, 8 * number + 8), bytes(64 * KIB))
+        assert "Raise the capacity to 8 MiB" in why(path, capsys)[1]
+        assert main(["resize", str(path), "8MiB"]) == 0
+        assert "large enough now" in why(path, capsys)[1]
+
+
+def test_purge_of_a_model_leaves_its_name_in_no_summary(path):
+    labels = {"model": "private"}
+    with kvflash.open_sync(path, "16MiB") as store:
+        store.note(Identified(labels, {"dtype": "a"}))
+        store.put(keys(1), [PAGE], labels=labels)
+    for is_purged in (False, True):
+        with kvflash.open_sync(path) as store:
+            if is_purged:
+                store.purge(labels, erase=True)
+        with kvflash.open_sync(path) as store:
+            assert (b"private" in store._core.transport.history.save()) != is_purged

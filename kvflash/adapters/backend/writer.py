@@ -69,7 +69,8 @@ class Writer:
 
     def identify(self, model: str, facts: Mapping[str, object]) -> None:
         """Tells the store what the keys depend on, so that it can say which part has changed."""
-        self._store.note(Identified(self.lookup_labels(model), digests_of(facts)))
+        labels = {"engine": self._labels["engine"], "model": model_label(model)}  # No tenant.
+        self._store.note(Identified(labels, digests_of(facts)))
 
     def has_dropped_lately(self) -> bool:
         return time.monotonic() < self._dropped_at + _RETRY_DROPS_FOR_S

@@ -1,6 +1,7 @@
 """The connector that vLLM loads: LMCache's own, with the identity of the KV in its keys."""
 
 import functools
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ _VARIABLES = Harmless(
     LMCACHE_*_HOST LMCACHE_*API_KEY* LMCACHE_COORDINATOR_*
     """
 )
+_DIGESTS_INTERVAL_S = 60.0
 # Without any of these, LMCache would ignore the identity.
 _NEEDED: dict[type, str] = {
     LMCacheMPRequestTracker: "cache_salt max_offload_tokens request_configs lookup_started_at",
@@ -90,7 +92,7 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
         )
         self._origins: dict[str, _Origin] = {}
         self._gpu = Gpu(vllm_config)
-        self._unsent_digests: dict[str, str] | None = None
+        self._digests_due: float
         self._identity = EngineIdentity.of(vllm_config, namespace)
         self._identity.listeners.append(self._on_identity_change)
         self._on_identity_change()
@@ -143,8 +145,9 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
             if not wishes.store:  # LMCache writes whatever reaches its L1 on to flash.
                 tracker.max_offload_tokens = 0
             chunk_tokens = self.scheduler_adapter.lmcache_tokens_per_chunk
-            if request.num_prompt_tokens > chunk_tokens:  # Or it would have no lookup.
-                digests, self._unsent_digests = self._unsent_digests, None
+            # A shorter prompt has no lookup, which is what carries them.
+            if request.num_prompt_tokens > chunk_tokens and time.monotonic() >= self._digests_due:
+                digests, self._digests_due = self._digests, time.monotonic() + _DIGESTS_INTERVAL_S
             hints = {GPU_HINT: hint, REQUEST_HINT: [chunk_tokens, wishes.keep_s, digests]}
             tracker.request_configs = (tracker.request_configs or {}) | hints
         return tracker
@@ -164,7 +167,8 @@ class LMCacheMPConnector(upstream.LMCacheMPConnector):
     def _on_identity_change(self) -> None:
         facts = [self._identity.facts, self._layout]
         self._engine_part = salts.engine_part(facts, self._is_multi_server)
-        self._unsent_digests = digests_of({"vllm": self._identity.facts, "lmcache": self._layout})
+        self._digests_due = 0.0
+        self._digests = digests_of({"vllm": self._identity.facts, "lmcache": self._layout})
 
     def _matches_weights(self, salt: str) -> bool:
         return self._identity.facts is not None and salt.startswith(self._engine_part)

@@ -9,7 +9,7 @@ from kvflash.adapters.wishes import Wishes
 REQUEST_HINT = "lmcache.hint.kvflash_request"
 """From the connector: the tokens in a chunk, the seconds to keep, and `digests_of` the identity.
 
-Only the first request of each identity has the digests.
+Only one request in a minute has the digests.
 """
 
 
@@ -28,6 +28,6 @@ def setting_of(key: ObjectKey, name: str) -> object:
 def request_of(key: ObjectKey) -> Request:
     tenant = setting_of(key, "lmcache.tenant")
     match setting_of(key, REQUEST_HINT):
-        case [int(chunk_tokens), keep_s, dict() | None as digests]:
+        case [int(chunk_tokens), keep_s, dict() | None as digests] if 0 < chunk_tokens < 2**20:
             return Request(tenant, chunk_tokens, Wishes.of({"keep": keep_s}), digests)
     return Request(tenant)

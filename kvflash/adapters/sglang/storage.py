@@ -1,5 +1,6 @@
 """SGLang's storage calls on a store: a page of a host pool is a block."""
 
+import collections
 import contextlib
 import itertools
 import logging
@@ -52,6 +53,7 @@ _NEEDS_V1 = 'kvflash: add "interface_v1": 1 to --hicache-storage-backend-extra-c
 _KV: str = PoolName.KV.value
 _DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
 _MAX_NON_FINITE = _MAX_LOST_HEADS = 4096
+_MAX_COUNTED = 512
 
 
 class KVFlashStorage(HiCacheStorage):
@@ -86,6 +88,7 @@ class KVFlashStorage(HiCacheStorage):
         self._lost_heads: set[str] = set()
         """The first page of each write that the drives had no time for, until its next lookup."""
         self.kvflash_pace = Pace()
+        self._counted = collections.deque[object](maxlen=_MAX_COUNTED)
         self._warned_of_order = False
         self._backend = Backend(settings)
         self._writer = Writer(self._backend.store, "sglang", settings.labels)
@@ -230,7 +233,13 @@ class KVFlashStorage(HiCacheStorage):
             self._lost_heads.difference_update(_prefix(extra_info), hashes)
         if self._clearing and self._clearing.is_under_way():
             return 0
-        return self._backend.store.match(Candidates(self._keys.of(_KV, hashes), None, self._labels))
+        chain, store = self._keys.of(_KV, hashes), self._backend.store
+        # SGLang asks again while a request waits, and each part of its prompt counts only once.
+        if (lookup := (self.kvflash_pace.request, *hashes[:1])) in self._counted:
+            return count_leading(store.sizes(Candidates(chain)))
+        if self.kvflash_pace.request is not None:
+            self._counted.append(lookup)
+        return store.match(Candidates(chain, None, self._labels))
 
     def _chain(
         self, name: str, hashes: Sequence[str], indices: torch.Tensor | None, prefix: Sequence[str]
@@ -301,7 +310,7 @@ class KVFlashStorage(HiCacheStorage):
             room = self.kvflash_pace.pages_to_store(len(hashes), heads_hit=len(self._pools) == 1)
         if room < len(hashes):  # A hit that was computed is still on flash, and takes no write.
             sizes = self._backend.store.sizes(Candidates(chain[len(prefix) :]))
-            room = min(len(hashes), room + count_leading(size is not None for size in sizes))
+            room = min(len(hashes), room + count_leading(sizes))
         if room < len(hashes):
             self._writer.note_overflow(chain[len(prefix) + room :])
             if len(lost) >= _MAX_LOST_HEADS:

@@ -34,8 +34,8 @@ class _Transfer:
     """The request's chunks. For a load, only up to the job's last."""
     rows: dict[bytes, int]
     """Where in the buffer each of the job's chunks lies."""
-    skipped: Collection[bytes] = ()
-    """The chunks of a store job that flash has already, or for which the drives have no time."""
+    dropped: Collection[bytes] = ()
+    """The chunks of a store job for which the drives have no time."""
     done: set[bytes] = field(default_factory=set)
     """The job's chunks that were loaded, or that are now on flash."""
     transferred_chunks: int = 0
@@ -91,14 +91,13 @@ class Transfers:
         room = room_to_store(len(job.keys), pinned, self.buffer_chunks, self.heads_hit)
         backlog = self.writer.backlog(fullness_of(pinned, self.buffer_chunks))
         transfer = self._begin(job, request)
-        # What was passed over is most likely still on flash, and then takes no write.
+        # What its lookup found is most likely still on flash, and then takes no write.
         new = [n for n in transfer.chain if n in transfer.rows and n not in request.found]
         if dropped := new[0 if request.has_lost_head else room :]:
             request.has_lost_head = True
             self.writer.note_overflow([transfer.chain[name] for name in dropped])
-        transfer.done = (transfer.rows.keys() & request.found) - request.passed_over
-        transfer.skipped = transfer.done.union(dropped)
-        request.has_jobs |= len(transfer.skipped) < len(transfer.rows)
+        transfer.dropped = set(dropped)
+        request.has_jobs |= len(dropped) < len(transfer.rows)
         self._backend.jobs.start(self._run(transfer, self._store(transfer, backlog)))
 
     def counted(self, names: Iterable[bytes]) -> list[bytes]:
@@ -181,7 +180,7 @@ class Transfers:
 
     async def _store(self, transfer: _Transfer, backlog: float) -> None:
         chain, request = transfer.chain, transfer.request
-        if not (written := transfer.rows.keys() - transfer.skipped):
+        if not (written := transfer.rows.keys() - transfer.dropped):
             return
         keys, names = list(chain.values()), request.scope.stored_names(chain)
         blocks = self._blocks(transfer)
@@ -193,13 +192,13 @@ class Transfers:
             whole=not self.heads_hit,
         )
         kept = (status != PutStatus.DROPPED for status in statuses)
-        transfer.done |= written.intersection(itertools.compress(chain, kept))
+        transfer.done = written.intersection(itertools.compress(chain, kept))
         transfer.transferred_chunks = statuses.count(PutStatus.STORED)
 
     def _blocks(self, transfer: _Transfer) -> list[memoryview | None]:
         """The row of the buffer for each chunk of the chain, or None if the job leaves it out."""
-        size, skipped = self._chunk_bytes, transfer.skipped
-        rows = (None if name in skipped else transfer.rows.get(name) for name in transfer.chain)
+        size, dropped = self._chunk_bytes, transfer.dropped
+        rows = (None if name in dropped else transfer.rows.get(name) for name in transfer.chain)
         return [None if n is None else self._bytes[n * size : (n + 1) * size] for n in rows]
 
     def _finish(self, transfer: _Transfer) -> JobResult:

@@ -32,7 +32,7 @@ from kvflash.io.device import start_copier
 from kvflash.io.lifetime import Lifetime
 from kvflash.io.waiting import BLOCKING, Waiter, run_blocking
 from kvflash.log.pace import Compress, Pace
-from kvflash.server.protocol import Op, pack_int, pack_ints, pack_json, unpack_int
+from kvflash.server.protocol import MAX_NOTE_BYTES, Op, pack_int, pack_ints, pack_json, unpack_int
 from kvflash.volume.compression import EncodingMemory
 from kvflash.volume.options import Options, largest_block_bytes
 from kvflash.volume.placement import Put
@@ -142,7 +142,8 @@ class SocketTransport:
         self.connector.link.post(Op.LOOKED_UP, chain.pack(), b"1" * is_prefix, chain.labels)
 
     def note(self, chain: Chain, note: list[Any]) -> None:
-        self.connector.link.post(Op.NOTE, chain.pack(), pack_json(note))
+        if len(packed := pack_json(note)) <= MAX_NOTE_BYTES:
+            self.connector.link.post(Op.NOTE, chain.pack(), packed)
 
     def touch(self, chain: Chain) -> None:
         if self.ram:

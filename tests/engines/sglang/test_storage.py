@@ -107,6 +107,9 @@ def test_hybrid_prefix_ends_only_where_its_state_was_stored(start, model):
     assert rank.look_up(rank.prompt(9)).pool_storage_result.restorable_prefix_pages == [3, 8]
     stats = rank.storage._backend.store.stats()
     assert (stats.looked_up_blocks, stats.found_blocks) == (9, 8)
+    rank.storage.kvflash_pace.request = "a request that waits"
+    assert [rank.storage.batch_exists(["absent"]) for _ in range(3)] == [0] * 3
+    assert rank.storage._backend.store.stats().looked_up_blocks == 10
     assert [rank.read(rank.prompt(pages)) for pages in (2, 3, 7, 9)] == [0, 3, 3, 8]
 
 
