@@ -10,7 +10,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 import kvflash
 from kvflash.adapters.backend import Backend, Scope, Settings, Writer, result_of
-from kvflash.adapters.prometheus import METRICS, Exporter
+from kvflash.adapters.prometheus import CAUSE_METRICS, CURVE_METRIC, METRICS, Exporter
 from kvflash.client.control import has_server
 from tests.faults.conftest import rig  # noqa: F401
 from tests.server.rig import client_process
@@ -244,8 +244,8 @@ def test_metrics_follow_the_store_and_add_up_across_a_reopening(path):
 
 def test_every_number_in_the_stats_has_a_metric():
     fields = set(kvflash.Stats.__annotations__) - {"ioengine", "direct_io"}
-    fields -= {"histograms", "drive_stats"}
-    assert {metric.field for metric in METRICS} == fields
+    fields -= {"histograms", "drive_stats", "lookups_by_labels"}
+    assert {metric.field for metric in (*METRICS, *CAUSE_METRICS, CURVE_METRIC)} == fields
 
 
 def test_close_runs_every_job_though_together_they_outlast_the_deadline(path):
