@@ -122,7 +122,9 @@ class NodeStore:
         stats = self._store.stats()
         if whole := self._status().get("stats"):
             stats = with_totals(stats, whole)
-        return merge(stats, self._counts, self._counts, operator.add)
+        # A client drops blocks itself only when it cannot reach this actor.
+        own = {**self._counts, "drop_causes": {"failed": self._counts["dropped_blocks"]}}
+        return merge(stats, own, own, operator.add)
 
     @ray.method(concurrency_group="reads")
     def read(self, keys: list[bytes]) -> list[SentBlock | None]:

@@ -38,7 +38,8 @@ def implementation(rig):
         node._store.keep(keys(100), 0)
         node._store.purge({"no block has this": None})
         node._counts.clear()
-        node._counts.subtract({name: getattr(node.stats({}), name) for name in CLIENT_COUNTERS})
+        numbers = set(CLIENT_COUNTERS) - {"drop_causes"}
+    node._counts.subtract({name: getattr(node.stats({}), name) for name in numbers})
 
     def order_when_closed(node):
         with node._opening:
