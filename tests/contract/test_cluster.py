@@ -39,7 +39,7 @@ def implementation(rig):
         node._store.purge({"no block has this": None})
         node._counts.clear()
         numbers = set(CLIENT_COUNTERS) - {"drop_causes"}
-    node._counts.subtract({name: getattr(node.stats({}), name) for name in numbers})
+        node._counts.subtract({name: getattr(node.stats({}), name) for name in numbers})
 
     def order_when_closed(node):
         with node._opening:
