@@ -504,7 +504,6 @@ class Ticket(Resource):
 class Admission:
     """Ranks new blocks by their expected hits; see `native/history/admission.h`."""
 
-    memory_bytes: int
     def choose(
         self, chain: Chain, offered: Sequence[int], share: float, stored_blocks: int, /
     ) -> int: ...

@@ -39,10 +39,6 @@ Admission::Admission() {
   factors_ = priors_;
 }
 
-size_t Admission::memory_bytes() const {
-  return buckets_.size() * sizeof(Bucket) + trials_.size() * sizeof(Trial);
-}
-
 Admission::Uses* Admission::find(uint64_t hash) {
   for (Uses& uses : bucket_of(hash).ways)
     if (uses.fingerprint == fingerprint_of(hash) && uses.count) return &uses;

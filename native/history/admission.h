@@ -19,7 +19,6 @@ class Admission {
   // `offered` has the positions of a put's new blocks in its chain. Gives how many of the leading
   // ones are among the best `share` of all the blocks that were offered lately.
   size_t choose(const Keys& chain, const Positions& offered, double share, size_t stored_blocks);
-  size_t memory_bytes() const;
 
  private:
   struct Uses {

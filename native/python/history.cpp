@@ -11,7 +11,6 @@ namespace kvflash {
 void bind_history(nb::module_& module) {
   nb::class_<Admission>(module, "Admission")
       .def(nb::init<>())
-      .def_prop_ro("memory_bytes", &Admission::memory_bytes)
       .def("choose", [](Admission& self, const Chain& chain, const Positions& offered, double share,
                         size_t stored_blocks) {
         return self.choose(chain.keys, offered, share, stored_blocks);

@@ -64,10 +64,10 @@ class Transfers:
         self.buffer_chunks = len(buffer)
         self.loads = Loads()
         """In chunks."""
-        self.heads_hit = all(each.sliding_window_size_in_chunks is None for each in config.groups)
+        full = [each for each in config.groups if each.sliding_window_size_in_chunks is None]
+        self.heads_hit = len(full) == len(config.groups)
         """False with windows or recurrent states. vLLM stores those for the end of a prompt, and
         without them its head is of no use."""
-        full = [each for each in config.groups if each.sliding_window_size_in_chunks is None]
         self._main_group = (full or config.groups)[0]
         self._chunk_tokens = self._main_group.tokens_per_block * config.cache.blocks_per_chunk
         self._chunk_bytes = buffer.nbytes // len(buffer)
